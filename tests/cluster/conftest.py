@@ -1,7 +1,7 @@
 """Runs the `troupe` binary under real launchers. Build it first, or name a debug build in $TROUPE.
 
-torchrun must be on PATH. Slurm and network namespaces need root. TROUPE_STRESS=long runs every
-case where the default runs a share.
+torchrun must be on PATH. Slurm and network namespaces need root, and NCCL one GPU.
+TROUPE_STRESS=long runs every case where the default runs a share.
 """
 
 import contextlib
@@ -21,11 +21,17 @@ import pytest
 ROOT = Path(__file__).parents[2]
 TROUPE = Path(os.environ.get("TROUPE", ROOT / "target/debug/troupe")).absolute()
 IS_LONG = os.environ.get("TROUPE_STRESS") == "long"
+# NCCL lets processes share a GPU only if it takes them for different machines.
+SHARING_A_GPU = ["sh", "-c", 'NCCL_HOSTID=$RANK NCCL_SOCKET_IFNAME=lo exec "$0" "$@"']
 
 sys.path.insert(0, str(ROOT / "tests/zoo"))
 import check
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+needs_gpu = pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="needs a GPU")
+on_each_device = pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda:0", marks=needs_gpu)]
+)
 
 
 def until(find, seconds=120):
@@ -40,27 +46,28 @@ def until(find, seconds=120):
 class Job:
     """A zoo case in a folder of its own."""
 
-    def __init__(self, case, folder):
+    def __init__(self, folder, case, device="cpu"):
         self.case, self.folder, self.run = (
             ROOT / "tests/zoo" / case,
             folder,
             folder / "run",
         )
-        self.started = []
+        self.device, self.started = device, []
         for name in ("job.toml", "model.onnx", "train.safetensors"):
             shutil.copyfile(self.case / name, folder / name)
 
     def arguments(self, *settings):
         """Those of `troupe train`."""
-        settings = ("pipeline.devices=['cpu']", *settings)
+        settings = (f"pipeline.devices=['{self.device}']", *settings)
         return ["job.toml", "--out", "run", *(f"--set={x}" for x in settings)]
 
     def start(self, launcher, *settings, fault=None):
         """`fault` is as src/train/faults.rs describes it."""
         log = self.folder / f"log-{len(self.started)}"
+        wrapper = [] if self.device == "cpu" else SHARING_A_GPU
         with log.open("w") as said:
             process = subprocess.Popen(
-                [*launcher, TROUPE, "train", *self.arguments(*settings)],
+                [*launcher, *wrapper, TROUPE, "train", *self.arguments(*settings)],
                 cwd=self.folder,
                 env=os.environ | ({"TROUPE_FAULT": fault} if fault else {}),
                 stdin=subprocess.DEVNULL,
@@ -107,7 +114,7 @@ class Job:
 def job(tmp_path):
     """Makes a job, and kills whatever is left of it at the end."""
     jobs = []
-    yield lambda case: jobs.append(Job(case, tmp_path)) or jobs[-1]
+    yield lambda *which: jobs.append(Job(tmp_path, *which)) or jobs[-1]
     for made in jobs:
         for process in made.started:
             process.kill()

@@ -8,7 +8,7 @@ import subprocess
 import time
 
 import pytest
-from conftest import IS_LONG, needs_root, until
+from conftest import IS_LONG, needs_root, on_each_device, until
 
 TORCHRUN = ["torchrun", "--no-python"]
 TWO_PROCESSES = [
@@ -42,13 +42,14 @@ def busy_stages(page):
     ]
 
 
+@on_each_device
 @pytest.mark.parametrize(
     ("case", "layout", "schedule"), ALL if IS_LONG else SHARE, ids=str
 )
 def test_the_zoo_follows_pytorch_and_each_process_does_its_share(
-    job, case, layout, schedule
+    job, case, layout, schedule, device
 ):
-    zoo, (stages, replicas) = job(case), layout
+    zoo, (stages, replicas) = job(case, device), layout
     zoo.start(
         TWO_PROCESSES,
         f"pipeline.stages={stages}",
@@ -71,9 +72,10 @@ def test_the_zoo_follows_pytorch_and_each_process_does_its_share(
     zoo.assert_follows_pytorch()
 
 
+@on_each_device
 @pytest.mark.parametrize("victim", [0, 1])
-def test_a_killed_process_is_named_and_a_restart_finishes_the_job(job, victim):
-    zoo = job("gpt2")
+def test_a_killed_process_is_named_and_a_restart_finishes_the_job(job, victim, device):
+    zoo = job("gpt2", device)
     launcher = zoo.start(
         [*TWO_PROCESSES, "--max-restarts=1"],
         *TWO_BY_TWO,
