@@ -33,6 +33,10 @@ impl Observed {
 
     fn after(&self, steps: u64) -> Page {
         self.trainer.steps(steps).unwrap();
+        self.page()
+    }
+
+    fn page(&self) -> Page {
         // A stage counts its time after it answers a command, and before it takes the next.
         (0..2).for_each(|_| drop(self.trainer.weights().unwrap()));
         Page(self.metrics.render())
@@ -70,8 +74,11 @@ fn time_adds_up(device: &str, project: &Project, schedule: ScheduleKind) {
     let mut settings = cut_at(device, &["heavy", "head"]).to_vec();
     settings.extend([format!("pipeline.schedule={schedule}"), "train.steps=1000000".into()]);
     let run = Observed::new(project.setup(&settings).unwrap());
-    let (before, began) = (run.after(1), Instant::now());
-    while began.elapsed().as_secs_f64() < LEAST_SECONDS {
+    run.trainer.steps(1).unwrap();
+    let (asked, before, began) = (Instant::now(), run.page(), Instant::now());
+    // A page is true of some moment while it was fetched, which on a busy GPU is a long while.
+    let seconds = LEAST_SECONDS.max(25.0 * (began - asked).as_secs_f64());
+    while began.elapsed().as_secs_f64() < seconds {
         run.trainer.steps(4).unwrap();
     }
     let (after, wall) = (run.after(1), began.elapsed().as_secs_f64());
