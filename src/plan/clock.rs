@@ -190,7 +190,7 @@ fn core_flops() -> f64 {
         return match (is_x86_feature_detected!("avx512f"), family) {
             (false, _) | (true, ZEN_4) => 8.5e10,
             (true, ..ZEN_4) => 1.15e11,
-            (true, _) => 1.8e11,
+            (true, _) => 2.2e11,
         };
     }
     4e10
