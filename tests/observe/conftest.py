@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import time
 from pathlib import Path
@@ -28,7 +29,7 @@ def log(path):
 
 
 @pytest.fixture
-def train():
+def train(tmp_path_factory):
     """Starts the digits job in a run folder, and kills whatever is left at the end."""
     started = []
 
@@ -41,7 +42,11 @@ def train():
         command = [TROUPE, "train", ROOT / "stages/digits.toml", "--out", run, *options]
         for setting in [*defaults, *settings]:
             command += ["--set", setting]
-        started.append(subprocess.Popen(command, stderr=subprocess.PIPE, text=True))
+        # A pipe that nobody reads would fill, and stall a long run.
+        said = tmp_path_factory.mktemp("said") / "stderr"
+        with said.open("w") as stderr:
+            started.append(subprocess.Popen(command, stderr=stderr))
+        started[-1].said = said.read_text
         return started[-1]
 
     yield start
@@ -52,6 +57,11 @@ def train():
 
 def finish(trainer):
     """What a trainer said, once it has ended well."""
-    said = trainer.communicate(timeout=120)[1]
-    assert trainer.returncode == 0, said
-    return said
+    assert trainer.wait(120) == 0, trainer.said()
+    return trainer.said()
+
+
+def address_of(trainer, served):
+    """Where it says to `watch` it, or to find its `metrics`."""
+    line = re.compile(rf"^{served} at http://(.*)/", re.MULTILINE)
+    return until(lambda: line.search(trainer.said()))[1]

@@ -5,14 +5,13 @@ import json
 import math
 import os
 import random
-import re
 import shutil
 import socket
 import subprocess
 import time
 
 import pytest
-from conftest import ROOT, TROUPE, finish, log, until
+from conftest import ROOT, TROUPE, address_of, finish, log, until
 from selenium import webdriver
 
 CHROMIUM_FLAGS = [
@@ -171,11 +170,6 @@ def status(stages, **changes):
     } | changes
 
 
-def address_of(trainer):
-    said = (re.match(r"watch at http://(.*)/", line) for line in trainer.stderr)
-    return next(filter(None, said))[1]
-
-
 def test_a_run_of_ten_steps_shows_its_own_figures(tmp_path, train, browser):
     finish(train(tmp_path, "train.steps=10", "train.eval_every=5"))
     browser.report(tmp_path)
@@ -294,7 +288,7 @@ def test_the_live_page_follows_a_run_through_a_kill_to_its_stop(
 
     job = ["train.steps=10000000", "checkpoint.every=20"]
     trainer = train(tmp_path, *job, "metrics.listen=127.0.0.1:0")
-    address = address_of(trainer)
+    address = address_of(trainer, "watch")
     browser.open(f"http://{address}/")
     browser.evaluate("window.isSamePage = true")
     until(lambda: step() > 20 and browser.text(".state") == "running")
@@ -325,7 +319,7 @@ def test_viewers_that_stall_hold_up_neither_training_nor_its_end(tmp_path, train
         return len(log(tmp_path / "metrics.jsonl"))
 
     trainer = train(tmp_path, "train.steps=10000000", "metrics.listen=127.0.0.1:0")
-    host, port = address_of(trainer).split(":")
+    host, port = address_of(trainer, "watch").split(":")
     until(steps)
     # Half never finish asking and half never read, and they outnumber the places.
     request = b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n"

@@ -8,7 +8,7 @@ import urllib.parse
 import urllib.request
 
 import pytest
-from conftest import ROOT, log, until
+from conftest import ROOT, address_of, log, until
 
 DASHBOARDS = ROOT / "dashboards"
 ENDLESS = ["train.steps=10000000", "metrics.listen=127.0.0.1:0"]
@@ -19,13 +19,6 @@ LOOPBACK = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 def get(address, path):
     with LOOPBACK.open(f"http://{address}{path}", timeout=30) as response:
         return response.read().decode()
-
-
-def address_of(trainer):
-    said = (
-        re.match(r"metrics at http://(.*)/metrics", line) for line in trainer.stderr
-    )
-    return next(filter(None, said))[1]
 
 
 def promtool(*arguments, stdin=None):
@@ -112,7 +105,7 @@ def test_every_query_of_the_dashboard_and_the_alerts_finds_data(
         train(tmp_path / "digits", *often),
         train(tmp_path / "gpt2", *often, *language),
     ]
-    server = prometheus([address_of(trainer) for trainer in trainers])
+    server = prometheus([address_of(trainer, "metrics") for trainer in trainers])
     until(lambda: len(server.values("increase(troupe_checkpoint_step[1m]) > 5")) == 2)
     until(lambda: len(server.values("troupe_eval_loss > 0")) == 2)
 
@@ -140,7 +133,7 @@ def test_every_query_of_the_dashboard_and_the_alerts_finds_data(
 def test_the_series_are_clean_and_count_what_the_logs_hold(tmp_path, train):
     run = tmp_path / 'a "run"\\\nof {mine}'
     address = address_of(
-        train(run, *ENDLESS, "train.eval_every=5", "checkpoint.every=5")
+        train(run, *ENDLESS, "train.eval_every=5", "checkpoint.every=5"), "metrics"
     )
     until(lambda: len(log(run / "metrics.jsonl")) > 12)
     page = get(address, "/metrics")
