@@ -35,6 +35,12 @@ pub struct Settings {
     pub tokenizer: Option<String>,
     /// A Jinja file to use in place of the tokenizer's own chat template.
     pub chat_template: Option<PathBuf>,
+    /// Further variables for the chat template. A row's `chat_template_kwargs` win over them.
+    pub template_variables: Option<toml::Table>,
+    /// Whether to go on when the chat template leaves out an answer or a tool call.
+    pub accept_dropped_answers: Option<bool>,
+    /// The columns of text, each by troupe's name for it and then the file's.
+    pub columns: Option<BTreeMap<String, String>>,
     /// The day that a chat template is told it is. A run keeps the one that it began with.
     #[serde(default, deserialize_with = "date_or_string")]
     pub date: Option<String>,
