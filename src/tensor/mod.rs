@@ -3,15 +3,18 @@
 //! Nothing here knows of graphs or devices.
 
 pub mod file;
+mod mapping;
 mod scalar;
+mod stamp;
 mod stored;
 mod view;
 
 use std::fmt;
 
+pub use mapping::{Extent, FileChanged, map_file, require_unchanged};
 use ndarray::ArrayD;
 pub use scalar::Scalar;
-pub use stored::{Encoding, Stored, map_file};
+pub use stored::{Encoding, Stored};
 pub use view::{Axis, View};
 
 /// The size of each axis, outermost first.

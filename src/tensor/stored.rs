@@ -1,8 +1,6 @@
 //! Tensors as files hold them: little-endian, row-major bytes that are decoded only when read.
 
-use std::fs::File;
-use std::path::Path;
-use std::{fmt, io};
+use std::fmt;
 
 use bytes::Bytes;
 use half::{bf16, f16};
@@ -167,12 +165,4 @@ impl fmt::Display for Encoding {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(&format!("{self:?}").to_lowercase())
     }
-}
-
-/// A whole file, mapped read-only. Pages are read when touched, so size costs nothing.
-pub fn map_file(path: &Path) -> io::Result<Bytes> {
-    // SAFETY: troupe replaces files by renaming and never writes one in place, and the docs ask
-    // users to leave a run's model and data alone while it trains.
-    let map = unsafe { memmap2::Mmap::map(&File::open(path)?) }?;
-    Ok(Bytes::from_owner(map))
 }
