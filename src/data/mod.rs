@@ -143,6 +143,8 @@ pub struct Language {
     pub position_limit: usize,
     /// The tokens that end a text or a turn.
     pub end_tokens: Vec<u32>,
+    /// The tokens that the job adds to the tokenizer.
+    pub new_tokens: Vec<String>,
 }
 
 /// A line, a row or a token of a file, whichever its format has.

@@ -62,7 +62,12 @@ impl Source {
     pub fn language(&self) -> Option<Language> {
         let Self::Hub(model) = self else { return None };
         let (position_limit, end_tokens) = (model.position_limit(), model.end_tokens());
-        Some(Language { folder: model.folder().into(), position_limit, end_tokens })
+        Some(Language {
+            folder: model.folder().into(),
+            position_limit,
+            end_tokens,
+            new_tokens: Vec::new(),
+        })
     }
 
     pub fn outputs(&self) -> Vec<String> {

@@ -1,8 +1,10 @@
 //! Text to tokens and back, as a model's tokenizer files ask.
 
+mod added;
 mod config;
 mod framer;
 
+use std::collections::BTreeMap;
 use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -58,6 +60,9 @@ impl Codec {
             follow_class(&mut tokenizer, &file, &config)?;
         }
         let names = name_tokens(&mut tokenizer, &file, &config)?;
+        let sources = templates(settings.chat_template.as_deref(), &file, &config)?;
+        let new_tokens = language.map_or(&[][..], |language| &language.new_tokens);
+        added::add_new_tokens(&mut tokenizer, new_tokens, &sources);
 
         let end = names.get("eos_token").and_then(|token| tokenizer.token_to_id(token));
         let ends = end.into_iter().chain(language.iter().flat_map(|it| it.end_tokens.clone()));
@@ -66,9 +71,11 @@ impl Codec {
             Some(date) => date.parse().map_err(|_| DataError::Date(date.clone()))?,
             None => Offset::UTC.to_datetime(Timestamp::now()).date(),
         };
-        let sources = templates(settings.chat_template.as_deref(), &file, &config)?;
         let template = (!sources.is_empty()).then(|| Template::new(sources, &names, date));
-        let (added, splitter) = (config.get("added_tokens_decoder"), tokenizer.get_pre_tokenizer());
+        let (added, splitter) = (
+            BTreeMap::from_iter(tokenizer.get_added_tokens_decoder()),
+            tokenizer.get_pre_tokenizer(),
+        );
         let key =
             cache::key((xxh3_128(json.as_bytes()), added, splitter, &names, &ends, frames_files));
         Ok(Self { tokenizer, file, start, ends, template, date, frames_files, key })

@@ -35,7 +35,12 @@ impl Desk {
     fn new() -> Self {
         let folder = TempDir::new().unwrap();
         let path = folder.path().canonicalize().unwrap();
-        let language = Some(Language { folder: path, position_limit: 512, end_tokens: Vec::new() });
+        let language = Some(Language {
+            folder: path,
+            position_limit: 512,
+            end_tokens: Vec::new(),
+            new_tokens: Vec::new(),
+        });
         let desk = Self { folder, language };
 
         let special = ["<s>", "</s>", "<|end|>"];
