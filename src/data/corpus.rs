@@ -7,6 +7,7 @@ use std::sync::Arc;
 use rayon::prelude::*;
 
 use super::cache::Cache;
+use super::example::{Remarks, canonical, quoted};
 use super::format::Format;
 use super::packing::{Packing, Rules};
 use super::shard::{Shard, digest};
@@ -29,6 +30,7 @@ const MOST_DROPPED: f64 = 0.05;
 pub struct Corpus {
     pub(super) files: Arc<[PathBuf]>,
     pub(super) shards: Arc<[Shard]>,
+    pub(super) remarks: Arc<Remarks>,
     cache: Cache,
     /// Whether documents are packed. `None` if rows are windows, which know of no documents.
     pack: Option<bool>,
@@ -45,6 +47,7 @@ impl Corpus {
     ) -> Result<Self, DataError> {
         let cache = Cache::new(settings.cache.as_deref())?;
         let is_flat = Format::shared_by(files)? == Format::Tokens;
+        let mut remarks = Arc::default();
         let shards = if is_flat {
             let token_type =
                 settings.token_type.ok_or_else(|| DataError::NoTokenType(files[0].clone()))?;
@@ -54,7 +57,9 @@ impl Corpus {
                 .collect::<Result<_, _>>()?
         } else {
             let codec = codec.ok_or_else(|| DataError::NoTokenizer(files[0].clone()))?;
-            tokenise::shards(files, codec, &cache, tokenise::SHARD_BYTES)?
+            let tokenised = tokenise::shards(files, codec, &cache, tokenise::SHARD_BYTES)?;
+            remarks = Arc::new(tokenised.remarks);
+            tokenised.shards
         };
         let pack = match language {
             _ if is_flat => None,
@@ -63,7 +68,18 @@ impl Corpus {
             None => settings.pack,
         };
         let (files, shards) = (files.into(), shards.into());
-        Ok(Self { files, shards, cache, pack, too_long: settings.too_long })
+        Ok(Self { files, shards, remarks, cache, pack, too_long: settings.too_long })
+    }
+
+    /// Refuses a name in `data.columns` that none of the files has, as that is a slip.
+    pub fn require_columns(corpora: &[Self], settings: &Settings) -> Result<(), DataError> {
+        let is_found = |name| corpora.iter().any(|it| it.remarks.renamed_columns.contains(&name));
+        let mut names = settings.columns.iter().flatten().map(|(_, name)| name);
+        let missing = names.find(|name| !name.trim().is_empty() && !is_found(canonical(name)));
+        missing.map_or(Ok(()), |name| {
+            let what = format!("no row has a column called `{}`", quoted(name));
+            Err(DataError::at("`data.columns`", what, "write troupe's name first, then the file's"))
+        })
     }
 
     /// Whether its rows are consecutive windows of one stream of tokens.
@@ -112,7 +128,8 @@ impl Corpus {
         let is_empty = starts.total() == 0;
         let dataset = self.dataset(length, Layout::Documents { packings, starts, pack });
         if is_empty {
-            let census = dataset.report().map(|it| it.census()).unwrap_or_default();
+            let census = dataset.report().map(|it| it.census()).into_iter();
+            let census = Vec::from_iter(census.chain(self.remarks.clauses())).join("; ");
             return Err(DataError::NoTargets { files: self.name(), census });
         }
         Ok(dataset)

@@ -46,7 +46,7 @@ pub enum DataError {
     #[error("{0} is not in a format that troupe reads")]
     #[diagnostic(help(
         "data files end in .safetensors, .npy, .npz, .parquet or .bin, or in .txt, .json, .jsonl, \
-         .ndjson, .csv or .tsv, which may be followed by .gz; images lie in a folder for each class"
+         .ndjson, .csv or .tsv, which may be followed by .gz or .zst; images lie in a folder for each class"
     ))]
     Format(PathBuf),
 

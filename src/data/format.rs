@@ -27,8 +27,9 @@ impl Format {
     }
 
     pub fn by_name(path: &Path) -> Option<Self> {
-        let name = if is_gzipped(path) { Path::new(path.file_stem()?) } else { path };
-        match (name.extension()?.to_ascii_lowercase().to_str()?, is_gzipped(path)) {
+        let is_compressed = Compression::of(path).is_some();
+        let name = if is_compressed { Path::new(path.file_stem()?) } else { path };
+        match (name.extension()?.to_ascii_lowercase().to_str()?, is_compressed) {
             ("safetensors", false) => Some(Self::Safetensors),
             ("npy", false) => Some(Self::Npy),
             ("npz", false) => Some(Self::Npz),
@@ -71,6 +72,19 @@ impl Format {
     }
 }
 
-pub fn is_gzipped(path: &Path) -> bool {
-    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gz"))
+/// How a file of text is compressed.
+#[derive(Clone, Copy)]
+pub enum Compression {
+    Gzip,
+    Zstandard,
+}
+
+impl Compression {
+    pub fn of(path: &Path) -> Option<Self> {
+        match path.extension()?.to_ascii_lowercase().to_str()? {
+            "gz" => Some(Self::Gzip),
+            "zst" | "zstd" => Some(Self::Zstandard),
+            _ => None,
+        }
+    }
 }

@@ -99,7 +99,7 @@ impl Content for Text {
     }
 
     fn summary(&self) -> Option<String> {
-        Some(self.report().to_string())
+        Some([vec![self.report().to_string()], self.corpus.remarks.clauses()].concat().join("; "))
     }
 
     fn as_text(&self) -> Option<&Text> {

@@ -6,13 +6,15 @@
 use std::io::{self, Write};
 use std::mem;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use indicatif::{HumanCount, ProgressBar};
 use rayon::prelude::*;
 use xxhash_rust::xxh3::Xxh3;
 
 use super::cache::{self, Cache};
-use super::example::Example;
+use super::chat::parts_joined;
+use super::example::{Chat, Encoded, Example, Remarks};
 use super::shard::{Shard, Sourced};
 use super::{Codec, DataError, Place, read};
 
@@ -26,15 +28,24 @@ const EXAMPLE_BYTES: usize = 64;
 /// Fewer tokens than this take only seconds.
 const REPORTED_TOKENS: u64 = 1 << 20;
 
-/// The key and the stamp of each shard.
-type Index = Vec<(u128, u128)>;
+#[derive(rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
+struct Index {
+    /// The key and the stamp of each shard.
+    shards: Vec<(u128, u128)>,
+    remarks: Remarks,
+}
+
+pub struct Tokenised {
+    pub shards: Vec<Shard>,
+    pub remarks: Remarks,
+}
 
 pub fn shards(
     files: &[PathBuf],
     codec: &Codec,
     cache: &Cache,
     shard_bytes: usize,
-) -> Result<Vec<Shard>, DataError> {
+) -> Result<Tokenised, DataError> {
     let stamp = |path: &PathBuf| {
         cache::stamp(path).map_err(|cause| DataError::Unreadable { path: path.clone(), cause })
     };
@@ -43,32 +54,45 @@ pub fn shards(
     let keys =
         [codec.key, codec.chat_key()].map(|it| cache::key((files, &stamps, it, shard_bytes)));
     let indexed = |&key: &u128| {
-        let shards = cache.get::<Index>(key)?.summary.into_iter();
-        shards.map(|(key, stamp)| cache.get_untouched(key, stamp).map(Shard::cached)).collect()
+        let Index { shards, remarks } = cache.get(key)?.summary;
+        let shard = |(key, stamp)| cache.get_untouched(key, stamp).map(Shard::cached);
+        Some(Tokenised { shards: shards.into_iter().map(shard).collect::<Option<_>>()?, remarks })
     };
-    if let Some(shards) = keys.iter().find_map(indexed) {
-        return Ok(shards);
+    if let Some(tokenised) = keys.iter().find_map(indexed) {
+        return Ok(tokenised);
     }
 
     let bar = ProgressBar::new_spinner().with_finish(indicatif::ProgressFinish::AndClear);
-    let mut work = Work { files, codec, cache, bar, batch: Batch::default(), done: Vec::new() };
+    let mut work = Work {
+        files,
+        codec,
+        cache,
+        bar,
+        batch: Batch::default(),
+        done: Vec::new(),
+        remarks: Remarks::default(),
+    };
     let mut has_chats = false;
     for (file, path) in (0..).zip(files) {
-        read::examples(path, &codec.tokenizer, &mut |line, example| {
-            codec.admit(&example)?;
-            has_chats |= matches!(example, Example::Chat(_));
-            if work.batch.bytes >= shard_bytes {
-                work.finish_shard()?;
-                work.report();
-            }
-            work.batch.push((file, line, example));
-            Ok(())
-        })?;
+        let remarks =
+            read::examples(path, &codec.columns, &codec.tokenizer, &mut |line, example| {
+                codec.admit(&example)?;
+                has_chats |= matches!(example, Example::Chat(_));
+                if work.batch.bytes >= shard_bytes {
+                    work.finish_shard()?;
+                    work.report();
+                }
+                work.batch.push((file, line, example));
+                Ok(())
+            })?;
+        work.remarks.add(&remarks);
     }
     work.finish_shard()?;
-    let index: Index = work.done.iter().map(|(key, shard)| (*key, shard.stamp())).collect();
+    let shards = work.done.iter().map(|(key, shard)| (*key, shard.stamp())).collect();
+    let index = Index { shards, remarks: work.remarks };
     cache.put(keys[usize::from(has_chats)], &index, [&[], &[]])?;
-    Ok(work.done.into_iter().map(|(_, shard)| shard).collect())
+    let shards = work.done.into_iter().map(|(_, shard)| shard).collect();
+    Ok(Tokenised { shards, remarks: index.remarks })
 }
 
 struct Work<'a> {
@@ -78,6 +102,7 @@ struct Work<'a> {
     bar: ProgressBar,
     batch: Batch,
     done: Vec<(u128, Shard)>,
+    remarks: Remarks,
 }
 
 /// The examples of the next shard.
@@ -94,9 +119,19 @@ impl Batch {
         for part in [&file.to_le_bytes()[..], &line.to_le_bytes(), &content] {
             self.hash.update(part);
         }
-        self.bytes += content.len() + EXAMPLE_BYTES;
+        self.bytes += plain_bytes(&example).unwrap_or(content.len()) + EXAMPLE_BYTES;
         self.examples.push((file, line, example));
     }
+}
+
+/// The size of a conversation without its variables and with its parts joined, if it has either.
+/// Shards then end at the same rows however the same words were written.
+fn plain_bytes(example: &Example) -> Option<usize> {
+    let Example::Chat(chat) = example else { return None };
+    let mut plain = Chat { variables: Vec::new(), ..chat.clone() };
+    parts_joined(&mut plain);
+    let size = |chat| serde_json::to_vec(&Example::Chat(chat)).expect("it is plain data").len();
+    (plain != *chat).then(|| size(plain))
 }
 
 impl Work<'_> {
@@ -105,22 +140,57 @@ impl Work<'_> {
         let has_chats = examples.iter().any(|(.., example)| matches!(example, Example::Chat(_)));
         let codec = if has_chats { self.codec.chat_key() } else { self.codec.key };
         let key = cache::key((codec, hash.digest128()));
-        let shard = match self.cache.get(key) {
-            Some(entry) => Shard::cached(entry),
+        // Only a chat template adds remarks to those of the reading.
+        let remarks_key = has_chats.then(|| cache::key((key, "remarks")));
+        let remarks = remarks_key
+            .map_or(Some(Remarks::default()), |key| self.cache.get(key).map(|entry| entry.summary));
+        let (shard, remarks) = match self.cache.get(key).zip(remarks) {
+            Some((entry, remarks)) => (Shard::cached(entry), remarks),
             None => {
                 self.bar.set_message(self.progress());
-                let encode = |(file, line, example): &Sourced| {
-                    let place = || Place::in_file(&self.files[*file as usize], *line);
-                    self.codec.encode(example).map_err(|flaw| flaw.at(place()))
-                };
-                // In two steps, so that the error is the first row's and not the quickest's.
-                let encoded: Vec<_> = examples.par_iter().map(encode).collect();
-                let encoded = encoded.into_iter().collect::<Result<_, _>>()?;
-                Shard::write(self.cache, key, &examples, encoded)?
+                let (encoded, remarks) = self.encode(&examples)?;
+                if let Some(key) = remarks_key {
+                    self.cache.put(key, &remarks, [&[], &[]])?;
+                }
+                (Shard::write(self.cache, key, &examples, encoded)?, remarks)
             }
         };
+        self.remarks.add(&remarks);
         self.done.push((key, shard));
         Ok(())
+    }
+
+    /// Fails with the error of the first row that has one, which need not be the quickest. No row
+    /// is begun after an earlier one has failed, since a template may take long to fail on each.
+    fn encode(&self, examples: &[Sourced]) -> Result<(Vec<Encoded>, Remarks), DataError> {
+        // Enough chunks to keep every core busy, though the examples differ in length.
+        const CHUNKS: usize = 1024;
+        let first_failed = AtomicUsize::new(usize::MAX);
+        let encode_chunk = |(index, chunk): (usize, &[Sourced])| {
+            let mut remarks = Remarks::default();
+            let encode = |(file, line, example): &Sourced| {
+                self.codec.encode(example, &mut remarks).map_err(|flaw| {
+                    first_failed.fetch_min(index, Ordering::Relaxed);
+                    flaw.at(Place::in_file(&self.files[*file as usize], *line))
+                })
+            };
+            let wanted = chunk.iter().take_while(|_| index < first_failed.load(Ordering::Relaxed));
+            let encoded = wanted.map(encode).collect::<Result<Vec<_>, _>>();
+            encoded.map(|encoded| (encoded, remarks))
+        };
+        let chunks: Vec<_> = examples
+            .par_chunks(examples.len() / CHUNKS + 1)
+            .enumerate()
+            .map(encode_chunk)
+            .collect();
+        let mut all_encoded = Vec::with_capacity(examples.len());
+        let mut all_remarks = Remarks::default();
+        for chunk in chunks {
+            let (encoded, remarks) = chunk?;
+            all_encoded.extend(encoded);
+            all_remarks.add(&remarks);
+        }
+        Ok((all_encoded, all_remarks))
     }
 
     /// Where there is no terminal, data that takes a while gets ever fewer plain lines.

@@ -121,6 +121,7 @@ impl Consumer<'_> {
         let open = |files: &&Files| Corpus::open(files, settings, codec.as_ref(), self.language);
         let corpora = texts.iter().map(open).collect::<Result<Vec<_>, _>>()?;
         let Some(first) = corpora.first() else { return Ok(corpora) };
+        Corpus::require_columns(&corpora, settings)?;
 
         if settings.too_long.is_some() && corpora.iter().all(Corpus::is_stream) {
             return Err(unfit(
@@ -162,11 +163,14 @@ impl Consumer<'_> {
 fn check_keys(settings: &data::Settings, readings: &[Reading]) -> Result<(), ProblemError> {
     use Reading::{Arrays, Images, Labelled, Table, Text};
     let (text, any_text): (&[_], &[_]) = (&[Text], &[Text, Labelled]);
-    let keys: [(_, _, &[_], _); 10] = [
+    let keys: [(_, _, &[_], _); 13] = [
         ("tokenizer", settings.tokenizer.is_some(), any_text, "text"),
         ("sequence_length", settings.sequence_length.is_some(), any_text, "text"),
         ("too_long", settings.too_long.is_some(), any_text, "text"),
         ("chat_template", settings.chat_template.is_some(), text, "text"),
+        ("template_variables", settings.template_variables.is_some(), text, "text"),
+        ("accept_dropped_answers", settings.accept_dropped_answers.is_some(), text, "text"),
+        ("columns", settings.columns.is_some(), text, "a language model's text"),
         ("date", settings.date.is_some(), text, "text"),
         ("pack", settings.pack.is_some(), text, "text"),
         ("token_type", settings.token_type.is_some(), text, "text"),

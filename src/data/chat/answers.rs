@@ -1,24 +1,28 @@
-//! Finds the assistant's answers in a rendered conversation.
+//! Finds the assistant's turns in a rendered conversation.
 //!
 //! Searching for an answer's text fails when it repeats the question, and rendering the
 //! conversation turn by turn fails when a template writes the last turn differently. So the whole
 //! conversation is rendered again with a mark in place of one answer, which is then what differs.
+//! A turn also takes in whatever lies between the generation prompt and that place, since a served
+//! model has to write it.
 
 use std::ops::Range;
 
 use minijinja::Value;
 
-use super::{Chat, Request, Template};
-use crate::data::example::Flaw;
-
-/// Each answer takes a rendering of the whole conversation.
-const MOST_MESSAGES: usize = 2048;
+use super::coverage::tagged_call;
+use super::render::{Renderer, Request};
+use crate::data::example::messages::{calls, has_role};
+use crate::data::example::{Chat, Flaw, with_field};
 
 /// Unicode keeps these for a program's own use.
 const MARKS: std::ops::RangeInclusive<char> = '\u{fdd0}'..='\u{fdef}';
 
-const ADVICE: &str = "put `{% generation %}` and `{% endgeneration %}` around the assistant's \
-    turns in a copy of the template, and name that in `data.chat_template`";
+/// Marks a call's arguments, in which a template may escape all but ASCII.
+const CALL_MARK: &str = "71928304655647382910";
+
+/// The most that the markers around an answer may take, such as those around its reasoning.
+const MARKER_BYTES: usize = 64;
 
 /// Where an answer lies in the text, in bytes.
 #[derive(Debug, PartialEq)]
@@ -28,156 +32,210 @@ pub struct Answer {
     pub ending: usize,
 }
 
-impl Template {
-    /// A conversation's text, and the answers to train on.
-    pub fn transcript(&self, chat: &Chat) -> Result<(String, Vec<Answer>), Flaw> {
-        if chat.messages.len() > MOST_MESSAGES {
-            let what = format!("the conversation is past the limit of {MOST_MESSAGES} messages");
-            return Err(Flaw::new(what, "split it into several rows"));
-        }
-        let request = Request {
-            messages: &chat.messages,
-            tools: chat.tools.as_deref(),
-            ..Request::default()
-        };
-        let text = self.render(request)?;
-        let mark = MARKS.clone().find(|&mark| !text.contains(mark)).ok_or_else(|| {
-            Flaw::new("the text holds every noncharacter from U+FDD0 to U+FDEF", "remove them")
-        })?;
-        let search = Search { template: self, request, text: &text, mark };
-        let answers = match search.blocks(&chat.answers) {
-            Some(blocks) => blocks,
-            None => {
-                let found = chat.answers.iter().filter_map(|&turn| search.answer(turn).transpose());
-                found.collect::<Result<_, _>>()?
-            }
-        };
-        let with_ending = |answer: Range<usize>| {
-            let mut endings = self.endings().into_iter();
-            let ending = endings.find(|ending| text[answer.end..].starts_with(ending));
-            Answer { text: answer, ending: ending.map_or(0, str::len) }
-        };
-        let answers = answers.into_iter().map(with_ending).collect();
-        Ok((text, answers))
+/// What a template writes after a last answer.
+pub struct Ending(String);
+
+impl Ending {
+    /// A conversation whose text shows the ending.
+    pub fn probe() -> Chat {
+        let answer = Chat::message("assistant", &MARKS.start().to_string());
+        Chat { messages: vec![Chat::message("user", "?"), answer], ..Chat::default() }
     }
 
-    /// What the template writes after a last answer, and the first line of that, since some
-    /// follow the end of the turn with the end of the text.
-    pub fn endings(&self) -> [&str; 2] {
-        let ending = self.ending.get_or_init(|| {
-            let mark = MARKS.start().to_string();
-            let messages = &[Chat::message("user", "?"), Chat::message("assistant", &mark)];
-            let text = self.render(Request { messages, ..Request::default() }).unwrap_or_default();
-            text.split_once(&mark).map_or("", |(_, ending)| ending.trim_end()).into()
-        });
-        let first_line = ending.trim_start().split_once('\n');
-        [ending, &ending[..ending.len() - first_line.map_or(0, |(_, rest)| rest.len() + 1)]]
+    pub fn after_probe(text: &str) -> Self {
+        Self(text.split_once(*MARKS.start()).map_or("", |(_, ending)| ending.trim_end()).into())
+    }
+
+    /// All of it, and its first line.
+    pub fn forms(&self) -> [&str; 2] {
+        let later_lines = self.0.trim_start().split_once('\n').map(|(_, rest)| rest.len() + 1);
+        [&self.0, &self.0[..self.0.len() - later_lines.unwrap_or(0)]]
+    }
+
+    fn stripped_from<'t>(&self, said: &'t str) -> &'t str {
+        said.trim_end().strip_suffix(&self.0).unwrap_or(said.trim_end())
     }
 }
 
+/// The turns to train on in `text`, which is the whole of `chat`.
+pub fn find(
+    renderer: &Renderer,
+    chat: &Chat,
+    text: &str,
+    ending: &Ending,
+) -> Result<Vec<Answer>, Flaw> {
+    let mark = MARKS.clone().find(|&mark| !text.contains(mark)).ok_or_else(|| {
+        Flaw::new("the text holds every noncharacter from U+FDD0 to U+FDEF", "remove them")
+    })?;
+    let search = Search { renderer, request: Request::whole(chat), text, ending, mark };
+    let blocks = search.blocks().unwrap_or_default();
+    let is_assistants = |&turn: &usize| has_role(&chat.messages[turn], "assistant");
+    let all = Vec::from_iter((0..chat.messages.len()).filter(is_assistants));
+
+    let mut found = Vec::<Range<usize>>::new();
+    if !blocks.is_empty() && blocks.len() != all.len() && all == chat.answers {
+        found = blocks;
+    } else {
+        let has_block_each = blocks.len() == all.len();
+        for (index, &turn) in all.iter().enumerate().filter(|(_, x)| chat.answers.contains(x)) {
+            let prompt = search.opening(turn, true);
+            let said = match has_block_each {
+                true => Some(blocks[index].clone()),
+                false => search.turn(turn, prompt.as_deref())?,
+            };
+            let Some(said) = said else { continue };
+            let earlier = found.last().map_or(0, |earlier| earlier.end);
+            let asked = prompt.and_then(|it| search.prompt_end(turn, &it, earlier..said.start));
+            found.push(asked.unwrap_or(said.start)..said.end);
+        }
+    }
+    let with_ending = |said: Range<usize>| {
+        let ending = ending.forms().into_iter().find(|it| text[said.end..].starts_with(it));
+        Answer { text: said, ending: ending.map_or(0, str::len) }
+    };
+    Ok(found.into_iter().map(with_ending).collect())
+}
+
 struct Search<'a> {
-    template: &'a Template,
+    renderer: &'a Renderer<'a>,
     request: Request<'a>,
     text: &'a str,
+    ending: &'a Ending,
     /// A character that the text lacks.
     mark: char,
 }
 
 impl Search<'_> {
-    /// The template's own `generation` blocks for these turns, if it has one for each answer.
-    fn blocks(&self, turns: &[usize]) -> Option<Vec<Range<usize>>> {
-        let Self { template, request, text, mark } = *self;
-        if !template.sources.get(template.name_for(request))?.contains("endgeneration") {
+    /// The template's own `generation` blocks.
+    fn blocks(&self) -> Option<Vec<Range<usize>>> {
+        let Self { renderer, request, text, mark, .. } = *self;
+        if !renderer.source.contains("endgeneration") {
             return None;
         }
-        let marked = template.render(Request { mark: Some(mark), ..request }).ok()?;
+        let marked = renderer.render(Request { mark: Some(mark), ..request }).ok()?;
         let parts: Vec<_> = marked.split(mark).collect();
         let ends = parts.iter().scan(0, |end, part| {
             *end += part.len();
             Some(*end - part.len()..*end)
         });
-        let blocks: Vec<_> = ends.skip(1).step_by(2).collect();
-        let is_answer = |&turn: &usize| self.field(turn, "role").as_str() == Some("assistant");
-        let all: Vec<_> = (0..request.messages.len()).filter(is_answer).collect();
-        if parts.concat() != text || blocks.is_empty() {
-            return None;
-        }
-        if all == turns {
-            return Some(blocks);
-        }
-        let wanted = all.iter().zip(&blocks).filter(|(turn, _)| turns.contains(turn));
-        (all.len() == blocks.len()).then(|| wanted.map(|(_, block)| block.clone()).collect())
+        (parts.concat() == text).then(|| ends.skip(1).step_by(2).collect())
     }
 
-    /// `None` if the template leaves the turn out, or the calls that are all it holds.
-    fn answer(&self, turn: usize) -> Result<Option<Range<usize>>, Flaw> {
-        if !self.field(turn, "tool_calls").is_true() {
+    /// Where a turn's generation prompt ends in the text, if that is in the `gap` before its words.
+    fn prompt_end(&self, turn: usize, prompt: &str, gap: Range<usize>) -> Option<usize> {
+        let before = self.text.get(gap.clone())?;
+        if !self.renderer.source.contains("add_generation_prompt") {
+            // Such a template cannot say where its heading of a turn ends, unless it has none.
+            let is_plain = self.text.starts_with(prompt)
+                && self.text.get(prompt.len()..gap.end)?.trim().is_empty();
+            return is_plain.then_some(prompt.len());
+        }
+        if self.text.starts_with(prompt) {
+            return (prompt.len() <= gap.end).then_some(prompt.len());
+        }
+        // Earlier turns are written differently once more follow, so only the prompt's own end is
+        // looked for.
+        let history = self.opening(turn, false)?;
+        let cue = &prompt[before_tag(prompt, shared_start(prompt, &history))..];
+        let end = before.rfind(cue).filter(|_| !cue.trim().is_empty())? + cue.len();
+        (before.len() - end <= MARKER_BYTES).then_some(gap.start + end)
+    }
+
+    /// What a turn says. `None` if the template leaves out a turn that says nothing.
+    fn turn(&self, turn: usize, prompt: Option<&str>) -> Result<Option<Range<usize>>, Flaw> {
+        if calls(&self.request.messages[turn]).is_empty() {
             return self.by_difference(turn);
         }
         // What follows a call may read it, so that is better left in place.
-        let found = match self.by_prefixes(turn) {
-            Some(found) => Some(found),
-            None => self.by_difference(turn).or_else(|x| self.by_count(turn).map(Some).ok_or(x))?,
+        let found = prompt.and_then(|prompt| {
+            self.by_prefixes(turn, prompt).or_else(|| self.by_last_call(turn, prompt))
+        });
+        found.map_or_else(|| self.by_difference(turn), |found| Ok(Some(found)))
+    }
+
+    /// For a turn that is written as it would be if the conversation ended with it.
+    fn by_prefixes(&self, turn: usize, prompt: &str) -> Option<Range<usize>> {
+        let as_last = self.opening(turn + 1, false)?;
+        let said = self.ending.stripped_from(as_last.strip_prefix(prompt)?);
+        self.text.starts_with(&as_last).then(|| prompt.len()..prompt.len() + said.len())
+    }
+
+    /// Places a turn by a mark in its last call. It reaches as far to each side of the mark as the
+    /// text agrees with that of a conversation that ends with it.
+    fn by_last_call(&self, turn: usize, prompt: &str) -> Option<Range<usize>> {
+        let mut calls = calls(&self.request.messages[turn]);
+        let last = calls.pop()?;
+        calls.push(tagged_call(&last, CALL_MARK));
+        let messages =
+            self.replaced(turn, with_field(&self.request.messages[turn], "tool_calls", calls));
+        let render = |messages| self.renderer.render(Request { messages, ..self.request }).ok();
+        let whole = render(&messages)?;
+        let as_last = render(&messages[..=turn])?;
+        let (before, _) = whole.split_once(CALL_MARK)?;
+        let (head, tail) = as_last.split_once(CALL_MARK)?;
+        let after = &whole[before.len() + CALL_MARK.len()..];
+
+        let start = match self.text.starts_with(prompt) {
+            true => prompt.len(),
+            false => {
+                let head = &head[before_tag(head, shared_start(head, prompt))..];
+                before.len() - shared_end(before, head)
+            }
         };
-        Ok(found.filter(|found| !found.is_empty()))
-    }
-
-    fn by_prefixes(&self, turn: usize) -> Option<Range<usize>> {
-        let (before, said) = self.as_last(turn)?;
-        let is_there = self.text.strip_prefix(&before)?.starts_with(&said);
-        is_there.then(|| before.len()..before.len() + self.less_ending(&said).len())
-    }
-
-    /// For templates that move what comes before a turn, as Mistral's do the list of tools.
-    fn by_count(&self, turn: usize) -> Option<Range<usize>> {
-        let (before, said) = self.as_last(turn)?;
-        let (start, _) = self.text.match_indices(&said).nth(before.matches(&said).count())?;
-        Some(start..start + self.less_ending(&said).len())
-    }
-
-    /// The text that comes before a turn, and the turn's own, if the conversation ended with it.
-    fn as_last(&self, turn: usize) -> Option<(String, String)> {
-        let before = self.opening(turn, true)?;
-        let said = self.opening(turn + 1, false)?.strip_prefix(&before)?.into();
-        Some((before, said))
-    }
-
-    fn less_ending<'t>(&self, said: &'t str) -> &'t str {
-        said.trim_end().strip_suffix(self.template.endings()[0]).unwrap_or(said.trim_end())
+        // A mark may stand more than once, in the turn and in the name of its result.
+        let tail = self.ending.stripped_from(tail);
+        let rest = &after[before_tag(after, shared_start(after, tail))..];
+        let rest = rest.replace(CALL_MARK, "");
+        let end = self.text.strip_suffix(&rest)?.len();
+        (self.text.get(..start) == before.get(..start) && start < end).then_some(start..end)
     }
 
     fn by_difference(&self, turn: usize) -> Result<Option<Range<usize>>, Flaw> {
-        let mut messages = self.request.messages.to_vec();
-        messages[turn] = Chat::message("assistant", &self.mark.to_string());
-        let marked = self.template.render(Request { messages: &messages, ..self.request })?;
+        let messages = self.replaced(turn, Chat::message("assistant", &self.mark.to_string()));
+        let marked = self.renderer.render(Request { messages: &messages, ..self.request })?;
         let Some((before, after)) = marked.split_once(self.mark) else { return Ok(None) };
-        let start = shared(before.chars(), self.text.chars());
-        let shared_end = shared(after.chars().rev(), self.text[start..].chars().rev());
-
-        // Only the markers around the answer may differ too, such as those around its reasoning.
-        const MARKER_BYTES: usize = 64;
-        if before.len() - start > MARKER_BYTES || after.len() - shared_end > MARKER_BYTES {
-            let what = format!("it is not clear where the chat template puts message {}", turn + 1);
-            return Err(Flaw::new(what, ADVICE));
+        let start = shared_start(before, self.text);
+        let rest = shared_end(after, &self.text[start..]);
+        if before.len() - start > MARKER_BYTES || after.len() - rest > MARKER_BYTES {
+            return Err(Flaw::new(
+                format!("it is not clear where the chat template puts message {}", turn + 1),
+                "put `{% generation %}` and `{% endgeneration %}` around the assistant's turns in a \
+                 copy of the template, and name that in `data.chat_template`",
+            ));
         }
-        // Where they do, the model has to choose them, from the first word that it is not given.
-        let given = (start < before.len()).then(|| self.opening(turn, true)).flatten();
-        let given = given.filter(|given| self.text.starts_with(given)).map(|given| given.len());
-        Ok(Some(given.map_or(start, |given| given.min(start))..self.text.len() - shared_end))
+        Ok(Some(start..self.text.len() - rest))
     }
 
     /// The text of the first `count` messages by themselves.
     fn opening(&self, count: usize, awaits_answer: bool) -> Option<String> {
         let messages = &self.request.messages[..count];
-        self.template.render(Request { messages, awaits_answer, ..self.request }).ok()
+        self.renderer.render(Request { messages, awaits_answer, ..self.request }).ok()
     }
 
-    fn field(&self, turn: usize, name: &str) -> Value {
-        self.request.messages[turn].get_attr(name).unwrap_or_default()
+    fn replaced(&self, turn: usize, message: Value) -> Vec<Value> {
+        let mut messages = self.request.messages.to_vec();
+        messages[turn] = message;
+        messages
     }
 }
 
+/// `at`, or the start of the tag that it lies within: `<think>` and `<tool_call>` differ from their
+/// first byte, though they begin alike.
+fn before_tag(text: &str, at: usize) -> usize {
+    let open = text[..at].rfind(|c: char| "<>".contains(c) || c.is_whitespace());
+    open.filter(|&open| text[open..].starts_with('<') && at - open < MARKER_BYTES).unwrap_or(at)
+}
+
 /// The bytes in which two texts agree, up to their first difference.
+fn shared_start(one: &str, other: &str) -> usize {
+    shared(one.chars(), other.chars())
+}
+
+/// The bytes in which two texts agree, after their last difference.
+fn shared_end(one: &str, other: &str) -> usize {
+    shared(one.chars().rev(), other.chars().rev())
+}
+
 fn shared(one: impl Iterator<Item = char>, other: impl Iterator<Item = char>) -> usize {
     one.zip(other).take_while(|(a, b)| a == b).map(|(a, _)| a.len_utf8()).sum()
 }

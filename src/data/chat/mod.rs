@@ -1,138 +1,205 @@
 //! Conversations to text, through a model's chat template, as transformers renders them.
 
 mod answers;
+mod coverage;
+mod forms;
 mod python;
+mod render;
 
 use std::collections::BTreeMap;
 use std::sync::OnceLock;
 
 pub use answers::Answer;
+use answers::Ending;
+use coverage::{Coverage, Kind};
+use forms::FORMS;
+pub use forms::parts_joined;
 use jiff::civil::Date;
-use minijinja::syntax::SyntaxConfig;
-use minijinja::{AutoEscape, Environment, Error, ErrorKind, State, Value};
-use serde::Serialize;
+use minijinja::Value;
+pub use render::{DEFAULT, WITH_TOOLS};
+use render::{Engine, Renderer, Request};
 
-use super::example::Flaw;
+use super::example::messages::{REASONING, is_switch};
+use super::example::{Chat, Flaw, Remarks, entries, is_blank, items, parsed};
 
-/// The names that transformers gives a model's templates. The second is optional.
-pub const DEFAULT: &str = "default";
-pub const WITH_TOOLS: &str = "tool_use";
+/// Each answer takes a rendering of the whole conversation.
+const MOST_MESSAGES: usize = 2048;
 
-/// The variable that holds what to put on both sides of each `generation` block.
-const MARK: &str = "generation_mark";
-
-#[derive(Debug, PartialEq, Serialize)]
-pub struct Chat {
-    pub messages: Vec<Value>,
-    pub tools: Option<Vec<Value>>,
-    /// The indices of the messages to train on.
-    pub answers: Vec<usize>,
-}
-
-impl Chat {
-    pub fn message(role: &str, content: &str) -> Value {
-        Value::from_pairs([("role", role), ("content", content)])
-    }
-}
+/// The arguments of `apply_chat_template` that change its result, and are not variables.
+const RESERVED: [&str; 4] =
+    ["messages", "chat_template", "add_generation_prompt", "continue_final_message"];
 
 pub struct Template {
-    environment: Environment<'static>,
-    sources: BTreeMap<String, String>,
-    ending: OnceLock<String>,
+    engine: Engine,
+    /// The job's variables, which a row's own override.
+    variables: Vec<(String, Value)>,
+    accepts_dropped_answers: bool,
+    ending: OnceLock<Ending>,
 }
 
-/// Something to render.
-#[derive(Clone, Copy, Default)]
-struct Request<'a> {
-    messages: &'a [Value],
-    tools: Option<&'a [Value]>,
-    /// Whether the assistant's next turn is begun.
-    awaits_answer: bool,
-    mark: Option<char>,
+/// What a job says about its chat template.
+pub struct Options {
+    pub variables: Vec<(String, Value)>,
+    /// The day that `strftime_now` sees.
+    pub date: Date,
+    pub accepts_dropped_answers: bool,
+}
+
+/// A conversation as a template writes it.
+pub struct Transcript {
+    pub text: String,
+    pub answers: Vec<Answer>,
 }
 
 impl Template {
-    /// `sources` are by name, and are compiled when first used. `tokens` are variables, such as
-    /// `bos_token`, and `date` is what `strftime_now` sees.
+    /// `sources` are by name. `tokens` are variables, such as `bos_token`.
     pub fn new(
         sources: BTreeMap<String, String>,
         tokens: &BTreeMap<String, String>,
-        date: Date,
+        options: Options,
     ) -> Self {
-        let mut environment = Environment::new();
-        let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build();
-        environment.set_syntax(syntax.expect("the delimiters are the usual ones"));
-        environment.set_auto_escape_callback(|_| AutoEscape::None);
-        environment.set_debug(false);
-        python::imitate(&mut environment);
-        environment
-            .add_function("raise_exception", |message: String| Err::<Value, _>(invalid(message)));
-        environment.add_function("strftime_now", move |format: &str| {
-            jiff::fmt::strtime::format(format, date.at(0, 0, 0, 0)).map_err(invalid)
-        });
-        environment.add_filter("generation", |state: &State, text: String| {
-            let mark = state.lookup(MARK).unwrap_or_default();
-            format!("{mark}{text}{mark}")
-        });
-        for (name, token) in tokens {
-            environment.add_global(name.clone(), token);
+        let tokens = tokens.iter().map(|(name, token)| (name.clone(), token.into())).collect();
+        Self {
+            engine: Engine::new(sources, &tokens, options.date),
+            variables: options.variables,
+            accepts_dropped_answers: options.accepts_dropped_answers,
+            ending: OnceLock::new(),
         }
-        let loaded = sources.clone();
-        environment.set_loader(move |name| Ok(loaded.get(name).map(|x| with_blocks_as_filters(x))));
-        Self { environment, sources, ending: OnceLock::new() }
     }
 
-    pub fn sources(&self) -> &BTreeMap<String, String> {
-        &self.sources
+    /// All that decides what it writes or refuses, but for the special tokens and the date.
+    pub fn key(&self) -> impl serde::Serialize {
+        (&self.engine.sources, &self.variables, self.accepts_dropped_answers)
     }
 
     pub fn reads_date(&self) -> bool {
-        self.sources.values().any(|source| source.contains("strftime_now"))
+        self.engine.sources.values().any(|source| source.contains("strftime_now"))
     }
 
     /// A user's message, and the start of the answer to it.
     pub fn prompt(&self, text: &str) -> Result<String, Flaw> {
-        let messages = &[Chat::message("user", text)];
-        self.render(Request { messages, awaits_answer: true, ..Request::default() })
+        let asked = Chat { messages: vec![Chat::message("user", text)], ..Chat::default() };
+        let chat = self.with_variables(&asked)?;
+        self.engine
+            .renderer(&chat)?
+            .render(Request { awaits_answer: true, ..Request::whole(&chat) })
     }
 
-    fn name_for(&self, request: Request) -> &'static str {
-        let has_own = request.tools.is_some() && self.sources.contains_key(WITH_TOOLS);
-        if has_own { WITH_TOOLS } else { DEFAULT }
+    /// What the template writes after a last answer, and the first line of that, since some
+    /// follow the end of the turn with the end of the text.
+    pub fn endings(&self) -> [&str; 2] {
+        self.ending().forms()
     }
 
-    fn render(&self, request: Request) -> Result<String, Flaw> {
-        let variables = Value::from_pairs([
-            ("messages", request.messages.into()),
-            ("tools", request.tools.into()),
-            ("documents", Value::from(())),
-            ("add_generation_prompt", request.awaits_answer.into()),
-            (MARK, String::from_iter(request.mark).into()),
-        ]);
-        let template = self.environment.get_template(self.name_for(request));
-        template.and_then(|template| template.render(variables)).map_err(|error| {
-            let cause = error.detail().map_or_else(|| error.kind().to_string(), String::from);
-            let line = error.line().map(|line| format!(" at its line {line}")).unwrap_or_default();
-            Flaw::new(
-                format!("the chat template stopped{line}: {cause}"),
-                "change the conversation to suit it, or name another in `data.chat_template`",
-            )
-        })
+    /// Adds what the template leaves out to `remarks`.
+    pub fn transcript(&self, chat: &Chat, remarks: &mut Remarks) -> Result<Transcript, Flaw> {
+        if chat.messages.len() > MOST_MESSAGES {
+            let what = format!("the conversation is past the limit of {MOST_MESSAGES} messages");
+            return Err(Flaw::new(what, "split it into several rows"));
+        }
+        let chat = self.with_variables(chat)?;
+        let renderer = self.engine.renderer(&chat)?;
+        name_unused(renderer.source, &chat, remarks);
+        let (mut chat, coverage) = best_form(&renderer, chat);
+        let text = renderer.whole(&chat)?;
+
+        for piece in &coverage.omitted {
+            let is_answer = matches!(piece.kind, Kind::Answer | Kind::Call);
+            let trained = piece.turn.filter(|turn| is_answer && chat.answers.contains(turn));
+            if let Some(turn) = trained.filter(|_| !self.accepts_dropped_answers) {
+                let noun = piece.kind.noun();
+                return Err(Flaw::new(
+                    format!("the chat template leaves out the {noun} in message {}", turn + 1),
+                    "name a template that writes it in `data.chat_template`, or set \
+                     `data.accept_dropped_answers = true` to train on the rest",
+                ));
+            }
+            *remarks.omitted.entry(piece.kind.noun()).or_default() += 1;
+        }
+        // What is left of such a turn would teach the model to say nothing.
+        chat.answers.retain(|&turn| !coverage.loses(turn));
+        let answers = answers::find(&renderer, &chat, &text, self.ending())?;
+        Ok(Transcript { text, answers })
+    }
+
+    /// The conversation with the job's variables too. Either kind of variable may be its tools.
+    fn with_variables(&self, chat: &Chat) -> Result<Chat, Flaw> {
+        let shared = self.variables.iter().filter(|(x, _)| x != "tools" || chat.tools.is_none());
+        let mut merged = Chat { variables: Vec::new(), ..chat.clone() };
+        for (name, value) in BTreeMap::from_iter(shared.chain(&chat.variables).cloned()) {
+            if RESERVED.contains(&&*name) && value.is_true() {
+                return Err(Flaw::new(
+                    format!("`{name}` cannot be set as a variable of the chat template"),
+                    "remove it from `data.template_variables` or the row's `chat_template_kwargs`",
+                ));
+            }
+            match &*name {
+                "tools" => merged.tools = items(&parsed(&value)),
+                _ => merged.variables.push((name, value)),
+            }
+        }
+        Ok(merged)
+    }
+
+    fn ending(&self) -> &Ending {
+        let probe = || {
+            let chat = self.with_variables(&Ending::probe()).ok()?;
+            self.engine.renderer(&chat).ok()?.whole(&chat).ok()
+        };
+        self.ending.get_or_init(|| Ending::after_probe(&probe().unwrap_or_default()))
     }
 }
 
-fn invalid(cause: impl ToString) -> Error {
-    Error::new(ErrorKind::InvalidOperation, cause.to_string())
+/// The conversation as it is, if the template writes all of that, or else with the fewest changes
+/// of form at which the template loses least.
+fn best_form(renderer: &Renderer, chat: Chat) -> (Chat, Coverage) {
+    let mut best = Coverage::of(renderer, &chat).ok().map(|coverage| (chat.clone(), coverage));
+    let faults = |best: &Option<(Chat, Coverage)>| best.as_ref().map(|(_, it)| it.faults());
+    let mut forms = FORMS.to_vec();
+    forms.retain(|form| {
+        faults(&best) != Some([0; 3]) && {
+            let mut changed = chat.clone();
+            form(&mut changed);
+            changed != chat
+        }
+    });
+    let mut subsets = Vec::from_iter(1..1_u32 << forms.len());
+    subsets.sort_by_key(|subset| subset.count_ones());
+    for subset in subsets {
+        let mut changed = chat.clone();
+        let chosen = forms.iter().enumerate().filter(|(index, _)| subset >> index & 1 == 1);
+        chosen.for_each(|(_, form)| form(&mut changed));
+        let Ok(coverage) = Coverage::of(renderer, &changed) else { continue };
+        if faults(&best).is_none_or(|least| coverage.faults() < least) {
+            best = Some((changed, coverage));
+        }
+        if faults(&best) == Some([0; 3]) {
+            break;
+        }
+    }
+    // If the template refuses every form, rendering the first says why.
+    best.unwrap_or((chat, Coverage::default()))
 }
 
-/// `{% generation %}` is transformers' own tag. As a filter block it keeps its white space rules.
-fn with_blocks_as_filters(source: &str) -> String {
-    let source = source.replace("\r\n", "\n");
-    let is_padding = |c: char| c.is_whitespace() || "+-".contains(c);
-    let rewrite = |tag: &str| match tag.split_once("%}").map(|(x, _)| x.trim_matches(is_padding)) {
-        Some("generation") => tag.replacen("generation", "filter generation", 1),
-        Some("endgeneration") => tag.replacen("endgeneration", "endfilter", 1),
-        _ => tag.into(),
+/// Names the variables and the keys of messages that a template's source does not mention.
+fn name_unused(source: &str, chat: &Chat, remarks: &mut Remarks) {
+    // Whether the template writes these is seen in its text, or is no loss.
+    const ACCOUNTED: [&str; 5] = ["role", "content", "tool_calls", "tool_call_id", "documents"];
+    let is_unused = |(name, value): &(String, Value)| {
+        let is_accounted = ACCOUNTED.iter().chain(&REASONING).any(|known| known == name);
+        !(is_accounted || is_blank(value) || mentions(source, name))
     };
-    Vec::from_iter(source.split("{%").map(rewrite)).join("{%")
+    for (name, _) in chat.variables.iter().filter(|variable| is_unused(variable)) {
+        remarks.unused_variables.insert(name);
+    }
+    let keys = chat.messages.iter().flat_map(entries).filter(|(key, _)| !is_switch(key));
+    keys.filter(is_unused).for_each(|(key, _)| remarks.unused_keys.insert(&key));
+}
+
+/// Whether `name` occurs as a word of its own.
+fn mentions(source: &str, name: &str) -> bool {
+    let is_in_name = |c: char| c.is_alphanumeric() || c == '_';
+    source.match_indices(name).any(|(at, _)| {
+        !source[..at].ends_with(is_in_name) && !source[at + name.len()..].starts_with(is_in_name)
+    })
 }

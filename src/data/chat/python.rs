@@ -1,10 +1,9 @@
 //! Where templates lean on Python, and minijinja by itself would give other text.
 
 use minijinja::value::{Kwargs, ValueKind, from_args};
-use minijinja::{Environment, Error, State, Value};
+use minijinja::{Environment, Error, ErrorKind, State, Value};
 use minijinja_contrib::pycompat;
 
-use super::invalid;
 use crate::data::example::entries;
 
 pub fn imitate(environment: &mut Environment) {
@@ -16,6 +15,17 @@ pub fn imitate(environment: &mut Environment) {
     environment.add_test("iterable", |x: &Value| {
         matches!(x.kind(), Seq | Map | String | Undefined | Iterable)
     });
+}
+
+pub fn invalid(cause: impl ToString) -> Error {
+    Error::new(ErrorKind::InvalidOperation, cause.to_string())
+}
+
+/// `json.dumps`, as `tojson` has it by default.
+pub fn dumps(value: &Value) -> Result<String, Error> {
+    let separators = [", ".into(), ": ".into()];
+    Json { is_ascii: false, is_sorted: false, indent: None, separators, state: None }
+        .write(value, 0)
 }
 
 /// The methods of strings that `pycompat` lacks.
@@ -48,7 +58,12 @@ fn method(state: &mut State, value: &Value, name: &str, args: &[Value]) -> Resul
 }
 
 /// `json.dumps`, with transformers' default of leaving other scripts as they are.
-fn to_json(value: &Value, ensure_ascii: Option<bool>, options: Kwargs) -> Result<String, Error> {
+fn to_json(
+    state: &State,
+    value: &Value,
+    ensure_ascii: Option<bool>,
+    options: Kwargs,
+) -> Result<String, Error> {
     const WIDEST_INDENT: usize = 64;
     let indent = options.get::<Option<Value>>("indent")?.map(|indent| match indent.as_usize() {
         Some(width) => " ".repeat(width.min(WIDEST_INDENT)),
@@ -63,21 +78,38 @@ fn to_json(value: &Value, ensure_ascii: Option<bool>, options: Kwargs) -> Result
         is_sorted: options.get::<Option<bool>>("sort_keys")?.unwrap_or(false),
         indent,
         separators,
+        state: Some(state),
     };
     options.assert_all_used()?;
     style.write(value, 0)
 }
 
-struct Json {
+struct Json<'a> {
     is_ascii: bool,
     is_sorted: bool,
     indent: Option<String>,
     /// Between items, and after a key.
     separators: [String; 2],
+    /// The rendering that pays for the work.
+    state: Option<&'a State<'a, 'a>>,
 }
 
-impl Json {
+impl Json<'_> {
+    /// Pays as it goes, since a small value that holds another many times is huge as JSON.
     fn write(&self, value: &Value, depth: usize) -> Result<String, Error> {
+        const BYTES_PER_FUEL: usize = 64;
+        let indent = self.indent.as_ref().map_or(0, String::len) * (depth + 1);
+        let layout = 2 * indent + self.separators.iter().map(String::len).sum::<usize>();
+        let pay = |bytes: usize| {
+            let fuel = 1 + bytes / BYTES_PER_FUEL;
+            self.state.map_or(Ok(()), |state| state.consume_fuel(fuel as u64))
+        };
+        pay(layout)?;
+        let json = self.write_unpaid(value, depth)?;
+        pay(json.len()).map(|()| json)
+    }
+
+    fn write_unpaid(&self, value: &Value, depth: usize) -> Result<String, Error> {
         const DEEPEST: usize = 256;
         let ([open, close], items): (_, Result<Vec<_>, _>) = match value.kind() {
             _ if depth > DEEPEST => return Err(invalid("the value is nested too deeply")),

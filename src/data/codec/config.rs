@@ -5,45 +5,102 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use serde_json::{Map, Value};
-use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
-use tokenizers::{AddedToken, Encoding, NormalizerWrapper, PreTokenizerWrapper, Tokenizer};
+use tokenizers::{AddedToken, Encoding, Tokenizer};
 
+use super::class::Class;
 use crate::data::{DataError, chat};
 
-/// transformers splits text by the rules of the config's `tokenizer_class`, whatever tokenizer.json
-/// says. A model should be trained on the tokens that it will be served.
-pub fn follow_class(
-    tokenizer: &mut Tokenizer,
-    file: &Path,
-    config: &Map<String, Value>,
-) -> Result<(), DataError> {
-    let flag = |key: &str| config.get(key).and_then(Value::as_bool);
-    let class = config.get("tokenizer_class").and_then(Value::as_str).unwrap_or_default();
-    match (class.trim_end_matches("Fast"), tokenizer.get_pre_tokenizer()) {
-        // Only GPT-2's own pattern is kept. A file without it has a vocabulary made for another.
-        ("GPT2Tokenizer", Some(PreTokenizerWrapper::Sequence(steps))) => {
-            let is_own =
-                |step: &&_| matches!(step, PreTokenizerWrapper::ByteLevel(it) if it.use_regex);
-            if let Some(own) = steps.as_ref().iter().find(is_own).cloned() {
-                tokenizer.with_pre_tokenizer(Some(own));
-            }
+/// The files beside a tokenizer.json. One that is missing is empty.
+pub struct Config {
+    /// tokenizer_config.json, with what special_tokens_map.json overrides.
+    pub keys: Map<String, Value>,
+    /// The ids in added_tokens.json, by token.
+    added_ids: Map<String, Value>,
+    pub class: Option<Class>,
+    /// The `eos_token_id` in the model's config.json.
+    model_end: Option<u32>,
+}
+
+impl Config {
+    pub const FILE_NAME: &str = "tokenizer_config.json";
+
+    pub fn read(file: &Path, tokenizer: &Tokenizer) -> Result<Self, DataError> {
+        let beside = |name| read_object(&file.with_file_name(name));
+        let mut keys = beside(Self::FILE_NAME)?;
+        let mut added_ids = Map::new();
+        // The older files count only where the config does not list the added tokens itself.
+        if !keys.contains_key("added_tokens_decoder") {
+            keys.extend(beside("special_tokens_map.json")?);
+            added_ids = beside("added_tokens.json")?;
         }
-        ("LlamaTokenizer", None | Some(PreTokenizerWrapper::Metaspace(_))) => {
-            let model = read_object(&file.with_file_name("config.json"))?;
-            let scheme = match (flag("add_prefix_space"), flag("legacy")) {
-                _ if model.get("model_type").is_some_and(|it| it == "mistral") => return Ok(()),
-                (Some(false), _) => PrependScheme::Never,
-                (_, Some(true)) => PrependScheme::Always,
-                _ => PrependScheme::First,
-            };
-            tokenizer.with_normalizer(None::<NormalizerWrapper>);
-            tokenizer.with_pre_tokenizer(Some(Metaspace::new('▁', scheme, false)));
-            // Added tokens are matched in the form that the normalizer gave them.
-            tokenizer.add_tokens(&[]);
-        }
-        _ => {}
+        let model = beside("config.json")?;
+        let end = model.get("eos_token_id").and_then(|id| id.get(0).unwrap_or(id).as_u64());
+        let class = Class::of(tokenizer, &keys, &model);
+        Ok(Self { keys, added_ids, class, model_end: end.and_then(|id| id.try_into().ok()) })
     }
-    Ok(())
+
+    pub fn impose_class(&self, tokenizer: &mut Tokenizer) {
+        if let Some(class) = self.class {
+            class.impose(tokenizer, &self.keys);
+        }
+    }
+
+    /// Gives the tokenizer the config's added and special tokens, which are never split. Returns
+    /// the special ones by name, such as `eos_token`.
+    pub fn add_tokens(&self, tokenizer: &mut Tokenizer) -> BTreeMap<String, String> {
+        let names = self.names(tokenizer);
+        let extra = ["additional_special_tokens", "extra_special_tokens"];
+        let extra = extra.iter().filter_map(|key| self.keys.get(*key)?.as_array()).flatten();
+        // An unknown token gets the next id, so the order is that of transformers.
+        let order = ["bos", "eos", "unk", "sep", "pad", "cls", "mask"];
+        let usual = order.iter().filter_map(|name| names.get(&format!("{name}_token")));
+        let named = usual.chain(names.values()).map(String::as_str);
+        let special = Vec::from_iter(named.chain(extra.filter_map(content)));
+
+        let known = tokenizer.get_added_tokens_decoder();
+        let older = self.added_ids.iter().filter_map(|(token, id)| {
+            let id = id.as_u64().filter(|&id| !known.contains_key(&(id as u32)))?;
+            Some((id, AddedToken::from(token, special.contains(&&**token))))
+        });
+        let listed = self.keys.get("added_tokens_decoder").and_then(Value::as_object);
+        let listed = listed.into_iter().flatten().filter_map(|(id, token)| {
+            Some((id.parse().ok()?, serde_json::from_value(token.clone()).ok()?))
+        });
+        let by_id = BTreeMap::<u64, AddedToken>::from_iter(older.chain(listed));
+        tokenizer.add_tokens(&Vec::from_iter(by_id.into_values()));
+
+        let added = tokenizer.get_added_vocabulary().get_vocab();
+        let missing = special.into_iter().filter(|token| !added.contains_key(*token));
+        let missing = Vec::from_iter(missing.map(|token| AddedToken::from(token, true)));
+        tokenizer.add_special_tokens(&missing);
+        let splits = self.keys.get("split_special_tokens").and_then(Value::as_bool);
+        tokenizer.set_encode_special_tokens(splits == Some(true));
+        names
+    }
+
+    /// The config's names override the class's, and those the end that the model names.
+    fn names(&self, tokenizer: &Tokenizer) -> BTreeMap<String, String> {
+        let end = self.model_end.and_then(|id| tokenizer.id_to_token(id));
+        let mut names = BTreeMap::from_iter(end.map(|token| ("eos_token".to_owned(), token)));
+        let defaults = self.class.iter().flat_map(|class| class.default_tokens());
+        let defaults = defaults.filter(|(_, token)| tokenizer.token_to_id(token).is_some());
+        names.extend(defaults.map(|&(name, token)| (name.into(), token.into())));
+
+        let own = self.keys.get("extra_special_tokens").and_then(Value::as_object);
+        let usual = self.keys.iter().filter(|(key, _)| key.ends_with("_token"));
+        for (name, token) in usual.chain(own.into_iter().flatten()) {
+            match content(token) {
+                Some(token) => names.insert(name.clone(), token.into()),
+                None => names.remove(name),
+            };
+        }
+        names
+    }
+}
+
+/// A token's text, whether it is given alone or with its options.
+fn content(token: &Value) -> Option<&str> {
+    token.get("content").unwrap_or(token).as_str()
 }
 
 /// The tokens that the post-processor puts first. It is then removed, since it also trims the white
@@ -54,45 +111,6 @@ pub fn take_start(tokenizer: &mut Tokenizer) -> tokenizers::Result<Vec<u32>> {
     let framed = tokenizer.post_process(text, None, true)?;
     tokenizer.with_post_processor(None::<tokenizers::PostProcessorWrapper>);
     Ok(framed.get_ids().iter().copied().take_while(|&id| id != TEXT).collect())
-}
-
-/// The special tokens by name, such as `eos_token`. As in transformers, these and the config's
-/// other added tokens are never split.
-pub fn name_tokens(
-    tokenizer: &mut Tokenizer,
-    file: &Path,
-    config: &Map<String, Value>,
-) -> Result<BTreeMap<String, String>, DataError> {
-    let listed =
-        config.get("added_tokens_decoder").and_then(Value::as_object).into_iter().flatten();
-    let listed = listed.filter_map(|(id, token)| {
-        Some((id.parse().ok()?, serde_json::from_value(token.clone()).ok()?))
-    });
-    let known = tokenizer.get_added_tokens_decoder();
-    let listed =
-        BTreeMap::<u32, AddedToken>::from_iter(listed.filter(|(id, _)| !known.contains_key(id)));
-    tokenizer.add_tokens(&Vec::from_iter(listed.into_values()));
-
-    // Each file overrides those before it. GPT-2's tokens are only in the first.
-    let mut names = BTreeMap::new();
-    for (key, id) in read_object(&file.with_file_name("config.json"))? {
-        let id = id.get(0).unwrap_or(&id).as_u64().and_then(|id| id.try_into().ok());
-        if let ("bos_token_id" | "eos_token_id", Some(id)) = (&*key, id) {
-            names.extend(tokenizer.id_to_token(id).map(|token| (key.replace("_id", ""), token)));
-        }
-    }
-    let older = read_object(&file.with_file_name("special_tokens_map.json"))?;
-    for (key, token) in older.iter().chain(config).filter(|(key, _)| key.ends_with("_token")) {
-        let Some(token) = token.get("content").unwrap_or(token).as_str() else {
-            names.remove(key);
-            continue;
-        };
-        names.insert(key.clone(), token.into());
-        if tokenizer.token_to_id(token).is_some_and(|id| !known.contains_key(&id)) {
-            tokenizer.add_special_tokens(&[AddedToken::from(token, true)]);
-        }
-    }
-    Ok(names)
 }
 
 /// The chat templates by name: the one `chosen`, or else those in files, or else in the config.
@@ -117,6 +135,10 @@ pub fn templates(
     match config.get("chat_template").filter(|_| files.is_empty()) {
         Some(Value::String(source)) => Ok([(chat::DEFAULT.into(), source.clone())].into()),
         Some(Value::Array(list)) => Ok(list.iter().filter_map(named).collect()),
+        Some(Value::Object(named)) => Ok(named
+            .iter()
+            .filter_map(|(name, it)| Some((name.clone(), it.as_str()?.into())))
+            .collect()),
         _ => files.into_iter().map(read).collect(),
     }
 }
@@ -126,7 +148,7 @@ pub fn read_text(path: &Path) -> io::Result<String> {
 }
 
 /// Empty if there is no such file.
-pub fn read_object(path: &Path) -> Result<Map<String, Value>, DataError> {
+fn read_object(path: &Path) -> Result<Map<String, Value>, DataError> {
     match read_text(path) {
         Ok(json) => serde_json::from_str(&json).map_err(|cause| unusable(path, cause)),
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(Map::new()),

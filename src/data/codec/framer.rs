@@ -4,8 +4,8 @@
 use serde_json::Value;
 use tokenizers::{Encoding, Tokenizer};
 
-use super::config::{follow_class, name_tokens, read_object, read_text, unusable};
-use super::{CONFIG, untokenised};
+use super::config::{Config, read_text, unusable};
+use super::untokenised;
 use crate::data::example::Flaw;
 use crate::data::{DataError, Settings, tokenizer};
 
@@ -34,9 +34,9 @@ impl Framer {
         let file = tokenizer::whole_tokenizer(name)?;
         let json = read_text(&file).map_err(|cause| unusable(&file, cause))?;
         let mut tokenizer = tokenizer::parse(&json).map_err(|cause| unusable(&file, cause))?;
-        let config = read_object(&file.with_file_name(CONFIG))?;
-        follow_class(&mut tokenizer, &file, &config)?;
-        let names = name_tokens(&mut tokenizer, &file, &config)?;
+        let config = Config::read(&file, &tokenizer)?;
+        config.impose_class(&mut tokenizer);
+        let names = config.add_tokens(&mut tokenizer);
 
         let text = |index: usize| {
             let token = tokenizers::Token::new(TEXTS[index], "a".into(), (0, 1));
@@ -54,7 +54,7 @@ impl Framer {
         let named = |name: &str| names.get(name).map(String::as_str);
         let candidates = [named("pad_token"), Some("[PAD]"), Some("<pad>"), named("eos_token")];
         let padding = candidates.into_iter().find_map(|token| tokenizer.token_to_id(token?));
-        let limit = config.get("model_max_length").and_then(Value::as_u64);
+        let limit = config.keys.get("model_max_length").and_then(Value::as_u64);
         let limit = limit.map_or(usize::MAX, |limit| limit as usize);
         Ok(Self { tokenizer, frame, padding: padding.unwrap_or(0), limit })
     }

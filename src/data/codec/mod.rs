@@ -1,6 +1,7 @@
 //! Text to tokens and back, as a model's tokenizer files ask.
 
 mod added;
+mod class;
 mod config;
 mod framer;
 
@@ -8,24 +9,33 @@ use std::collections::BTreeMap;
 use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use config::{follow_class, name_tokens, read_object, read_text, take_start, templates, unusable};
+use config::{Config, read_text, take_start, templates, unusable};
 pub(super) use framer::{Framer, Token};
 use jiff::Timestamp;
 use jiff::civil::Date;
 use jiff::tz::Offset;
+use minijinja::value::Serde;
 use tokenizers::{Encoding, Tokenizer};
 use xxhash_rust::xxh3::xxh3_128;
 
-use super::chat::{Answer, Template};
-use super::example::{Example, Flaw, Passage};
+use super::chat::{Answer, Options, Template, Transcript};
+pub(super) use super::example::Encoded;
+use super::example::{Chat, ColumnNames, Example, Flaw, Passage, Remarks};
 use super::format::Format;
 use super::{DataError, Language, Settings, cache, read, tokenizer};
 
-const CONFIG: &str = "tokenizer_config.json";
+/// Raise it whenever the same files would give other examples, tokens or remarks.
+const VERSION: u32 = 1;
+
+/// Finding tokens' offsets takes over a hundred bytes of memory for each byte of text, so only one
+/// text that is longer than this is worked on at a time.
+const LONG_TEXT_BYTES: usize = 1 << 20;
 
 pub struct Codec {
     pub(super) tokenizer: Tokenizer,
+    pub(super) columns: ColumnNames,
     file: PathBuf,
     /// What the tokenizer puts before a text: its BOS, or nothing.
     start: Vec<u32>,
@@ -39,14 +49,6 @@ pub struct Codec {
     pub(super) key: u128,
 }
 
-/// An example's tokens.
-#[derive(Debug, Default, PartialEq)]
-pub(super) struct Encoded {
-    pub ids: Vec<u32>,
-    /// Which are trained on; `None` if all are.
-    pub targets: Option<Vec<bool>>,
-}
-
 impl Codec {
     /// The tokenizer of resolved `settings`, or else the model's own.
     pub fn open(settings: &Settings, language: Option<&Language>) -> Result<Self, DataError> {
@@ -54,13 +56,13 @@ impl Codec {
         let json = read_text(&file).map_err(|cause| unusable(&file, cause))?;
         let mut tokenizer = tokenizer::parse(&json).map_err(|cause| unusable(&file, cause))?;
         let start = take_start(&mut tokenizer).map_err(|cause| unusable(&file, cause))?;
-        let config = read_object(&file.with_file_name(CONFIG))?;
+        let config = Config::read(&file, &tokenizer)?;
         let frames_files = language.is_some() || settings.pack == Some(false);
         if frames_files || !settings.is_one_stream() {
-            follow_class(&mut tokenizer, &file, &config)?;
+            config.impose_class(&mut tokenizer);
         }
-        let names = name_tokens(&mut tokenizer, &file, &config)?;
-        let sources = templates(settings.chat_template.as_deref(), &file, &config)?;
+        let names = config.add_tokens(&mut tokenizer);
+        let sources = templates(settings.chat_template.as_deref(), &file, &config.keys)?;
         let new_tokens = language.map_or(&[][..], |language| &language.new_tokens);
         added::add_new_tokens(&mut tokenizer, new_tokens, &sources);
 
@@ -71,14 +73,22 @@ impl Codec {
             Some(date) => date.parse().map_err(|_| DataError::Date(date.clone()))?,
             None => Offset::UTC.to_datetime(Timestamp::now()).date(),
         };
-        let template = (!sources.is_empty()).then(|| Template::new(sources, &names, date));
-        let (added, splitter) = (
-            BTreeMap::from_iter(tokenizer.get_added_tokens_decoder()),
-            tokenizer.get_pre_tokenizer(),
-        );
-        let key =
-            cache::key((xxh3_128(json.as_bytes()), added, splitter, &names, &ends, frames_files));
-        Ok(Self { tokenizer, file, start, ends, template, date, frames_files, key })
+        let variables = settings.template_variables.iter().flatten();
+        let options = Options {
+            variables: variables.map(|(name, value)| (name.clone(), Serde(value).into())).collect(),
+            date,
+            accepts_dropped_answers: settings.accept_dropped_answers == Some(true),
+        };
+        let template = (!sources.is_empty()).then(|| Template::new(sources, &names, options));
+        let columns = settings.columns.as_ref().map_or(Ok(ColumnNames::USUAL), ColumnNames::new);
+        let columns = columns.map_err(|flaw| flaw.at("`data.columns`"))?;
+
+        let added = BTreeMap::from_iter(tokenizer.get_added_tokens_decoder());
+        let steps = (tokenizer.get_normalizer(), tokenizer.get_pre_tokenizer());
+        let rules = (steps, config.class, tokenizer.get_encode_special_tokens());
+        let tokens = (xxh3_128(json.as_bytes()), added, &names, &ends);
+        let key = cache::key((VERSION, tokens, rules, frames_files, &columns));
+        Ok(Self { tokenizer, columns, file, start, ends, template, date, frames_files, key })
     }
 
     /// The tokens that ask the model to go on with `text`, or to answer it.
@@ -111,7 +121,7 @@ impl Codec {
             return Ok(false);
         }
         let mut is_chat = None;
-        let outcome = read::examples(file, &self.tokenizer, &mut |_, example| {
+        let outcome = read::examples(file, &self.columns, &self.tokenizer, &mut |_, example| {
             is_chat = Some(matches!(example, Example::Chat(_)));
             // An error is the one way to stop the reader.
             Err(DataError::Unreadable {
@@ -119,7 +129,7 @@ impl Codec {
                 cause: io::ErrorKind::Interrupted.into(),
             })
         });
-        is_chat.map_or_else(|| outcome.map(|()| false), Ok)
+        is_chat.map_or_else(|| outcome.map(|_| false), Ok)
     }
 
     pub fn has_template(&self) -> bool {
@@ -133,21 +143,24 @@ impl Codec {
 
     /// As `key`, for conversations too.
     pub(super) fn chat_key(&self) -> u128 {
-        cache::key((self.key, self.template.as_ref().map(Template::sources), self.date()))
+        cache::key((self.key, self.template.as_ref().map(Template::key), self.date()))
     }
 
     /// Refuses an example of a kind that the tokenizer's files do not provide for.
     pub(super) fn admit(&self, example: &Example) -> Result<(), DataError> {
         match example {
             Example::Chat(_) => self.template().map(drop),
+            Example::Tokens(_) => Ok(()),
             Example::Passage(_) if !self.frames_files => Ok(()),
-            _ if self.ends.is_empty() => Err(DataError::NoEnd(self.file.with_file_name(CONFIG))),
+            _ if self.ends.is_empty() => {
+                Err(DataError::NoEnd(self.file.with_file_name(Config::FILE_NAME)))
+            }
             _ => Ok(()),
         }
     }
 
-    /// The example has been admitted.
-    pub(super) fn encode(&self, example: &Example) -> Result<Encoded, Flaw> {
+    /// The example has been admitted. What its chat template leaves out is added to `remarks`.
+    pub(super) fn encode(&self, example: &Example, remarks: &mut Remarks) -> Result<Encoded, Flaw> {
         match example {
             Example::Text(text) if text.trim().is_empty() => Ok(Encoded::default()),
             Example::Text(text) => Ok(self.framed(self.all_of(text)?, true, true)),
@@ -162,24 +175,29 @@ impl Codec {
             }
             Example::Completion { prompt, completion } => {
                 let text = [&**prompt, completion].concat();
+                let _exclusive = wait_if_long(&text);
                 let encoding = self.with_offsets(&text)?;
                 let targets = encoding.get_offsets().iter().map(|&(_, end)| end > prompt.len());
                 let ids = encoding.get_ids().into();
                 Ok(self.framed(Encoded { ids, targets: Some(targets.collect()) }, true, true))
             }
             Example::Chat(chat) if chat.answers.is_empty() => Ok(Encoded::default()),
-            Example::Chat(chat) => {
-                let template = self.template.as_ref().expect("the example was admitted");
-                // The template writes every special token, so none is added.
-                let (text, answers) = template.transcript(chat)?;
-                let encoding = self.with_offsets(&text)?;
-                let mut targets = vec![false; encoding.len()];
-                for answer in &answers {
-                    targets[self.turn(&encoding, answer)].fill(true);
-                }
-                Ok(Encoded { ids: encoding.get_ids().into(), targets: Some(targets) })
-            }
+            Example::Chat(chat) => self.encode_chat(chat, remarks),
+            Example::Tokens(tokens) => Ok(tokens.clone()),
         }
+    }
+
+    /// The template writes every special token, so none is added.
+    fn encode_chat(&self, chat: &Chat, remarks: &mut Remarks) -> Result<Encoded, Flaw> {
+        let template = self.template.as_ref().expect("the example was admitted");
+        let Transcript { text, answers } = template.transcript(chat, remarks)?;
+        let _exclusive = wait_if_long(&text);
+        let encoding = self.with_offsets(&text)?;
+        let mut targets = vec![false; encoding.len()];
+        for answer in &answers {
+            targets[self.turn(&encoding, answer)].fill(true);
+        }
+        Ok(Encoded { ids: encoding.get_ids().into(), targets: Some(targets) })
     }
 
     /// The tokens that hold any of an answer, and on to the end of its turn: the first special
@@ -236,6 +254,11 @@ impl Codec {
     fn with_offsets(&self, text: &str) -> Result<Encoding, Flaw> {
         self.tokenizer.encode(text, false).map_err(untokenised)
     }
+}
+
+fn wait_if_long(text: &str) -> Option<MutexGuard<'static, ()>> {
+    static LONG_TEXT: Mutex<()> = Mutex::new(());
+    (text.len() > LONG_TEXT_BYTES).then(|| LONG_TEXT.lock().unwrap_or_else(PoisonError::into_inner))
 }
 
 fn untokenised(cause: tokenizers::Error) -> Flaw {

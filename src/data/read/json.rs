@@ -37,7 +37,7 @@ struct Rows {
 impl Rows {
     /// Moves to the start of the next row, if there is one.
     fn advance(&mut self) -> Result<bool, Flaw> {
-        loop {
+        for _ in 0..ROW_LIMIT_BYTES {
             let next = self.input.fill_buf().map_err(unreadable)?.first().copied();
             match (next, self.is_in_array) {
                 (None, false) => return Ok(false),
@@ -55,6 +55,7 @@ impl Rows {
             }
             self.input.consume(1);
         }
+        Err(too_large())
     }
 
     /// The parser reads nothing past an object's closing brace.

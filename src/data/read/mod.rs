@@ -1,5 +1,6 @@
 //! Files to rows or examples, one at a time, so that no file need fit in memory.
 
+mod compressed;
 mod json;
 mod parquet;
 mod plain;
@@ -11,13 +12,12 @@ use std::io::{self, BufRead, BufReader};
 use std::ops::ControlFlow;
 use std::path::Path;
 
-use flate2::read::MultiGzDecoder;
 use minijinja::Value;
 pub use plain::passages;
 use tokenizers::Tokenizer;
 
-use super::example::{self, Example, Flaw, canonical};
-use super::format::{Format, is_gzipped};
+use super::example::{ColumnNames, Example, Flaw, Remarks, canonical};
+use super::format::{Compression, Format};
 use super::{DataError, Place};
 
 /// The most that one row of a file may take.
@@ -44,7 +44,7 @@ pub struct Row<'a> {
 #[derive(Clone, Copy)]
 pub enum Wanted<'a> {
     /// Those that make an [`Example`].
-    Examples,
+    Examples(&'a ColumnNames),
     /// Every column, of which some may be called so.
     All(&'a BTreeSet<String>),
     Only(&'a BTreeSet<String>),
@@ -53,7 +53,7 @@ pub enum Wanted<'a> {
 impl Wanted<'_> {
     fn includes(self, column: &str) -> bool {
         match self {
-            Self::Examples => example::is_read(column),
+            Self::Examples(known) => known.meaning(column).is_some(),
             Self::All(_) => true,
             Self::Only(names) => names.contains(&canonical(column)),
         }
@@ -64,7 +64,7 @@ impl Wanted<'_> {
             BTreeSet::from_iter(columns.map(canonical).filter(|name| !name.is_empty()))
         };
         match self {
-            Self::Examples => example::suffice(columns),
+            Self::Examples(known) => !known.layouts_of(columns).is_empty(),
             Self::All(names) => {
                 let known = known(&mut columns.into_iter());
                 known.len() > 1 && !names.is_disjoint(&known)
@@ -74,16 +74,25 @@ impl Wanted<'_> {
     }
 }
 
-/// Gives `sink` each example of a file. The tokenizer says where a long text may be cut.
-pub fn examples(path: &Path, tokenizer: &Tokenizer, sink: Sink) -> Result<(), DataError> {
+/// Gives `sink` each example of a file, and says what else the file holds. The tokenizer says where
+/// a long text may be cut.
+pub fn examples(
+    path: &Path,
+    known: &ColumnNames,
+    tokenizer: &Tokenizer,
+    sink: Sink,
+) -> Result<Remarks, DataError> {
+    let mut remarks = Remarks::default();
     if Format::of(path) == Some(Format::Plain) {
-        return passages(path, input(path)?, tokenizer, plain::PASSAGE_BYTES, sink);
+        passages(path, input(path)?, tokenizer, plain::PASSAGE_BYTES, sink)?;
+        return Ok(remarks);
     }
-    rows(path, Wanted::Examples, &mut |line, Row { names, cells, .. }| {
-        let example = Example::new(names.iter().cloned().zip(cells));
+    rows(path, Wanted::Examples(known), &mut |line, Row { names, cells, .. }| {
+        let example = Example::new(names, cells, known, &mut remarks);
         let example = example.map_err(|flaw| broken(path, line, flaw))?;
         example.map_or(Ok(()), |example| sink(line, example)).map(ControlFlow::Continue)
-    })
+    })?;
+    Ok(remarks)
 }
 
 /// Gives `sink` each row of a file, with at least those of the `wanted` columns that it has.
@@ -104,10 +113,10 @@ type Input = BufReader<Box<dyn io::Read>>;
 
 fn open(path: &Path) -> io::Result<Input> {
     let file = File::open(path)?;
-    let mut input: Input = match is_gzipped(path) {
-        true => BufReader::new(Box::new(MultiGzDecoder::new(file))),
-        false => BufReader::new(Box::new(file)),
-    };
+    let mut input: Input = BufReader::new(match Compression::of(path) {
+        Some(compression) => compressed::decompressed(file, compression)?,
+        None => Box::new(file),
+    });
     if input.fill_buf()?.starts_with(BYTE_ORDER_MARK) {
         input.consume(BYTE_ORDER_MARK.len());
     }

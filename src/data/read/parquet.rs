@@ -1,14 +1,16 @@
-//! Parquet. Only the columns that are trained on are decoded.
+//! Parquet. Only the columns that are wanted are decoded.
 
 use std::fs::File;
 use std::path::Path;
 
 use minijinja::Value;
+use parquet::basic::{ConvertedType, LogicalType};
 use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::record::reader::RowIter;
 use parquet::record::{self, Field};
-use parquet::schema::types::Type;
+use parquet::schema::types::{Type, TypePtr};
 
+use super::compressed::check_expansion;
 use super::{ROW_LIMIT_BYTES, Row, RowSink, Wanted, broken, too_large};
 use crate::data::DataError;
 use crate::data::example::{self, Flaw};
@@ -20,15 +22,17 @@ const BATCH_VALUES: usize = 64;
 pub fn read(path: &Path, wanted: Wanted, sink: RowSink) -> Result<(), DataError> {
     let file =
         File::open(path).map_err(|cause| DataError::Unreadable { path: path.into(), cause })?;
-    let (names, mut rows) =
+    let Table { names, types, mut rows } =
         guarded(|| open(file, wanted)).map_err(|flaw| flaw.at(path.display()))?;
     for number in 0.. {
         let broken = |flaw| broken(path, number, flaw);
         let row = guarded(|| rows.next().transpose().map_err(unreadable));
         let Some(row) = row.map_err(broken)? else { break };
         let mut bytes = 0;
-        let cells = row.get_column_iter().map(|(_, field)| value(field, &mut bytes));
-        let cells = cells.collect::<Result<_, _>>().map_err(broken)?;
+        let fields = row.get_column_iter().zip(&types);
+        let cells = fields.map(|((_, field), kind)| value(field, Some(kind), &mut bytes));
+        let mut cells = cells.collect::<Result<Vec<_>, _>>().map_err(broken)?;
+        cells.resize(names.len(), Value::UNDEFINED);
         if sink(number, Row { names: &names, cells, has_semicolons: false })?.is_break() {
             break;
         }
@@ -47,28 +51,50 @@ fn guarded<T>(read: impl FnOnce() -> Result<T, Flaw>) -> Result<T, Flaw> {
     catch_panic(read).map_err(unreadable)?
 }
 
-fn open(file: File, wanted: Wanted) -> Result<(Vec<String>, RowIter<'static>), Flaw> {
-    let reader = SerializedFileReader::new(file).map_err(unreadable)?;
-    let schema = reader.metadata().file_metadata().schema();
-    let names = || schema.get_fields().iter().map(|field| field.name());
-    let is_complete = wanted.is_among(names());
-    if !is_complete && matches!(wanted, Wanted::Examples) {
-        return Err(example::unknown_columns(names()));
-    }
-    // Where one is missing, the message lists them all.
-    let used = schema.get_fields().iter().filter(|x| !is_complete || wanted.includes(x.name()));
-    let names = used.clone().map(|field| field.name().to_owned()).collect();
-    let used = Type::group_type_builder(schema.name()).with_fields(used.cloned().collect());
-    let used = used.build().map_err(unreadable)?;
-    let rows = RowIter::from_file_into(Box::new(reader)).with_batch_size(BATCH_VALUES);
-    Ok((names, rows.project(Some(used)).map_err(unreadable)?))
+struct Table {
+    /// The decoded columns' names. In rows of examples the others' follow, so that they get reported.
+    names: Vec<String>,
+    /// The decoded columns' types.
+    types: Vec<TypePtr>,
+    rows: RowIter<'static>,
 }
 
-/// Adds the size of the field's text to `bytes`.
-fn value(field: &Field, bytes: &mut u64) -> Result<Value, Flaw> {
+fn open(file: File, wanted: Wanted) -> Result<Table, Flaw> {
+    let reader = SerializedFileReader::new(file).map_err(unreadable)?;
+    let schema = reader.metadata().file_metadata().schema();
+    let all_names = || schema.get_fields().iter().map(|field| field.name());
+    let is_complete = wanted.is_among(all_names());
+    let is_for_examples = matches!(wanted, Wanted::Examples(_));
+    if !is_complete && is_for_examples {
+        return Err(example::unknown_columns(all_names()));
+    }
+    // Where one is missing, the message lists them all.
+    let is_decoded = |name: &str| !is_complete || wanted.includes(name);
+    for chunk in reader.metadata().row_groups().iter().flat_map(|group| group.columns()) {
+        if chunk.column_path().parts().first().is_some_and(|name| is_decoded(name)) {
+            check_expansion(chunk.compressed_size() as u64, chunk.uncompressed_size() as u64)
+                .map_err(unreadable)?;
+        }
+    }
+    let (types, others): (Vec<_>, Vec<_>) =
+        schema.get_fields().iter().cloned().partition(|field| is_decoded(field.name()));
+    let named = types.iter().chain(others.iter().filter(|_| is_for_examples));
+    let names = named.map(|field| field.name().to_owned()).collect();
+    let decoded = Type::group_type_builder(schema.name()).with_fields(types.clone()).build();
+    let decoded = decoded.map_err(unreadable)?;
+    let rows = RowIter::from_file_into(Box::new(reader)).with_batch_size(BATCH_VALUES);
+    Ok(Table { names, types, rows: rows.project(Some(decoded)).map_err(unreadable)? })
+}
+
+/// A field of this `kind`, which alone tells JSON from other text. Adds its text's size to `bytes`.
+fn value(field: &Field, kind: Option<&Type>, bytes: &mut u64) -> Result<Value, Flaw> {
     let mut text = |text: &str| {
         *bytes += text.len() as u64;
-        if *bytes > ROW_LIMIT_BYTES { Err(too_large()) } else { Ok(Value::from(text)) }
+        match kind.is_some_and(is_json) {
+            _ if *bytes > ROW_LIMIT_BYTES => Err(too_large()),
+            true => serde_json::from_str(text).map_err(|x| unreadable(format!("bad JSON: {x}"))),
+            false => Ok(Value::from(text)),
+        }
     };
     match field {
         Field::Str(string) => text(string),
@@ -77,20 +103,43 @@ fn value(field: &Field, bytes: &mut u64) -> Result<Value, Flaw> {
         }
         Field::Float(number) => Ok(f64::from(*number).into()),
         Field::Double(number) => Ok((*number).into()),
-        Field::Group(fields) => object(fields, bytes),
-        Field::ListInternal(list) => list.elements().iter().map(|x| value(x, bytes)).collect(),
+        Field::Group(fields) => object(fields, kind, bytes),
+        Field::ListInternal(list) => {
+            list.elements().iter().map(|item| value(item, kind.map(element), bytes)).collect()
+        }
         Field::MapInternal(map) => {
-            let entries =
-                map.entries().iter().map(|(k, v)| Ok((value(k, bytes)?, value(v, bytes)?)));
-            Ok(Value::from_pairs(entries.collect::<Result<Vec<_>, _>>()?))
+            let item_kind = child(child(kind, 0), 1);
+            let entry = |(key, item): &(Field, Field)| {
+                Ok((value(key, None, bytes)?, value(item, item_kind, bytes)?))
+            };
+            Ok(Value::from_pairs(map.entries().iter().map(entry).collect::<Result<Vec<_>, _>>()?))
         }
         scalar => Ok(minijinja::value::Serde(scalar.to_json_value()).into()),
     }
 }
 
 /// A column's objects all have the same keys, so a null stands for a key that this one lacks.
-fn object(fields: &record::Row, bytes: &mut u64) -> Result<Value, Flaw> {
-    let present = fields.get_column_iter().filter(|(_, field)| **field != Field::Null);
-    let entries = present.map(|(name, field)| Ok((name, value(field, bytes)?)));
+fn object(fields: &record::Row, kind: Option<&Type>, bytes: &mut u64) -> Result<Value, Flaw> {
+    let present = fields.get_column_iter().enumerate().filter(|(_, (_, x))| **x != Field::Null);
+    let entries =
+        present.map(|(index, (name, field))| Ok((name, value(field, child(kind, index), bytes)?)));
     Ok(Value::from_pairs(entries.collect::<Result<Vec<_>, _>>()?))
+}
+
+fn is_json(kind: &Type) -> bool {
+    let info = kind.get_basic_info();
+    info.converted_type() == ConvertedType::JSON
+        || matches!(info.logical_type_ref(), Some(LogicalType::Json))
+}
+
+fn child(kind: Option<&Type>, index: usize) -> Option<&Type> {
+    kind.filter(|kind| kind.is_group())?.get_fields().get(index).map(|child| &**child)
+}
+
+/// The type of a list's items. A list wraps it in two groups, or in older files in one or none.
+fn element(list: &Type) -> &Type {
+    let is_annotated = list.get_basic_info().converted_type() == ConvertedType::LIST;
+    let Some(repeated) = child(Some(list), 0).filter(|_| is_annotated) else { return list };
+    let only = child(Some(repeated), 0).filter(|_| child(Some(repeated), 1).is_none());
+    only.unwrap_or(repeated)
 }

@@ -150,7 +150,7 @@ impl Header {
         let header = Self::by_shape(&lines, usual);
         let numbers = header.names.iter().filter(|name| is_number(name)).count();
         let flaw = match wanted {
-            Wanted::Examples => example::unknown_columns(&header.names),
+            Wanted::Examples(_) => example::unknown_columns(&header.names),
             _ if 2 * numbers > width(&header.names) => Flaw::new(
                 "the first row holds numbers, and not the columns' names",
                 "add a header above it; if it is one, name its target in `loss.target`",

@@ -15,7 +15,7 @@ fn entries(desk: &Desk) -> BTreeMap<PathBuf, u128> {
 /// Each shard's tokens, where a shard holds about two short rows.
 fn small_shards(desk: &Desk) -> Result<Vec<Vec<(u32, bool)>>, DataError> {
     let cache = Cache::new(Some(&desk.path("cache")))?;
-    let shards = tokenise::shards(&[desk.path("a.jsonl")], &desk.codec(""), &cache, 150)?;
+    let shards = tokenise::shards(&[desk.path("a.jsonl")], &desk.codec(""), &cache, 150)?.shards;
     Ok(shards.iter().map(|shard| (0..shard.tokens()).map(|at| shard.token(at)).collect()).collect())
 }
 

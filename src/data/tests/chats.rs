@@ -150,10 +150,14 @@ fn calls_are_found_though_what_comes_before_them_moves() {
 }
 
 #[test]
-fn a_call_that_the_template_leaves_out_is_not_learned_as_silence() {
+fn a_call_that_the_template_leaves_out_is_refused_and_never_learned_as_silence() {
+    let desk = Desk::new();
     let mut row = chat(&["a", "", "b", "c"]);
     row["messages"][1]["tool_calls"] = json!([{"name": "f"}]);
-    assert_eq!(marked(TEMPLATE, row).matches('⟦').count(), 1);
+    desk.write_rows("a.jsonl", [row]);
+    desk.assert_refused(desk.corpus("a.jsonl", ""), &["tool call in message 2"]);
+    let accepted = desk.documents("a.jsonl", "accept_dropped_answers = true");
+    assert_eq!(accepted[0].matches('⟦').count(), 1);
 }
 
 #[test]

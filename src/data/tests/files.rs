@@ -9,7 +9,7 @@ use parquet::file::writer::SerializedFileWriter;
 use parquet::schema::parser::parse_message_type;
 
 use super::*;
-use crate::data::example::Example;
+use crate::data::example::{ColumnNames, Example};
 use crate::data::read::{self, ROW_LIMIT_BYTES};
 
 fn gzipped(text: &str) -> Vec<u8> {
@@ -117,7 +117,8 @@ fn damaged_parquet_is_read_or_refused_but_never_panics() {
         let mut damaged = sound.clone();
         damaged[*at] ^= 0x15;
         desk.write("a.parquet", damaged);
-        read::examples(&desk.path("a.parquet"), &tokenizer, &mut |_, _| Ok(())).is_err()
+        read::examples(&desk.path("a.parquet"), &ColumnNames::USUAL, &tokenizer, &mut |_, _| Ok(()))
+            .is_err()
     };
     assert!((0..sound.len()).filter(is_refused).count() > 100);
 }
@@ -197,7 +198,7 @@ fn a_long_text_in_passages_has_the_tokens_of_the_whole() {
         let input: Box<dyn std::io::Read> = Box::new(Cursor::new(text.clone()));
         let (mut ids, mut passages) = (Vec::new(), 0);
         let mut sink = |_, passage: Example| {
-            ids.extend(codec.encode(&passage).unwrap().ids);
+            ids.extend(codec.encode(&passage, &mut Default::default()).unwrap().ids);
             passages += 1;
             Ok(())
         };

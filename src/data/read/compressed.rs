@@ -1,0 +1,66 @@
+//! Files that are decompressed as they are read, within a limit on how far they expand.
+
+use std::cell::Cell;
+use std::fs::File;
+use std::io::{self, Read};
+use std::rc::Rc;
+
+use flate2::read::MultiGzDecoder;
+
+use crate::data::format::Compression;
+
+/// Text shrinks about fivefold, and repetitive logs fiftyfold. A small file that expands much further
+/// would fill the memory or the disk.
+const MOST_EXPANSION: u64 = 500;
+
+/// Any file may expand to this.
+const FREE_BYTES: u64 = 24 << 20;
+
+pub fn decompressed(file: File, compression: Compression) -> io::Result<Box<dyn Read>> {
+    let stored_bytes = Rc::new(Cell::new(0));
+    let stored = Counted { file, bytes: stored_bytes.clone() };
+    let decoder: Box<dyn Read> = match compression {
+        Compression::Gzip => Box::new(MultiGzDecoder::new(stored)),
+        Compression::Zstandard => Box::new(zstd::Decoder::new(stored)?),
+    };
+    Ok(Box::new(Limited { decoder, stored_bytes, expanded_bytes: 0 }))
+}
+
+pub fn check_expansion(stored_bytes: u64, expanded_bytes: u64) -> io::Result<()> {
+    if expanded_bytes <= FREE_BYTES.max(stored_bytes.saturating_mul(MOST_EXPANSION)) {
+        return Ok(());
+    }
+    Err(io::Error::other(format!(
+        "the file expands to over {MOST_EXPANSION} times its size, which is past the limit; if it is \
+         sound, save it uncompressed"
+    )))
+}
+
+struct Counted {
+    file: File,
+    bytes: Rc<Cell<u64>>,
+}
+
+impl Read for Counted {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        // A decoder that read far ahead would earn the right to expand as far.
+        const STEP_BYTES: u64 = 1 << 14;
+        let count = (&self.file).take(STEP_BYTES).read(buffer)?;
+        self.bytes.update(|bytes| bytes + count as u64);
+        Ok(count)
+    }
+}
+
+struct Limited {
+    decoder: Box<dyn Read>,
+    stored_bytes: Rc<Cell<u64>>,
+    expanded_bytes: u64,
+}
+
+impl Read for Limited {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.decoder.read(buffer)?;
+        self.expanded_bytes += count as u64;
+        check_expansion(self.stored_bytes.get(), self.expanded_bytes).map(|()| count)
+    }
+}
