@@ -1,7 +1,27 @@
-//! Numbers as people read them.
+//! Numbers and names as people read them.
+
+use std::fmt::Display;
 
 use bytesize::ByteSize;
 use indicatif::HumanCount;
+
+/// The text with an escape such as `\u001b` for each character that could steer a terminal or turn
+/// a line's direction. Within a JSON or TOML string, the escape means that same character.
+pub fn printable(text: impl Display) -> String {
+    let is_harmful = |letter: char| match letter {
+        '\n' | '\t' => false,
+        '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => true,
+        _ => letter.is_control(),
+    };
+    let mut shown = String::new();
+    for letter in text.to_string().chars() {
+        match is_harmful(letter) {
+            true => shown += &format!("\\u{:04x}", u32::from(letter)),
+            false => shown.push(letter),
+        }
+    }
+    shown
+}
 
 pub fn count(value: u64) -> String {
     HumanCount(value).to_string()
@@ -70,6 +90,14 @@ pub fn flops(per_second: f64) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn printable_text_cannot_steer_a_terminal_and_json_keeps_its_value() {
+        let name = "é\u{1b}[2J\r\u{7f}\u{9b}\u{202e}\t\n";
+        assert_eq!(printable(name), "é\\u001b[2J\\u000d\\u007f\\u009b\\u202e\t\n");
+        let json = printable(serde_json::json!(name));
+        assert_eq!(serde_json::from_str::<String>(&json).unwrap(), name);
+    }
 
     #[test]
     fn numbers_are_as_short_as_their_use_allows() {

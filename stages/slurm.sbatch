@@ -5,10 +5,11 @@
 #
 #SBATCH --job-name=troupe
 #SBATCH --ntasks-per-node=1
+# Each stage needs a core, and a task would otherwise get only one.
 #SBATCH --exclusive
 #SBATCH --requeue
 #SBATCH --open-mode=append
-# The seconds before the time limit must cover a step and a checkpoint.
+# The seconds before the time limit must cover a checkpoint.
 #SBATCH --signal=USR1@300
 
 for attempt in 1 2 3; do
@@ -16,10 +17,10 @@ for attempt in 1 2 3; do
     srun --whole --wait=60 troupe train "$@"
     status=$?
     case $status in
-        # SIGUSR1, and so a checkpoint: go on in the next allocation.
-        138) exec scontrol requeue "$SLURM_JOB_ID" ;;
+        # SIGUSR1, SIGUSR2 or SIGXCPU, and so a checkpoint: go on in the next allocation.
+        138 | 140 | 152) exec scontrol requeue "$SLURM_JOB_ID" ;;
         # Finished, unusable as it is, or stopped on purpose.
-        0 | 2 | 130 | 143) break ;;
+        0 | 2 | 129 | 130 | 143) break ;;
         *) echo "attempt $attempt ended with status $status" >&2 ;;
     esac
 done

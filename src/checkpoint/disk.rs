@@ -24,11 +24,15 @@ pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
     if map_file(path).is_ok_and(|old| old == bytes) {
         return Ok(());
     }
-    let folder = path.with_file_name(".");
+    write_by_way_of(&path.with_file_name("."), path, bytes)
+}
+
+/// As [`write_atomically`], with the unfinished file in the folder `scratch`.
+pub(super) fn write_by_way_of(scratch: &Path, path: &Path, bytes: &[u8]) -> Result<()> {
     let replace = || {
-        partial_file(&folder, bytes)?.persist(path)?;
+        partial_file(scratch, bytes)?.persist(path)?;
         crash_point();
-        sync_folder(&folder)
+        sync_folder(&path.with_file_name("."))
     };
     replace().map_err(cannot("write", path))
 }

@@ -11,7 +11,7 @@ use super::crash::crash_point;
 use super::disk::{PARTIAL, write_atomically};
 use super::error::cannot;
 use super::manifest::{self, Entry, FORMAT, Manifest};
-use super::{CheckpointError, Result, Run, RunFolder};
+use super::{CheckpointError, Result, Run, RunFolder, Standing};
 use crate::tensor::file::{self, Tensors};
 
 /// A checkpoint that no reader can see yet. Threads share it, by reference or in an `Arc`.
@@ -87,7 +87,7 @@ impl Draft {
     /// unless every share has been written, and the step must not have a checkpoint yet.
     ///
     /// `state` is kept as JSON. An `f64` that must come back exactly should go in as its bits.
-    pub fn commit(&self, state: &impl Serialize) -> Result<()> {
+    pub fn commit(&self, state: &impl Serialize, standing: Standing) -> Result<()> {
         let step = self.step;
         let mut tensors = BTreeMap::new();
         for (share, entries) in self.shares.iter().enumerate() {
@@ -97,9 +97,15 @@ impl Draft {
             }
         }
         let state = serde_json::to_value(state).expect("the state has a JSON form");
-        let manifest = Manifest { format: FORMAT, step, state, tensors };
+        let standing = Some(standing);
+        let manifest =
+            Manifest { format: FORMAT, step, state, standing, may_retire: true, tensors };
+        let bytes = manifest.to_bytes();
+        if bytes.len() > manifest::LIMIT_BYTES {
+            return Err(CheckpointError::TooManyTensors { step, count: manifest.tensors.len() });
+        }
         // This also syncs the draft's folder, and so the names of the shares.
-        write_atomically(&self.folder.path.join(manifest::FILE_NAME), &manifest.to_bytes())?;
+        write_atomically(&self.folder.path.join(manifest::FILE_NAME), &bytes)?;
         self.run.publish(&self.folder.path, step)
     }
 }

@@ -38,7 +38,7 @@ pub enum CheckpointError {
 
     #[error("{path} needs {} of disk, but {} is free", HumanBytes(*needed), HumanBytes(*free))]
     #[diagnostic(help(
-        "free some space, lower `checkpoint.keep`, or use another disk with `--out`"
+        "free some space, lower `checkpoint.keep` or `checkpoint.milestones`, or use another disk with `--out`"
     ))]
     NoRoom { path: PathBuf, needed: u64, free: u64 },
 
@@ -74,6 +74,10 @@ pub enum CheckpointError {
 
     #[error("the checkpoint of step {step} was not saved, because share {share} was not written")]
     Incomplete { step: u64, share: usize },
+
+    #[error("the checkpoint of step {step} was not saved: a manifest cannot list {count} tensors")]
+    #[diagnostic(help("train fewer tensors, with `model.freeze`"))]
+    TooManyTensors { step: u64, count: usize },
 }
 
 /// A checkpoint that is not as it was written.

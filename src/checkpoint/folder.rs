@@ -1,12 +1,14 @@
 //! The layout of a run folder, and reading one. All of this is safe while a trainer writes there.
 
 use std::convert::Infallible;
+use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::{fs, io};
 
 use super::disk::names_in;
 use super::error::cannot;
+use super::saved::read_manifest;
 use super::{Checkpoint, CheckpointError, Claim, Figure, Locked, Result, Standings, Status, lock};
 
 /// A run folder, which need not exist.
@@ -24,6 +26,11 @@ impl RunFolder {
 
     pub fn job(&self) -> PathBuf {
         self.0.join("job.toml")
+    }
+
+    /// The option that named the checkpoint which the run started from, if there was one.
+    pub fn origin(&self) -> PathBuf {
+        self.0.join("origin.txt")
     }
 
     pub fn plan(&self) -> PathBuf {
@@ -91,11 +98,24 @@ impl RunFolder {
         }
         let names = names_in(&self.0)?;
         let is_empty = names.iter().all(|name| name == "lost+found");
-        // A job.toml is no sign of a run, since the user's own project has one. The lock file is
-        // the first that a trainer makes; the plan vouches for a run whose lock someone removed.
-        let is_run = names.iter().any(|name| name == lock::FILE_NAME)
-            || (self.plan().is_file() && self.metrics().is_file() && self.checkpoints().is_dir());
-        if is_empty || is_run { Ok(()) } else { Err(CheckpointError::NotARun(self.0.clone())) }
+        if is_empty || self.is_run() {
+            Ok(())
+        } else {
+            Err(CheckpointError::NotARun(self.0.clone()))
+        }
+    }
+
+    /// Whether a trainer has written here. A job.toml is no sign of that: a user's project has one.
+    pub fn is_run(&self) -> bool {
+        // The lock file is the first that a trainer makes; the plan vouches for a run whose lock
+        // someone removed.
+        self.0.join(lock::FILE_NAME).exists()
+            || (self.plan().is_file() && self.metrics().is_file() && self.checkpoints().is_dir())
+    }
+
+    /// Whether a trainer has held the folder, and none does now.
+    pub fn is_vacated(&self) -> bool {
+        lock::is_vacated(&self.0)
     }
 
     /// The text of the run's job.toml, if a run has begun here. Fails where [`Self::check`] does.
@@ -116,6 +136,13 @@ impl RunFolder {
         let mut steps: Vec<_> = names_in(&self.checkpoints())?.iter().filter_map(step_of).collect();
         steps.sort_unstable();
         Ok(steps)
+    }
+
+    /// How many of its checkpoints later ones may take the place of.
+    pub fn retirable_checkpoints(&self) -> Result<u64> {
+        let may_retire =
+            |step: &u64| read_manifest(&self.checkpoint(*step)).is_ok_and(|x| x.may_retire);
+        Ok(self.steps()?.into_iter().filter(may_retire).count() as u64)
     }
 
     /// The checkpoint at `step`, or else the newest. Takes no lock and changes nothing.
@@ -158,6 +185,12 @@ impl RunFolder {
     pub fn name(&self) -> String {
         let real = self.0.canonicalize().unwrap_or_else(|_| self.0.clone());
         real.file_name().unwrap_or_default().to_string_lossy().into()
+    }
+
+    /// The step of the first line of metrics.jsonl.
+    pub fn first_logged_step(&self) -> Option<u64> {
+        let line = BufReader::new(fs::File::open(self.metrics()).ok()?).lines().next()?.ok()?;
+        serde_json::from_str::<serde_json::Value>(&line).ok()?["step"].as_u64()
     }
 
     pub fn read_status(&self) -> io::Result<Status> {

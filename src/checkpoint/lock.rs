@@ -127,6 +127,16 @@ impl Drop for Lease {
     }
 }
 
+/// Whether the folder's last owner has left or died. It only reads, and does not wait.
+pub(super) fn is_vacated(folder: &Path) -> bool {
+    let Some((_, lease)) = leases(folder).ok().and_then(|mut leases| leases.pop()) else {
+        return folder.join(FILE_NAME).exists();
+    };
+    let is_alive = Owner::read(&lease).and_then(|x| x.is_alive(&Owner::this_process(false)));
+    let untouched_for = || lease.metadata().ok()?.modified().ok()?.elapsed().ok();
+    is_alive.map_or_else(|| untouched_for().is_some_and(|time| time > PATIENCE), |alive| !alive)
+}
+
 /// The folder's leases, oldest first.
 fn leases(folder: &Path) -> Result<Vec<(u64, PathBuf)>> {
     let numbered =

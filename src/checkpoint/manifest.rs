@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::Standing;
 use crate::tensor::Stored;
 
 /// The version of the checkpoint format that this troupe writes, and the newest that it reads.
@@ -13,13 +14,19 @@ pub const FORMAT: u64 = 1;
 pub(super) const FILE_NAME: &str = "manifest.json";
 
 /// Room for some 400,000 tensors.
-const LIMIT_BYTES: usize = 64 << 20;
+pub(super) const LIMIT_BYTES: usize = 64 << 20;
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Manifest {
     pub format: u64,
     pub step: u64,
     pub state: serde_json::Value,
+    /// `None` in the checkpoints of troupe 0.1.0.
+    #[serde(default)]
+    pub standing: Option<Standing>,
+    /// Whether pruning may delete it. troupe 0.1.0 kept milestones unasked, so what it wrote stays.
+    #[serde(default)]
+    pub may_retire: bool,
     pub tensors: BTreeMap<String, Entry>,
 }
 

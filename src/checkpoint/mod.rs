@@ -4,7 +4,7 @@
 //! read it through a [`RunFolder`]; only the holder of its lock writes, through a [`Run`]:
 //!
 //! ```no_run
-//! # use troupe::checkpoint::{Result, RunFolder, Settings};
+//! # use troupe::checkpoint::{Result, RunFolder, Settings, Standings};
 //! # fn train(weights: troupe::tensor::file::Tensors) -> Result<()> {
 //! let claim = RunFolder::new("runs/digits").claim()?;
 //! let resumed = claim.checkpoint().cloned(); // The job may still be refused: nothing has changed.
@@ -12,8 +12,9 @@
 //!
 //! let draft = run.draft(500, 1)?;
 //! draft.add(draft.folder().write(0, &weights)?);
-//! draft.commit(&"any serde value")?;
-//! run.prune(Settings::default().keep, 2000, None)?;
+//! let standings = Standings::default();
+//! draft.commit(&"any serde value", standings.latest())?;
+//! run.prune(&Settings::default(), 2000, &standings)?;
 //! # Ok(()) }
 //! ```
 //!
@@ -28,6 +29,7 @@ mod inspection;
 mod lock;
 mod log;
 mod manifest;
+mod retention;
 mod run;
 mod saved;
 mod settings;
@@ -45,6 +47,6 @@ pub use log::{EvalRecord, StepRecord};
 pub use manifest::FORMAT;
 pub use run::{Claim, Locked, Run};
 pub use saved::Checkpoint;
-pub use settings::{Every, Settings};
-pub use standings::{Figure, Standings};
+pub use settings::{Every, OnDisk, Settings};
+pub use standings::{Figure, Standing, Standings};
 pub use status::{Interval, Occupation, StageStatus, State, Status};

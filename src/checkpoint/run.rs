@@ -1,19 +1,18 @@
 //! A run folder in the hands of its trainer.
 
-use std::collections::BTreeSet;
 use std::fs;
-use std::num::NonZeroUsize;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use super::crash::crash_point;
 use super::error::cannot;
 use super::lock::Lock;
 use super::log::Log;
-use super::settings::retained;
+use super::retention::{Kept, set_aside};
+use super::saved::read_manifest;
 use super::{
     Checkpoint, CheckpointError, Damage, Draft, EvalRecord, Inspection, Result, RunFolder,
-    Standings, Status, StepRecord, disk,
+    Settings, Standing, Standings, Status, StepRecord, disk, manifest,
 };
 
 /// The right to write in a run folder. Clones share it, and the last one releases the lock.
@@ -26,8 +25,8 @@ struct Shared {
     evaluations: Log,
     /// Only a run that has been inspected has one.
     inspections: OnceLock<Log>,
-    /// The checkpoints that this process wrote or has read whole. Held while pruning.
-    verified: Mutex<BTreeSet<u64>>,
+    /// Held while pruning.
+    kept: Mutex<Kept>,
     lock: Lock,
 }
 
@@ -39,6 +38,12 @@ impl Run {
     pub fn write_job(&self, toml: &str) -> Result<()> {
         self.0.lock.confirm()?;
         disk::write_atomically(&self.folder().job(), toml.as_bytes())
+    }
+
+    /// Records the option that names the checkpoint which the run starts from.
+    pub fn write_origin(&self, option: &str) -> Result<()> {
+        self.0.lock.confirm()?;
+        disk::write_atomically(&self.folder().origin(), option.as_bytes())
     }
 
     pub fn write_plan(&self, json: &str) -> Result<()> {
@@ -101,7 +106,7 @@ impl Run {
 
     /// The step of the newest sound checkpoint.
     pub fn newest_checkpoint(&self) -> Option<u64> {
-        self.verified().last().copied()
+        self.kept().newest()
     }
 
     /// Starts the checkpoint of `step`, which will be made of `shares` parts.
@@ -110,39 +115,26 @@ impl Run {
         Draft::new(self.clone(), step, shares)
     }
 
-    /// Deletes all sound checkpoints but the newest `keep`, the last in each quarter of the run, and
-    /// the best by any `standings`. Damaged ones count for nothing: they are set aside, and returned
-    /// to be reported.
+    /// Replaces what the checkpoint of `step` holds of the run's evaluations.
+    pub fn write_standing(&self, step: u64, standing: Standing) -> Result<()> {
+        self.sync_logs()?;
+        let checkpoint = self.folder().checkpoint(step);
+        let mut manifest = read_manifest(&checkpoint)?;
+        manifest.standing = Some(standing);
+        let path = checkpoint.join(manifest::FILE_NAME);
+        disk::write_by_way_of(&self.folder().checkpoints(), &path, &manifest.to_bytes())
+    }
+
+    /// Deletes the sound checkpoints that `settings` do not keep. Damaged ones count for nothing:
+    /// they are set aside, and returned to be reported.
     pub fn prune(
         &self,
-        keep: NonZeroUsize,
+        settings: &Settings,
         total_steps: u64,
-        standings: Option<&Standings>,
+        standings: &Standings,
     ) -> Result<Vec<Damage>> {
         self.0.lock.confirm()?;
-        let mut verified = self.verified();
-        let (mut sound, mut damaged) = (Vec::new(), Vec::new());
-        for step in self.folder().steps()? {
-            // Opening finds missing and truncated files. Reading every kept checkpoint again after
-            // each save would cost several times the save itself.
-            let checked = Checkpoint::open(self.folder().checkpoint(step), step)
-                .and_then(|saved| if verified.contains(&step) { Ok(()) } else { saved.verify() });
-            match checked {
-                Ok(()) => sound.push(step),
-                Err(CheckpointError::Damaged(damage)) => damaged.push(damage),
-                // One that cannot be judged is neither counted nor touched.
-                Err(_) => {}
-            }
-        }
-        if !sound.is_empty() {
-            damaged.iter().try_for_each(|damage| set_aside(&damage.path))?;
-        }
-        *verified = retained(&sound, keep, total_steps);
-        verified.extend(standings.and_then(|standings| standings.best_among(&sound)));
-        for step in sound.into_iter().filter(|step| !verified.contains(step)) {
-            disk::remove_atomically(&self.folder().checkpoint(step))?;
-        }
-        Ok(damaged)
+        self.kept().prune(self.folder(), settings, total_steps, standings)
     }
 
     /// Turns a whole, synced draft into the checkpoint of `step`.
@@ -150,12 +142,12 @@ impl Run {
         // The logs go first: a resumed run never repeats the steps that a checkpoint covers.
         self.sync_logs()?;
         disk::rename(draft, &self.folder().checkpoint(step))?;
-        self.verified().insert(step);
+        self.kept().add(step);
         Ok(())
     }
 
-    fn verified(&self) -> MutexGuard<'_, BTreeSet<u64>> {
-        self.0.verified.lock().unwrap_or_else(PoisonError::into_inner)
+    fn kept(&self) -> MutexGuard<'_, Kept> {
+        self.0.kept.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -222,7 +214,7 @@ impl Claim {
         fs::create_dir_all(&checkpoints).map_err(cannot("create", &checkpoints))?;
         damaged.iter().try_for_each(|damage| set_aside(&damage.path))?;
 
-        let step = checkpoint.map(|checkpoint| checkpoint.step());
+        let step = checkpoint.as_ref().map(Checkpoint::step);
         let metrics = Log::resume(folder.metrics(), step)?;
         let evaluations = Log::resume(folder.evaluations(), step)?;
         let inspections = match folder.inspections() {
@@ -230,15 +222,7 @@ impl Claim {
             _ => OnceLock::new(),
         };
         disk::sync_folder(folder.path()).map_err(cannot("write in", folder.path()))?;
-        let verified = Mutex::new(step.into_iter().collect());
-        Ok(Run(Arc::new(Shared { folder, metrics, evaluations, inspections, verified, lock })))
+        let kept = Mutex::new(Kept::new(&folder, checkpoint.as_ref())?);
+        Ok(Run(Arc::new(Shared { folder, metrics, evaluations, inspections, kept, lock })))
     }
-}
-
-/// Renames `step-00000500` to `damaged-1-step-00000500`, or to the first such name that is free.
-fn set_aside(checkpoint: &Path) -> Result<()> {
-    let name = checkpoint.file_name().expect("a checkpoint has a name").display();
-    let aside = |number: u32| checkpoint.with_file_name(format!("damaged-{number}-{name}"));
-    let free: Option<PathBuf> = (1..u32::MAX).map(aside).find(|path| !path.exists());
-    disk::rename(checkpoint, &free.expect("some number is free"))
 }

@@ -50,6 +50,17 @@ impl Checkpoint {
         T::deserialize(&self.manifest.state).map_err(unusable)
     }
 
+    pub(super) fn may_retire(&self) -> bool {
+        self.manifest.may_retire
+    }
+
+    /// The same checkpoint, as if it held only the tensors whose names are `wanted`.
+    pub fn only(&self, wanted: impl Fn(&str) -> bool) -> Self {
+        let mut manifest = Manifest::clone(&self.manifest);
+        manifest.tensors.retain(|name, _| wanted(name));
+        Self { manifest: manifest.into(), ..self.clone() }
+    }
+
     /// The tensors' names, sorted.
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.manifest.tensors.keys().map(String::as_str)
@@ -80,7 +91,7 @@ impl Checkpoint {
     }
 }
 
-fn read_manifest(folder: &Path) -> Result<Manifest> {
+pub(super) fn read_manifest(folder: &Path) -> Result<Manifest> {
     let bytes = map_file(&folder.join(manifest::FILE_NAME));
     let bytes = bytes.map_err(|cause| unreadable(folder, manifest::FILE_NAME, cause))?;
     Manifest::from_bytes(&bytes).map_err(|unusable| match unusable {

@@ -1,6 +1,5 @@
 //! The job file's `[checkpoint]` table: when to save, and what to keep.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::num::{NonZeroU64, NonZeroUsize};
 use std::ops::Range;
@@ -15,8 +14,11 @@ use super::Figure;
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
     pub every: Every,
-    /// How many of the newest checkpoints stay, besides the last of each quarter of the run.
+    /// How many of the newest checkpoints stay.
     pub keep: NonZeroUsize,
+    /// How many older ones stay too, spread evenly over the run.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub milestones: u32,
     /// Also keeps the checkpoint that is best by this figure, and makes it the run's model.
     pub best: Option<Figure>,
 }
@@ -24,14 +26,14 @@ pub struct Settings {
 impl Default for Settings {
     fn default() -> Self {
         let keep = const { NonZeroUsize::new(3).unwrap() };
-        Self { every: Every::Time(Duration::from_secs(600)), keep, best: None }
+        Self { every: Every::Time(Duration::from_secs(600)), keep, milestones: 0, best: None }
     }
 }
 
 impl Settings {
-    /// The most by which a run that has `kept` checkpoints adds to them at once, during `steps`.
-    /// A draft counts. A step takes at most `step_seconds`.
-    pub fn most_added(&self, steps: Range<u64>, kept: u64, step_seconds: f64) -> u64 {
+    /// The most by which a run adds to its checkpoints at once, during `steps`. A draft counts. A step
+    /// takes at most `step_seconds`.
+    pub fn most_added(&self, steps: Range<u64>, on_disk: OnDisk, step_seconds: f64) -> u64 {
         let written = match self.every {
             _ if steps.is_empty() => 0,
             // Any evaluation may call for one.
@@ -42,20 +44,37 @@ impl Settings {
                 count.min((1.0 + count as f64 * step_seconds / every.as_secs_f64()) as u64)
             }
         };
-        // A run that starts from another's checkpoint first saves its own copy.
-        let copied = u64::from(kept == 0 && steps.start > 0);
-        // The newest is also its quarter's, which leaves three other quarters and the draft.
-        let most = (self.keep.get() as u64).saturating_add(4 + u64::from(self.best.is_some()));
-        written.saturating_add(copied).min(most.saturating_sub(kept).max(1))
+        let others = u64::from(self.milestones) + u64::from(self.best.is_some());
+        let most_with_draft = (self.keep.get() as u64).saturating_add(others + 1);
+        let room = most_with_draft.saturating_sub(on_disk.retirable).max(1);
+        written.saturating_add(on_disk.needs_copy.into()).min(room)
+    }
+
+    /// Those of `steps` that are neither among the newest nor milestones. The run is divided into
+    /// `milestones + 1` equal parts, and a milestone is the last checkpoint in its part.
+    pub(super) fn outdated(&self, steps: &[u64], total_steps: u64) -> Vec<u64> {
+        assert!(steps.is_sorted());
+        let parts = u128::from(self.milestones) + 1;
+        let part = |step: u64| {
+            let part = u128::from(step.saturating_sub(1)) * parts / u128::from(total_steps.max(1));
+            part.min(parts - 1)
+        };
+        let older = steps.windows(2).take(steps.len().saturating_sub(self.keep.get()));
+        older.filter(|pair| part(pair[0]) == part(pair[1])).map(|pair| pair[0]).collect()
     }
 }
 
-/// Those of `steps` that stay: the newest `keep`, and the last in each quarter of the run.
-pub(super) fn retained(steps: &[u64], keep: NonZeroUsize, total_steps: u64) -> BTreeSet<u64> {
-    assert!(steps.is_sorted());
-    let quarter = |step: u64| u128::from(step.saturating_sub(1)) * 4 / total_steps.max(1) as u128;
-    let quarters: BTreeMap<_, _> = steps.iter().map(|&step| (quarter(step), step)).collect();
-    steps.iter().rev().take(keep.get()).chain(quarters.values()).copied().collect()
+/// What a run has when its trainer starts.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct OnDisk {
+    /// The checkpoints that later ones may take the place of.
+    pub retirable: u64,
+    /// Whether it starts from another run's checkpoint, of which it first saves a copy.
+    pub needs_copy: bool,
+}
+
+fn is_zero(count: &u32) -> bool {
+    *count == 0
 }
 
 /// The interval between checkpoints.

@@ -1,7 +1,7 @@
 //! How a run's evaluations compare: which was the best, and how many have brought no gain.
 //!
-//! All of it follows from eval.jsonl, which resuming cuts back to the checkpoint. So it needs no
-//! state of its own to come out the same after a kill.
+//! Each checkpoint's manifest holds its [`Standing`], so all of it comes out the same after a kill.
+//! eval.jsonl is read only for the checkpoints of troupe 0.1.0, which hold none.
 
 use std::collections::BTreeMap;
 use std::num::NonZeroU64;
@@ -10,6 +10,7 @@ use std::{fmt, fs, io};
 use serde::{Deserialize, Serialize};
 
 use super::error::cannot;
+use super::saved::read_manifest;
 use super::{EvalRecord, Result, RunFolder};
 
 /// What evaluations are compared by.
@@ -28,35 +29,53 @@ impl fmt::Display for Figure {
     }
 }
 
+/// The evaluations of a run so far, and those of its checkpoints.
 #[derive(Clone, Debug, Default)]
 pub struct Standings {
     figure: Figure,
-    /// By step, where finite; lower is better. In f32, since JSON may change an f64's last bit.
+    latest: Standing,
+    /// By the step of each checkpoint that was evaluated on the latest evaluation set.
     scores: BTreeMap<u64, f32>,
+}
+
+/// What a checkpoint holds of the evaluations up to its step.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Standing {
+    /// Rises whenever the evaluation data or the loss changes. Only figures of one set compare.
+    evaluation_set: u32,
+    evaluated_step: Option<u64>,
+    loss: Scores,
+    /// Negated.
+    accuracy: Scores,
+}
+
+/// Of one figure, where lower is better. In f32, since JSON may change an f64's last bit.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+struct Scores {
+    last: Option<f32>,
     least: Option<f32>,
-    without_gain: u64,
+    evaluations_without_gain: u64,
 }
 
 impl Standings {
-    /// Of the evaluations up to `last_step`.
-    pub fn read(folder: &RunFolder, figure: Option<Figure>, last_step: u64) -> Result<Self> {
-        #[derive(Deserialize)]
-        struct Line {
-            step: u64,
-            loss: Option<f64>,
-            accuracy: Option<f64>,
-        }
+    /// As of the newest checkpoint up to `last_step`. With no `best`, it ranks no checkpoints.
+    pub fn read(folder: &RunFolder, best: Option<Figure>, last_step: u64) -> Result<Self> {
+        let steps = folder.steps()?.into_iter().rev().filter(|&step| step <= last_step);
+        let manifests = steps.filter_map(|step| read_manifest(&folder.checkpoint(step)).ok());
+        let wanted = manifests.take(if best.is_some() { usize::MAX } else { 1 });
+        let held = Vec::from_iter(wanted.map(|manifest| (manifest.step, manifest.standing)));
+        let is_all_held = held.iter().all(|(_, standing)| standing.is_some());
+        let logged = if is_all_held { BTreeMap::new() } else { logged_standings(folder)? };
 
-        let log = match fs::read(folder.evaluations()) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
-            log => log.map_err(cannot("read", &folder.evaluations()))?,
-        };
-        let lines = log.split_inclusive(|&byte| byte == b'\n').filter(|line| line.ends_with(b"\n"));
-        let lines = lines.filter_map(|line| serde_json::from_slice::<Line>(line).ok());
-        let mut standings = Self { figure: figure.unwrap_or_default(), ..Self::default() };
-        for Line { step, loss, accuracy } in lines.filter(|line| line.step <= last_step) {
-            let loss = loss.unwrap_or(f64::NAN);
-            standings.add(&EvalRecord { step, loss, accuracy, perplexity: None });
+        let mut standings = Self { figure: best.unwrap_or_default(), ..Self::default() };
+        for (step, standing) in held.into_iter().rev() {
+            let from_log = || logged.range(..=step).next_back().map(|(_, standing)| *standing);
+            let standing = standing.or_else(from_log).unwrap_or_default();
+            if standing.evaluation_set != standings.latest.evaluation_set {
+                standings.scores.clear();
+            }
+            standings.latest = standing;
+            standings.note_checkpoint(step);
         }
         Ok(standings)
     }
@@ -65,24 +84,36 @@ impl Standings {
         self.figure
     }
 
+    /// For the next checkpoint to hold.
+    pub fn latest(&self) -> Standing {
+        self.latest
+    }
+
+    pub fn has_evaluated(&self, step: u64) -> bool {
+        self.latest.evaluated_step == Some(step)
+    }
+
+    /// A step that has been evaluated already does not count again.
     pub fn add(&mut self, record: &EvalRecord) {
-        let score = match self.figure {
-            Figure::Loss | Figure::Perplexity => Some(record.loss),
-            Figure::Accuracy => record.accuracy.map(|accuracy| -accuracy),
-        };
-        self.without_gain += 1;
-        let Some(score) = score.filter(|_| record.loss.is_finite()).map(|x| x as f32) else {
-            return;
-        };
-        self.scores.insert(record.step, score);
-        if self.least.is_none_or(|least| score < least) {
-            (self.least, self.without_gain) = (Some(score), 0);
+        if !self.has_evaluated(record.step) {
+            self.latest.add(record.step, record.loss, record.accuracy);
         }
+    }
+
+    /// Ranks the checkpoint of `step`, if the last evaluation was at that step.
+    pub fn note_checkpoint(&mut self, step: u64) {
+        self.scores.extend(self.score_at(step).map(|score| (step, score)));
+    }
+
+    /// Whether the last evaluation was at `step`, and beats those of all the checkpoints.
+    pub fn is_new_best(&self, step: u64) -> bool {
+        self.score_at(step).is_some_and(|score| self.scores.values().all(|&other| score < other))
     }
 
     /// Whether the last so many evaluations have brought no gain.
     pub fn exhaust(&self, patience: Option<NonZeroU64>) -> bool {
-        patience.is_some_and(|patience| self.without_gain >= patience.get())
+        let without_gain = self.latest.scores(self.figure).evaluations_without_gain;
+        patience.is_some_and(|patience| without_gain >= patience.get())
     }
 
     /// The one of `steps` with the best evaluation, and of equals the earliest.
@@ -90,6 +121,66 @@ impl Standings {
         let scored = steps.iter().filter_map(|step| self.scores.get_key_value(step));
         scored.min_by(|a, b| a.1.total_cmp(b.1).then(a.0.cmp(b.0))).map(|(&step, _)| step)
     }
+
+    fn score_at(&self, step: u64) -> Option<f32> {
+        self.latest.scores(self.figure).last.filter(|_| self.has_evaluated(step))
+    }
+}
+
+impl Standing {
+    /// That of a run which goes on with another evaluation set, and so has no figures to beat.
+    pub fn on_another_set(self) -> Self {
+        Self { evaluation_set: self.evaluation_set.wrapping_add(1), ..Self::default() }
+    }
+
+    fn add(&mut self, step: u64, loss: f64, accuracy: Option<f64>) {
+        let loss = Some(loss as f32).filter(|loss| loss.is_finite());
+        self.evaluated_step = Some(step);
+        self.loss.add(loss);
+        self.accuracy.add(loss.and(accuracy).map(|accuracy| -accuracy as f32));
+    }
+
+    fn scores(&self, figure: Figure) -> Scores {
+        match figure {
+            Figure::Loss | Figure::Perplexity => self.loss,
+            Figure::Accuracy => self.accuracy,
+        }
+    }
+}
+
+impl Scores {
+    fn add(&mut self, score: Option<f32>) {
+        self.last = score;
+        if score.is_some_and(|score| self.least.is_none_or(|least| score < least)) {
+            self.least = score;
+            self.evaluations_without_gain = 0;
+        } else {
+            self.evaluations_without_gain += 1;
+        }
+    }
+}
+
+/// The standing after each line of eval.jsonl, by step.
+fn logged_standings(folder: &RunFolder) -> Result<BTreeMap<u64, Standing>> {
+    #[derive(Deserialize)]
+    struct Line {
+        step: u64,
+        loss: Option<f64>,
+        accuracy: Option<f64>,
+    }
+
+    let log = match fs::read(folder.evaluations()) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
+        log => log.map_err(cannot("read", &folder.evaluations()))?,
+    };
+    let lines = log.split_inclusive(|&byte| byte == b'\n').filter(|line| line.ends_with(b"\n"));
+    let lines = lines.filter_map(|line| serde_json::from_slice::<Line>(line).ok());
+    let mut standing = Standing::default();
+    let after = |Line { step, loss, accuracy }| {
+        standing.add(step, loss.unwrap_or(f64::NAN), accuracy);
+        (step, standing)
+    };
+    Ok(lines.map(after).collect())
 }
 
 #[cfg(test)]
@@ -103,6 +194,8 @@ mod tests {
             (1..).zip([(1.0, 0.5), (2.0, 0.7), (0.5, 0.7), (f64::NAN, 0.9)])
         {
             standings.add(&EvalRecord { step, loss, accuracy: Some(accuracy), perplexity: None });
+            assert_eq!(standings.is_new_best(step), step <= 2);
+            standings.note_checkpoint(step);
         }
         assert!(standings.exhaust(NonZeroU64::new(2)) && !standings.exhaust(NonZeroU64::new(3)));
         assert_eq!(standings.best_among(&[4, 3, 2, 1]), Some(2));

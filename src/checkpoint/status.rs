@@ -11,11 +11,15 @@ pub struct Status {
     pub step: u64,
     pub total_steps: u64,
     pub state: State,
+    /// Why the run failed, and what to do about it, in the words of the trainer's last message.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
     /// In Unix seconds. A trainer that was killed leaves `running`, and this ever further behind.
     pub updated: f64,
     pub rows_per_second: f64,
     /// Less padding. `None` unless the rows are sequences of tokens.
     pub tokens_per_second: Option<f64>,
+    /// Zero once the run has finished or failed.
     pub seconds_left: f64,
     /// The share of the stages' time that they spend waiting.
     pub idle_share: f64,

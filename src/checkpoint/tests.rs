@@ -1,7 +1,6 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::Write;
-use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::{Duration, SystemTime};
@@ -12,8 +11,6 @@ use tempfile::TempDir;
 use super::*;
 use crate::tensor::file::Tensors;
 use crate::tensor::{Stored, Tensor};
-
-const ONE: NonZeroUsize = NonZeroUsize::MIN;
 
 fn new_run() -> (TempDir, RunFolder, Run) {
     let temporary = TempDir::new().unwrap();
@@ -34,7 +31,11 @@ fn save(run: &Run, step: u64) {
         scope.spawn(|| draft.add(draft.folder().write(1, &share("weights/b", step)).unwrap()));
         scope.spawn(|| draft.add(draft.folder().write(2, &Tensors::new()).unwrap()));
     });
-    draft.commit(&(step * 8)).unwrap();
+    draft.commit(&(step * 8), Standing::default()).unwrap();
+}
+
+fn prune(run: &Run, settings: &str, total_steps: u64) -> Vec<Damage> {
+    run.prune(&toml::from_str(settings).unwrap(), total_steps, &Standings::default()).unwrap()
 }
 
 /// A run that saved at these steps, and whose trainer has left.
@@ -101,7 +102,7 @@ fn a_live_run_gives_its_tensors_by_name_even_once_they_are_retired() {
     [5, 10].into_iter().for_each(|step| save(&run, step));
     assert_eq!(folder.open(None).unwrap().step(), 10);
     let saved = folder.open(Some(5)).unwrap();
-    run.prune(ONE, 1000, None).unwrap();
+    prune(&run, "keep = 1", 1000);
 
     assert!(saved.names().eq(["weights/a", "weights/b"]));
     assert_eq!(saved.tensor("weights/b").unwrap(), share("b", 5)["b"]);
@@ -125,7 +126,10 @@ fn a_draft_is_invisible_and_leaves_nothing_unless_committed() {
     let (_temporary, folder, run) = new_run();
     let draft = run.draft(1, 2).unwrap();
     draft.add(draft.folder().write(0, &share("a", 1)).unwrap());
-    assert!(matches!(draft.commit(&()), Err(CheckpointError::Incomplete { share: 1, .. })));
+    assert!(matches!(
+        draft.commit(&(), Standing::default()),
+        Err(CheckpointError::Incomplete { share: 1, .. })
+    ));
     assert!(folder.steps().unwrap().is_empty());
     drop(draft);
     assert!(names(&folder.checkpoints()).is_empty());
@@ -141,7 +145,7 @@ fn a_failed_write_names_its_path_and_costs_no_checkpoint() {
 
     let message = draft.folder().write(0, &share("a", 2)).err().unwrap().to_string();
     assert!(message.contains("step-00000002") && message.contains("os error"), "{message}");
-    assert!(draft.commit(&()).is_err());
+    assert!(draft.commit(&(), Standing::default()).is_err());
     drop(draft);
     assert_eq!(names(&folder.checkpoints()), ["step-00000001"]);
 }
@@ -218,16 +222,38 @@ fn a_newer_format_is_an_error_and_not_damage() {
 }
 
 #[test]
-fn the_newest_stay_and_so_does_the_last_of_each_quarter() {
-    let (_temporary, folder, run) = new_run();
-    let settings: Settings = toml::from_str("every = 5\nkeep = 2").unwrap();
-    for step in (5..=100).step_by(5) {
-        save(&run, step);
-        assert!(folder.steps().unwrap().len() as u64 <= settings.most_added(0..100, 0, 1.0));
-        run.prune(settings.keep, 100, None).unwrap();
+fn the_newest_stay_and_so_do_the_milestones() {
+    for (table, kept) in [
+        ("every = 5\nkeep = 1", &[100][..]),
+        ("every = 5\nkeep = 1\nmilestones = 1", &[50, 100]),
+        ("every = 5\nkeep = 2\nmilestones = 3", &[25, 50, 75, 95, 100]),
+    ] {
+        let (_temporary, folder, run) = new_run();
+        let settings: Settings = toml::from_str(table).unwrap();
+        let mut most = 0;
+        for step in (5..=100).step_by(5) {
+            save(&run, step);
+            most = most.max(folder.steps().unwrap().len() as u64);
+            prune(&run, table, 100);
+        }
+        assert_eq!(most, settings.most_added(0..100, OnDisk::default(), 1.0));
+        assert_eq!(folder.steps().unwrap(), kept);
+        assert_eq!(names(&folder.checkpoints()).len(), kept.len());
     }
-    assert_eq!(folder.steps().unwrap(), [25, 50, 75, 95, 100]);
-    assert_eq!(names(&folder.checkpoints()).len(), 5);
+}
+
+/// Opening all of them after each save would take quadratic time.
+#[test]
+fn pruning_opens_only_the_newest_few_of_the_checkpoints_that_it_knows() {
+    let (_temporary, folder, run) = new_run();
+    (1..=12).for_each(|step| save(&run, step));
+    fs::remove_dir_all(folder.checkpoint(1)).unwrap();
+    for step in [5, 11] {
+        fs::remove_file(folder.checkpoint(step).join("manifest.json")).unwrap();
+    }
+    let damaged = prune(&run, "keep = 9", 100).into_iter().map(|damage| damage.path);
+    assert!(damaged.eq([folder.checkpoint(11)]));
+    assert_eq!(folder.steps().unwrap(), [3, 4, 5, 6, 7, 8, 9, 10, 12]);
 }
 
 #[test]
@@ -240,7 +266,7 @@ fn pruning_goes_by_step_and_counts_only_sound_checkpoints() {
     #[cfg(unix)]
     File::open(folder.checkpoint(3)).unwrap().set_modified(SystemTime::UNIX_EPOCH).unwrap();
 
-    assert_eq!(run.prune(ONE, 1 << 40, None).unwrap().len(), 2);
+    assert_eq!(prune(&run, "keep = 1", 1 << 40).len(), 2);
     assert_eq!(folder.steps().unwrap(), [3]);
 }
 
@@ -314,7 +340,7 @@ fn a_trainer_that_lost_its_lock_publishes_nothing() {
     let (_temporary, folder, run) = new_run();
     let draft = run.draft(1, 0).unwrap();
     fs::remove_file(folder.path().join("troupe.lease-0")).unwrap();
-    assert!(matches!(draft.commit(&()), Err(CheckpointError::LockLost(_))));
+    assert!(matches!(draft.commit(&(), Standing::default()), Err(CheckpointError::LockLost(_))));
     assert!(matches!(run.log_step(&record(1)), Err(CheckpointError::LockLost(_))));
     assert!(folder.steps().unwrap().is_empty());
 }
@@ -342,7 +368,7 @@ fn room_is_measured_where_the_run_would_go() {
 
 #[test]
 fn a_resumed_run_needs_room_only_for_what_it_adds() {
-    let settings: Settings = toml::from_str("every = 10\nkeep = 2").unwrap();
+    let settings: Settings = toml::from_str("every = 10\nkeep = 2\nmilestones = 3").unwrap();
     for (steps, kept, added) in [
         (0..25, 0, 3),
         (0..1000, 0, 6),
@@ -352,7 +378,8 @@ fn a_resumed_run_needs_room_only_for_what_it_adds() {
         (995..1000, 0, 2),
         (1000..1000, 2, 0),
     ] {
-        assert_eq!(settings.most_added(steps.clone(), kept, 1.0), added, "{steps:?}");
+        let on_disk = OnDisk { retirable: kept, needs_copy: kept == 0 && steps.start > 0 };
+        assert_eq!(settings.most_added(steps.clone(), on_disk, 1.0), added, "{steps:?}");
     }
 }
 
@@ -360,8 +387,8 @@ fn a_resumed_run_needs_room_only_for_what_it_adds() {
 fn a_short_run_needs_room_for_one_checkpoint() {
     let every_ten_minutes = Settings::default();
     assert_eq!(
-        [10, 700, 70_000].map(|end| every_ten_minutes.most_added(0..end, 0, 1.0)),
-        [1, 2, 7]
+        [10, 700, 70_000].map(|end| every_ten_minutes.most_added(0..end, OnDisk::default(), 1.0)),
+        [1, 2, 4]
     );
 }
 

@@ -18,9 +18,11 @@ use std::{env, thread};
 use miette::{IntoDiagnostic, miette};
 use rkyv::{Archive, Deserialize, Serialize};
 
+use super::origin::{Origin, Taken};
 use super::{Exit, JobArguments, Result, failed};
-use crate::checkpoint::RunFolder;
+use crate::checkpoint::{Checkpoint, RunFolder};
 use crate::cluster::{Cluster, ClusterError, Ending, Launch};
+use crate::device::cpu;
 use crate::job::Job;
 use crate::observe::{Metrics, Scope, say};
 use crate::plan::{Choice, Placement, Resources};
@@ -46,8 +48,16 @@ struct Part {
     processes: Vec<Resources>,
     choice: Choice,
     digest: u64,
-    /// The step of the checkpoint to start from, and its run if that is another.
-    checkpoint: Option<(u64, Option<String>)>,
+    checkpoint: Option<FirstCheckpoint>,
+}
+
+/// The checkpoint that the stages start from.
+#[derive(Archive, Serialize, Deserialize)]
+struct FirstCheckpoint {
+    step: u64,
+    /// The path of its run, if that is not this one.
+    other_run: Option<String>,
+    taken: Taken,
 }
 
 /// Where a process serves its metrics.
@@ -124,16 +134,18 @@ pub fn assign(
     cluster: &Cluster,
     (placement, setup, fingerprints): (&Placement, &Setup, &Fingerprints),
     start: &Start,
-    borrowed_from: Option<&RunFolder>,
+    origin: Option<Origin>,
 ) -> Result<Vec<Option<String>>> {
-    let other = borrowed_from.map(|run| std::path::absolute(run.path())).transpose();
-    let other = other.into_diagnostic()?.map(|path| path.to_string_lossy().into());
+    let other = origin.map(|origin| std::path::absolute(origin.run.folder.path())).transpose();
+    let other_run = other.into_diagnostic()?.map(|path| path.to_string_lossy().into());
+    let taken = origin.map_or(Taken::Everything, |origin| origin.taken);
+    let step = start.checkpoint.as_ref().map(Checkpoint::step);
     cluster.send(&Part {
         fingerprints: serde_json::to_string(fingerprints).into_diagnostic()?,
         processes: placement.processes.to_vec(),
         choice: setup.plan.choice.clone(),
         digest: setup.plan.digest(),
-        checkpoint: start.checkpoint.as_ref().map(|checkpoint| (checkpoint.step(), other)),
+        checkpoint: step.map(|step| FirstCheckpoint { step, other_run, taken }),
     });
     Ok(cluster.gather::<Serving>()?.into_iter().map(|serving| serving.0).collect())
 }
@@ -145,7 +157,7 @@ pub fn take_part(cluster: &Cluster, arguments: &JobArguments, folder: &RunFolder
     cluster.send(&resources(cluster, &job)?);
 
     let theirs: Job = toml::from_str(&cluster.receive::<Brief>()?.1.0).into_diagnostic()?;
-    job.inherit(theirs.clone());
+    job.inherit(&theirs);
     let problem = job.problem()?;
     job.require_same_as_rank_0(&theirs)?;
     let own = job.fingerprints(&problem)?;
@@ -161,9 +173,9 @@ pub fn take_part(cluster: &Cluster, arguments: &JobArguments, folder: &RunFolder
         let help = "start the same build of troupe everywhere, on machines of one kind";
         return Err(miette!(help = help, "its stages would not fit those of rank 0").into());
     }
-    let open = |(step, other): (u64, Option<String>)| {
-        let run = other.map_or(folder.clone(), |path| RunFolder::new(PathBuf::from(path)));
-        Start::at(&run.open(Some(step))?)
+    let open = |FirstCheckpoint { step, other_run, taken }| {
+        let run = other_run.map_or(folder.clone(), |path| RunFolder::new(PathBuf::from(path)));
+        taken.start_at(&run.open(Some(step))?)
     };
     let start = checkpoint.map(open).transpose()?.unwrap_or_default();
 
@@ -176,8 +188,22 @@ pub fn take_part(cluster: &Cluster, arguments: &JobArguments, folder: &RunFolder
             cluster.me()
         ));
     }
+    warn_of_few_cores(&setup, cluster.rank());
     let mut exit: fn(TrainError) -> Exit = failure_to_start;
     follow(&setup, start, &metrics, folder, || exit = failed).map_err(exit)
+}
+
+/// Each stage needs a core, a GPU's too: its thread spins while it waits for the device.
+pub fn warn_of_few_cores(setup: &Setup, rank: usize) {
+    let stages = setup.plan.stages_of(rank).count();
+    let cores = cpu::cores();
+    if cores < stages {
+        say(format_args!(
+            "warning: this process has {stages} stages but may use only {cores} core{}, so they will \
+             wait for each other; under Slurm, ask for more with `--cpus-per-task` or `--exclusive`",
+            if cores == 1 { "" } else { "s" }
+        ));
+    }
 }
 
 /// Stages that cannot start mostly show a job that is of no use on these devices.

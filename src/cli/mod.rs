@@ -6,12 +6,14 @@ mod export;
 mod init;
 mod inspect;
 mod launched;
+mod origin;
 mod plan;
 mod prepare;
 mod profile;
 mod report;
 mod rows;
 mod sample;
+mod signals;
 mod train;
 mod verify;
 
@@ -29,6 +31,7 @@ use crate::observe::say;
 use crate::plan::Placement;
 use crate::spelling::listed;
 use crate::train::Setup;
+use crate::words::printable;
 
 /// Trains an ONNX or Hugging Face model through a pipeline of stages, on CPUs or GPUs.
 #[derive(Parser)]
@@ -189,12 +192,16 @@ fn open_run(run: &RunAt, overrides: &[Override]) -> Result<(Job, Checkpoint)> {
         return Err(miette!(help = help, "{path} is a file, not a run folder").into());
     }
     let checkpoint = run.open()?;
-    Ok((Job::load(&run.folder.job(), overrides)?, checkpoint))
+    let mut job = Job::load(&run.folder.job(), overrides)?;
+    if !overrides.is_empty() {
+        job.keep_share_of(&Job::load(&run.folder.job(), &[])?);
+    }
+    Ok((job, checkpoint))
 }
 
-/// Prints a command's result. A reader that has gone, such as `head`, is not an error.
+/// Prints a command's result, made [`printable`]. A reader that has gone, such as `head`, is not an error.
 fn print(result: impl Display) -> Result {
-    match writeln!(io::stdout(), "{result}") {
+    match writeln!(io::stdout(), "{}", printable(result)) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
             Err(failed(miette!("cannot write to stdout: {error}")))
         }

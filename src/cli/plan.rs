@@ -5,7 +5,7 @@ use indicatif::BinaryBytes;
 use serde::Serialize;
 
 use super::{JobArguments, Result, notes, print};
-use crate::checkpoint::RunFolder;
+use crate::checkpoint::{OnDisk, RunFolder};
 use crate::job::Job;
 use crate::observe::say;
 use crate::plan::{Choice, Imagined, Placement, Report};
@@ -58,6 +58,7 @@ impl Plan {
             basis = job.plan_basis(&placement);
             Ok(placement)
         })?;
+        setup.optimizer.schedule.check_length(setup.steps)?;
         let overview = Overview::new(&job, &setup, basis);
         if self.json {
             notes(&setup).iter().for_each(say);
@@ -113,7 +114,7 @@ impl Overview {
     pub fn new(job: &Job, setup: &Setup, basis: String) -> Self {
         let Setup { precision, micro_batch_size, steps, .. } = *setup;
         let (model, report) = (&setup.problem.model, setup.plan.report());
-        let disk_bytes = disk_bytes(job, setup, 0, 0);
+        let disk_bytes = disk_bytes(job, setup, 0, OnDisk::default());
         Self {
             report,
             untied: model.untied(),
@@ -137,10 +138,11 @@ impl Overview {
     }
 }
 
-/// The most that a run folder grows by, from `step` on, if it has `kept` checkpoints.
-pub fn disk_bytes(job: &Job, setup: &Setup, step: u64, kept: u64) -> u64 {
+/// The most that a run folder grows by, from `step` on.
+pub fn disk_bytes(job: &Job, setup: &Setup, step: u64, on_disk: OnDisk) -> u64 {
     /// How many times longer than its estimate a step may take, on an old or a busy device.
     const SLACK: f64 = 10.0;
-    let added = job.checkpoint.most_added(step..setup.steps, kept, SLACK * setup.plan.step_seconds);
+    let added =
+        job.checkpoint.most_added(step..setup.steps, on_disk, SLACK * setup.plan.step_seconds);
     setup.problem.model.written_bytes() + added * setup.plan.checkpoint_bytes()
 }

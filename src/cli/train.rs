@@ -1,25 +1,30 @@
 //! `troupe train`.
 
+use std::collections::BTreeSet;
+use std::ops::Range;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use clap::Args;
 use miette::{IntoDiagnostic, miette};
-use signal_hook::consts::signal;
-use signal_hook::flag;
 
+use super::origin::{Asked, Origin, Taken};
 use super::plan::{Overview, disk_bytes};
-use super::{Exit, JobArguments, Result, failed, launched, notes};
+use super::{Exit, JobArguments, Result, failed, launched, notes, signals};
 use crate::checkpoint::{
-    self, Checkpoint, Claim, Locked, RunAt, RunFolder, Standings, State, Status, check_room,
+    self, Checkpoint, Claim, Locked, OnDisk, RunAt, RunFolder, Standings, State, Status, check_room,
 };
 use crate::cluster::{Cluster, Launch};
-use crate::job::{Job, require_same_model};
-use crate::library::Trainer;
-use crate::observe::{Metrics, Scope, Watcher, say, targets};
+use crate::job::Job;
+use crate::library::{Error, Trainer};
+use crate::observe::{Metrics, Scope, Watcher, say, targets, unix_seconds};
+use crate::plan::Report;
 use crate::spelling::listed;
-use crate::train::{Fingerprints, Outcome, Setup, Start, Stop};
+use crate::train::{Outcome, Setup, Start, Stop, catch_panic};
+use crate::words;
+
+const AFTER_A_PANIC: &str = "this is a bug in troupe; the same command resumes";
 
 #[derive(Args)]
 pub struct Train {
@@ -34,6 +39,9 @@ pub struct Train {
     /// Starts a new run from another run's checkpoint, at that checkpoint's step.
     #[arg(long, value_name = "RUN[@STEP]")]
     from: Option<RunAt>,
+    /// Starts a new run at step 0, with only the weights of another run's checkpoint.
+    #[arg(long, value_name = "RUN[@STEP]", conflicts_with = "from")]
+    weights_from: Option<RunAt>,
     /// Carries a run on although its job or its data has changed.
     #[arg(long)]
     accept_changes: bool,
@@ -42,13 +50,19 @@ pub struct Train {
     trace: bool,
 }
 
-/// What a command asks to have trained.
-type Asked<'a> = (&'a Job, &'a Setup, &'a Fingerprints);
+/// What a job changes of the run that it carries on.
+#[derive(Clone, Copy, PartialEq)]
+enum Changed {
+    Nothing,
+    Training,
+    /// Whatever else, the meaning of an evaluation's figures.
+    Evaluation,
+}
 
 impl Train {
     pub fn run(self) -> Result {
         let stop = Stop { after_step: self.stop_after, ..Stop::default() };
-        let is_loading = catch_signals(&stop).into_diagnostic()?;
+        let is_loading = signals::catch(&stop).into_diagnostic()?;
         let default =
             self.job.job.with_file_name("runs").join(self.job.job.file_stem().unwrap_or_default());
         let folder = RunFolder::new(self.out.clone().unwrap_or(default));
@@ -71,16 +85,16 @@ impl Train {
         is_loading: &AtomicBool,
     ) -> Result {
         folder.check()?;
-        self.refuse_own_checkpoint(folder)?;
+        Origin::check(self.origin(), folder)?;
         let mut locked = cluster.map(|_| folder.lock()).transpose()?;
         let convened = cluster.map(|cluster| cluster.convene(&folder.rendezvous()));
         convened.transpose().map_err(launched::failure_to_meet)?;
         let mut claim_folder = || locked.take().map_or_else(|| folder.claim(), Locked::claim);
 
         let mut job = Job::resolve(&self.job.job, &self.job.overrides)?;
-        let mut runs = [folder].into_iter().chain(self.from.as_ref().map(|from| &from.folder));
+        let mut runs = [folder].into_iter().chain(self.origin().map(|origin| &origin.run.folder));
         if let Some(earlier) = runs.find_map(|run| Job::load(&run.job(), &[]).ok()) {
-            job.inherit(earlier);
+            job.inherit(&earlier);
         }
         let mut placement = match cluster {
             Some(cluster) => launched::placement(cluster, &job)?,
@@ -92,8 +106,11 @@ impl Train {
         cluster.map(|cluster| launched::brief(cluster, &job)).transpose()?;
         let setup = job.training_setup(problem, &placement)?.in_cluster(cluster);
         let fingerprints = job.fingerprints(&setup.problem)?;
-        let (asked, place) = ((&job, &setup, &fingerprints), folder.path().display());
-        if let Some(step) = self.already_reached(folder, asked, stop)? {
+        let accepts_changes = self.accept_changes;
+        let asked =
+            Asked { job: &job, setup: &setup, fingerprints: &fingerprints, accepts_changes };
+        let place = folder.path().display();
+        if let Some(step) = already_reached(folder, asked, stop)? {
             say(format_args!("resuming {place} at step {step}"));
             let is_early = has_stopped_early(folder, &job, step)?;
             if is_early || step == setup.steps {
@@ -107,10 +124,15 @@ impl Train {
         // A new folder is made only once the stages are up, so a job that cannot start leaves none.
         let claim = folder.job().exists().then(&mut claim_folder).transpose()?;
         let resumed = claim.as_ref().and_then(Claim::checkpoint);
-        if claim.is_some() {
-            self.refuse_changes(folder, resumed, asked)?;
+        let changes = claim.as_ref().map(|_| accepted_changes(folder, resumed, asked));
+        let changes = changes.transpose()?.unwrap_or(Changed::Nothing);
+        // A run that has begun may always finish as it is.
+        if resumed.is_none() || changes != Changed::Nothing {
+            setup.optimizer.schedule.check_length(setup.steps)?;
         }
-        let start = self.starting_point(folder, resumed, &setup)?;
+        let job_record = job.to_record()?;
+        let origin = self.origin().filter(|_| resumed.is_none());
+        let start = starting_point(folder, resumed, origin, asked)?;
         let step = start.position.step;
         match &start.checkpoint {
             Some(_) if resumed.is_some() => say(format_args!("resuming {place} at step {step}")),
@@ -120,13 +142,12 @@ impl Train {
         for damage in claim.iter().flat_map(Claim::damaged) {
             say(format_args!("warning: {damage}; it is set aside, and an earlier one is used"));
         }
-        if resumed.is_some() && self.from.is_some() {
-            say("note: `--from` is not used, since the run has a checkpoint of its own");
-        }
 
         let overview = Overview::new(&job, &setup, basis);
         let (steps, outline) = (step..setup.steps, setup.outline(step));
-        check_room(folder.path(), disk_bytes(&job, &setup, step, folder.steps()?.len() as u64))?;
+        let on_disk =
+            OnDisk { retirable: folder.retirable_checkpoints()?, needs_copy: origin.is_some() };
+        check_room(folder.path(), disk_bytes(&job, &setup, step, on_disk))?;
         let scope = Scope::of_process(&setup.plan, 0, cluster.map_or(0, Cluster::local_rank));
         let metrics = Metrics::start(&job.metrics, &folder.name(), scope)?;
         describe(&setup);
@@ -135,28 +156,45 @@ impl Train {
             say(format_args!("watch at http://{address}/"));
             say(format_args!("metrics at http://{address}/metrics"));
         }
-        let other_run = self.from.as_ref().filter(|_| resumed.is_none()).map(|from| &from.folder);
-        let assign =
-            |x| launched::assign(x, (&placement, &setup, &fingerprints), &start, other_run);
+        let assign = |x| launched::assign(x, (&placement, &setup, &fingerprints), &start, origin);
         let other_targets = cluster.map(assign).transpose()?.unwrap_or_default();
-        let trainer = Trainer::start(job.clone(), setup, start, &metrics)
-            .map_err(launched::failure_to_start)?;
+        let has_new_evaluation = resumed.is_some() && changes == Changed::Evaluation;
+        let trainer = match Trainer::start(job.clone(), setup, start, &metrics) {
+            Ok(trainer) => trainer,
+            Err(error) => {
+                let exit = launched::failure_to_start(error);
+                if let (Some(claim), Exit::Failed(error) | Exit::Unusable(error)) = (claim, &exit) {
+                    record_failure_to_start(claim, steps, cause(error, cluster));
+                }
+                return Err(exit);
+            }
+        };
 
         let run = claim.map_or_else(|| require_new(claim_folder()?, folder), Ok)?.begin()?;
+        origin.map(|origin| run.write_origin(&origin.to_string())).transpose()?;
+        if has_new_evaluation {
+            // Before the job is written, which would hide the change from the next start.
+            let standing = Standings::read(folder, None, step)?.latest();
+            run.write_standing(step, standing.on_another_set())?;
+            say("the evaluation has changed, so earlier figures are not compared with its own");
+        }
         if steps.is_empty() || has_stopped_early(folder, &job, step)? {
             // The job may have been cut short, and the model be that of a still shorter one.
             run.remove_model()?;
         }
-        run.write_job(&job.to_toml()?)?;
+        run.write_job(&job_record)?;
         run.write_plan(&overview.to_json())?;
         run.write_targets(&targets([metrics.target()].into_iter().chain(other_targets)))?;
         is_loading.store(false, Ordering::SeqCst);
         let watcher = Watcher::start(&metrics, run.clone(), outline, self.trace);
-        let outcome = trainer.finish(run, fingerprints, &metrics, stop.clone());
-        let summary = watcher.finish(match outcome {
-            Ok(Outcome::Finished) => State::Finished,
-            Ok(_) => State::Stopped,
-            Err(_) => State::Failed,
+        let outcome = catch_panic(|| trainer.finish(run, fingerprints, &metrics, stop.clone()));
+        let outcome = outcome.unwrap_or_else(|message| {
+            Err(miette!(help = AFTER_A_PANIC, "troupe panicked: {message}").into())
+        });
+        let summary = watcher.finish(match &outcome {
+            Ok(Outcome::Finished) => Ok(State::Finished),
+            Ok(_) => Ok(State::Stopped),
+            Err(error) => Err(cause(error, cluster)),
         });
         let outcome = outcome.map_err(failed)?;
         summary.iter().for_each(say);
@@ -179,94 +217,108 @@ impl Train {
         Ok(())
     }
 
-    /// The run's step, if it has come as far as this command would take it. This takes no lock, so
-    /// that running a finished job again changes nothing, and works in a read-only folder.
-    fn already_reached(
-        &self,
-        folder: &RunFolder,
-        asked: Asked,
-        stop: &Stop,
-    ) -> Result<Option<u64>> {
-        let (Ok(newest), Ok(earlier)) = (folder.open(None), Job::load(&folder.job(), &[])) else {
-            return Ok(None);
-        };
-        let (step, (job, setup, _)) = (newest.step(), asked);
-        let has_same_end = earlier.train.steps(&setup.problem).is_ok_and(|end| end == setup.steps)
-            && (earlier.train.patience, earlier.checkpoint.best)
-                == (job.train.patience, job.checkpoint.best);
-        let is_reached = match step < setup.steps && !has_stopped_early(folder, job, step)? {
-            true => stop.is_reached(step),
-            false => step <= setup.steps && has_same_end && folder.model().is_some(),
-        };
-        if !is_reached || newest.verify().is_err() {
-            return Ok(None);
-        }
-        self.refuse_changes(folder, Some(&newest), asked)?;
-        Ok(Some(step))
+    fn origin(&self) -> Option<Origin<'_>> {
+        let whole = self.from.as_ref().map(|run| Origin { run, taken: Taken::Everything });
+        whole.or(self.weights_from.as_ref().map(|run| Origin { run, taken: Taken::Weights }))
     }
+}
 
-    /// Going back within a run would overwrite what came after.
-    fn refuse_own_checkpoint(&self, folder: &RunFolder) -> Result {
-        let real = |folder: &RunFolder| folder.path().canonicalize().ok();
-        let source = self.from.as_ref().and_then(|from| real(&from.folder));
-        if source.is_some() && source == real(folder) {
-            let help = "`--from` starts a new run: name its folder with `--out NEW_FOLDER`";
+/// The run's step, if it has come as far as this command would take it. This takes no lock, so
+/// that running a finished job again changes nothing, and works in a read-only folder.
+fn already_reached(folder: &RunFolder, asked: Asked, stop: &Stop) -> Result<Option<u64>> {
+    let (Ok(newest), Ok(earlier)) = (folder.open(None), Job::load(&folder.job(), &[])) else {
+        return Ok(None);
+    };
+    let Asked { job, setup, .. } = asked;
+    let step = newest.step();
+    let has_same_end = earlier.train.steps(&setup.problem).is_ok_and(|end| end == setup.steps)
+        && (earlier.train.patience, earlier.checkpoint.best)
+            == (job.train.patience, job.checkpoint.best);
+    let is_early = step < setup.steps && has_stopped_early(folder, job, step)?;
+    let is_reached = match step < setup.steps && !is_early {
+        true => stop.is_reached(step),
+        false => step <= setup.steps && has_same_end && folder.model().is_some(),
+    };
+    if !is_reached || newest.verify().is_err() {
+        return Ok(None);
+    }
+    let changes = accepted_changes(folder, Some(&newest), asked)?;
+    let regains_patience = is_early && changes == Changed::Evaluation;
+    Ok((!regains_patience).then_some(step))
+}
+
+/// The run's own newest checkpoint, or else that of its `origin`, or else the model.
+fn starting_point(
+    folder: &RunFolder,
+    resumed: Option<&Checkpoint>,
+    origin: Option<Origin>,
+    asked: Asked,
+) -> Result<Start> {
+    let start = match (resumed, origin) {
+        (Some(own), _) => Start::at(own)?,
+        (None, _) if folder.model().is_some() => {
+            let help = "training would overwrite it: start a new run with `--out NEW_FOLDER`";
             let path = folder.path().display();
-            return Err(miette!(help = help, "{path} cannot start from itself").into());
+            let what = miette!(help = help, "{path} has a trained model but no checkpoint");
+            return Err(what.into());
         }
-        Ok(())
+        (None, Some(origin)) => origin.start(asked)?,
+        (None, None) => Start::default(),
+    };
+    let steps = asked.setup.steps;
+    if let Some(checkpoint) = &start.checkpoint
+        && start.position.step + u64::from(resumed.is_none()) > steps
+    {
+        let path = checkpoint.path().display();
+        let help = "steps go on counting from the checkpoint's: make the run longer, or start a new \
+                    one at step 0 with `--weights-from`";
+        let what = format!("the job ends at step {steps}, which leaves nothing to do after {path}");
+        return Err(miette!(help = help, "{what}").into());
     }
+    Ok(start)
+}
 
-    /// The run's own newest checkpoint, or else the one that `--from` names, or else the model.
-    fn starting_point(
-        &self,
-        folder: &RunFolder,
-        resumed: Option<&Checkpoint>,
-        setup: &Setup,
-    ) -> Result<Start> {
-        let checkpoint = match (resumed, &self.from) {
-            (Some(own), _) => own.clone(),
-            (None, _) if folder.model().is_some() => {
-                let help = "training would overwrite it: start a new run with `--out NEW_FOLDER`";
-                let path = folder.path().display();
-                let what = miette!(help = help, "{path} has a trained model but no checkpoint");
-                return Err(what.into());
-            }
-            (None, Some(other)) => other.open()?,
-            (None, None) => return Ok(Start::default()),
-        };
-        if resumed.is_none() {
-            require_same_model(&checkpoint, &setup.problem.model)?;
-        }
-        if checkpoint.step() + u64::from(resumed.is_none()) > setup.steps {
-            let (path, steps) = (checkpoint.path().display(), setup.steps);
-            let help = "steps go on counting from the checkpoint's: make the run longer";
-            return Err(miette!(
-                help = help,
-                "the job ends at step {steps}, which leaves nothing to do after {path}"
-            )
-            .into());
-        }
-        let mut start = Start::at(&checkpoint)?;
-        if resumed.is_none() {
-            start.position.bad_steps = 0;
-        }
-        Ok(start)
-    }
-
-    /// The user may have meant a new run, so a job that would change this one is refused by name.
-    fn refuse_changes(
-        &self,
-        folder: &RunFolder,
-        resumed: Option<&Checkpoint>,
-        (job, setup, fingerprints): Asked,
-    ) -> Result {
-        let changes = job.changes_to_run((folder, resumed), setup, fingerprints)?;
-        let Some(changes) = changes.filter(|_| !self.accept_changes) else { return Ok(()) };
+/// The user may have meant a new run, so a job that would change this one is refused by name.
+fn accepted_changes(
+    folder: &RunFolder,
+    resumed: Option<&Checkpoint>,
+    Asked { job, setup, fingerprints, accepts_changes }: Asked,
+) -> Result<Changed> {
+    let Some(changes) = job.changes_to_run((folder, resumed), setup, fingerprints)? else {
+        return Ok(Changed::Nothing);
+    };
+    if !accepts_changes {
         let help =
             "start a new run with `--out NEW_FOLDER`, or carry this one on with `--accept-changes`";
-        Err(miette!(help = help, "{changes}").into())
+        return Err(miette!(help = help, "{changes}").into());
     }
+    // Data that is corrected in place leaves the run's length as it was.
+    let has_same_length = folder.read_status().is_ok_and(|last| last.total_steps == setup.steps);
+    if let Some(checkpoint) = resumed.filter(|_| !has_same_length) {
+        let earlier = Job::load(&folder.job(), &[])?;
+        job.require_known_length(checkpoint, Some(&earlier), fingerprints)?;
+    }
+    Ok(if changes.alter_evaluation() { Changed::Evaluation } else { Changed::Training })
+}
+
+/// The message that the command will end with. Another process may have failed first.
+fn cause(error: &Error, cluster: Option<&Cluster>) -> String {
+    let first = cluster.and_then(|cluster| cluster.ending_within(Duration::ZERO)?.failure.clone());
+    first.unwrap_or_else(|| format!("{error:?}"))
+}
+
+/// For a run that was to take these `steps`, and whose stages did not come up.
+fn record_failure_to_start(claim: Claim, steps: Range<u64>, error: String) {
+    let status = Status {
+        step: steps.start,
+        total_steps: steps.end,
+        state: State::Failed,
+        error: Some(error),
+        updated: unix_seconds(),
+        ..Status::default()
+    };
+    // The failure itself is the one to report.
+    _ = claim.begin().and_then(|run| run.write_status(&status));
 }
 
 /// Whether the run's evaluations up to `step` exhaust the job's patience.
@@ -308,33 +360,24 @@ fn describe(setup: &Setup) {
         let rank = if plan.processes > 1 { format!(" of rank {}", stage.rank) } else { "".into() };
         say(format_args!("stage {index} on {device}{rank}, from {starts}"));
     }
+    let shapes = setup.problem.model.weight_shapes();
+    let tally = |names: &BTreeSet<String>| {
+        let sizes =
+            names.iter().filter_map(|name| Some(shapes.get(name)?.iter().product::<usize>()));
+        words::count(sizes.sum::<usize>() as u64)
+    };
+    let Report { trained, frozen, .. } = &plan.report();
+    say(format_args!(
+        "weights: {} trained, {} frozen ({} and {} parameters)",
+        trained.len(),
+        frozen.len(),
+        tally(trained),
+        tally(frozen)
+    ));
+    launched::warn_of_few_cores(setup, 0);
     if let Some((_, why)) = setup.plan.unfused.first() {
         let layers = listed(setup.plan.unfused.iter().map(|(layer, _)| layer));
         say(format_args!("note: the attention in {layers} is not fused: {why}"));
     }
     notes(setup).iter().for_each(say);
-}
-
-/// A signal leaves at once while the flag that this returns is set. After that it lets the step end
-/// and saves a checkpoint, and only a second SIGINT leaves at once.
-fn catch_signals(stop: &Stop) -> std::io::Result<Arc<AtomicBool>> {
-    let (is_loading, interrupted) = (Arc::new(AtomicBool::new(true)), Arc::default());
-    let leave_if = |signal, condition: &Arc<AtomicBool>| {
-        flag::register_conditional_shutdown(signal, 128 + signal, condition.clone())
-    };
-    leave_if(signal::SIGINT, &interrupted)?;
-    flag::register(signal::SIGINT, interrupted)?;
-    for signal in [
-        signal::SIGINT,
-        signal::SIGTERM,
-        #[cfg(unix)]
-        signal::SIGUSR1,
-    ] {
-        leave_if(signal, &is_loading)?;
-        flag::register_usize(signal, stop.signal.clone(), signal as usize)?;
-    }
-    // Handled, so that a limit on file size fails a write instead of killing the process.
-    #[cfg(unix)]
-    flag::register(signal::SIGXFSZ, Arc::default())?;
-    Ok(is_loading)
 }

@@ -1,5 +1,7 @@
 //! What `torchrun` or `srun` tells a process about its place in a job.
 
+use std::{fs, process};
+
 use super::{ClusterError, Result};
 
 /// Far more than the coordinator can serve; a larger number is a slip of the keyboard.
@@ -26,6 +28,8 @@ struct Launcher {
     local_processes: &'static str,
     hosts: &'static str,
     name: [&'static str; 2],
+    /// It is set in an interactive shell, which inherits the other variables.
+    terminal: Option<&'static str>,
 }
 
 /// torchrun comes first, since it often runs under `srun`.
@@ -37,6 +41,7 @@ const LAUNCHERS: [Launcher; 2] = [
         local_processes: "LOCAL_WORLD_SIZE",
         hosts: "MASTER_ADDR",
         name: ["TORCHELASTIC_RUN_ID", "MASTER_PORT"],
+        terminal: None,
     },
     Launcher {
         rank: "SLURM_PROCID",
@@ -46,6 +51,7 @@ const LAUNCHERS: [Launcher; 2] = [
         local_processes: "SLURM_STEP_TASKS_PER_NODE",
         hosts: "SLURM_STEP_NODELIST",
         name: ["SLURM_JOB_ID", "SLURM_STEP_ID"],
+        terminal: Some("SLURM_PTY_PORT"),
     },
 ];
 
@@ -54,6 +60,10 @@ impl Launch {
     pub fn read(variable: impl Fn(&str) -> Option<String>) -> Result<Option<Self>> {
         let is_used = |x: &&Launcher| variable(x.rank).and(variable(x.processes)).is_some();
         let Some(names) = LAUNCHERS.iter().find(is_used) else { return Ok(None) };
+        let is_task = || variable("SLURM_TASK_PID").is_some_and(|task| is_batch_task(&task));
+        if names.terminal.and_then(&variable).is_some() && !is_task() {
+            return Ok(None);
+        }
         let unusable = |name, wanted: String| ClusterError::Variable {
             name,
             value: variable(name).map_or("not set".into(), |value| format!("`{value}`")),
@@ -82,6 +92,13 @@ impl Launch {
             name: names.name.map(|name| variable(name).unwrap_or_default()).join(" "),
         }))
     }
+}
+
+/// Whether the process that `srun` started is this one, or a wrapper that reads no terminal. The
+/// tasks of an `srun` that was typed in an interactive shell inherit that shell's variables.
+fn is_batch_task(pid: &str) -> bool {
+    let input = fs::read_link(format!("/proc/{pid}/fd/0"));
+    pid == process::id().to_string() || input.is_ok_and(|input| !input.starts_with("/dev/pts"))
 }
 
 /// The first name of a packed list: `gpu03` of `gpu[03-05,09],cpu1`. An IPv6 address stays whole.
@@ -135,6 +152,14 @@ mod tests {
         for variables in ["", "RANK=3", "RANK=0 WORLD_SIZE=1", "SLURM_PROCID=0 SLURM_NTASKS=8"] {
             assert_eq!(read(variables).unwrap(), None, "{variables}");
         }
+    }
+
+    #[test]
+    fn a_command_in_an_interactive_shell_is_by_itself_unless_srun_starts_it() {
+        let shell = format!("{SRUN} SLURM_PTY_PORT=40123");
+        assert_eq!(read(&shell).unwrap(), None);
+        let task = format!("{shell} SLURM_TASK_PID={}", process::id());
+        assert_eq!(read(&task).unwrap(), read(SRUN).unwrap());
     }
 
     #[test]

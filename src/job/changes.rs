@@ -29,6 +29,7 @@ const FREE: &[&str] = &[
     "train.steps",
     "train.epochs",
     "train.tokens",
+    "train.holdout_seed",
 ];
 
 /// Keys that may differ between the processes of a job. Files are compared by content.
@@ -61,6 +62,11 @@ impl Job {
         let mut changes =
             differences(&old, &new, |old, new| format!("was {old}, and is now {new}"));
         changes.retain(|change| !is_free(&change.key));
+        let [was, is] = [earlier, self].map(|job| job.train.seed_of_share());
+        if was != is && earlier.held_out_share().and(self.held_out_share()).is_some() {
+            let how = format!("was {was}, and is now {is}, which holds out other rows");
+            changes.push(Change { key: "train.holdout_seed".into(), how });
+        }
         // Every other schedule gives the same result.
         let [was, is] = [earlier, self].map(|job| job.pipeline.schedule);
         if (was == ScheduleKind::Async) != (is == ScheduleKind::Async) {
@@ -118,6 +124,16 @@ impl Job {
 }
 
 impl Change {
+    /// Whether it keeps evaluations before and after it from being compared.
+    pub fn alters_evaluation(&self) -> bool {
+        match self.key.as_str() {
+            "data.train" | "data.shuffle" => false,
+            key => {
+                key == "train.holdout_seed" || key.starts_with("data.") || key.starts_with("loss.")
+            }
+        }
+    }
+
     pub fn in_data(earlier: &Fingerprints, now: &Fingerprints) -> Vec<Self> {
         differences(&earlier.data, &now.data, |_, _| "does not give the same data as before".into())
     }

@@ -9,12 +9,21 @@ use thiserror::Error;
 use toml::{Table, Value};
 
 use super::Job;
+use crate::checkpoint::RunFolder;
 use crate::spelling::{listed, nearest};
 
-/// Room for a list of 100,000 data files.
-const LIMIT_BYTES: u64 = 16 << 20;
-/// Parsing takes some 100 bytes for each mark that may begin an item, so those have a limit too.
-const MOST_MARKS: usize = 1 << 20;
+/// How large a job file may be.
+#[derive(Clone, Copy)]
+struct Limits {
+    bytes: u64,
+    /// Parsing takes some 100 bytes for each of the [`MARKS`], which may begin an item.
+    marks: usize,
+}
+
+/// For a file that a user wrote.
+const WRITTEN: Limits = Limits { bytes: 16 << 20, marks: 1 << 20 };
+/// For a run's own, which lists each file in place of a folder or a glob: room for millions.
+const RECORDED: Limits = Limits { bytes: 256 << 20, marks: 16 << 20 };
 const MARKS: &[u8] = b"[{,=. \t\n";
 /// In one `--set`. The parser has a limit of its own for files.
 const MOST_KEYS: usize = 16;
@@ -24,10 +33,13 @@ pub enum JobError {
     #[error("cannot read the job file {}: {cause}", path.display())]
     #[diagnostic(help("`troupe init DIR` writes one to start from"))]
     Read { path: PathBuf, cause: io::Error },
-    #[error("{} is past the limit of {} MiB for a job file", path.display(), LIMIT_BYTES >> 20)]
-    TooLarge { path: PathBuf },
-    #[error("{} is past the limit of {MOST_MARKS} items for a job file", path.display())]
-    TooMany { path: PathBuf },
+    #[error("{} is past the limit of {} MiB for a job file", path.display(), limit_bytes >> 20)]
+    TooLarge { path: PathBuf, limit_bytes: u64 },
+    #[error("{} is past the limit of {limit} items for a job file", path.display())]
+    TooMany { path: PathBuf, limit: usize },
+    #[error("the job names more data files than a run can record")]
+    #[diagnostic(help("join the files of `data.train` and `data.eval` into fewer"))]
+    Unrecordable,
     #[error("{}: {}", path.display(), abridged(&cause.to_string()))]
     Syntax { path: PathBuf, cause: Box<toml::de::Error> },
     #[error("{}: {}", path.display(), abridged(problem))]
@@ -68,15 +80,30 @@ impl Override {
     }
 }
 
+impl Job {
+    /// The text of its run's job.toml, which [`Job::load`] is sure to take.
+    pub fn to_record(&self) -> miette::Result<String> {
+        let text = self.to_toml()?;
+        let fits = text.len() as u64 <= RECORDED.bytes && marks_in(&text) <= RECORDED.marks;
+        Ok(fits.then_some(text).ok_or(JobError::Unrecordable)?)
+    }
+}
+
+fn marks_in(text: &str) -> usize {
+    text.bytes().filter(|byte| MARKS.contains(byte)).count()
+}
+
 pub(super) fn read(path: &Path, overrides: &[Override]) -> Result<Job, JobError> {
     let unreadable = |cause| JobError::Read { path: path.into(), cause };
     let file = std::fs::File::open(path).map_err(unreadable)?;
-    if file.metadata().map_err(unreadable)?.len() > LIMIT_BYTES {
-        return Err(JobError::TooLarge { path: path.into() });
+    let folder = RunFolder::new(path.with_file_name(""));
+    let limits = if path == folder.job() && folder.is_run() { RECORDED } else { WRITTEN };
+    if file.metadata().map_err(unreadable)?.len() > limits.bytes {
+        return Err(JobError::TooLarge { path: path.into(), limit_bytes: limits.bytes });
     }
-    let text = io::read_to_string(file.take(LIMIT_BYTES)).map_err(unreadable)?;
-    if text.bytes().filter(|byte| MARKS.contains(byte)).count() > MOST_MARKS {
-        return Err(JobError::TooMany { path: path.into() });
+    let text = io::read_to_string(file.take(limits.bytes)).map_err(unreadable)?;
+    if marks_in(&text) > limits.marks {
+        return Err(JobError::TooMany { path: path.into(), limit: limits.marks });
     }
     let mut table: Table =
         text.parse().map_err(|e| JobError::Syntax { path: path.into(), cause: Box::new(e) })?;

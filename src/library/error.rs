@@ -4,6 +4,8 @@ use std::fmt;
 
 use miette::Report;
 
+use crate::words::printable;
+
 /// The result of everything that can fail here.
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -13,7 +15,7 @@ pub struct Error(Report);
 impl Error {
     /// What to do about it, if that is known.
     pub fn help(&self) -> Option<String> {
-        self.0.help().map(|help| help.to_string())
+        self.0.help().map(printable)
     }
 }
 
@@ -27,7 +29,7 @@ impl<E: Into<Report>> From<E> for Error {
 /// The error, and then those of its causes that it does not already state.
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let causes = self.0.chain().map(ToString::to_string);
+        let causes = self.0.chain().map(printable);
         let add = |text: String, cause| {
             if text.contains(&cause) { text } else { format!("{text}: {cause}") }
         };

@@ -105,7 +105,7 @@ impl Trainer {
             // So a model beside the last checkpoint is never that of a shorter run.
             run.remove_model()?;
         }
-        run.write_job(&self.job.to_toml()?)?;
+        run.write_job(&self.job.to_record()?)?;
         self.unsaved.iter().try_for_each(|record| run.log_step(record))?;
         let fingerprints = self
             .fingerprints
@@ -115,9 +115,8 @@ impl Trainer {
             self.engine.save(run.clone(), self.fingerprints.insert(fingerprints).clone())?;
         (self.saved, self.unsaved) = (folder.checkpoint(step).canonicalize().ok(), Vec::new());
         if is_sound {
-            let (keep, best) = (self.job.checkpoint.keep, self.job.checkpoint.best);
-            let standings = best.map(|_| Standings::read(&folder, best, step)).transpose()?;
-            run.prune(keep, self.setup.steps, standings.as_ref())?;
+            let standings = Standings::read(&folder, self.job.checkpoint.best, step)?;
+            run.prune(&self.job.checkpoint, self.setup.steps, &standings)?;
         }
         Ok(())
     }

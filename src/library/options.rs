@@ -58,13 +58,14 @@ impl Options {
         let claim = folder.as_ref().map(RunFolder::claim).transpose()?;
         let resumed = folder.as_ref().zip(claim.as_ref().and_then(Claim::checkpoint));
         if let Some((folder, _)) = resumed {
-            job.inherit(Job::load(&folder.job(), &[])?);
+            job.inherit(&Job::load(&folder.job(), &[])?);
         }
 
         let (placement, mut problem) = (job.placement()?, job.problem()?);
         problem.always_evaluates = true;
         let setup = job.training_setup(problem, &placement)?;
         let Some((folder, checkpoint)) = resumed else {
+            setup.optimizer.schedule.check_length(setup.steps)?;
             return Trainer::unobserved(job, setup, Start::default());
         };
         let fingerprints = job.fingerprints(&setup.problem)?;

@@ -27,6 +27,6 @@ pub use span::{Purpose, Span};
 pub use tensorboard::TensorBoard;
 pub use watcher::{Outline, Watcher};
 
-fn unix_seconds() -> f64 {
+pub fn unix_seconds() -> f64 {
     UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64()
 }

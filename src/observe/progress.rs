@@ -8,6 +8,7 @@ use std::time::Duration;
 use indicatif::{HumanCount, ProgressBar, ProgressStyle, WeakProgressBar};
 
 use crate::checkpoint::{EvalRecord, StepRecord};
+use crate::words::printable;
 
 /// The least training time between two plain lines, but for the last.
 const LINE_INTERVAL_SECONDS: f64 = 10.0;
@@ -19,8 +20,9 @@ const MEMORY_SECONDS: f64 = 20.0;
 static SHOWING: Mutex<Option<WeakProgressBar>> = Mutex::new(None);
 
 /// Writes a line to stderr, above the bar if one is showing. A closed stderr is not an error.
+/// Names in it may come from any file, so it is made [`printable`].
 pub fn say(line: impl Display) {
-    let line = format!("{line}\n");
+    let line = printable(line) + "\n";
     let write = || _ = io::stderr().write_all(line.as_bytes());
     let showing = SHOWING.lock().unwrap_or_else(PoisonError::into_inner).clone();
     match showing.and_then(|bar| bar.upgrade()) {

@@ -27,6 +27,9 @@ const CONNECTION_LIMIT: usize = 64;
 const CONNECTION_DEADLINE: Duration = Duration::from_secs(10);
 const REQUEST_LIMIT_BYTES: u64 = 16 << 10;
 
+const FOREIGN_HOST: &str =
+    "ask for this as localhost or 127.0.0.1, or set `metrics.listen` to a public address\n";
+
 /// How many of the connections may wait for the page. The rest are kept for scrapers.
 const VIEWER_LIMIT: usize = 16;
 
@@ -153,21 +156,25 @@ async fn accept(listener: TcpListener, site: Arc<Site>) {
 async fn answer(mut stream: TcpStream, site: Arc<Site>) -> io::Result<()> {
     let mut lines = BufReader::new((&mut stream).take(REQUEST_LIMIT_BYTES)).lines();
     let request = lines.next_line().await?.unwrap_or_default();
-    let mut host = String::new();
+    let mut host = None;
     // Closing with headers unread would reset the connection, and lose the response.
     while let Some(header) = lines.next_line().await?.filter(|header| !header.is_empty()) {
         if let Some(value) = header.to_ascii_lowercase().strip_prefix("host:") {
-            host = value.trim().into();
+            host = Some(value.trim().to_owned());
         }
     }
 
     let mut words = request.split([' ', '?']);
     let (method, path) = (words.next(), words.next());
+    // Any web site can point its own name at a loopback address, and so have a browser read what is
+    // there. A browser always sends that name. A public listener is known by names of its owner's.
+    let is_foreign = site.is_loopback && host.is_some_and(|host| !names_loopback(&host));
     let Response { status, headers, body } = match (method, path, site.page.get()) {
+        _ if is_foreign => Response::text("403 Forbidden", FOREIGN_HOST),
         (Some("GET" | "HEAD"), Some("/metrics"), _) => {
             Response::text("200 OK", render(&site.series))
         }
-        (Some("GET" | "HEAD"), Some("/"), Some(page)) => site.view(page, &host).await,
+        (Some("GET" | "HEAD"), Some("/"), Some(page)) => site.view(page).await,
         _ => Response::text("404 Not Found", "troupe serves only GET / and GET /metrics\n"),
     };
     let response = format!(
@@ -197,11 +204,7 @@ impl Response {
 }
 
 impl Site {
-    async fn view(&self, page: &Arc<Mutex<Page>>, host: &str) -> Response {
-        // Any web site can point its own name at a loopback address, and so read what is there.
-        if self.is_loopback && !names_loopback(host) {
-            return Response::text("403 Forbidden", "open this page as localhost or 127.0.0.1\n");
-        }
+    async fn view(&self, page: &Arc<Mutex<Page>>) -> Response {
         let Ok(_place) = self.viewers.try_acquire() else {
             return Response::text("503 Service Unavailable", "too many viewers; try again\n");
         };
@@ -292,17 +295,25 @@ mod tests {
     }
 
     #[test]
-    fn on_loopback_the_page_is_only_for_loopback_names() {
+    fn on_loopback_only_loopback_names_are_answered() {
         let (metrics, folder) = (serve_at("127.0.0.1:0").unwrap(), tempfile::tempdir().unwrap());
         metrics.show(&RunFolder::new(folder.path()));
         let get = |host, path| get_as(host, metrics.address().unwrap(), path);
         for host in ["LocalHost", "localhost:8080", "127.0.0.1:1", "[::1]", "[::1]:9464"] {
             assert!(get(host, "/").contains("\r\nContent-Security-Policy: default-src 'none'"));
+            assert!(get(host, "/metrics").starts_with("HTTP/1.1 200"));
         }
         for host in ["", "example.test", "localhost.example.test:80", "127.0.0.1.example.test"] {
             assert!(get(host, "/").starts_with("HTTP/1.1 403"), "{host}");
-            assert!(get(host, "/metrics").starts_with("HTTP/1.1 200"));
+            assert!(get(host, "/metrics").starts_with("HTTP/1.1 403"), "{host}");
         }
+    }
+
+    #[test]
+    fn a_public_listener_is_scraped_by_any_name() {
+        let metrics = serve_at("0.0.0.0:0").unwrap();
+        let address = SocketAddr::from((Ipv4Addr::LOCALHOST, metrics.address().unwrap().port()));
+        assert!(get_as("gpu01.example.test:9464", address, "/metrics").starts_with("HTTP/1.1 200"));
     }
 
     #[test]

@@ -2,7 +2,9 @@
 
 use std::f64::consts::PI;
 
+use miette::Diagnostic;
 use serde::{Deserialize, Serialize};
+use thiserror::Error;
 
 use super::{Settings, SettingsError, require};
 
@@ -29,6 +31,31 @@ pub struct Schedule {
     floor: f64,
 }
 
+/// A schedule whose phases do not fit in its run.
+#[derive(Debug, Error, Diagnostic)]
+pub enum ScheduleError {
+    #[error(
+        "`optimizer.warmup_steps` is {warmup}, but the run ends at step {steps}, so it would never \
+         reach `optimizer.lr`"
+    )]
+    #[diagnostic(help(
+        "lower it, or make it a share of the run, such as 0.03; `--stop-after` tries the first steps \
+         of a longer run"
+    ))]
+    LongWarmup { warmup: f64, steps: u64 },
+    #[error(
+        "`optimizer.warmup_steps` gives the run's only step a rate of 0, so nothing would train"
+    )]
+    #[diagnostic(help("remove it, or make the run longer"))]
+    NoRate,
+    #[error(
+        "`optimizer.warmup_steps` and `optimizer.decay_steps` take {warmup} and {decay} steps, but \
+         the run ends at step {steps}"
+    )]
+    #[diagnostic(help("lower either, or make it a share of the run, such as 0.1"))]
+    LongDecay { warmup: f64, decay: f64, steps: u64 },
+}
+
 impl Schedule {
     pub(super) fn new(s: &mut Settings, lr: f64) -> Result<Self, SettingsError> {
         let curve = s.lr_schedule;
@@ -53,11 +80,29 @@ impl Schedule {
         Ok(Self { curve, warmup: s.warmup_steps, decay, power, floor })
     }
 
+    /// Fails unless a run of `steps` has room for the warm-up and the decay.
+    pub fn check_length(&self, steps: u64) -> Result<(), ScheduleError> {
+        let [warmup, decay] = self.phase_steps(steps);
+        if warmup > steps as f64 {
+            Err(ScheduleError::LongWarmup { warmup, steps })
+        } else if steps == 1 && self.factor(0, steps) == 0.0 {
+            Err(ScheduleError::NoRate)
+        } else if warmup + decay > steps as f64 {
+            Err(ScheduleError::LongDecay { warmup, decay, steps })
+        } else {
+            Ok(())
+        }
+    }
+
+    /// The steps of the warm-up and of the decay, in a run of `steps`.
+    fn phase_steps(&self, steps: u64) -> [f64; 2] {
+        [self.warmup, self.decay].map(|x| if x < 1.0 { (x * steps as f64).ceil() } else { x })
+    }
+
     /// The share of its rate that a group takes after `updates`, in a run of `steps`.
     pub fn factor(&self, updates: u64, steps: u64) -> f64 {
         let (k, n) = (updates as f64, steps as f64);
-        let [warmup, decay] =
-            [self.warmup, self.decay].map(|x| if x < 1.0 { (x * n).ceil() } else { x });
+        let [warmup, decay] = self.phase_steps(steps);
         let since = |start: f64| ((k - start) / (n - start).max(1.0)).clamp(0.0, 1.0);
         let cosine = |x: f64| (1.0 + (PI * x).cos()) / 2.0;
         let above_floor = |x: f64| self.floor + (1.0 - self.floor) * x;

@@ -21,7 +21,7 @@ use super::state::{Fingerprints, Position, Saved, Start, weight_named};
 use super::tickets::Ticket;
 use super::worker::Totals;
 use super::{TrainError, culprit};
-use crate::checkpoint::{EvalRecord, Run, StepRecord};
+use crate::checkpoint::{EvalRecord, Run, Standings, StepRecord};
 use crate::data::{self, Dataset};
 use crate::loss::Kind;
 use crate::observe::{Delay, Metrics, RunMetrics, say};
@@ -52,6 +52,7 @@ pub(super) struct Coordinator {
     gradient_unit: f64,
     /// Weights that the starting checkpoint holds, but that this job leaves frozen.
     inherited: Tensors,
+    began_at_checkpoint: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -77,6 +78,7 @@ impl Coordinator {
             }
         }
         let position = start.position;
+        let began_at_checkpoint = start.checkpoint.is_some();
         let pipeline = Pipeline::start(&setup.deployment(), &setup.pipeline, start, metrics)?;
         let order =
             data::Order::new(setup.problem.training.rows(), setup.seed, setup.problem.shuffle);
@@ -95,6 +97,7 @@ impl Coordinator {
             unmeasurable: None,
             gradient_unit: 1.0,
             inherited,
+            began_at_checkpoint,
         })
     }
 
@@ -134,7 +137,9 @@ impl Coordinator {
             }
             // In a run of bad steps, the newest checkpoint stays the last good one.
             let is_due = self.position.bad_steps == 0 && recorder.is_checkpoint_due(step);
-            if is_due || recorder.is_new_best(step)? {
+            // A run that starts from another's checkpoint must not depend on that one staying.
+            let needs_copy = self.began_at_checkpoint && !recorder.has_checkpoint();
+            if is_due || needs_copy || recorder.is_new_best(step) {
                 let began = Instant::now();
                 recorder.checkpoint(self.position, || self.shares())?;
                 self.metrics.delay(Delay::Checkpoint, began.elapsed());
@@ -433,7 +438,8 @@ handle!(StepOn => StepRecord, |coordinator, StepOn(batch)| coordinator.step_on(&
 handle!(Save => bool, |coordinator, Save(run, fingerprints)| {
     let (position, shares) = (coordinator.position, coordinator.shares()?);
     shares.require_finite(position.step)?;
-    shares.write(&run, &Saved { position, fingerprints })?;
+    let standing = Standings::read(run.folder(), None, position.step)?.latest();
+    shares.write(&run, &Saved { position, fingerprints }, standing)?;
     Ok(!position.is_in_doubt())
 });
 handle!(Evaluate => EvalRecord, |coordinator, Evaluate(data)| {

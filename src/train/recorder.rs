@@ -117,7 +117,13 @@ impl Recorder {
             self.writer.run.remove_model()?;
         }
         self.progress.evaluation(record);
-        Ok(self.writer.run.log_evaluation(record)?)
+        self.writer.run.log_evaluation(record)?;
+        // A signal may have put the checkpoint before its step's evaluation.
+        if self.saved == Some(record.step) {
+            self.writer.standings.note_checkpoint(record.step);
+            self.writer.run.write_standing(record.step, self.writer.standings.latest())?;
+        }
+        Ok(())
     }
 
     pub(super) fn is_out_of_patience(&self) -> bool {
@@ -125,13 +131,12 @@ impl Recorder {
     }
 
     /// Whether `step` has no checkpoint yet, and would be the best one that the job wants kept.
-    pub(super) fn is_new_best(&self, step: u64) -> Result<bool> {
-        let Some(standings) = self.writer.ranking().filter(|_| self.has_evaluated(step)) else {
-            return Ok(false);
-        };
-        let mut steps = self.writer.run.folder().steps()?;
-        steps.extend(self.saved.into_iter().chain([step]));
-        Ok(self.saved != Some(step) && standings.best_among(&steps) == Some(step))
+    pub(super) fn is_new_best(&self, step: u64) -> bool {
+        self.writer.ranking().is_some_and(|standings| standings.is_new_best(step))
+    }
+
+    pub(super) fn has_checkpoint(&self) -> bool {
+        self.saved.is_some()
     }
 
     pub(super) fn inspection(&self, record: &checkpoint::Inspection) -> Result {
@@ -139,17 +144,15 @@ impl Recorder {
     }
 
     pub(super) fn has_evaluated(&self, step: u64) -> bool {
-        self.writer.run.last_evaluated_step() == Some(step)
+        self.writer.standings.has_evaluated(step)
+            && self.writer.run.last_evaluated_step() == Some(step)
     }
 
     pub(super) fn is_checkpoint_due(&self, step: u64) -> bool {
         let every = self.writer.settings.every;
-        // A run that starts from another's checkpoint must not depend on that one staying.
-        let is_borrowed = self.saved.is_none() && step == self.writer.steps.start;
         // An interval shorter than a write would leave no time to train.
         let may_wait = matches!(every, Every::Time(_)) && self.background.is_some();
-        let is_due = is_borrowed || (every.is_due(step, self.saved_at.elapsed()) && !may_wait);
-        is_due && step > self.saved.unwrap_or(0)
+        every.is_due(step, self.saved_at.elapsed()) && !may_wait && step > self.saved.unwrap_or(0)
     }
 
     /// Whether the interval between checkpoints is a time, and has passed.
@@ -173,6 +176,7 @@ impl Recorder {
         snapshot: impl FnOnce() -> Result<Shares>,
     ) -> Result {
         self.join()?;
+        self.writer.standings.note_checkpoint(position.step);
         let (writer, shares, (proof, proven)) = (self.writer.clone(), snapshot()?, bounded(1));
         (self.saved, self.saved_at) = (Some(position.step), Instant::now());
         let write = move || writer.write_on_trial(position, &shares, proven);
@@ -191,6 +195,7 @@ impl Recorder {
                 // So a model beside the last checkpoint is never that of a shorter run.
                 self.writer.run.remove_model()?;
             }
+            self.writer.standings.note_checkpoint(step);
             self.writer.write(position, shares)?;
         }
         Ok(if position.is_in_doubt() { Ok(()) } else { self.writer.prune() }?)
@@ -252,7 +257,8 @@ impl Writer {
 
     fn write(&self, position: Position, shares: &Shares) -> Result {
         let began = Instant::now();
-        shares.write(&self.run, &Saved { position, fingerprints: self.fingerprints.clone() })?;
+        let saved = Saved { position, fingerprints: self.fingerprints.clone() };
+        shares.write(&self.run, &saved, self.standings.latest())?;
         self.metrics.checkpoint(position.step, began.elapsed());
         Ok(())
     }
@@ -263,7 +269,7 @@ impl Writer {
     }
 
     fn prune(&self) -> checkpoint::Result<()> {
-        for damage in self.run.prune(self.settings.keep, self.steps.end, self.ranking())? {
+        for damage in self.run.prune(&self.settings, self.steps.end, &self.standings)? {
             say(format_args!("warning: {damage}; it was set aside"));
         }
         Ok(())

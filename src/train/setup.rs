@@ -37,6 +37,8 @@ pub struct Settings {
     pub precision: Precision,
     #[serde(default)]
     pub seed: u64,
+    /// Picks the rows that a share in `data.eval` holds out, in place of `seed`.
+    pub holdout_seed: Option<u64>,
     /// Bit-for-bit repeats on a GPU too, at some cost. The CPU always has them.
     #[serde(default)]
     pub deterministic: bool,
@@ -109,6 +111,11 @@ impl Precision {
 }
 
 impl Settings {
+    /// The seed that picks the held-out rows.
+    pub fn seed_of_share(&self) -> u64 {
+        self.holdout_seed.unwrap_or(self.seed)
+    }
+
     /// The number of steps in the run.
     pub fn steps(&self, problem: &Problem) -> Result<u64, ProblemError> {
         let batch = self.batch_size.get() as f64;

@@ -9,7 +9,7 @@ use super::TrainError;
 use super::messages::{Examined, Order, Written};
 use super::snapshot::Snapshot;
 use super::state::{Saved, weight_named};
-use crate::checkpoint::{self, DraftFolder, Run, Share};
+use crate::checkpoint::{self, DraftFolder, Run, Share, Standing};
 use crate::cluster::Cluster;
 use crate::tensor::Stored;
 use crate::tensor::file::Tensors;
@@ -50,7 +50,7 @@ impl Shares {
     }
 
     /// Writes the checkpoint that has this `state`.
-    pub fn write(&self, run: &Run, state: &Saved) -> Result<()> {
+    pub fn write(&self, run: &Run, state: &Saved, standing: Standing) -> Result<()> {
         let step = state.position.step;
         let draft = run.draft(step, self.count)?;
         self.order(Order::Write { draft: draft.name(), step });
@@ -59,7 +59,7 @@ impl Shares {
         let others = self.others.as_ref().map(Cluster::gather::<Written>).transpose();
         let (own, others) = (own?, others?.into_iter().flatten().flat_map(|written| written.0));
         own.into_iter().chain(others).for_each(|share| draft.add(share));
-        Ok(draft.commit(state)?)
+        Ok(draft.commit(state, standing)?)
     }
 
     fn order(&self, order: Order) {

@@ -170,6 +170,12 @@ impl Start {
         })
     }
 
+    /// At step 0, with the checkpoint's weights and nothing else of it.
+    pub fn with_weights_of(checkpoint: &Checkpoint) -> Self {
+        let checkpoint = checkpoint.only(|name| weight_named(name).is_some());
+        Self { checkpoint: Some(checkpoint), ..Self::default() }
+    }
+
     /// With the position that follows from the job's optimizer and precision.
     pub(super) fn fitted_to(self, setup: &Setup) -> Self {
         let mut position = self.position;

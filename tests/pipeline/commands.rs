@@ -268,6 +268,56 @@ fn profile_lists_each_kernel_with_its_layer_and_share() {
 }
 
 #[test]
+fn train_says_how_many_weights_are_trained_and_frozen() {
+    let net = tower(0)
+        .layer("a", "x = MatMul x w:4x300; x = MatMul x v:300x4")
+        .layer("b", "x = MatMul x w:4x4");
+    let project = Project::new(&net.file(), &classified(4));
+    let said = project.troupe("train job.toml", &["model.freeze=['b.w']"]).stderr;
+    assert!(said.contains("weights: 2 trained, 1 frozen (2,400 and 16 parameters)"), "{said}");
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn train_warns_of_fewer_cores_than_stages() {
+    let project = project();
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let allowed = status.split_once("Cpus_allowed_list:").unwrap().1.trim_start();
+    let core = allowed.split(['-', ',', '\n']).next().unwrap();
+    for (stages, is_warned) in [(1, false), (2, true)] {
+        let setting = format!("pipeline.stages={stages}");
+        let train = project.command(&format!("train job.toml --out {stages}"), &[&setting]);
+        let mut pinned = std::process::Command::new("taskset");
+        pinned.args(["-c", core]).arg(train.get_program()).args(train.get_args());
+        let said = pinned.current_dir(project.path("")).output().unwrap().stderr;
+        let said = String::from_utf8(said).unwrap();
+        assert_eq!(said.contains("has 2 stages but may use only 1 core"), is_warned, "{said}");
+    }
+}
+
+#[test]
+fn no_name_steers_the_terminal() {
+    const NAME: &str = "a\u{1b}c\u{7}\u{9b}2J\u{202e}";
+    let project = Project::new(&tower(1).layer(NAME, "x = MatMul x w:4x4").file(), &classified(4));
+    project.write_columns("other.safetensors", &[(NAME, classified(4)[0].1.clone())]);
+    let missing = format!("data.train={NAME}.safetensors");
+    for (line, setting) in [
+        ("plan job.toml", "pipeline.stages=2"),
+        ("plan job.toml --json", "pipeline.stages=2"),
+        ("profile job.toml", "pipeline.stages=2"),
+        (&format!("train job.toml --out {NAME}"), "pipeline.stages=2"),
+        ("plan job.toml", "data.train=other.safetensors"),
+        ("plan job.toml", &missing),
+    ] {
+        let finished = project.attempt(line, &[setting]);
+        let shown = finished.stdout + &finished.stderr;
+        assert!(shown.contains("2J"), "{line}: {shown:?}");
+        assert!(!shown.contains(['\u{1b}', '\u{7}', '\u{9b}', '\u{202e}']), "{line}: {shown:?}");
+    }
+    assert!(project.plan(&[])["trained"].as_array().unwrap().contains(&format!("{NAME}.w").into()));
+}
+
+#[test]
 fn every_ready_job_is_a_job() {
     let jobs = Vec::from_iter(glob::glob("stages/*.toml").unwrap().flatten());
     assert!(jobs.len() > 1);

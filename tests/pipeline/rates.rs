@@ -36,9 +36,9 @@ fn each_group_moves_at_its_own_rate_and_decay() {
 #[test]
 fn the_schedule_scales_the_update_and_is_logged() {
     let project = Project::new(&tower(2).file(), &classified(4));
-    let warming = project.learn(&["optimizer.warmup_steps=4", "train.steps=2"]);
-    assert_eq!(Vec::from_iter(warming.steps.iter().map(|step| step.lr)), [0.0, 0.025]);
-    let steady = project.learn(&["optimizer.lr=0.025", "train.steps=1"]);
+    let warming = project.learn(&["optimizer.warmup_steps=2", "train.steps=2"]);
+    assert_eq!(Vec::from_iter(warming.steps.iter().map(|step| step.lr)), [0.0, 0.05]);
+    let steady = project.learn(&["optimizer.lr=0.05", "train.steps=1"]);
     crate::learn::assert_same_weights(&warming.weights, &steady.weights);
 }
 
@@ -63,6 +63,18 @@ fn a_run_may_grow_only_while_that_changes_no_past_rate() {
     project.troupe("train job.toml --out run --stop-after 5", &["train.steps=9"]);
     let longer = project.attempt("train job.toml --out run", &["train.steps=10"]);
     longer.assert_refusal(&["`train.steps` was 9, and is now 10", "learning rates"]);
+}
+
+#[test]
+fn a_schedule_that_does_not_fit_in_the_run_is_refused() {
+    let project = Project::new(&tower(2).file(), &classified(4));
+    let long = ["optimizer.warmup_steps=4"];
+    project.assert_refused(&long, &["`optimizer.warmup_steps` is 4", "step 3"]);
+    project.attempt("plan job.toml", &long).assert_refusal(&["`optimizer.warmup_steps`"]);
+    project.assert_refused(&["optimizer.warmup_steps=0.1", "train.steps=1"], &["a rate of 0"]);
+    let decay =
+        ["optimizer.lr_schedule=wsd", "optimizer.warmup_steps=1", "optimizer.decay_steps=3"];
+    project.assert_refused(&decay, &["`optimizer.decay_steps`"]);
 }
 
 #[test]

@@ -53,6 +53,49 @@ fn a_run_stops_when_its_patience_ends_and_its_model_is_the_best() {
 }
 
 #[test]
+fn the_best_checkpoint_and_the_patience_do_not_depend_on_the_log() {
+    let project = overfitting().with(&["checkpoint.best=loss"]);
+    project.troupe("train job.toml --out whole", &[]);
+    let [best, last] = best_and_last(&project, "whole", "loss");
+    let forged = format!("{{\"step\":{},\"loss\":0.0}}\n", best + 3);
+    for (run, log) in [("emptied", ""), ("forged", &forged)] {
+        project.troupe(&format!("train job.toml --out {run} --stop-after {}", best + 3), &[]);
+        project.write(&format!("{run}/eval.jsonl"), log);
+        project.troupe(&format!("train job.toml --out {run}"), &[]);
+        assert_eq!(RunFolder::new(project.path(run)).steps().unwrap(), [best, last]);
+        project.write(&format!("{run}/eval.jsonl"), log);
+        project.troupe(&format!("export {run} --to {run}.onnx"), &[]);
+        for model in [format!("{run}/model.onnx"), format!("{run}.onnx")] {
+            assert!(project.weights(&model) == project.weights("whole/model.onnx"));
+        }
+    }
+}
+
+#[test]
+fn figures_on_other_evaluation_data_or_of_another_loss_are_not_compared() {
+    // The loss on the training rows falls far below any that the changed job reaches.
+    let project = overfitting().with(&["checkpoint.best=loss", "data.eval=train.safetensors"]);
+    for (run, change) in
+        [("data", "data.eval=eval.safetensors"), ("loss", "loss.label_smoothing=0.9")]
+    {
+        project.troupe(&format!("train job.toml --out {run} --stop-after 31"), &[]);
+        project.troupe(
+            &format!("train job.toml --out {run} --stop-after 34 --accept-changes"),
+            &[change],
+        );
+        let said = project.troupe(&format!("train job.toml --out {run}"), &[change]).stderr;
+
+        let mut lines = project.log(&format!("{run}/eval.jsonl"));
+        lines.retain(|line| line["step"].as_u64() > Some(31));
+        let loss = |line: &serde_json::Value| line["loss"].as_f64().unwrap();
+        let best = lines.iter().min_by(|a, b| loss(a).total_cmp(&loss(b))).unwrap();
+        let best = best["step"].as_u64().unwrap();
+        assert!(said.contains(&format!("step {best} has the best loss")), "{said}");
+        assert_eq!(lines.last().unwrap()["step"], best + 9);
+    }
+}
+
+#[test]
 fn a_run_that_stopped_early_has_no_time_left() {
     let project = overfitting();
     let said = project.troupe("train job.toml --out run", &[]).stderr;

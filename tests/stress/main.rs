@@ -17,9 +17,11 @@ mod results;
 
 mod bad_numbers;
 mod disks;
+mod endings;
 mod faults;
 mod kills;
 mod mutations;
+mod origins;
 mod processes;
 mod resuming;
 mod scale;

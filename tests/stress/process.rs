@@ -47,8 +47,13 @@ impl Project {
 
     /// Under a limit, in the words of the shell's `ulimit`.
     pub fn start_within(&self, limit: &str, line: &str, settings: &[&str]) -> Running {
+        self.start_in_shell(&format!("ulimit {limit} && exec"), line, settings)
+    }
+
+    /// With a `prefix` such as `exec nohup`.
+    pub fn start_in_shell(&self, prefix: &str, line: &str, settings: &[&str]) -> Running {
         let (trainer, mut shell) = (self.trainer(line, settings), Command::new("sh"));
-        shell.args(["-c", &format!("ulimit {limit} && exec \"$0\" \"$@\"")]);
+        shell.args(["-c", &format!("{prefix} \"$0\" \"$@\"")]);
         shell.arg(trainer.get_program()).args(trainer.get_args());
         Running::new(shell.current_dir(self.path("")).env_remove("RUST_BACKTRACE"))
     }

@@ -126,7 +126,7 @@ fn an_accepted_rate_is_the_jobs_and_not_the_checkpoints() {
 
 #[test]
 fn a_run_from_a_kept_checkpoint_carries_on_alike_and_then_needs_it_no_more() {
-    let project = small().with(&["checkpoint.every=3"]);
+    let project = small().with(&["checkpoint.every=3", "checkpoint.keep=4"]);
     let mut expected = project.undisturbed(&[]);
     let source = project.files("undisturbed");
     project.train("run --from undisturbed@3 --stop-after 5", &["checkpoint.every=100"]);
@@ -146,6 +146,29 @@ fn adam_after_another_optimizer_takes_a_first_step_of_its_rate() {
     let [before, after] = ["run", "adam"].map(|run| project.checkpoint(run)["weights/w1"].clone());
     let each = distance(&before, &after) / 8.0;
     assert!((each / 0.003 - 1.0).abs() < 0.01, "{each}");
+}
+
+#[test]
+fn only_the_checkpoints_that_the_job_asks_for_stay() {
+    let project = small().with(&["train.steps=12", "checkpoint.every=1", "checkpoint.keep=1"]);
+    project.train("one", &[]);
+    assert_eq!(project.saved_steps("one"), [12]);
+    project.train("more", &["checkpoint.milestones=2"]);
+    assert_eq!(project.saved_steps("more"), [4, 8, 12]);
+}
+
+#[test]
+fn a_run_whose_list_of_files_is_past_the_limit_of_a_job_file_resumes() {
+    let project = small();
+    // Each space counts as an item, so 600 such paths are past the limit.
+    let folder = vec![" ".repeat(250); 8].join("/");
+    project.write_columns("row.safetensors", &columns(1, 8, 1));
+    let row = std::fs::read(project.path("row.safetensors")).unwrap();
+    (0..600).for_each(|n| project.write(&format!("data/{folder}/{n}.safetensors"), &row));
+    let project = project.with(&["data.train=data/**/*.safetensors"]);
+    project.train("run --stop-after 4", &[]);
+    project.train("run", &[]).assert(0, &["resuming run at step 4"]);
+    project.troupe("export run --to exported.onnx", &[]);
 }
 
 #[test]

@@ -3,6 +3,8 @@
 use std::thread::sleep;
 use std::time::Duration;
 
+use troupe::checkpoint::{Figure, RunFolder};
+
 use crate::jobs::{columns, small};
 
 const ENDLESS: &str = "train.steps=1000000000";
@@ -10,8 +12,12 @@ const ENDLESS: &str = "train.steps=1000000000";
 #[test]
 fn each_signal_ends_the_step_and_saves_it() {
     let project = small().with(&[ENDLESS]);
-    for (signal, status) in [("INT", 130), ("TERM", 143), ("USR1", 138)] {
-        let (step, mut trainer) = (project.last_step("run"), project.start("run", &[]));
+    for (signal, status) in
+        [("INT", 130), ("TERM", 143), ("HUP", 129), ("USR1", 138), ("USR2", 140), ("XCPU", 152)]
+    {
+        let step = project.last_step("run");
+        // The tests themselves may run under `nohup`.
+        let mut trainer = project.start_in_shell("exec env --default-signal=HUP", "run", &[]);
         trainer.wait_until(|_| project.last_step("run") > step);
         trainer.signal(signal);
         trainer.end().assert(status, &["stopped with a checkpoint"]);
@@ -19,6 +25,29 @@ fn each_signal_ends_the_step_and_saves_it() {
     }
     project.train(&format!("undisturbed --stop-after {}", project.last_step("run")), &[]);
     project.results("run").assert_identical(&project.results("undisturbed"), ());
+}
+
+#[test]
+fn a_hangup_does_not_stop_a_run_under_nohup() {
+    let project = small().with(&[ENDLESS]);
+    let mut trainer = project.start_in_shell("exec nohup", "run", &[]);
+    trainer.wait_until(|_| project.last_step("run") > 0);
+    trainer.signal("HUP");
+    let step = project.last_step("run");
+    trainer.wait_until(|_| project.last_step("run") > step + 50);
+}
+
+#[test]
+fn an_evaluation_that_a_signal_put_off_still_counts_for_the_best_checkpoint() {
+    let project = small().with(&["train.steps=1", "checkpoint.best=loss"]);
+    project.write_columns("eval.safetensors", &columns(40_000, 8, 2));
+    let mut trainer = project.start("run", &[]);
+    trainer.wait_until(|_| project.last_step("run") == 1);
+    trainer.signal("TERM");
+    trainer.end().assert(143, &[]);
+    project.train("run", &["train.micro_batch_size=8"]);
+    std::fs::remove_file(project.path("run/eval.jsonl")).unwrap();
+    assert_eq!(RunFolder::new(project.path("run")).best_step(Figure::Loss).unwrap(), Some(1));
 }
 
 #[test]

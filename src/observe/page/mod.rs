@@ -24,7 +24,7 @@ use super::unix_seconds;
 use crate::checkpoint::{Interval, RunFolder, State, Status};
 use crate::words;
 
-/// A running trainer that has written no status for this long, and for five steps, may be dead.
+/// A running trainer that has written no status for this long, and for five steps, may be stuck.
 const SILENCE_SECONDS: f64 = 30.0;
 
 /// A run's page. It remembers the logs, so that each rendering reads only what they have gained.
@@ -81,6 +81,8 @@ impl Page {
     }
 
     pub fn render(&mut self) -> Result<Document, ReadError> {
+        // A trainer writes its last status before it leaves, so this is read before the status.
+        let has_no_trainer = self.live_since.is_none() && self.run.is_vacated();
         // The status goes first, so that a finished run is never shown without its last steps.
         let (status, status_error) = match self.run.read_status() {
             Ok(status) => (Some(status), None),
@@ -97,7 +99,7 @@ impl Page {
         let view = View {
             name: self.run.name(),
             is_live: self.live_since.is_some(),
-            state: self.state(status.as_ref()),
+            state: self.state(status.as_ref(), has_no_trainer),
             now: unix_seconds(),
             log: self.history.summary(),
             trend: self.history.trend(),
@@ -113,7 +115,7 @@ impl Page {
         Ok(Document { html: fill(&view).expect("the template fits the view"), policy })
     }
 
-    fn state(&self, status: Option<&Status>) -> &'static str {
+    fn state(&self, status: Option<&Status>, has_no_trainer: bool) -> &'static str {
         let is_starting = |since| status.is_none_or(|status| status.updated < since);
         if self.live_since.is_some_and(is_starting) {
             return "starting";
@@ -123,6 +125,7 @@ impl Page {
         };
         let patience = SILENCE_SECONDS.max(5.0 * self.history.summary().step_seconds);
         match status.state {
+            State::Running if has_no_trainer => "killed",
             State::Running if unix_seconds() - status.updated > patience => "silent",
             State::Running => "running",
             State::Stopped => "stopped",

@@ -46,8 +46,11 @@ pub struct Outline {
     pub peak_flops_per_second: Option<f64>,
 }
 
+/// How a run ended: its last state, or the message of its failure.
+type Ending = Result<State, String>;
+
 pub struct Watcher {
-    end: Sender<State>,
+    end: Sender<Ending>,
     thread: JoinHandle<Vec<String>>,
 }
 
@@ -62,6 +65,7 @@ struct Watch {
     timeline: Timeline,
     trace: Option<Trace>,
     has_warned: bool,
+    error: Option<String>,
 }
 
 impl Watcher {
@@ -78,6 +82,7 @@ impl Watcher {
             timeline: Timeline::new(outline.plan.stages.len()),
             trace: traces.then(|| Trace::new(run.folder().trace(), &outline.plan)),
             has_warned: false,
+            error: None,
             run,
             outline,
         };
@@ -85,19 +90,23 @@ impl Watcher {
     }
 
     /// Writes the last status, and gives the lines that sum up what this process trained.
-    pub fn finish(self, state: State) -> Vec<String> {
-        _ = self.end.send(state);
+    pub fn finish(self, ending: Ending) -> Vec<String> {
+        _ = self.end.send(ending);
         self.thread.join().expect("watching does not panic")
     }
 }
 
 impl Watch {
-    fn follow(mut self, news: &Receiver<News>, ended: &Receiver<State>) -> Vec<String> {
+    fn follow(mut self, news: &Receiver<News>, ended: &Receiver<Ending>) -> Vec<String> {
         self.report(State::Running);
         let (mut reported, mut has_news) = (Instant::now(), false);
         loop {
             let state = match ended.recv_timeout(POLL_INTERVAL) {
-                Ok(state) => state,
+                Ok(Ok(state)) => state,
+                Ok(Err(error)) => {
+                    self.error = Some(error);
+                    State::Failed
+                }
                 Err(error) if error.is_timeout() => State::Running,
                 Err(_) => State::Failed,
             };
@@ -154,8 +163,10 @@ impl Watch {
         let Outline { plan, first_step, total_steps, peak_flops_per_second, .. } = &self.outline;
         let step = first_step + self.tally.steps;
         // Early stopping finishes a run short of its last step.
-        let steps_left =
-            if state == State::Finished { 0 } else { total_steps.saturating_sub(step) };
+        let steps_left = match state {
+            State::Finished | State::Failed => 0,
+            State::Running | State::Stopped => total_steps.saturating_sub(step),
+        };
         let flops_per_second = tally.per_second(tally.steps) * plan.step_flops();
         let stage = |(index, stage): (usize, &Arc<StagePlan>)| StageStatus {
             replica: stage.name.replica,
@@ -168,6 +179,7 @@ impl Watch {
             step,
             total_steps: *total_steps,
             state,
+            error: self.error.clone(),
             updated: unix_seconds(),
             rows_per_second: tally.per_second(tally.rows),
             tokens_per_second: tally.tokens.map(|tokens| tally.per_second(tokens)),

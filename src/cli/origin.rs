@@ -1,0 +1,126 @@
+//! The other run's checkpoint that a new run starts from.
+
+use std::{fmt, fs};
+
+use miette::miette;
+
+use super::Result;
+use crate::checkpoint::{Checkpoint, RunAt, RunFolder};
+use crate::job::{Job, require_same_model};
+use crate::train::{Fingerprints, Setup, Start};
+
+/// What `--from` or `--weights-from` asks for.
+#[derive(Clone, Copy)]
+pub struct Origin<'a> {
+    pub run: &'a RunAt,
+    pub taken: Taken,
+}
+
+/// What a new run takes of the checkpoint.
+#[derive(Clone, Copy, PartialEq, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
+pub enum Taken {
+    /// The step, the position in the data and the optimizer's state too.
+    Everything,
+    Weights,
+}
+
+/// A job, with what was worked out from it.
+#[derive(Clone, Copy)]
+pub struct Asked<'a> {
+    pub job: &'a Job,
+    pub setup: &'a Setup,
+    pub fingerprints: &'a Fingerprints,
+    pub accepts_changes: bool,
+}
+
+impl Origin<'_> {
+    /// The start of a new run, unless the job would not do with that checkpoint what it says.
+    pub fn start(self, asked: Asked) -> Result<Start> {
+        let Asked { job, setup, fingerprints, accepts_changes } = asked;
+        let checkpoint = self.run.open()?;
+        let earlier = Job::load(&self.run.folder.job(), &[]).ok();
+        require_same_model(&checkpoint, &setup.problem.model)?;
+        if self.taken == Taken::Everything {
+            job.require_known_length(&checkpoint, earlier.as_ref(), fingerprints)?;
+        }
+        if !accepts_changes {
+            job.require_unseen_evaluation(&checkpoint, earlier.as_ref(), fingerprints)?;
+        }
+        let mut start = self.taken.start_at(&checkpoint)?;
+        start.position.bad_steps = 0;
+        Ok(start)
+    }
+
+    /// Fails unless the run in `folder`, if there is one, began as the command asks.
+    pub fn check(origin: Option<Self>, folder: &RunFolder) -> Result {
+        let path = folder.path().display();
+        let recorded = fs::read_to_string(folder.origin()).ok();
+        let has_checkpoint = !folder.steps()?.is_empty();
+        let real = |folder: &RunFolder| folder.path().canonicalize().ok();
+        let refusal = match (origin, recorded) {
+            // Going back within a run would overwrite what came after.
+            (Some(origin), _)
+                if real(folder).is_some() && real(folder) == real(&origin.run.folder) =>
+            {
+                let option = origin.taken.option();
+                let help =
+                    format!("`{option}` starts a new run: name its folder with `--out NEW_FOLDER`");
+                miette!(help = help, "{path} cannot start from itself")
+            }
+            (Some(origin), recorded)
+                if has_checkpoint && !origin.began(recorded.as_deref(), folder) =>
+            {
+                let help = "start a new run with `--out NEW_FOLDER`, or leave the option out to carry this one on";
+                miette!(help = help, "{path} holds a run that did not begin with `{origin}`")
+            }
+            (None, Some(recorded)) if !has_checkpoint => {
+                let help = "give that option again, or start a new run with `--out NEW_FOLDER`";
+                miette!(
+                    help = help,
+                    "{path} began with `{recorded}`, and has no checkpoint of its own"
+                )
+            }
+            _ => return Ok(()),
+        };
+        Err(refusal.into())
+    }
+
+    /// Whether this is what the run in `folder` began from, given what it has `recorded`.
+    fn began(self, recorded: Option<&str>, folder: &RunFolder) -> bool {
+        match recorded {
+            Some(recorded) => recorded == self.to_string(),
+            // troupe 0.1.0 recorded no origin, but only a run with none logs step 1.
+            None => self.taken == Taken::Everything && folder.first_logged_step() != Some(1),
+        }
+    }
+}
+
+/// The option, with only the last part of its path, so that both runs may move.
+impl fmt::Display for Origin<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let path = self.run.folder.path();
+        write!(
+            f,
+            "{} {}",
+            self.taken.option(),
+            path.file_name().unwrap_or(path.as_ref()).display()
+        )?;
+        self.run.step.map_or(Ok(()), |step| write!(f, "@{step}"))
+    }
+}
+
+impl Taken {
+    pub(super) fn start_at(self, checkpoint: &Checkpoint) -> Result<Start> {
+        match self {
+            Self::Everything => Ok(Start::at(checkpoint)?),
+            Self::Weights => Ok(Start::with_weights_of(checkpoint)),
+        }
+    }
+
+    fn option(self) -> &'static str {
+        match self {
+            Self::Everything => "--from",
+            Self::Weights => "--weights-from",
+        }
+    }
+}
