@@ -88,7 +88,7 @@ pub fn main() -> i32 {
 enum Exit {
     /// The job, the model or the data cannot be used. Any error is this, unless it is marked.
     Unusable(Error),
-    /// Something went wrong after the work began.
+    /// Something went wrong after the work began, or may go right on another try.
     Failed(Error),
     Signalled(i32),
 }
@@ -106,7 +106,8 @@ impl Exit {
 
 impl<E: Into<Error>> From<E> for Exit {
     fn from(error: E) -> Self {
-        Self::Unusable(error.into())
+        let error = error.into();
+        if error.is_transient() { Self::Failed(error) } else { Self::Unusable(error) }
     }
 }
 

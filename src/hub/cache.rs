@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! models--owner--name/refs/REVISION               the commit that a branch or tag last named
-//!                     blobs/HASH                  a file's content; HASH.incomplete on its way
+//!                     blobs/HASH                  a file's content; *.incomplete on its way
 //!                     snapshots/COMMIT/FILE       a link to a blob
 //!                     .no_exist/COMMIT/FILE       empty: the commit has no such file
 //! .locks/models--owner--name/HASH.lock            held while a blob is written
@@ -11,8 +11,6 @@
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-
-use hf_hub::Repo;
 
 use super::error::{HubError, Result};
 
@@ -23,7 +21,7 @@ pub struct Cache {
 
 impl Cache {
     pub fn of(model: &str, root: &Path) -> Self {
-        let name = Repo::model(model.into()).folder_name();
+        let name = format!("models--{}", model.replace('/', "--"));
         Self { folder: root.join(&name), locks: root.join(".locks").join(name) }
     }
 
@@ -89,16 +87,14 @@ impl Cache {
     /// Makes a blob a file of a snapshot. Where there are no links, it moves there.
     pub fn link(&self, etag: &str, commit: &str, file: &str) -> Result<()> {
         create(&self.snapshot(commit).join(file), |path| {
-            // A link whose blob was deleted may be in the way.
-            _ = fs::remove_file(path);
+            // By a rename, since another process's link, or one to a deleted blob, may be there.
             #[cfg(unix)]
-            if std::os::unix::fs::symlink(
-                "../".repeat(1 + file.split('/').count()) + "blobs/" + etag,
-                path,
-            )
-            .is_ok()
             {
-                return Ok(());
+                let target = "../".repeat(1 + file.split('/').count()) + "blobs/" + etag;
+                let make = |at: &Path| std::os::unix::fs::symlink(&target, at);
+                if let Ok(link) = tempfile::Builder::new().make_in(&self.folder, make) {
+                    return Ok(link.persist(path)?);
+                }
             }
             fs::rename(self.blob(etag), path)
         })

@@ -1,24 +1,38 @@
-//! Requests to the hub.
-//!
-//! `hf-hub`'s own client is not used, because it has no timeout, and looks for the commit in the
-//! answer to a GET, where some mirrors give it only for a HEAD.
+//! Requests to the hub: the token, proxies, redirects, and waiting for a hub that is busy.
 
 use std::error::Error;
-use std::io::Read;
+use std::io::{self, Read, Write};
+use std::sync::OnceLock;
+use std::thread;
 use std::time::Duration;
 
-use ureq::{Agent, AgentBuilder, Response};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use ureq::{Agent, AgentBuilder, Request, Response};
+use url::Url;
 
 use super::cache::is_commit;
 use super::error::Refusal;
+use super::proxy::Proxies;
+use super::token::{Credentials, Grant};
+use super::variables::Variables;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long the hub may stay silent, unless `HF_HUB_DOWNLOAD_TIMEOUT` allows more.
+const TIMEOUT_SECONDS: u32 = 30;
 const REDIRECT_LIMIT: usize = 8;
+
+/// The wait before each further try of a request that a server is too busy for, unless it names one.
+const BACK_OFF_SECONDS: [u64; 5] = [1, 2, 4, 8, 8];
+/// The hub counts requests over five minutes, so no wait that it names is longer than this.
+const LONGEST_WAIT_SECONDS: u64 = 301;
 
 pub struct Client {
     endpoint: String,
-    token: Option<String>,
-    agent: Agent,
+    credentials: Credentials,
+    /// Found at the first request, since that may take one of its own.
+    token: OnceLock<Option<String>>,
+    direct: Agent,
+    proxies: Proxies,
 }
 
 /// What the hub says of a file.
@@ -30,15 +44,25 @@ pub struct Listing {
 }
 
 impl Client {
-    /// The hub may stay silent for as long as `timeout`.
-    pub fn new(endpoint: &str, token: Option<String>, timeout: Duration) -> Self {
-        let agent = AgentBuilder::new()
-            .try_proxy_from_env(true)
-            .user_agent(concat!("troupe/", env!("CARGO_PKG_VERSION")))
-            .timeout_connect(CONNECT_TIMEOUT)
-            .timeout_read(timeout)
-            .redirects(0);
-        Self { endpoint: endpoint.trim_end_matches('/').into(), token, agent: agent.build() }
+    pub fn new(variables: &Variables) -> Self {
+        let seconds = variables.text(&["HF_HUB_DOWNLOAD_TIMEOUT"]).and_then(|x| x.parse().ok());
+        let timeout = Duration::from_secs(TIMEOUT_SECONDS.max(seconds.unwrap_or(0)).into());
+        let builder = || {
+            AgentBuilder::new()
+                .user_agent(concat!("troupe/", env!("CARGO_PKG_VERSION")))
+                .timeout_connect(CONNECT_TIMEOUT)
+                .timeout_read(timeout)
+                .redirects(0)
+        };
+        let endpoint = variables.text(&["HF_ENDPOINT"]);
+        let endpoint = endpoint.as_deref().unwrap_or("https://huggingface.co");
+        Self {
+            endpoint: endpoint.trim_end_matches('/').into(),
+            credentials: Credentials::read(variables),
+            token: OnceLock::new(),
+            direct: builder().build(),
+            proxies: Proxies::read(variables, builder),
+        }
     }
 
     pub fn url(&self, model: &str, revision: &str, file: &str) -> String {
@@ -69,70 +93,120 @@ impl Client {
             206 if range.starts_with(&format!("bytes {from}-")) => {
                 Ok((from, response.into_reader()))
             }
-            _ => Err(self.refusal(&response)),
+            status => Err(Refusal::Network(format!(
+                "it was sent with status {status} and the range `{range}`"
+            ))),
         }
     }
 
     /// Follows redirects by hand, so that the token goes to the hub alone. A HEAD stays on the hub,
     /// since the storage of a large file would not know the commit.
     fn request(&self, method: &str, url: &str, from: u64) -> Result<Response, Refusal> {
-        let is_hub = |url: &str| origin(url) == origin(&self.endpoint);
-        let mut url = url.to_owned();
+        let mut url = Url::parse(url).map_err(|_| Refusal::Endpoint(self.endpoint.clone()))?;
+        let hub = url.origin();
         for _ in 0..REDIRECT_LIMIT {
-            let mut request = self.agent.request(method, &url).set("accept-encoding", "identity");
-            if let Some(token) = self.token.as_ref().filter(|_| is_hub(&url)) {
+            let is_hub = url.origin() == hub;
+            let mut request = self.prepare(method, &url)?.set("accept-encoding", "identity");
+            if let Some(token) = self.token().filter(|_| is_hub) {
                 request = request.set("authorization", &format!("Bearer {token}"));
             }
             if from > 0 {
                 request = request.set("range", &format!("bytes={from}-"));
             }
-            let response = request.call().map_err(|error| match error {
-                ureq::Error::Status(_, response) if is_hub(&url) => self.refusal(&response),
-                ureq::Error::Status(status, _) => {
-                    Refusal::Network(format!("{} answered with status {status}", origin(&url)))
+            let response = self.send(&request, &url)?;
+            let location = response.header("location").and_then(|to| url.join(to).ok());
+            url = match (response.status(), location) {
+                (400.., _) if is_hub => return Err(self.refusal(&response, &url)),
+                (400.., _) => return Err(self.failure(&response, &url)),
+                (300.., Some(to))
+                    if method == "GET" || to.origin() == hub || !response.has("x-repo-commit") =>
+                {
+                    to
                 }
-                // The error's own text may quote a signed address or the token.
-                ureq::Error::Transport(error) => {
-                    let cause = error.source().map_or(error.kind().to_string(), |x| x.to_string());
-                    Refusal::Network(format!("cannot reach {}: {cause}", origin(&url)))
-                }
-            })?;
-            url = match response.header("location").filter(|_| response.status() >= 300) {
-                Some(path) if path.starts_with('/') => [origin(&url), path].concat(),
-                Some(to) if method == "HEAD" && !is_hub(to) && response.has("x-repo-commit") => {
-                    return Ok(response);
-                }
-                Some(to) => to.into(),
-                None => return Ok(response),
+                _ => return Ok(response),
             };
         }
         Err(Refusal::Network(format!("{} redirects without end", self.endpoint)))
     }
 
-    fn refusal(&self, response: &Response) -> Refusal {
+    fn prepare(&self, method: &str, url: &Url) -> Result<Request, Refusal> {
+        let agent = match self.proxies.for_url(url) {
+            Some(proxy) => proxy.agent.as_ref().ok_or(Refusal::Proxy(proxy.variable))?,
+            None => &self.direct,
+        };
+        Ok(agent.request_url(method, url))
+    }
+
+    /// The first answer that does not ask to try again, or else the last.
+    fn send(&self, request: &Request, url: &Url) -> Result<Response, Refusal> {
+        let mut back_off = BACK_OFF_SECONDS.into_iter();
+        loop {
+            let response = match request.clone().call() {
+                Ok(response) | Err(ureq::Error::Status(_, response)) => response,
+                // The error's own text may quote a signed address or the token.
+                Err(ureq::Error::Transport(error)) => {
+                    let cause = error.source().map_or(error.kind().to_string(), |x| x.to_string());
+                    let server = self.server(url);
+                    return Err(Refusal::Network(format!("cannot reach {server}: {cause}")));
+                }
+            };
+            let is_busy = matches!(response.status(), 408 | 429 | 500 | 502..=504);
+            let Some(usual) = back_off.next().filter(|_| is_busy) else { return Ok(response) };
+            let seconds = asked_wait_seconds(&response).unwrap_or(usual);
+            if seconds > LONGEST_WAIT_SECONDS {
+                return Ok(response);
+            }
+            let failure = self.failure(&response, url);
+            _ = writeln!(io::stderr(), "{failure}; trying again in {seconds} s");
+            thread::sleep(Duration::from_secs(seconds));
+        }
+    }
+
+    fn token(&self) -> Option<&str> {
+        let renew = |form: &[(&str, &str)]| -> io::Result<Grant> {
+            let url = Url::parse(&format!("{}/oauth/token", self.endpoint));
+            let request = self.prepare("POST", &url.map_err(io::Error::other)?);
+            let response = request.map_err(io::Error::other)?.send_form(form);
+            Ok(serde_json::from_reader(response.map_err(io::Error::other)?.into_reader())?)
+        };
+        self.token.get_or_init(|| self.credentials.token(renew)).as_deref()
+    }
+
+    /// For an error: whom the request went to, and how.
+    fn server(&self, url: &Url) -> String {
+        let origin = url.origin().ascii_serialization();
+        match self.proxies.for_url(url) {
+            Some(proxy) => format!("{origin} through the proxy in `{}`", proxy.variable),
+            None => origin,
+        }
+    }
+
+    fn failure(&self, response: &Response, url: &Url) -> Refusal {
+        Refusal::Network(format!("{} answered with status {}", self.server(url), response.status()))
+    }
+
+    fn refusal(&self, response: &Response, url: &Url) -> Refusal {
         match (response.header("x-error-code"), response.status()) {
             (Some("GatedRepo"), _) => Refusal::Gated,
             (Some("RevisionNotFound"), _) => Refusal::NoRevision,
             (Some("EntryNotFound"), _) => Refusal::NoFile,
             (Some("RepoNotFound"), _) | (_, 401 | 403) => Refusal::NoModel,
             (_, 404) => Refusal::NotFound,
-            (_, status) => {
-                Refusal::Network(format!("{} answered with status {status}", self.endpoint))
-            }
+            _ => self.failure(response, url),
         }
     }
 }
 
-/// The scheme, host and port.
-fn origin(url: &str) -> &str {
-    url.match_indices('/').nth(2).map_or(url, |(end, _)| &url[..end])
+/// From `RateLimit: "resolvers";r=0;t=55`, whose `t` is rounded down, or else from `Retry-After`.
+fn asked_wait_seconds(response: &Response) -> Option<u64> {
+    let limit = response.header("ratelimit").filter(|_| response.status() == 429);
+    let reset = limit.and_then(|x| x.split(';').find_map(|part| part.trim().strip_prefix("t=")));
+    let reset = reset.and_then(|seconds| seconds.parse::<u64>().ok()?.checked_add(1));
+    reset.or_else(|| response.header("retry-after")?.parse().ok())
 }
 
 /// `text` as one segment of a path.
 fn escaped(text: &str) -> String {
-    let escape = |byte: u8| match byte.is_ascii_alphanumeric() || b"-_.".contains(&byte) {
-        true => char::from(byte).to_string(),
-        false => format!("%{byte:02X}"),
-    };
-    text.bytes().map(escape).collect()
+    const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
+    utf8_percent_encode(text, RESERVED).to_string()
 }

@@ -2,23 +2,20 @@
 
 use std::env;
 use std::fmt::Arguments;
-use std::fs::{self, File};
 use std::io::{self, Read, Write};
-use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::path::PathBuf;
 
 use indicatif::{DecimalBytes, ProgressBar, ProgressFinish, ProgressStyle};
 
+use super::blob::{PartialBlob, has_size};
 use super::cache::{Cache, create, is_commit};
 use super::client::{Client, Listing};
 use super::config::Config;
 use super::error::{HubError, Refusal, Result};
 use super::family::Architecture;
+use super::variables::Variables;
 use super::weights::{INDEX, PICKLES, SINGLE, shards};
 use super::{COMPANIONS, CONFIG};
-
-/// How long the hub may stay silent, unless `HF_HUB_DOWNLOAD_TIMEOUT` allows more.
-const TIMEOUT_SECONDS: u64 = 30;
 
 /// Where there is no terminal for a bar, a file this large gets a line.
 const ANNOUNCED_BYTES: u64 = 20_000_000;
@@ -48,18 +45,12 @@ impl Hub {
 
     /// Reads the variables that Python's client does.
     pub fn from_variables(lookup: impl Fn(&str) -> Option<String>) -> Self {
-        let variable = |name| lookup(name).map(|x| x.trim().to_owned()).filter(|x| !x.is_empty());
-        let path = |name| variable(name).map(PathBuf::from);
-        let home = path("HF_HOME").or_else(|| Some(path("XDG_CACHE_HOME")?.join("huggingface")));
-        let home = home.map_or_else(hf_hub::Cache::default, |x| hf_hub::Cache::new(x.join("hub")));
-        let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
-        let seconds = variable("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|x| x.parse::<u32>().ok());
-        let timeout = Duration::from_secs(TIMEOUT_SECONDS.max(seconds.unwrap_or(0).into()));
-        let offline = variable("HF_HUB_OFFLINE").unwrap_or_default().to_lowercase();
+        let variables = Variables(&lookup);
+        let cache = variables.path(&["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"]);
         Self {
-            client: Client::new(&endpoint, variable("HF_TOKEN").or_else(|| home.token()), timeout),
-            cache: path("HF_HUB_CACHE").unwrap_or_else(|| home.path().clone()),
-            is_offline: ["1", "on", "yes", "true"].contains(&&*offline),
+            client: Client::new(&variables),
+            cache: cache.unwrap_or_else(|| variables.home().join("hub")),
+            is_offline: variables.is_on(&["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"]),
         }
     }
 
@@ -185,7 +176,7 @@ impl<'a> Visit<'a> {
             let waiting = || say(format_args!("waiting for another process to download {file}"));
             let _lock = self.cache.lock(&listing.etag, waiting)?;
             if !path.exists() {
-                if !self.cache.blob(&listing.etag).exists() {
+                if !has_size(&self.cache.blob(&listing.etag), &listing) {
                     self.download(file, &listing)?;
                 }
                 self.cache.link(&listing.etag, &self.commit, file)?;
@@ -209,58 +200,66 @@ impl<'a> Visit<'a> {
         listing
     }
 
-    /// Carries on from what has arrived, for as long as each attempt gets further than the last.
+    /// What an earlier process left may be damaged, so a file with the wrong hash gets a second try.
     fn download(&self, file: &str, listing: &Listing) -> Result<()> {
         let blob = self.cache.blob(&listing.etag);
-        let path = blob.with_added_extension("incomplete");
-        let partial = create(&path, |path| File::options().create(true).append(true).open(path))?;
-        let arrived = || create(&path, |_| partial.metadata()).map(|x| x.len());
         let bar = bar(format!("{}/{file}", self.model), listing.bytes);
-        loop {
-            let before = arrived()?;
-            if listing.bytes == Some(before) {
-                break;
-            }
-            let from = if listing.bytes > Some(before) { before } else { 0 };
-            match self.transfer(file, from, (&path, &partial), &bar) {
-                Ok(()) if listing.bytes.is_none_or(|bytes| bytes == bar.position()) => break,
-                Ok(()) | Err(HubError::Fetch { .. })
-                    if listing.bytes > Some(arrived()?) && arrived()? > before => {}
-                Ok(()) => {
-                    let problem = format!("{} bytes came, which is not its size", bar.position());
-                    return Err(self.refused(file, Refusal::Network(problem)));
-                }
-                Err(error) => return Err(error),
+        for _ in 0..2 {
+            let partial = create(&blob, PartialBlob::open)?;
+            self.complete(file, listing, &partial, &bar)?;
+            if create(&blob, |blob| partial.publish(blob, listing))? {
+                return Ok(());
             }
         }
-        create(&blob, |blob| partial.sync_all().and_then(|()| fs::rename(&path, blob)))
+        Err(self.refused(file, Refusal::Damaged))
     }
 
-    /// One attempt. The bar's position is then the length of the partial file.
+    /// Carries on from what has arrived, for as long as each attempt gets further than the last.
+    fn complete(
+        &self,
+        file: &str,
+        listing: &Listing,
+        partial: &PartialBlob,
+        bar: &ProgressBar,
+    ) -> Result<()> {
+        let arrived = || create(&partial.path, |_| partial.bytes());
+        loop {
+            let before = arrived()?;
+            if listing.bytes.is_some_and(|bytes| bytes <= before) {
+                return Ok(());
+            }
+            let from = if listing.bytes.is_some() { before } else { 0 };
+            let outcome = self.transfer(file, from, partial, bar);
+            let can_go_on = listing.bytes.is_some() && arrived()? > before;
+            match outcome {
+                Ok(()) | Err(HubError::Fetch { .. }) if can_go_on => {}
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// One attempt.
     fn transfer(
         &self,
         file: &str,
         from: u64,
-        (path, mut partial): (&Path, &File),
+        partial: &PartialBlob,
         bar: &ProgressBar,
     ) -> Result<()> {
-        let unwritable = |cause| HubError::Cache { path: path.into(), cause };
+        let unwritable = |cause| HubError::Cache { path: partial.path.clone(), cause };
         let broken = |cause| self.refused(file, Refusal::Network(format!("it broke off: {cause}")));
         let url = self.client.url(self.model, &self.commit, file);
-        let (from, mut body) = self.client.open(&url, from).map_err(|x| self.refused(file, x))?;
-        partial.set_len(from).map_err(unwritable)?;
-        bar.set_position(from);
+        let (mut offset, mut body) =
+            self.client.open(&url, from).map_err(|refusal| self.refused(file, refusal))?;
+        bar.set_position(offset);
         bar.reset_eta();
         let mut buffer = vec![0; 1 << 18];
-        loop {
-            match body.read(&mut buffer).map_err(broken)? {
-                0 => return Ok(()),
-                count => {
-                    partial.write_all(&buffer[..count]).map_err(unwritable)?;
-                    bar.inc(count as u64);
-                }
-            }
+        while let count @ 1.. = body.read(&mut buffer).map_err(broken)? {
+            partial.write_at(offset, &buffer[..count]).map_err(unwritable)?;
+            offset += count as u64;
+            bar.set_position(offset);
         }
+        Ok(())
     }
 
     /// The revision moves last, so that until then it names a snapshot that is whole.

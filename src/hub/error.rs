@@ -113,7 +113,9 @@ pub enum Refusal {
     Gated,
 
     #[error("the hub has no such model, or it is private")]
-    #[diagnostic(help("check the name; a private model needs a valid token in `HF_TOKEN`"))]
+    #[diagnostic(help(
+        "check the name; a private model needs a valid token in `HF_TOKEN`, or `hf auth login`"
+    ))]
     NoModel,
 
     #[error("the model has no such revision")]
@@ -129,15 +131,35 @@ pub enum Refusal {
     #[diagnostic(help("check the name and `model.revision`; a private model needs `HF_TOKEN`"))]
     NotFound,
 
-    #[error("the cache lacks it, and `HF_HUB_OFFLINE` is set")]
+    #[error("the cache lacks it, and `HF_HUB_OFFLINE` or `TRANSFORMERS_OFFLINE` is set")]
     #[diagnostic(help("unset it for one run, or point `HF_HUB_CACHE` at a cache that has it"))]
     Offline,
 
-    #[error("{0}")]
+    #[error("`HF_ENDPOINT` is `{0}`, which is not a URL")]
+    #[diagnostic(help("write it as in `https://huggingface.co`"))]
+    Endpoint(String),
+
+    #[error("`{0}` does not name a proxy that troupe can use")]
     #[diagnostic(help(
-        "check the network, and `HF_ENDPOINT` if you use a mirror; the same command carries on \
-         from what has arrived"
+        "it takes `http://` and `socks5://`; `NO_PROXY` lists the hosts that need none"
     ))]
+    Proxy(&'static str),
+
+    #[error("it arrived twice with another size or hash than the hub lists")]
+    #[diagnostic(
+        code(transient),
+        help("nothing was kept; check any proxy, or the mirror in `HF_ENDPOINT`")
+    )]
+    Damaged,
+
+    #[error("{0}")]
+    #[diagnostic(
+        code(transient),
+        help(
+            "check the network, and `HF_ENDPOINT` if you use a mirror; the same command carries on \
+         from what has arrived"
+        )
+    )]
     Network(String),
 }
 

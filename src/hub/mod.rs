@@ -4,6 +4,7 @@
 //! Config keys and file names stop here. A folder is untrusted: whatever it could get wrong is
 //! checked when it is opened, so building a graph cannot fail. Weights stay in their mapped files.
 
+mod blob;
 mod blocks;
 mod cache;
 mod client;
@@ -13,8 +14,11 @@ mod error;
 mod family;
 mod gpt2;
 mod llama;
+mod proxy;
 mod random;
 mod rotary;
+mod token;
+mod variables;
 mod weights;
 mod write;
 

@@ -17,6 +17,12 @@ impl Error {
     pub fn help(&self) -> Option<String> {
         self.0.help().map(printable)
     }
+
+    /// Whether nothing is wrong with the job, and the same call may succeed later, as when the hub
+    /// is busy. Such errors have the diagnostic code `transient`.
+    pub fn is_transient(&self) -> bool {
+        self.0.code().is_some_and(|code| code.to_string() == "transient")
+    }
 }
 
 #[doc(hidden)]

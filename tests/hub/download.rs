@@ -2,13 +2,14 @@
 
 use std::io::Read;
 use std::net::TcpListener;
+use std::process::Command;
 use std::sync::mpsc;
 use std::{fs, thread};
 
 use troupe::hub::{Init, Model, Snapshot};
 
 use crate::case::assert_says;
-use crate::mock::{MODEL, Mock, TOKEN};
+use crate::mock::{MODEL, Mock, TOKEN, etag};
 
 const WEIGHTS: &str = "model.safetensors";
 const OFFLINE: (&str, &str) = ("HF_HUB_OFFLINE", "1");
@@ -66,8 +67,8 @@ fn the_token_goes_to_the_hub_and_not_to_its_storage() {
     fs::write(mock.home.path().join("token"), format!("{TOKEN}\n")).unwrap();
     mock.client(&[("HF_TOKEN", "")]).snapshot("old/name", "main", true).unwrap();
     let state = mock.state();
-    assert!(state.hub_requests.iter().all(|request| request.has_token));
-    assert_eq!(Vec::from_iter(state.storage_requests.iter().map(|x| x.has_token)), [false]);
+    assert!(state.hub_requests.iter().all(|request| request.token.as_deref() == Some(TOKEN)));
+    assert_eq!(Vec::from_iter(state.storage_requests.iter().map(|x| x.token.is_some())), [false]);
 }
 
 #[test]
@@ -187,6 +188,141 @@ fn a_lone_file_is_asked_for_only_if_the_cache_lacks_it() {
     mock.state().hub_requests.clear();
     assert_eq!(mock.client(&[]).file(MODEL, "config.json").unwrap(), path);
     assert!(mock.state().hub_requests.is_empty());
+}
+
+#[test]
+fn a_busy_hub_is_asked_again_after_the_wait_that_it_names() {
+    for busy in [(5, "retry-after: 0"), (1, "ratelimit: \"resolvers\";r=0;t=0")] {
+        let mock = Mock::of("mistral");
+        mock.state().busy = busy;
+        assert_whole(&mock, &mock.fetch().unwrap());
+    }
+    let mock = Mock::of("mistral");
+    mock.state().busy = (1, "retry-after: 86400");
+    assert_says(mock.fetch(), &["429"]);
+}
+
+#[test]
+fn a_hub_that_stays_busy_is_no_fault_of_the_job() {
+    let mock = Mock::of("mistral");
+    let home = mock.home.path();
+    fs::write(home.join("data.txt"), "text").unwrap();
+    let status = |model: &str| {
+        let job = format!(
+            "model.{model}\ndata = {{ train = 'data.txt' }}\n\
+             train = {{ steps = 1, batch_size = 1 }}\noptimizer.lr = 0.1"
+        );
+        fs::write(home.join("job.toml"), job).unwrap();
+        let binary = std::env::var("TROUPE_BINARY");
+        let mut troupe = Command::new(binary.as_deref().unwrap_or(env!("CARGO_BIN_EXE_troupe")));
+        troupe.env_clear().env("HF_HOME", home).env("HF_ENDPOINT", &mock.endpoint);
+        troupe.arg("plan").arg(home.join("job.toml")).output().unwrap().status.code()
+    };
+    assert_eq!(status("hub = 'no/such'"), Some(2));
+    mock.state().refusal = Some(("", "429 Busy"));
+    assert_eq!(status("hub = 'some/model'"), Some(1));
+}
+
+#[test]
+fn a_file_enters_the_cache_only_with_the_hash_that_the_hub_lists() {
+    let mock = Mock::of("mistral");
+    let blobs = mock.home.path().join("hub/models--some--model/blobs");
+    mock.state().damaged_answers = 2;
+    assert_says(mock.fetch(), &[WEIGHTS, "hash"]);
+    assert_eq!(fs::read_dir(&blobs).unwrap().count(), 1, "only the config is there");
+
+    let hash = etag(WEIGHTS, &mock.state().files[WEIGHTS]);
+    for leftover in ["incomplete", "partial.incomplete"] {
+        fs::write(blobs.join(format!("{hash}.{leftover}")), "not the file's start").unwrap();
+    }
+    assert_whole(&mock, &mock.fetch().unwrap());
+}
+
+#[test]
+fn jobs_that_all_get_the_lock_still_publish_the_right_file() {
+    let mock = Mock::of("mistral");
+    mock.state().burst_bytes = Some(500);
+    // Caches that share their models but not their locks are like a file system without locks.
+    let model = mock.home.path().join("model");
+    fs::create_dir(&model).unwrap();
+    thread::scope(|scope| {
+        for job in 0..4 {
+            let cache = mock.home.path().join(job.to_string());
+            fs::create_dir(&cache).unwrap();
+            std::os::unix::fs::symlink(&model, cache.join("models--some--model")).unwrap();
+            let hub = mock.client(&[("HF_HUB_CACHE", cache.to_str().unwrap())]);
+            scope.spawn(move || hub.snapshot(MODEL, "main", true).unwrap());
+        }
+    });
+    let cache = mock.home.path().join("0");
+    let hub = mock.client(&[("HF_HUB_CACHE", cache.to_str().unwrap()), OFFLINE]);
+    assert_whole(&mock, &hub.snapshot(MODEL, "main", true).unwrap());
+}
+
+#[test]
+fn each_request_takes_the_proxy_that_its_address_calls_for() {
+    let mock = Mock::of("mistral");
+    let closed = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    let [http, socks] = ["http", "socks5h"].map(|scheme| format!("{scheme}://me:secret@{closed}"));
+    let fetch = |variables: &[(&str, &str)]| {
+        _ = fs::remove_dir_all(mock.home.path().join("hub"));
+        mock.client(variables).file(MODEL, "config.json")
+    };
+    fetch(&[("HTTPS_PROXY", &http)]).unwrap();
+    fetch(&[("ALL_PROXY", &socks), ("NO_PROXY", "example.org, 127.0.0.1")]).unwrap();
+    let endpoint = format!("http://{closed}");
+    fetch(&[("HF_ENDPOINT", &endpoint), ("http_proxy", &mock.endpoint), ("ALL_PROXY", &socks)])
+        .unwrap();
+    for (variable, address) in
+        [("HTTP_PROXY", &*http), ("ALL_PROXY", &socks), ("all_proxy", "x://y")]
+    {
+        let outcome = fetch(&[(variable, address)]);
+        assert!(!format!("{outcome:?}").contains("secret"));
+        assert_says(outcome, &[variable, "proxy"]);
+    }
+}
+
+#[test]
+fn the_variables_are_read_as_pythons_client_reads_them() {
+    let mock = Mock::of("mistral");
+    let home = mock.home.path();
+    fs::write(home.join("mine"), "from_the_path\n").unwrap();
+    fs::write(home.join("stored_tokens"), "[oauth-work]\nhf_token = from_the_profile\n").unwrap();
+    let token = |variables: &[(&str, &str)]| {
+        let user = [("HOME", home.to_str().unwrap())];
+        mock.client(&[variables, &user].concat()).snapshot(MODEL, "main", false).unwrap();
+        mock.state().hub_requests.pop().unwrap().token
+    };
+    let unset = ("HF_TOKEN", "");
+    assert_eq!(token(&[unset]), None);
+    assert_eq!(token(&[unset, ("HF_TOKEN_PATH", "~/mine")]).unwrap(), "from_the_path");
+    assert_eq!(token(&[unset, ("HUGGING_FACE_HUB_TOKEN", "older")]).unwrap(), "older");
+    assert_eq!(token(&[("HF_PROFILE", "work")]).unwrap(), "from_the_profile");
+    assert_eq!(token(&[("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")]), None);
+
+    let elsewhere = mock.client(&[("HUGGINGFACE_HUB_CACHE", "$HF_HOME/other")]);
+    assert!(elsewhere.file(MODEL, "config.json").unwrap().starts_with(home.join("other")));
+    let offline = mock.client(&[("TRANSFORMERS_OFFLINE", "1")]);
+    assert_says(offline.snapshot(MODEL, "main", true), &["TRANSFORMERS_OFFLINE"]);
+}
+
+#[test]
+fn an_expired_login_is_renewed_once_and_stored_for_other_clients() {
+    let mock = Mock::of("mistral");
+    let [active, stored] = ["token", "stored_tokens"].map(|name| mock.home.path().join(name));
+    fs::write(&active, "expired").unwrap();
+    let login = "[oauth-me]\nhf_token = expired\nrefresh_token = first\nexpires_at = 5\n";
+    fs::write(&stored, format!("{login}[Other]\nhf_token = a#b\n")).unwrap();
+    for _ in 0..2 {
+        mock.client(&[("HF_TOKEN", "")]).snapshot(MODEL, "main", false).unwrap();
+    }
+    let state = mock.state();
+    let (renewal, rest) = state.hub_requests.split_first().unwrap();
+    assert!(renewal.body.starts_with("grant_type=refresh_token&refresh_token=first&client_id="));
+    assert!(rest.iter().all(|request| request.token.as_deref() == Some("renewed")));
+    assert_eq!(fs::read_to_string(active).unwrap(), "renewed");
+    let stored = fs::read_to_string(stored).unwrap();
+    assert!(stored.contains("refresh_token=next") && stored.contains("[Other]\nhf_token=a#b"));
 }
 
 #[test]

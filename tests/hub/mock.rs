@@ -1,14 +1,14 @@
 //! A hub on the loopback interface. Like the real one, it keeps weights on another server.
 
 use std::collections::BTreeMap;
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpListener;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::{fs, thread};
 
+use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY as SHA1, SHA256, digest};
 use tempfile::TempDir;
 use troupe::hub::{Hub, HubError, Snapshot};
-use xxhash_rust::xxh3::xxh3_64;
 
 use crate::case::folder;
 
@@ -29,6 +29,10 @@ pub struct State {
     pub commit: String,
     /// Requests whose path ends like this get that status line and those headers.
     pub refusal: Option<(&'static str, &'static str)>,
+    /// So many of the next requests, to either server, are told to try again with this header.
+    pub busy: (usize, &'static str),
+    /// So many of the storage's next answers have a wrong byte.
+    pub damaged_answers: usize,
     /// The storage hangs up after so many bytes of any answer.
     pub burst_bytes: Option<usize>,
     /// The storage sends nothing from this offset on.
@@ -42,7 +46,8 @@ pub struct State {
 pub struct Request {
     pub method: String,
     pub path: String,
-    pub has_token: bool,
+    pub token: Option<String>,
+    pub body: String,
     pub from: usize,
 }
 
@@ -83,7 +88,11 @@ impl State {
         self.hub_requests.push(request.clone());
         let bare = |head: &str| (format!("{head}\r\ncontent-length: 0"), Vec::new());
         if let Some((_, head)) = self.refusal.filter(|(end, _)| request.path.ends_with(end)) {
-            return bare(head);
+            return bare(&format!("{head}\r\nretry-after: 0"));
+        } else if request.path == "/oauth/token" {
+            let grant =
+                r#"{"access_token": "renewed", "refresh_token": "next", "expires_in": 86400}"#;
+            return ("200 OK".into(), grant.into());
         } else if let Some(rest) = request.path.strip_prefix("/old/name") {
             return bare(&format!("307 Moved\r\nlocation: /{MODEL}{rest}"));
         }
@@ -97,15 +106,15 @@ impl State {
         let Some(body) = self.files.get(name) else {
             return bare("404 No\r\nx-error-code: EntryNotFound");
         };
-        let (commit, etag, size) = (&self.commit, xxh3_64(body), body.len());
+        let (commit, etag, size) = (&self.commit, etag(name, body), body.len());
         if name.ends_with(".safetensors") {
-            let linked = format!("x-linked-etag: \"{etag:x}\"\r\nx-linked-size: {size}");
+            let linked = format!("x-linked-etag: \"{etag}\"\r\nx-linked-size: {size}");
             let location = format!("location: {storage}/{name}");
             return bare(&format!(
                 "302 Found\r\nx-repo-commit: {commit}\r\n{linked}\r\n{location}"
             ));
         }
-        let headers = format!("x-repo-commit: {commit}\r\netag: W/\"{etag:x}\"");
+        let headers = format!("x-repo-commit: {commit}\r\netag: W/\"{etag}\"");
         (format!("200 OK\r\n{headers}\r\ncontent-length: {size}"), body.clone())
     }
 
@@ -119,8 +128,22 @@ impl State {
         };
         let end =
             size.min(from + self.burst_bytes.unwrap_or(size)).min(self.reach_bytes.unwrap_or(size));
-        (format!("{status}\r\ncontent-length: {}", size - from), body[from..end].into())
+        let mut sent = body[from..end].to_vec();
+        if self.damaged_answers > 0 {
+            self.damaged_answers -= 1;
+            *sent.last_mut().unwrap() ^= 1;
+        }
+        (format!("{status}\r\ncontent-length: {}", size - from), sent)
     }
+}
+
+/// SHA-256 for a large file, and Git's hash for the rest.
+pub fn etag(name: &str, body: &[u8]) -> String {
+    let hash = match name.ends_with(".safetensors") {
+        true => digest(&SHA256, body),
+        false => digest(&SHA1, &[format!("blob {}\0", body.len()).as_bytes(), body].concat()),
+    };
+    hash.as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 /// Starts a server, and returns its address.
@@ -132,20 +155,33 @@ fn serve(
     let address = format!("http://{}", listener.local_addr().unwrap());
     thread::spawn(move || {
         for mut stream in listener.incoming().map(Result::unwrap) {
-            let lines = BufReader::new(&stream).lines().map(Result::unwrap);
+            let mut reader = BufReader::new(&stream);
+            let lines = reader.by_ref().lines().map(Result::unwrap);
             let lines = Vec::from_iter(lines.take_while(|line| !line.is_empty()));
             let words = Vec::from_iter(lines[0].split(' '));
-            let range = lines.iter().find_map(|line| line.strip_prefix("range: bytes="));
+            let header = |start| lines.iter().find_map(|line| line.strip_prefix(start));
+            let length = header("Content-Length: ").map_or(0, |x| x.parse().unwrap());
+            let range = header("range: bytes=");
+            // A request to a proxy names the whole URL, and then this server stands in for both.
+            let path = words[1].strip_prefix("http://").map(|x| &x[x.find('/').unwrap()..]);
             let request = Request {
                 method: words[0].into(),
-                path: words[1].into(),
-                has_token: lines.iter().any(|line| line.contains(TOKEN)),
+                path: path.unwrap_or(words[1]).into(),
+                token: header("authorization: Bearer ").map(String::from),
+                body: std::io::read_to_string(reader.take(length)).unwrap(),
                 from: range.map_or(0, |range| range.trim_end_matches('-').parse().unwrap()),
             };
-            let (head, body) = answer(&mut state.lock().unwrap(), request);
+            let mut state = state.lock().unwrap();
+            let (head, body) = match &mut state.busy {
+                (count @ 1.., header) => {
+                    *count -= 1;
+                    (format!("429 Busy\r\n{header}\r\ncontent-length: 0"), Vec::new())
+                }
+                _ => answer(&mut state, request),
+            };
             let head = format!("HTTP/1.1 {head}\r\nconnection: close\r\n\r\n");
             _ = stream.write_all(
-                &[head.as_bytes(), if words[0] == "GET" { &body } else { &[] }].concat(),
+                &[head.as_bytes(), if words[0] == "HEAD" { &[] } else { &body }].concat(),
             );
         }
     });
