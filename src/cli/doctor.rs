@@ -5,6 +5,7 @@ use indicatif::BinaryBytes;
 use super::{Result, print};
 use crate::device::cuda::{self, Gpu, Library};
 use crate::device::{DeviceId, Route, cpu};
+use crate::plan;
 use crate::train::proven_route;
 
 /// Fails only if there is a GPU that cannot be used.
@@ -19,6 +20,9 @@ pub fn run() -> Result {
         print(format_args!(
             "  cuda:{index}: {name}, sm_{major}{minor}, {free} of {total} free, {precisions}"
         ))?;
+        if let Some(why) = cuda::refuses_all_attention(*index) {
+            print(format_args!("    attention is not fused there: {why}"))?;
+        }
     }
     if gpus.as_ref().is_ok_and(Vec::is_empty) {
         print("  no GPU was found, so jobs run on the CPU")?;
@@ -41,7 +45,7 @@ pub fn run() -> Result {
     let devices: Vec<_> =
         gpus?.iter().map(|gpu| DeviceId::Cuda(gpu.index)).chain([DeviceId::Cpu]).collect();
     for (&from, &to) in devices.iter().flat_map(|from| devices.iter().map(move |to| (from, to))) {
-        let route = match proven_route(from, to, true)? {
+        let route = match proven_route(from, to, &plan::Settings::default())? {
             Route::Host => "host memory",
             Route::Pinned => "pinned host memory",
             Route::Peer => "peer copy",

@@ -72,6 +72,21 @@ pub trait Device {
     fn workspace_bytes(&self) -> usize;
 }
 
+/// What decides between two ways of doing the same work.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Priority {
+    Speed,
+    /// No float atomics, and no choice made by timing.
+    Determinism,
+}
+
+impl Priority {
+    /// For a job's `train.deterministic`.
+    pub fn of(deterministic: bool) -> Self {
+        if deterministic { Self::Determinism } else { Self::Speed }
+    }
+}
+
 /// When a device worked on something, less any wait for another device.
 pub type Stretch = Range<Instant>;
 pub type Stretches<'a> = vec::Drain<'a, Stretch>;
@@ -134,9 +149,10 @@ impl DeviceId {
         let works = programs.iter().flat_map(|program| &program.tasks).map(|task| &task.work);
         match self {
             Self::Cpu => cpu::workspace_bytes(FxHashSet::from_iter(works), cpu_threads),
-            Self::Cuda(_) => {
-                works.map(|work| cuda::workspace_bytes(work, deterministic)).max().unwrap_or(0)
-            }
+            Self::Cuda(_) => works
+                .map(|work| cuda::workspace_bytes(work, Priority::of(deterministic)))
+                .max()
+                .unwrap_or(0),
         }
     }
 
@@ -151,10 +167,10 @@ impl DeviceId {
     }
 
     /// Why this kind of device has no fused kernel for an `Op::Attention` node, if it has none.
-    pub fn refuses_attention(self, attention: Value) -> Option<String> {
+    pub fn refuses_attention(self, attention: Value, priority: Priority) -> Option<String> {
         match self {
             Self::Cpu => None,
-            Self::Cuda(index) => cuda::refuses_attention(index, attention),
+            Self::Cuda(index) => cuda::refuses_attention(index, attention, priority),
         }
     }
 }

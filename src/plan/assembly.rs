@@ -20,6 +20,7 @@ use super::{
     Variant,
 };
 use crate::compile::{Compiled, Pass, compile};
+use crate::device::Priority;
 use crate::graph::Graph;
 
 pub(super) struct Assembly<'a> {
@@ -60,7 +61,10 @@ impl<'a> Assembly<'a> {
         let positions: Vec<_> = starts.iter().map(|&point| cuts.positions[point]).collect();
         let split = |graph: &Graph| {
             let mut chunks = Chunks::split(graph, &positions);
-            (chunks.expand_refused_attention(&devices), chunks)
+            (
+                chunks.expand_refused_attention(&devices, Priority::of(workload.deterministic)),
+                chunks,
+            )
         };
         let shorter = Vec::from_iter(workload.shorter.iter().map(|(x, _)| planner.as_held(x)));
         let (mut training, mut taps, mut unfused) = (BTreeMap::new(), Vec::new(), None);

@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 
 use super::taps::TAP;
 use super::{Cargo, LOSS_SCALE, Variant, Workload};
-use crate::device::DeviceId;
+use crate::device::{DeviceId, Priority};
 use crate::graph::{Graph, Id, OBSERVED, Op, Value, gradients, needing_gradients};
 use crate::loss::TOTALS;
 use crate::tensor::DType;
@@ -98,7 +98,11 @@ impl Chunks {
     }
 
     /// Replaces by primitives the attention that a chunk's device cannot fuse, and says where and why.
-    pub fn expand_refused_attention(&mut self, devices: &[DeviceId]) -> Vec<(String, String)> {
+    pub fn expand_refused_attention(
+        &mut self,
+        devices: &[DeviceId],
+        priority: Priority,
+    ) -> Vec<(String, String)> {
         let mut refused = Vec::new();
         for (graph, device) in self.graphs.iter_mut().zip(devices) {
             *graph = graph.rewrite(|value| {
@@ -106,7 +110,10 @@ impl Chunks {
                     refused.push((value.origin().name().to_owned(), FINITE_MASK.into()));
                 }
                 let node = matches!(value.op(), Op::Part(_)).then(|| value.input(0))?;
-                refused.push((value.origin().name().to_owned(), device.refuses_attention(node)?));
+                refused.push((
+                    value.origin().name().to_owned(),
+                    device.refuses_attention(node, priority)?,
+                ));
                 value.expansion()
             });
         }

@@ -66,7 +66,7 @@ impl Crew {
         metrics: &Metrics,
     ) -> Result<Self, TrainError> {
         let (plan, rank) = (&deployment.plan, deployment.rank());
-        let mut ends = link::connect(plan, rank, settings.peer_copy, metrics)?;
+        let mut ends = link::connect(plan, rank, settings, metrics)?;
         if let Some(cluster) = &deployment.cluster {
             ends.extend(lanes::connect(plan, cluster, settings.peer_copy, metrics)?);
         }

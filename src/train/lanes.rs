@@ -9,10 +9,12 @@ use std::thread;
 use std::time::Duration;
 
 use crossbeam::channel::{Sender, select_biased, unbounded};
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::TrainError;
 use super::courier::Courier;
-use super::link::{End, Envelope, Pattern};
+use super::link::{End, Envelope};
+use super::proof::{Pattern, Prover};
 use crate::cluster::{Cluster, ClusterError, Lane};
 use crate::device::cuda::{Wire, WireId};
 use crate::device::{self, DeviceError, DeviceId, Parcel, Route};
@@ -130,21 +132,23 @@ impl Builder<'_> {
     fn prove(&self, ends: &[End]) -> Result<(), TrainError> {
         // A GPU cannot load or free anything while NCCL waits on it, so these come first and go last.
         let devices = BTreeSet::from_iter(ends.iter().map(|end| self.device(end.stage())));
-        let patterns = devices.into_iter().map(|device| Ok((device, Pattern::on(device)?)));
-        let mut patterns = patterns.collect::<device::Result<BTreeMap<_, _>>>()?;
+        let provers = devices.into_iter().map(|device| Ok((device, Prover::on(device)?)));
+        let mut provers = provers.collect::<device::Result<BTreeMap<_, _>>>()?;
         self.cluster.meet()?;
         let (sending, receiving): (Vec<_>, Vec<_>) = ends.iter().partition(|end| end.sends);
         for end in sending.into_iter().chain(receiving) {
-            let pattern = patterns.get_mut(&self.device(end.stage())).expect("it was opened");
+            let prover = provers.get_mut(&self.device(end.stage())).expect("it was opened");
             self.on(end.link.stages, || {
                 let envelope = select_biased! {
                     recv(end.take) -> envelope => envelope.ok(),
                     recv(self.cluster.ended()) -> _ => None,
                 };
                 let mut envelope = envelope.ok_or_else(|| DeviceError::new(ClusterError::Ended))?;
-                let bytes = end.link.bytes().min(Pattern::BYTES);
-                let step = if end.sends { Pattern::pack } else { Pattern::check };
-                step(pattern, &mut envelope.parcel, bytes)?;
+                let Link { stages, chunks, cargo, .. } = end.link;
+                let salt = xxh3_64(format!("{stages:?} {chunks:?} {cargo:?}").as_bytes());
+                let bytes = end.link.bytes().min(Prover::BYTES);
+                let step = if end.sends { Prover::pack } else { Prover::check };
+                step(prover, &mut envelope.parcel, Pattern { salt, bytes })?;
                 Ok((end.give)(Envelope { bytes, ..envelope }))
             })?;
         }

@@ -7,10 +7,11 @@ use std::collections::BTreeMap;
 
 use crossbeam::channel::{Receiver, bounded};
 
+use super::proof::proven_route;
 use super::worker::Turn;
-use crate::device::{Device, DeviceError, DeviceId, Parcel, Region, Route};
+use crate::device::{DeviceError, Parcel};
 use crate::observe::{LinkMetrics, Metrics};
-use crate::plan::{Cargo, Link, Plan, StageName};
+use crate::plan::{Cargo, Link, Plan, Settings, StageName};
 
 /// One stage's end of a link.
 pub(super) struct End {
@@ -66,7 +67,7 @@ impl From<Parcel> for Envelope {
 pub(super) fn connect(
     plan: &Plan,
     rank: usize,
-    peer_copy: bool,
+    settings: &Settings,
     metrics: &Metrics,
 ) -> Result<Vec<End>, DeviceError> {
     let (mut routes, mut ends) = (BTreeMap::new(), Vec::new());
@@ -74,7 +75,7 @@ pub(super) fn connect(
         let (from, to) = link.stages.map(|stage| plan.stages[stage].processor.device).into();
         let route = match routes.get(&(from, to)) {
             Some(&known) => known,
-            None => proven_route(from, to, peer_copy)?,
+            None => proven_route(from, to, settings)?,
         };
         routes.insert((from, to), route);
         let ((send, receive), (release, reuse)) = (bounded(link.capacity), bounded(link.capacity));
@@ -88,66 +89,4 @@ pub(super) fn connect(
         }
     }
     Ok(ends)
-}
-
-/// The fastest route on which a known pattern arrives whole. On some boards a peer copy reports
-/// success and delivers nothing.
-pub fn proven_route(from: DeviceId, to: DeviceId, peer_copy: bool) -> Result<Route, DeviceError> {
-    let mut failure = DeviceError::new("no route was tried");
-    for &route in
-        Route::between(from, to).iter().filter(|&&route| peer_copy || route != Route::Peer)
-    {
-        match prove(route, from, to) {
-            Ok(()) => return Ok(route),
-            Err(error) => failure = error,
-        }
-    }
-    Err(DeviceError {
-        cause: format!("cannot move tensors from {from} to {to}: {failure}"),
-        ..failure
-    })
-}
-
-fn prove(route: Route, from: DeviceId, to: DeviceId) -> Result<(), DeviceError> {
-    let (mut sender, mut receiver) = (Pattern::on(from)?, Pattern::on(to)?);
-    let mut parcel = Parcel::new(route, from, to, Pattern::BYTES)?;
-    sender.pack(&mut parcel, Pattern::BYTES)?;
-    receiver.check(&mut parcel, Pattern::BYTES)
-}
-
-/// A device that sends known bytes, or checks them.
-pub(super) struct Pattern {
-    device: Box<dyn Device>,
-    region: Region,
-}
-
-impl Pattern {
-    pub const BYTES: usize = 1 << 18;
-
-    pub fn on(device: DeviceId) -> Result<Self, DeviceError> {
-        let mut device = device.open(1)?;
-        let buffer = device.allocate(Self::BYTES)?;
-        Ok(Self { device, region: Region { buffer, offset_bytes: 0, bytes: Self::BYTES } })
-    }
-
-    /// Its first so many `bytes`.
-    pub fn pack(&mut self, parcel: &mut Parcel, bytes: usize) -> Result<(), DeviceError> {
-        let region = Region { bytes, ..self.region };
-        self.device.upload(&Self::front(bytes), region)?;
-        self.device.pack(&[region], parcel)
-    }
-
-    pub fn check(&mut self, parcel: &mut Parcel, bytes: usize) -> Result<(), DeviceError> {
-        let (region, mut arrived) = (Region { bytes, ..self.region }, vec![0; bytes]);
-        self.device.upload(&arrived, region)?;
-        self.device.unpack(parcel, &[region])?;
-        self.device.download(region, &mut arrived)?;
-        (arrived == Self::front(bytes))
-            .then_some(())
-            .ok_or_else(|| DeviceError::new("a test pattern arrived changed"))
-    }
-
-    fn front(bytes: usize) -> Vec<u8> {
-        (1u32..).flat_map(|i| i.wrapping_mul(0x9e37_79b9).to_le_bytes()).take(bytes).collect()
-    }
 }

@@ -86,7 +86,7 @@ impl<'a> Rehearsal<'a> {
         };
         for link in plan.links.iter().filter(is_used) {
             let [from, to] = link.stages.map(|stage| plan.stages[stage].processor.device);
-            let route = proven_route(from, to, setup.pipeline.peer_copy)?;
+            let route = proven_route(from, to, &setup.pipeline)?;
             parcels.push((link, Parcel::new(route, from, to, link.bytes())?));
         }
         let (data, binding) = setup.problem.data(Mode::Training).expect("there is training data");

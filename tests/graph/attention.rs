@@ -17,6 +17,8 @@ pub struct Variant {
     pub causal: bool,
     pub mask: Mask,
     pub dropout: bool,
+    /// About what is added to every score, which changes nothing but the log-sum-exp.
+    pub offset: f64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -39,10 +41,11 @@ pub const PLAIN: Variant = Variant {
     causal: false,
     mask: Mask::None,
     dropout: false,
+    offset: 0.0,
 };
 const LONG: Variant = Variant { queries: 150, keys: 150, heads: 2, kv_heads: 2, size: 16, ..PLAIN };
 
-pub const VARIANTS: [Variant; 14] = [
+pub const VARIANTS: [Variant; 15] = [
     PLAIN,
     Variant { causal: true, ..PLAIN },
     Variant { causal: true, kv_heads: 2, mask: Mask::Keys, ..PLAIN },
@@ -54,6 +57,7 @@ pub const VARIANTS: [Variant; 14] = [
     Variant { heads: 1, kv_heads: 1, size: 5, ..PLAIN },
     Variant { dropout: true, mask: Mask::Keys, ..PLAIN },
     Variant { size: 64, ..LONG },
+    Variant { queries: 64, keys: 64, mask: Mask::Keys, dropout: true, ..PLAIN },
     Variant { causal: true, kv_heads: 1, ..LONG },
     Variant { causal: true, mask: Mask::LearnedByHead, ..LONG },
     Variant { causal: true, dropout: true, ..LONG },
@@ -74,6 +78,12 @@ impl Variant {
         let [k, v] =
             [heads, heads + kv_heads].map(|first| context.slice(2, first..first + kv_heads));
         let mut inputs = vec![own.slice(2, 0..heads), k, v];
+        let scale = 4.0 / (size as f64).sqrt();
+        if self.offset != 0.0 {
+            let is_first = graph.iota(size).less(1i64);
+            inputs[0] = is_first.select(8.0, inputs[0]);
+            inputs[1] = is_first.select(self.offset / (8.0 * scale), inputs[1]);
+        }
 
         let hiding = |shape: &[usize]| {
             graph.input("seen", shape, DType::Bool).select(0.0, f64::NEG_INFINITY)
@@ -94,7 +104,7 @@ impl Variant {
             bias: bias
                 .map_or(Bias::None, |x| if x.reads_weight() { Bias::Learned } else { Bias::Fixed }),
             dropout: self.dropout.then_some(Dropout { rate: 0.25.into() }),
-            ..Attention::plain(4.0 / (size as f64).sqrt())
+            ..Attention::plain(scale)
         };
         graph.set_output("y", graph.apply(Op::Attention(settings), &inputs).then(Op::Part(0)));
         graph

@@ -7,7 +7,7 @@ use std::{iter, thread};
 
 use troupe::compile::{Arena, Place, Ports, Program, compile};
 use troupe::device::DeviceId::{self, Cpu};
-use troupe::device::{Device, Parcel, Region, Route, cuda};
+use troupe::device::{Device, Parcel, Priority, Region, Route, cuda};
 use troupe::graph::{Array, Binary, Graph, Op, Unary, Value, evaluate};
 use troupe::tensor::DType::{Bf16, Bool, F32, I64};
 use troupe::tensor::Scalar;
@@ -250,7 +250,7 @@ fn edge_cases_mean_what_the_evaluator_says() {
 
 fn refusal(graph: &Graph) -> Option<String> {
     let attention = graph.live().into_iter().find(|value| matches!(value.op(), Op::Attention(_)));
-    GPU.refuses_attention(attention.unwrap())
+    GPU.refuses_attention(attention.unwrap(), Priority::Speed)
 }
 
 #[test]
@@ -277,6 +277,23 @@ fn fused_attention_agrees_with_its_expansion() {
         assert_agrees(GPU, &variant.graph(), Precision::Bf16);
         assert_agrees(GPU, &variant.graph(), Precision::F16);
     });
+}
+
+/// Hopper's backward kernel reads past the last key at some lengths, unless it is told them.
+#[test]
+#[ignore = "needs a GPU"]
+fn attention_whose_scores_are_all_very_low_has_finite_gradients() {
+    let low = Variant { offset: -120.0, heads: 2, kv_heads: 2, size: 64, ..PLAIN };
+    let masks = [Mask::None, Mask::Keys, Mask::Pairs, Mask::LearnedByHead];
+    let mut variants = Vec::new();
+    for (keys, mask) in [64, 100, 192].into_iter().flat_map(|keys| masks.map(|mask| (keys, mask))) {
+        variants.push(Variant { queries: keys, keys, mask, ..low });
+    }
+    variants.extend(masks.map(|mask| Variant { queries: 64, keys: 64, causal: true, mask, ..low }));
+    variants.push(Variant { queries: 30, keys: 64, mask: Mask::Keys, kv_heads: 1, ..low });
+    variants.push(Variant { queries: 64, keys: 128, mask: Mask::Keys, ..low });
+    variants.push(Variant { queries: 2, keys: 128, ..low });
+    check_all(variants, |variant| assert_agrees(GPU, &variant.graph(), Precision::Bf16));
 }
 
 /// cuDNN draws its own masks. With the identity for values, the output shows which it drew.
@@ -457,7 +474,7 @@ fn nvrtc_compiles_every_kind_of_kernel() {
     let layers = LAYERS.into_iter().zip(PRECISIONS.into_iter().cycle());
     let mut cases: Vec<_> = layers.map(|(layer, precision)| (layer.graph(), precision)).collect();
     cases.extend((0..6).map(|seed| (random::graph(seed, LARGE), PRECISIONS[seed as usize % 3])));
-    cases.push((Variant { dropout: true, ..PLAIN }.graph(), Precision::Bf16));
+    cases.push((Variant { dropout: true, keys: 64, ..PLAIN }.graph(), Precision::Bf16));
     cases.extend(larger_samples().map(|sample| sample.graph).zip(PRECISIONS.into_iter().cycle()));
     cases.extend([Precision::Bf16, Precision::F16].map(|precision| (PACKED.graph(), precision)));
     cases.extend(

@@ -4,99 +4,58 @@
 //! restart under another `LD_LIBRARY_PATH`, and they panic when a library or symbol is missing.
 
 use std::ffi::{c_char, c_int, c_void};
-use std::path::PathBuf;
+use std::path::Path;
 use std::sync::LazyLock;
 
 use cudarc::cublaslt::sys as lt;
 use cudarc::cudnn::sys as dnn;
 use cudarc::driver::sys::CUstream;
 use cudarc::nvrtc::sys as rtc;
+use libloading::Library;
 
-use super::gpus::driver_version;
-use super::nccl::WireId;
+use super::functions::functions;
+use super::machine::{OldGpus, cuda_majors, old_gpus};
 use super::search::{Missing, Wanted};
 use crate::device::{DeviceError, Result};
+use crate::tensor::map_file;
 
-/// One of NVIDIA's libraries, as `troupe doctor` shows it.
-#[derive(Debug)]
-pub struct Library {
-    pub name: &'static str,
-    /// What cannot be done without it.
-    pub needed_for: &'static str,
-    /// The error says where it was sought and what to install.
-    pub found: Result<Installed>,
-}
-
-#[derive(Clone, Debug)]
-pub struct Installed {
-    pub version: String,
-    /// A bare file name if the system's loader found it.
-    pub path: PathBuf,
-}
-
-/// The driver and each library, as they would be used. It needs no GPU.
-pub fn libraries() -> Vec<Library> {
-    let driver = driver_version()
-        .map(|(major, minor)| Installed {
-            version: format!("{major}.{minor}"),
-            path: "libcuda.so.1".into(),
-        })
-        .ok_or_else(|| DeviceError {
-            cause: "NVIDIA's driver is missing: looked for libcuda.so.1 in the loader's path"
-                .into(),
-            advice: Some("to use a GPU, install NVIDIA's driver, version 525 or later".into()),
-        });
-    let library = |name, needed_for, found| Library { name, needed_for, found };
-    vec![
-        library("CUDA driver", "any GPU", driver),
-        library("NVRTC", "any GPU", Nvrtc::get().map(Nvrtc::installed)),
-        library("cuBLASLt", "any GPU", BlasLt::get().map(BlasLt::installed)),
-        library("cuDNN", "fused attention", Cudnn::get().map(Cudnn::installed)),
-        library("NCCL", "GPUs in several processes", Nccl::get().map(Nccl::installed)),
-    ]
-}
-
-/// A table of a library's functions, which `get` fills on first use and keeps for good.
-macro_rules! functions {
-    (
-        $table:ident, $wanted:expr;
-        $($field:ident = $symbol:ident($($input:ty),*) -> $output:ty;)*
-    ) => {
-        pub struct $table {
-            $(pub $field: unsafe extern "C" fn($($input),*) -> $output,)*
-            path: PathBuf,
-            _library: libloading::Library,
-        }
-
+/// Gives a table a `get`, which finds the library on first use and keeps it for good.
+macro_rules! found_once {
+    ($table:ident, $wanted:expr, $bind:expr) => {
         impl $table {
             pub fn get() -> Result<&'static Self> {
-                static TABLE: LazyLock<Result<$table, Missing>> = LazyLock::new(|| {
-                    $wanted.open(|library, path| {
-                        // SAFETY: each type is that of the library's header.
-                        $(let $field = *unsafe { library.get(stringify!($symbol)) }
-                            .map_err(|_| concat!("is too old to have ", stringify!($symbol)))?;)*
-                        Ok($table { $($field,)* path, _library: library })
-                    })
-                });
+                static TABLE: LazyLock<Result<$table, Missing>> =
+                    LazyLock::new(|| $wanted.open($bind));
                 TABLE.as_ref().map_err(DeviceError::from)
-            }
-
-            fn installed(&self) -> Installed {
-                Installed { version: self.version(), path: self.path.clone() }
             }
         }
     };
 }
+
+found_once!(Nvrtc, NVRTC, Nvrtc::bind);
+found_once!(BlasLt, BLAS_LT, BlasLt::bind);
+found_once!(Cudnn, CUDNN, Cudnn::bind_if_usable);
+found_once!(Nccl, NCCL, Nccl::bind_if_usable);
+
+const NVRTC: Wanted = Wanted {
+    name: "NVRTC",
+    file: |cuda| format!("libnvrtc.so.{cuda}"),
+    companions: &["libnvrtc-builtins.so.*"],
+};
+const BLAS_LT: Wanted =
+    Wanted { name: "cuBLASLt", file: |cuda| format!("libcublasLt.so.{cuda}"), companions: &[] };
+const CUDNN: Wanted = Wanted {
+    name: "cuDNN",
+    file: |_| "libcudnn.so.9".into(),
+    companions: &["libcudnn_graph.so.9", "libcudnn_engines_*.so.9", "libcudnn_heuristic.so.9"],
+};
+const NCCL: Wanted = Wanted { name: "NCCL", file: |_| "libnccl.so.2".into(), companions: &[] };
 
 /// Zero for success. A newer library may return codes that cudarc's enums lack.
 pub type Status = c_int;
 
 functions! {
-    Nvrtc, Wanted {
-        name: "NVRTC",
-        file: |cuda| format!("libnvrtc.so.{cuda}"),
-        companions: &["libnvrtc-builtins.so.*"],
-    };
+    Nvrtc;
     get_version = nvrtcVersion(*mut c_int, *mut c_int) -> Status;
     create = nvrtcCreateProgram(
         *mut rtc::nvrtcProgram, *const c_char, *const c_char, c_int, *const *const c_char,
@@ -115,11 +74,7 @@ type Layout = lt::cublasLtMatrixLayout_t;
 type Preference = lt::cublasLtMatmulPreference_t;
 
 functions! {
-    BlasLt, Wanted {
-        name: "cuBLASLt",
-        file: |cuda| format!("libcublasLt.so.{cuda}"),
-        companions: &[],
-    };
+    BlasLt;
     get_version = cublasLtGetVersion() -> usize;
     describe = cublasLtGetStatusString(Status) -> *const c_char;
     create = cublasLtCreate(*mut lt::cublasLtHandle_t) -> Status;
@@ -156,11 +111,7 @@ functions! {
 type Descriptor = dnn::cudnnBackendDescriptor_t;
 
 functions! {
-    Cudnn, Wanted {
-        name: "cuDNN",
-        file: |_| "libcudnn.so.9".into(),
-        companions: &["libcudnn_graph.so.9", "libcudnn_engines_*.so.9", "libcudnn_heuristic.so.9"],
-    };
+    Cudnn;
     get_version = cudnnGetVersion() -> usize;
     last_error = cudnnGetLastErrorString(*mut c_char, usize) -> ();
     create = cudnnCreate(*mut dnn::cudnnHandle_t) -> Status;
@@ -184,8 +135,13 @@ functions! {
 
 type Communicator = *mut c_void;
 
+/// `ncclUniqueId`: what the two ends of a wire find each other by.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct WireId(pub [u8; 128]);
+
 functions! {
-    Nccl, Wanted { name: "NCCL", file: |_| "libnccl.so.2".into(), companions: &[] };
+    Nccl;
     get_version = ncclGetVersion(*mut c_int) -> Status;
     describe = ncclGetErrorString(Status) -> *const c_char;
     last_error = ncclGetLastError(Communicator) -> *const c_char;
@@ -198,6 +154,19 @@ functions! {
 }
 
 impl Nccl {
+    /// NCCL has no function that gives its CUDA version, but its file holds a banner such as
+    /// `NCCL version 2.28.9+cuda13.0`. The system's loader is trusted to suit the system's driver.
+    fn bind_if_usable(library: Library, path: &Path) -> Result<Self, String> {
+        const BANNER: &[u8] = b"+cuda";
+        let built_for = || {
+            let bytes = map_file(path).ok()?;
+            let major = memchr::memmem::find(&bytes, BANNER)? + BANNER.len();
+            str::from_utf8(bytes.get(major..major + 2)?).ok()?.parse().ok()
+        };
+        built_for().map_or(Ok(()), require_cuda)?;
+        Self::bind(library, path)
+    }
+
     pub fn version(&self) -> String {
         let mut version = 0;
         // SAFETY: the pointer is to a live integer.
@@ -223,6 +192,19 @@ impl BlasLt {
 }
 
 impl Cudnn {
+    fn bind_if_usable(library: Library, path: &Path) -> Result<Self, String> {
+        // SAFETY: the type is that of the library's header, and the function takes nothing.
+        let runtime = unsafe {
+            library.get::<unsafe extern "C" fn() -> usize>("cudnnGetCudartVersion").map(|get| get())
+        };
+        runtime.map_or(Ok(()), |version| require_cuda(version as u32 / 1000))?;
+        let cudnn = Self::bind(library, path)?;
+        if cudnn.version_number() >= 91100 && old_gpus() == OldGpus::All {
+            return Err(format!("is {}, which needs a GPU of sm_75 or later", cudnn.version()));
+        }
+        Ok(cudnn)
+    }
+
     pub fn version(&self) -> String {
         dotted(self.version_number())
     }
@@ -234,6 +216,15 @@ impl Cudnn {
     }
 }
 
-fn dotted(version: usize) -> String {
+/// For a library whose file has one name under every major version of CUDA.
+fn require_cuda(major: u32) -> Result<(), String> {
+    match cuda_majors() {
+        majors if majors.contains(&major) => Ok(()),
+        majors => Err(format!("is for CUDA {major}, and this machine runs CUDA {}", majors[0])),
+    }
+}
+
+/// 9.19.0 for 91900.
+pub fn dotted(version: usize) -> String {
     format!("{}.{}.{}", version / 10000, version / 100 % 100, version % 100)
 }

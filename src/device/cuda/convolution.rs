@@ -1,9 +1,9 @@
 //! Convolutions in all three directions, by cuDNN.
 
-use super::Priority;
 use super::cudnn::{Graph, Layout, Plan, Tensor, Wishes, data_type};
 use super::driver::{Address, Context, Stream};
 use crate::compile::{ConvolutionWork, Operand};
+use crate::device::Priority;
 use crate::device::Result;
 use crate::graph::Convolution;
 use crate::tensor::{DType, View};

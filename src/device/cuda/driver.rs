@@ -7,17 +7,15 @@ use std::collections::BTreeMap;
 use std::ffi::{CStr, c_void};
 use std::mem::MaybeUninit;
 use std::ptr::{from_ref, null_mut};
-use std::sync::{LazyLock, Mutex, PoisonError, RwLock};
+use std::sync::{Mutex, PoisonError, RwLock};
 
-use cudarc::driver::DriverError;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 use indicatif::HumanBytes;
 
+pub use super::driver_api::Address;
+use super::driver_api::Driver;
 use crate::compile::ALIGNMENT_BYTES;
 use crate::device::{DeviceError, Result};
-
-/// A location in a GPU's memory.
-pub type Address = u64;
 
 /// Shared by every capture in progress.
 static CAPTURES: RwLock<()> = RwLock::new(());
@@ -28,15 +26,26 @@ pub fn between_captures<T>(call: impl FnOnce() -> T) -> T {
     call()
 }
 
+fn api() -> &'static Driver {
+    Driver::get().expect("handles are made only after the GPUs were counted")
+}
+
 pub fn check(status: CUresult) -> Result<()> {
-    status.result().map_err(|error: DriverError| {
-        let text = error.error_string().map_or("".into(), CStr::to_string_lossy);
-        DeviceError::new(format!("the CUDA driver reported {status:?}: {text}"))
-    })
+    if status == CUresult::CUDA_SUCCESS {
+        return Ok(());
+    }
+    let mut text = c"".as_ptr();
+    // SAFETY: the driver writes a pointer to a string that lasts, or null for an unknown status.
+    let text = unsafe {
+        (api().describe)(status, &mut text);
+        if text.is_null() { c"" } else { CStr::from_ptr(text) }
+    };
+    let text = text.to_string_lossy();
+    Err(DeviceError::new(format!("the CUDA driver reported {status:?}: {text}")))
 }
 
 /// The value that `call` writes through its pointer if it succeeds.
-fn output<T>(call: impl FnOnce(*mut T) -> CUresult) -> Result<T> {
+pub fn output<T>(call: impl FnOnce(*mut T) -> CUresult) -> Result<T> {
     let mut value = MaybeUninit::uninit();
     check(call(value.as_mut_ptr()))?;
     // SAFETY: the call succeeded, so it wrote the value.
@@ -51,16 +60,20 @@ impl Chip {
     /// The driver must have started.
     pub fn new(index: usize) -> Result<Self> {
         // SAFETY: the driver checks the index.
-        output(|device| unsafe { sys::cuDeviceGet(device, index as i32) }).map(Self)
+        output(|device| unsafe { (api().device)(device, index as i32) }).map(Self)
     }
 
     pub fn name(self) -> Result<String> {
-        cudarc::driver::result::device::get_name(self.0).map_err(DeviceError::new)
+        let mut name = [0u8; 256];
+        // SAFETY: it writes at most that many bytes.
+        check(unsafe { (api().device_name)(name.as_mut_ptr().cast(), name.len() as i32, self.0) })?;
+        Ok(CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into())
     }
 
     pub fn identity(self) -> Result<String> {
-        let uuid = cudarc::driver::result::device::get_uuid(self.0).map_err(DeviceError::new)?;
-        Ok(format!("{:032x}", u128::from_be_bytes(bytemuck::cast(uuid.bytes))))
+        // SAFETY: the device came from the driver.
+        let uuid = output(|uuid| unsafe { (api().device_uuid)(uuid, self.0) })?;
+        Ok(format!("{:032x}", u128::from_be_bytes(uuid)))
     }
 
     pub fn compute_capability(self) -> Result<(u32, u32)> {
@@ -74,26 +87,26 @@ impl Chip {
 
     pub fn memory_bytes(self) -> Result<usize> {
         // SAFETY: the device came from the driver.
-        output(|bytes| unsafe { sys::cuDeviceTotalMem_v2(bytes, self.0) })
+        output(|bytes| unsafe { (api().device_memory)(bytes, self.0) })
     }
 
     /// Leaves no context behind, since each takes hundreds of megabytes of its GPU.
     pub fn free_bytes(self) -> Result<usize> {
         let free = self.retain()?.free_bytes();
         // SAFETY: this releases only the reference taken above.
-        check(between_captures(|| unsafe { sys::cuDevicePrimaryCtxRelease_v2(self.0) }))?;
+        check(between_captures(|| unsafe { (api().release_context)(self.0) }))?;
         free
     }
 
     fn retain(self) -> Result<Context> {
         // SAFETY: the device came from the driver.
-        let raw = output(|raw| unsafe { sys::cuDevicePrimaryCtxRetain(raw, self.0) })?;
+        let raw = output(|raw| unsafe { (api().retain_context)(raw, self.0) })?;
         Ok(Context { raw, chip: self })
     }
 
     fn attribute(self, name: Attribute) -> Result<u32> {
         // SAFETY: the device came from the driver.
-        Ok(output(|value| unsafe { sys::cuDeviceGetAttribute(value, name, self.0) })? as u32)
+        Ok(output(|value| unsafe { (api().device_attribute)(value, name, self.0) })? as u32)
     }
 }
 
@@ -120,13 +133,13 @@ impl Context {
     /// Makes it this thread's context.
     pub fn enter(self) -> Result<()> {
         // SAFETY: the context is retained.
-        check(unsafe { sys::cuCtxSetCurrent(self.raw) })
+        check(unsafe { (api().enter_context)(self.raw) })
     }
 
     pub fn free_bytes(self) -> Result<usize> {
         self.enter()?;
         // SAFETY: both pointers are to live integers.
-        output(|free| unsafe { sys::cuMemGetInfo_v2(free, &mut 0) })
+        output(|free| unsafe { (api().free_memory)(free, &mut 0) })
     }
 
     /// Lets this GPU write `other`'s memory directly, if it can. If it cannot, or already does,
@@ -135,7 +148,7 @@ impl Context {
         self.enter()?;
         if self.raw != other.raw {
             // SAFETY: both contexts are retained.
-            between_captures(|| unsafe { sys::cuCtxEnablePeerAccess(other.raw, 0) });
+            between_captures(|| unsafe { (api().enable_peer_access)(other.raw, 0) });
         }
         Ok(())
     }
@@ -160,7 +173,7 @@ impl Memory {
         context.enter()?;
         let (mut address, padded) = (0, bytes.max(1).next_multiple_of(ALIGNMENT_BYTES));
         // SAFETY: the pointer is to a live integer.
-        match unsafe { sys::cuMemAlloc_v2(&mut address, padded) } {
+        match unsafe { (api().allocate)(&mut address, padded) } {
             CUresult::CUDA_ERROR_OUT_OF_MEMORY => Err(DeviceError {
                 cause: format!(
                     "cuda:{} is out of memory: {} more is needed, and {} of its {} is free",
@@ -190,7 +203,7 @@ impl Memory {
 impl Drop for Memory {
     fn drop(&mut self) {
         // SAFETY: it is freed once, and its owners wait for their work before dropping it.
-        self.context.release(|| unsafe { sys::cuMemFree_v2(self.address) });
+        self.context.release(|| unsafe { (api().free)(self.address) });
     }
 }
 
@@ -206,7 +219,7 @@ impl Pinned {
         context.enter()?;
         let flags = sys::CU_MEMHOSTALLOC_PORTABLE;
         // SAFETY: the size is not zero.
-        let start = output(|start| unsafe { sys::cuMemHostAlloc(start, bytes.max(1), flags) })
+        let start = output(|start| unsafe { (api().allocate_pinned)(start, bytes.max(1), flags) })
             .map_err(|error| {
                 let size = HumanBytes(bytes as u64);
                 DeviceError::new(format!("cannot page-lock {size} of host memory: {error}"))
@@ -234,7 +247,7 @@ impl Pinned {
 impl Drop for Pinned {
     fn drop(&mut self) {
         // SAFETY: it is freed once, and its owners wait for their copies before dropping it.
-        self.context.release(|| unsafe { sys::cuMemFreeHost(self.start.cast()) });
+        self.context.release(|| unsafe { (api().free_pinned)(self.start.cast()) });
     }
 }
 
@@ -250,33 +263,29 @@ impl Stream {
         context.enter()?;
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: the context is current.
-        Ok(Self { raw: output(|raw| unsafe { sys::cuStreamCreate(raw, flags) })?, context })
+        Ok(Self { raw: output(|raw| unsafe { (api().create_stream)(raw, flags) })?, context })
     }
 
     pub fn zero(&self, memory: &Memory) -> Result<()> {
         // SAFETY: the range is the memory's own.
-        self.call(|raw| unsafe { sys::cuMemsetD8Async(memory.address, 0, memory.bytes, raw) })
+        self.call(|raw| unsafe { (api().fill)(memory.address, 0, memory.bytes, raw) })
     }
 
     pub fn copy_in(&self, from: &Pinned, offset: usize, to: Address, bytes: usize) -> Result<()> {
         // SAFETY: both ranges are checked.
-        self.call(|raw| unsafe {
-            sys::cuMemcpyHtoDAsync_v2(to, from.at(offset, bytes), bytes, raw)
-        })
+        self.call(|raw| unsafe { (api().copy_in)(to, from.at(offset, bytes), bytes, raw) })
     }
 
     pub fn copy_out(&self, from: Address, to: &Pinned, offset: usize, bytes: usize) -> Result<()> {
         // SAFETY: both ranges are checked.
-        self.call(|raw| unsafe {
-            sys::cuMemcpyDtoHAsync_v2(to.at(offset, bytes), from, bytes, raw)
-        })
+        self.call(|raw| unsafe { (api().copy_out)(to.at(offset, bytes), from, bytes, raw) })
     }
 
     /// From this GPU to any GPU, itself included.
     pub fn copy(&self, from: Address, to: Address, owner: Context, bytes: usize) -> Result<()> {
         let own = self.context.raw;
         // SAFETY: both ranges are checked, and both contexts retained.
-        self.call(|raw| unsafe { sys::cuMemcpyPeerAsync(to, owner.raw, from, own, bytes, raw) })
+        self.call(|raw| unsafe { (api().copy_to_peer)(to, owner.raw, from, own, bytes, raw) })
     }
 
     /// # Safety
@@ -294,7 +303,7 @@ impl Stream {
         let (threads, pointers) = (threads as u32, pointers.as_mut_ptr());
         // SAFETY: the driver copies the parameters during the call; the caller promises the rest.
         self.call(|raw| unsafe {
-            sys::cuLaunchKernel(
+            (api().launch_kernel)(
                 function.0,
                 blocks,
                 1,
@@ -317,50 +326,50 @@ impl Stream {
             // Other stages go on allocating and copying meanwhile, which the global mode forbids.
             let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
             // SAFETY: the stream is live, and the capture ends below whatever `enqueue` returns.
-            self.call(|raw| unsafe { sys::cuStreamBeginCapture_v2(raw, mode) })?;
+            self.call(|raw| unsafe { (api().begin_capture)(raw, mode) })?;
             // SAFETY: as above.
-            (enqueue(), output(|graph| unsafe { sys::cuStreamEndCapture(self.raw, graph) }))
+            (enqueue(), output(|graph| unsafe { (api().end_capture)(self.raw, graph) }))
         };
         // SAFETY: the recording is live until it is destroyed here, and the result copies it.
         let graph = recorded.and_then(|recording| unsafe {
-            let raw = output(|raw| sys::cuGraphInstantiateWithFlags(raw, recording, 0));
-            sys::cuGraphDestroy(recording);
+            let raw = output(|raw| (api().instantiate_graph)(raw, recording, 0));
+            (api().destroy_recording)(recording);
             Ok(Graph { raw: raw?, context: self.context })
         });
         let graph = enqueued.and(graph)?;
         // SAFETY: both handles are live.
-        self.call(|raw| unsafe { sys::cuGraphUpload(graph.raw, raw) })?;
+        self.call(|raw| unsafe { (api().upload_graph)(graph.raw, raw) })?;
         Ok(graph)
     }
 
     pub fn replay(&self, graph: &Graph) -> Result<()> {
         // SAFETY: both handles are live.
-        self.call(|raw| unsafe { sys::cuGraphLaunch(graph.raw, raw) })
+        self.call(|raw| unsafe { (api().launch_graph)(graph.raw, raw) })
     }
 
     /// The event must belong to this stream's GPU.
     pub fn record(&self, event: &Event) -> Result<()> {
         assert!(event.context.raw == self.context.raw, "an event of another GPU");
         // SAFETY: both handles are live.
-        self.call(|raw| unsafe { sys::cuEventRecord(event.raw, raw) })
+        self.call(|raw| unsafe { (api().record_event)(event.raw, raw) })
     }
 
     /// Within a capture: has each replay record the event.
     pub fn record_on_replay(&self, event: &Event) -> Result<()> {
         let flag = sys::CUevent_record_flags::CU_EVENT_RECORD_EXTERNAL as u32;
         // SAFETY: both handles are live.
-        self.call(|raw| unsafe { sys::cuEventRecordWithFlags(event.raw, raw, flag) })
+        self.call(|raw| unsafe { (api().record_event_with_flags)(event.raw, raw, flag) })
     }
 
     /// Holds later work, but not the host, until the event's last recording has passed.
     pub fn wait_for(&self, event: &Event) -> Result<()> {
         // SAFETY: both handles are live.
-        self.call(|raw| unsafe { sys::cuStreamWaitEvent(raw, event.raw, 0) })
+        self.call(|raw| unsafe { (api().wait_for_event)(raw, event.raw, 0) })
     }
 
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: the stream is live.
-        self.call(|raw| unsafe { sys::cuStreamSynchronize(raw) })
+        self.call(|raw| unsafe { (api().synchronize_stream)(raw) })
     }
 
     fn call(&self, call: impl FnOnce(sys::CUstream) -> CUresult) -> Result<()> {
@@ -372,7 +381,7 @@ impl Stream {
 impl Drop for Stream {
     fn drop(&mut self) {
         // SAFETY: it is destroyed once.
-        self.context.release(|| unsafe { sys::cuStreamDestroy_v2(self.raw) });
+        self.context.release(|| unsafe { (api().destroy_stream)(self.raw) });
     }
 }
 
@@ -394,13 +403,13 @@ impl Event {
     fn new(context: Context, flags: sys::CUevent_flags) -> Result<Self> {
         context.enter()?;
         // SAFETY: the context is current.
-        Ok(Self { raw: output(|raw| unsafe { sys::cuEventCreate(raw, flags as u32) })?, context })
+        Ok(Self { raw: output(|raw| unsafe { (api().create_event)(raw, flags as u32) })?, context })
     }
 
     pub fn has_passed(&self) -> Result<bool> {
         self.context.enter()?;
         // SAFETY: the event is live.
-        match unsafe { sys::cuEventQuery(self.raw) } {
+        match unsafe { (api().query_event)(self.raw) } {
             CUresult::CUDA_ERROR_NOT_READY => Ok(false),
             status => check(status).map(|()| true),
         }
@@ -409,20 +418,15 @@ impl Event {
     pub fn synchronize(&self) -> Result<()> {
         self.context.enter()?;
         // SAFETY: the event is live.
-        check(unsafe { sys::cuEventSynchronize(self.raw) })
+        check(unsafe { (api().synchronize_event)(self.raw) })
     }
 
     /// Both must be timed, and have passed.
     pub fn seconds_since(&self, start: &Self) -> Result<f64> {
-        type Elapsed = unsafe extern "C" fn(*mut f32, sys::CUevent, sys::CUevent) -> CUresult;
-        // cudarc binds only this function's second version, which drivers before 12.8 lack.
-        // SAFETY: the type is that of the driver's header.
-        static ELAPSED: LazyLock<Elapsed> = LazyLock::new(|| unsafe {
-            *sys::culib().get(b"cuEventElapsedTime").expect("every driver has it")
-        });
         self.context.enter()?;
         // SAFETY: both events are live.
-        let milliseconds = output(|time| unsafe { ELAPSED(time, start.raw, self.raw) })?;
+        let milliseconds =
+            output(|time| unsafe { (api().elapsed_milliseconds)(time, start.raw, self.raw) })?;
         Ok(f64::from(milliseconds) / 1e3)
     }
 }
@@ -430,7 +434,7 @@ impl Event {
 impl Drop for Event {
     fn drop(&mut self) {
         // SAFETY: it is destroyed once; the driver keeps it for any stream that still waits.
-        self.context.release(|| unsafe { sys::cuEventDestroy_v2(self.raw) });
+        self.context.release(|| unsafe { (api().destroy_event)(self.raw) });
     }
 }
 
@@ -443,7 +447,7 @@ pub struct Graph {
 impl Drop for Graph {
     fn drop(&mut self) {
         // SAFETY: it is destroyed once; the driver lets a replay in flight end.
-        self.context.release(|| unsafe { sys::cuGraphExecDestroy(self.raw) });
+        self.context.release(|| unsafe { (api().destroy_graph)(self.raw) });
     }
 }
 
@@ -462,22 +466,21 @@ impl Module {
     pub fn new(context: Context, cubin: &[u8]) -> Result<Self> {
         context.enter()?;
         // SAFETY: a whole cubin states its own length.
-        let raw = output(|raw| unsafe { sys::cuModuleLoadData(raw, cubin.as_ptr().cast()) })?;
+        let raw = output(|raw| unsafe { (api().load_module)(raw, cubin.as_ptr().cast()) })?;
         Ok(Self { raw, context })
     }
 
     pub fn function(&self, name: &CStr) -> Result<Function> {
         self.context.enter()?;
         // SAFETY: the module is live.
-        output(|raw| unsafe { sys::cuModuleGetFunction(raw, self.raw, name.as_ptr()) })
-            .map(Function)
+        output(|raw| unsafe { (api().find_function)(raw, self.raw, name.as_ptr()) }).map(Function)
     }
 }
 
 impl Drop for Module {
     fn drop(&mut self) {
         // SAFETY: it is unloaded once, and its owners wait for their work before dropping it.
-        self.context.release(|| unsafe { sys::cuModuleUnload(self.raw) });
+        self.context.release(|| unsafe { (api().unload_module)(self.raw) });
     }
 }
 

@@ -1,14 +1,12 @@
 //! Which GPUs there are, and why one that is present cannot be used.
 
 use std::collections::BTreeSet;
-use std::env;
-use std::sync::OnceLock;
 
-use cudarc::driver::sys::{self, CUresult};
 use rayon::prelude::*;
 
 use super::api::{BlasLt, Nvrtc};
-use super::driver::{Chip, Context, check};
+use super::driver::{Chip, Context};
+use super::machine::gpu_count;
 use crate::device::{DeviceError, Result};
 use crate::tensor::DType;
 
@@ -37,23 +35,13 @@ pub struct Gpu {
 
 impl Gpu {
     pub fn has_bf16(&self) -> bool {
-        self.compute_capability >= AMPERE
+        self.compute_capability >= (8, 0)
     }
-}
-
-/// The compute capability that brought bf16 and cuDNN's fused attention.
-const AMPERE: (u32, u32) = (8, 0);
-
-/// Whether `cuda:index` is here, and too old for cuDNN's fused attention.
-pub(super) fn lacks_fused_attention(index: usize) -> bool {
-    let is_old =
-        || Chip::new(index).and_then(|chip| chip.compute_capability()).is_ok_and(|x| x < AMPERE);
-    count().is_ok_and(|count| index < count) && is_old()
 }
 
 /// The visible GPUs: none if the machine has none, and an error if it has one that cannot be used.
 pub fn gpus() -> Result<Vec<Gpu>> {
-    describe((0..count()?).collect())
+    describe((0..gpu_count()?).collect())
 }
 
 /// These of the visible GPUs. It leaves the others alone.
@@ -83,7 +71,7 @@ pub fn describe(indices: BTreeSet<usize>) -> Result<Vec<Gpu>> {
 
 /// What tells each visible GPU from all others, whatever its number in this process.
 pub fn identities() -> Result<Vec<String>> {
-    (0..count()?).map(|index| Chip::new(index)?.identity()).collect()
+    (0..gpu_count()?).map(|index| Chip::new(index)?.identity()).collect()
 }
 
 pub fn peak_flops_per_second(index: usize, dtype: DType) -> Option<f64> {
@@ -94,7 +82,7 @@ pub fn peak_flops_per_second(index: usize, dtype: DType) -> Option<f64> {
 
 /// The context of `cuda:index`.
 pub(super) fn open(index: usize) -> Result<Context> {
-    let visible = match count()? {
+    let visible = match gpu_count()? {
         count if index < count => return Context::of(index),
         0 => "no NVIDIA GPU is visible".into(),
         1 => "the only GPU is `cuda:0`".into(),
@@ -104,59 +92,6 @@ pub(super) fn open(index: usize) -> Result<Context> {
         cause: format!("there is no `cuda:{index}`: {visible}"),
         advice: Some(
             "`troupe doctor` lists the devices; CUDA_VISIBLE_DEVICES can hide some".into(),
-        ),
-    })
-}
-
-/// It does not start the driver.
-pub fn has_driver() -> bool {
-    driver_version().is_some()
-}
-
-/// The newest CUDA that the driver runs, as major and minor, if there is a driver.
-pub(super) fn driver_version() -> Option<(u32, u32)> {
-    static VERSION: OnceLock<Option<(u32, u32)>> = OnceLock::new();
-    *VERSION.get_or_init(|| {
-        let mut version = 0;
-        // SAFETY: loading the driver runs only its own initialisers; it is called only if present.
-        let found = unsafe {
-            sys::is_culib_present() && sys::cuDriverGetVersion(&mut version).result().is_ok()
-        };
-        found.then_some((version as u32 / 1000, version as u32 % 1000 / 10))
-    })
-}
-
-/// How many GPUs are visible. It starts the driver.
-pub fn count() -> Result<usize> {
-    let hidden =
-        env::var_os("CUDA_VISIBLE_DEVICES").is_some_and(|list| list.is_empty() || list == "-1");
-    if hidden {
-        return Ok(0);
-    }
-    let fault = match driver_version() {
-        None => "its driver's library, libcuda.so.1, is not on the loader's path".into(),
-        Some((major @ ..12, minor)) => format!("its driver runs only CUDA {major}.{minor}"),
-        // SAFETY: the driver is present.
-        Some(_) => match unsafe { sys::cuInit(0) } {
-            CUresult::CUDA_ERROR_NO_DEVICE => return Ok(0),
-            status => match check(status) {
-                Ok(()) => {
-                    let count = cudarc::driver::result::device::get_count();
-                    return count.map(|count| count as usize).map_err(DeviceError::new);
-                }
-                Err(error) => error.cause,
-            },
-        },
-    };
-    if glob::glob("/dev/nvidia[0-9]*").is_ok_and(|mut nodes| nodes.next().is_none()) {
-        return Ok(0);
-    }
-    Err(DeviceError {
-        cause: format!("this machine has an NVIDIA GPU, but {fault}"),
-        advice: Some(
-            "install NVIDIA's driver, version 525 or later, and check it with `nvidia-smi`; start \
-             a container with `--gpus all`; or set CUDA_VISIBLE_DEVICES to nothing to use the CPU"
-                .into(),
         ),
     })
 }

@@ -11,8 +11,12 @@ mod code;
 mod convolution;
 mod cudnn;
 mod driver;
+mod driver_api;
+mod functions;
 mod fused;
 mod gpus;
+mod inventory;
+mod machine;
 mod nccl;
 mod nvrtc;
 mod parcel;
@@ -23,15 +27,18 @@ mod stopwatch;
 mod tuning;
 mod turns;
 
-pub use api::{Installed, Library, libraries};
+pub use api::WireId;
 use attention::FusedAttention;
-pub use attention::refuses_attention;
+pub use attention::refuses_all_attention;
+pub(super) use attention::refuses_attention;
 use blas::Blas;
 use code::Target;
 use driver::{Address, Event, Graph, Memory, Stream};
 pub(super) use gpus::peak_flops_per_second;
-pub use gpus::{Gpu, count as gpu_count, describe, gpus, has_driver, identities};
-pub use nccl::{Wire, WireId};
+pub use gpus::{Gpu, describe, gpus, identities};
+pub use inventory::{Installed, Library, libraries};
+pub use machine::{gpu_count, has_driver};
+pub use nccl::Wire;
 pub use parcel::Parcel;
 pub use prepared::check_kernels;
 use prepared::{Prepared, in_layer};
@@ -41,7 +48,7 @@ pub(super) use staging::landing_bytes;
 use stopwatch::Stopwatch;
 use turns::Turns;
 
-use super::{Arenas, Bound, Buffer, Device, Loaded, Region, Result, Stretches};
+use super::{Arenas, Bound, Buffer, Device, Loaded, Priority, Region, Result, Stretches};
 use crate::compile::{Place, Program, Task, Work};
 
 /// One stage's stream on a GPU, with all that its work needs.
@@ -61,14 +68,6 @@ pub struct Cuda {
     turns: Turns,
     blas: Blas,
     stream: Stream,
-}
-
-/// What decides between two ways of doing the same work.
-#[derive(Clone, Copy, PartialEq)]
-enum Priority {
-    Speed,
-    /// No float atomics, and no choice made by timing.
-    Determinism,
 }
 
 /// A task whose work is prepared.
@@ -265,9 +264,8 @@ impl Drop for Cuda {
 }
 
 /// About how much workspace the libraries ask for to do this work.
-pub(super) fn workspace_bytes(work: &Work, deterministic: bool) -> usize {
+pub(super) fn workspace_bytes(work: &Work, priority: Priority) -> usize {
     const PRODUCT_BYTES: usize = 32 << 20;
-    let priority = if deterministic { Priority::Determinism } else { Priority::Speed };
     match work {
         Work::Attention(work) => FusedAttention::estimate_bytes(work, priority),
         Work::Convolution(_) => convolution::WORKSPACE_BYTES,

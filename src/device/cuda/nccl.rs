@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 use std::sync::atomic::{AtomicPtr, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use super::api::{Nccl, Status};
+use super::api::{Nccl, Status, WireId};
 use super::driver::{Address, Memory, Stream};
 use super::{gpus, on_gpu};
 use crate::device::{DeviceError, Parcel, Result};
@@ -26,11 +26,6 @@ pub struct Wire {
     sends: bool,
     stream: Stream,
 }
-
-/// `ncclUniqueId`: what the two ends of a wire find each other by.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub struct WireId(pub [u8; 128]);
 
 impl WireId {
     pub fn fresh() -> Result<Self> {

@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 
 use rayon::prelude::*;
 
-use super::Priority;
 use super::attention::FusedAttention;
 use super::blas::{Algorithm, Blas, Product};
 use super::code::{Code, Target};
@@ -14,6 +13,7 @@ use super::fused::{self, Layout};
 use super::nvrtc::{self, Compiled};
 use super::tuning::{candidates, tuned, tuned_convolution};
 use crate::compile::{Program, Task, Work};
+use crate::device::Priority;
 use crate::device::{DeviceError, Result};
 
 pub enum Prepared {

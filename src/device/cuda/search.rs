@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 use glob::Pattern;
 use libloading::Library;
 
-use super::gpus::driver_version;
+use super::machine::{OldGpus, cuda_majors, old_gpus};
 use crate::device::DeviceError;
 
 /// A library to look for.
@@ -33,9 +33,9 @@ impl Wanted {
     /// The first copy that opens and that `bind` accepts.
     pub fn open<T>(
         &self,
-        bind: impl Fn(Library, PathBuf) -> Result<T, String>,
+        bind: impl Fn(Library, &Path) -> Result<T, String>,
     ) -> Result<T, Missing> {
-        let mut files: Vec<String> = cuda_majors().into_iter().map(self.file).collect();
+        let mut files: Vec<String> = cuda_majors().iter().copied().map(self.file).collect();
         files.dedup();
         let mut faults = Vec::new();
         let in_folders =
@@ -48,7 +48,7 @@ impl Wanted {
             // SAFETY: opening NVIDIA's libraries runs only their own initialisers.
             let open = |path: &PathBuf| unsafe { Library::new(path) };
             let companions: Vec<_> = companions.iter().flat_map(open).collect();
-            match open(&path).map(|library| bind(library, path.clone())) {
+            match open(&path).map(|library| bind(library, &path)) {
                 Ok(Ok(bound)) => {
                     std::mem::forget(companions);
                     return Ok(bound);
@@ -70,26 +70,31 @@ impl From<&Missing> for DeviceError {
         let mut places: Vec<_> = ROOTS.iter().map(|root| root.display().to_string()).collect();
         places.extend(chosen_folder().is_none().then(|| "the loader's path".into()));
         let looked = format!("looked for {} in {}", files.join(" or "), places.join(", "));
-        let packages = match cuda_majors()[0] {
-            13 => {
-                "'nvidia-cuda-nvrtc==13.*' 'nvidia-cublas==13.*' nvidia-cudnn-cu13 nvidia-nccl-cu13"
-            }
-            _ => "nvidia-cuda-nvrtc-cu12 nvidia-cublas-cu12 nvidia-cudnn-cu12 nvidia-nccl-cu12",
-        };
         let faults: String = faults.iter().map(|fault| format!("; {fault}")).collect();
         Self {
-            cause: format!("NVIDIA's {name} library is missing: {looked}{faults}"),
+            cause: format!("no usable copy of NVIDIA's {name} library was found: {looked}{faults}"),
             advice: Some(format!(
-                "run `pip install {packages}`, or set TROUPE_NVIDIA_DIR to a CUDA toolkit or to \
-                 the `nvidia` folder of a Python environment that has them"
+                "{}, or set TROUPE_NVIDIA_DIR to a CUDA toolkit or to the `nvidia` folder of a \
+                 Python environment that has them",
+                how_to_install()
             )),
         }
     }
 }
 
-/// The major versions of CUDA that the driver can run, newest first.
-fn cuda_majors() -> Vec<u32> {
-    if driver_version().is_some_and(|(major, _)| major < 13) { vec![12] } else { vec![13, 12] }
+/// The advice to install the wheels that suit this machine. They go into an environment of their
+/// own, because cuDNN's wheels for CUDA 12 and 13 share a path, and would overwrite PyTorch's.
+pub fn how_to_install() -> String {
+    let cudnn = if old_gpus() == OldGpus::None { ">=9.19" } else { "<9.11" };
+    let packages = match cuda_majors()[0] {
+        13 => "'nvidia-cuda-nvrtc==13.*' 'nvidia-cublas==13.*'",
+        _ => "nvidia-cuda-nvrtc-cu12 nvidia-cublas-cu12",
+    };
+    let cuda = cuda_majors()[0];
+    format!(
+        "activate a new virtualenv and run `pip install {packages} 'nvidia-cudnn-cu{cuda}{cudnn}' \
+         nvidia-nccl-cu{cuda}`"
+    )
 }
 
 fn chosen_folder() -> Option<PathBuf> {
@@ -145,7 +150,7 @@ mod tests {
     fn a_missing_library_says_where_it_was_sought_and_what_to_install() {
         let wanted =
             Wanted { name: "Absent", file: |cuda| format!("libabsent.so.{cuda}"), companions: &[] };
-        let missing = wanted.open(|_, path| Ok(path)).expect_err("there is no such library");
+        let missing = wanted.open(|_, _| Ok(())).expect_err("there is no such library");
         let error = DeviceError::from(&missing);
         assert!(error.cause.contains("libabsent.so.12"), "{error}");
         assert!(error.cause.contains(&*ROOTS[0].to_string_lossy()), "{error}");

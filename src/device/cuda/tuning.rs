@@ -3,7 +3,6 @@
 use std::fmt::Debug;
 use std::sync::{Mutex, PoisonError};
 
-use super::Priority;
 use super::api::{BlasLt, Cudnn};
 use super::blas::{Algorithm, Blas, Product};
 use super::cache::cached;
@@ -12,6 +11,7 @@ use super::convolution::Convolver;
 use super::driver::{Address, Event, Graph, Memory, Stream};
 use super::nvrtc::Compiled;
 use crate::compile::{MatMul, Operand, Work};
+use crate::device::Priority;
 use crate::device::Result;
 
 const CANDIDATES: usize = 8;

@@ -1,12 +1,10 @@
 //! How cuDNN is told which keys a query sees, and the kernels that prepare that for it.
 
+use super::support::{Engines, MOST_SEQUENCES};
 use crate::compile::{AttentionWork, Operand};
-use crate::device::cuda::Priority;
+use crate::device::Priority;
 use crate::device::cuda::code::{Code, Launch, Location, THREADS, source};
 use crate::tensor::DType;
-
-/// The most that a launch has along its second or third axis.
-pub const MOST_SEQUENCES: usize = 65535;
 
 /// Both directions of one attention must use the same, for their statistics and dropout to agree.
 #[derive(Clone, Copy, PartialEq)]
@@ -21,14 +19,15 @@ pub enum Masking {
 }
 
 impl Masking {
-    /// `trusts_ragged` says whether this GPU and cuDNN have ragged engines that are known to work.
-    pub fn choose(work: &AttentionWork, trusts_ragged: bool, priority: Priority) -> Self {
+    pub fn choose(work: &AttentionWork, engines: Engines, priority: Priority) -> Self {
         let ([rows, _, _, size], settings) = (sizes(work), work.settings);
         // A repeatable ragged gradient needs room for every slot's scores at full length.
         let is_usual = work.bias.is_none() && priority == Priority::Speed;
         match (settings.documents, settings.window) {
             // At other head sizes, the queries' gradient comes out wrong with no error.
-            (Some(most), _) if trusts_ragged && is_usual && size.is_multiple_of(16) => {
+            (Some(most), _)
+                if engines.has_sound_ragged() && is_usual && size.is_multiple_of(16) =>
+            {
                 if rows * most <= MOST_SEQUENCES { Self::Ragged } else { Self::Spelled }
             }
             (None, None) => Self::Pattern,
@@ -41,20 +40,6 @@ impl Masking {
     pub fn sequences_per_row(self, work: &AttentionWork) -> usize {
         work.settings.documents.filter(|_| self == Self::Ragged).unwrap_or(1)
     }
-
-    /// Leaves the slots or the bias in its workspace.
-    pub fn code(self, work: &AttentionWork) -> Option<Code> {
-        match self {
-            Self::Pattern => None,
-            Self::Ragged => Some(Slots::of(work).code(work)),
-            Self::Spelled => Some(spelled(work)),
-        }
-    }
-}
-
-/// Whether ragged engines size their buffers by tokens there, as they do from this cuDNN on.
-pub fn trusts_ragged(architecture: u32, cudnn_version: usize) -> bool {
-    matches!(architecture, 90 | 100) && cudnn_version >= 91900
 }
 
 /// What `kernels/attention_slots.cu` writes: a table of offsets for each stride, then the lengths.
@@ -90,7 +75,7 @@ impl Slots {
         (self.count + 1).next_multiple_of(2)
     }
 
-    fn code(&self, work: &AttentionWork) -> Code {
+    pub fn code(&self, work: &AttentionWork) -> Code {
         let [rows, length, ..] = sizes(work);
         let threads = length.next_multiple_of(32).min(1024);
         let sizes = [
@@ -112,7 +97,21 @@ impl Slots {
     }
 }
 
-fn spelled(work: &AttentionWork) -> Code {
+/// Writes `length` for each row.
+pub fn full_lengths(work: &AttentionWork, length: usize) -> Code {
+    let [rows, ..] = sizes(work);
+    let sizes = [("ROWS", rows), ("LENGTH", length), ("THREADS", THREADS)];
+    let text = include_str!("../../../../kernels/attention_lengths.cu");
+    Code {
+        source: source(DType::I64, &sizes, text),
+        operands: Vec::new(),
+        launches: vec![Launch::covering(c"attention_lengths", rows)],
+        workspace_bytes: rows * size_of::<i32>(),
+    }
+}
+
+/// Writes the bias of [`Masking::Spelled`].
+pub fn spelled(work: &AttentionWork) -> Code {
     let [rows, length, ..] = sizes(work);
     let (elements, width) = (rows * length * length, 1 << (length | 8).trailing_zeros());
     let sizes = [

@@ -18,18 +18,22 @@ use cudarc::cudnn::sys::cudnnReduceTensorOp_t::{
     CUDNN_REDUCE_TENSOR_ADD as SUM, CUDNN_REDUCE_TENSOR_MAX as MAX,
 };
 
-use super::masking::{Masking, Slots, sizes};
-use super::{MASKING_OFFSET_BYTES, SEED_OFFSET_BYTES};
+use super::masking::{Masking, Slots, full_lengths, sizes, spelled};
+use super::support::Engines;
 use crate::compile::{ALIGNMENT_BYTES, AttentionGradients, AttentionWork, Operand};
-use crate::device::cuda::Priority;
-use crate::device::cuda::code::Location;
+use crate::device::Priority;
+use crate::device::cuda::code::{Code, Location};
 use crate::device::cuda::cudnn::{F32, Graph, I32, I64, Layout, Tensor, data_type};
 use crate::tensor::{Axis, DType, View};
 
 /// A graph, and where its tensors lie.
 pub struct Pattern {
     pub graph: Graph,
+    pub masking: Masking,
     pub homes: Vec<(Tensor, Home)>,
+    /// The kernels that run first, and how far into the workspace each writes.
+    pub helpers: Vec<(Code, usize)>,
+    /// The front of the workspace, which holds what the helpers write and the graph spills.
     pub scratch_bytes: usize,
 }
 
@@ -41,30 +45,30 @@ pub enum Home {
 }
 
 impl Pattern {
-    pub(super) fn new(work: &AttentionWork, masking: Masking, priority: Priority) -> Self {
-        let masking_bytes = masking.code(work).map_or(0, |code| code.workspace_bytes);
-        let scratch_bytes =
-            (MASKING_OFFSET_BYTES + masking_bytes).next_multiple_of(ALIGNMENT_BYTES);
-        let (graph, homes, tables) = Default::default();
+    pub(super) fn new(work: &AttentionWork, engines: Engines, priority: Priority) -> Self {
+        let masking = Masking::choose(work, engines, priority);
         let mut builder = Builder {
             work,
             narrow: data_type(work.q.dtype),
             masking,
-            graph,
-            homes,
-            scratch_bytes,
-            tables,
+            graph: Graph::default(),
+            homes: Vec::new(),
+            helpers: Vec::new(),
+            scratch_bytes: 0,
+            tables: BTreeMap::new(),
             lengths: [None; 2],
         };
         if masking == Masking::Ragged {
             builder.read_slots();
+        } else if engines.overruns(work.k.view.axes[1].size) {
+            builder.state_lengths();
         }
         match &work.gradients {
             None => builder.forward(),
             Some(gradients) => builder.backward(gradients, priority),
         }
-        let Builder { graph, homes, scratch_bytes, .. } = builder;
-        Self { graph, homes, scratch_bytes }
+        let Builder { graph, homes, helpers, scratch_bytes, .. } = builder;
+        Self { graph, masking, homes, helpers, scratch_bytes }
     }
 }
 
@@ -75,23 +79,34 @@ struct Builder<'w> {
     masking: Masking,
     graph: Graph,
     homes: Vec<(Tensor, Home)>,
+    helpers: Vec<(Code, usize)>,
     scratch_bytes: usize,
     /// If ragged: where each slot starts, by the stride from one token to the next.
     tables: BTreeMap<isize, Tensor>,
-    /// If ragged: how many queries and how many keys each slot has.
+    /// How many queries and how many keys each sequence has, if cuDNN is told.
     lengths: [Option<Tensor>; 2],
 }
 
 impl Builder<'_> {
     fn read_slots(&mut self) {
         let slots = Slots::of(self.work);
-        let at = MASKING_OFFSET_BYTES + slots.lengths_offset_bytes();
+        let start = self.run_first(slots.code(self.work));
+        let at = start + slots.lengths_offset_bytes();
         self.lengths = [(); 2].map(|()| Some(self.prepared(at, I32, [slots.count, 1, 1, 1])));
         for (index, &stride) in slots.strides.iter().enumerate() {
-            let at = MASKING_OFFSET_BYTES + slots.table_offset_bytes(index);
+            let at = start + slots.table_offset_bytes(index);
             let table = self.prepared(at, I64, [slots.count + 1, 1, 1, 1]);
             self.tables.insert(stride, table);
         }
+    }
+
+    /// Gives cuDNN a padding mask that hides nothing, so that it masks what lies past the last key.
+    fn state_lengths(&mut self) {
+        let (work, [rows, ..]) = (self.work, sizes(self.work));
+        self.lengths = [&work.q, &work.k].map(|operand| {
+            let at = self.run_first(full_lengths(work, operand.view.axes[1].size));
+            Some(self.prepared(at, I32, [rows, 1, 1, 1]))
+        });
     }
 
     fn forward(&mut self) {
@@ -166,7 +181,7 @@ impl Builder<'_> {
         self.output(d_q, &gradients.q, self.narrow, self.by_head(&gradients.q));
     }
 
-    /// Q, Kᵀ and scale·Q Kᵀ + bias, hidden past the end of each slot.
+    /// Q, Kᵀ and scale·Q Kᵀ + bias, hidden past the end of each sequence.
     fn scores(&mut self) -> (Tensor, Tensor, Tensor) {
         let (work, [queries, keys]) = (self.work, self.lengths);
         let q = self.input(&work.q, self.narrow, self.by_head(&work.q));
@@ -189,11 +204,8 @@ impl Builder<'_> {
     fn bias(&mut self) -> Option<Tensor> {
         let [rows, queries, ..] = sizes(self.work);
         if self.masking == Masking::Spelled {
-            return Some(self.prepared(
-                MASKING_OFFSET_BYTES,
-                self.narrow,
-                [rows, 1, queries, queries],
-            ));
+            let at = self.run_first(spelled(self.work));
+            return Some(self.prepared(at, self.narrow, [rows, 1, queries, queries]));
         }
         let bias = self.work.bias.as_ref()?;
         let mut layout = Layout::dense(&bias.view.shape());
@@ -234,7 +246,9 @@ impl Builder<'_> {
     /// Drawn from what `kernels/attention_seed.cu` leaves in the workspace.
     fn dropout_mask(&mut self) -> Option<Tensor> {
         let rate = self.work.settings.dropout?.rate.as_f64();
-        let seed = [0, 16].map(|bytes| self.prepared(SEED_OFFSET_BYTES + bytes, I64, [1; 4]));
+        let heads = self.masking.sequences_per_row(self.work) * sizes(self.work)[2];
+        let at = self.run_first(Code::attention_seed(self.work.seed.as_ref()?, heads));
+        let seed = [0, 16].map(|bytes| self.prepared(at + bytes, I64, [1; 4]));
         let shape =
             [&self.per_query().view.shape()[..3], &[self.work.k.view.axes[1].size]].concat();
         Some(self.graph.bernoulli(&shape, 1.0 - rate, seed))
@@ -302,6 +316,20 @@ impl Builder<'_> {
         x
     }
 
+    /// Has a helper kernel run before the graph, and gives the offset at which it writes.
+    fn run_first(&mut self, code: Code) -> usize {
+        let offset_bytes = self.reserve(code.workspace_bytes);
+        self.helpers.push((code, offset_bytes));
+        offset_bytes
+    }
+
+    /// The offset of so many more bytes of the workspace.
+    fn reserve(&mut self, bytes: usize) -> usize {
+        let offset_bytes = self.scratch_bytes;
+        self.scratch_bytes += bytes.next_multiple_of(ALIGNMENT_BYTES);
+        offset_bytes
+    }
+
     /// What a helper kernel left in the workspace.
     fn prepared(&mut self, offset_bytes: usize, ty: DataType, shape: [usize; 4]) -> Tensor {
         let x = self.graph.input(ty, Layout::dense(&shape));
@@ -320,8 +348,8 @@ impl Builder<'_> {
             if layout.starts.is_some() { layout } else { Layout::dense(&self.graph.shape(x)) };
         let elements = sizes(self.work)[0] * layout.view.axes[0].stride as usize;
         let dtype = if ty == F32 { DType::F32 } else { self.work.q.dtype };
-        self.homes.push((x, Home::Scratch(self.scratch_bytes)));
-        self.scratch_bytes += (elements * dtype.bytes()).next_multiple_of(ALIGNMENT_BYTES);
+        let offset_bytes = self.reserve(elements * dtype.bytes());
+        self.homes.push((x, Home::Scratch(offset_bytes)));
         self.graph.store(x, ty, layout);
     }
 }

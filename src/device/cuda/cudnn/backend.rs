@@ -12,7 +12,7 @@ use cudarc::cudnn::sys::cudnnBackendNumericalNote_t::{self as Note, *};
 
 use super::super::api::{Cudnn, Status};
 use super::super::driver::{Address, Context, Stream, between_captures};
-use crate::device::cuda::Priority;
+use crate::device::Priority;
 use crate::device::{DeviceError, Result};
 
 /// Compiled kernels for one graph. It has a handle of its own, so plans can be built side by side.
