@@ -1,5 +1,6 @@
 //! The job file: one TOML table for each module's settings, assembled into something to train.
 
+mod advice;
 mod changes;
 mod parse;
 mod resuming;
@@ -18,7 +19,7 @@ use serde::{Deserialize, Serialize};
 use crate::model::{LoraSettings, Model, Source};
 use crate::optimizer::Optimizer;
 use crate::plan::{Placement, StageSettings};
-use crate::train::{Fingerprints, Problem, Setup, model_fingerprint};
+use crate::train::{Fingerprints, Problem, ProblemError, Setup, model_fingerprint};
 use crate::{checkpoint, data, loss, model, observe, optimizer, plan, train};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -112,16 +113,15 @@ impl Job {
     }
 
     pub fn setup(&self, problem: Arc<Problem>, placement: &Placement) -> Result<Setup> {
-        let optimizer = Optimizer::new(&mut self.optimizer.clone())?;
         self.checkpoint.best.map(|figure| problem.check_figure(figure)).transpose()?;
-        Ok(Setup::new(
-            problem,
-            &self.train,
-            optimizer,
-            &self.pipeline,
-            placement,
-            self.metrics.inspect_every,
-        )?)
+        let setup = self.planned(problem.clone(), placement);
+        Ok(setup.map_err(|error| self.with_advice(error, &problem, placement))?)
+    }
+
+    fn planned(&self, problem: Arc<Problem>, placement: &Placement) -> Result<Setup, ProblemError> {
+        let optimizer = Optimizer::new(&mut self.optimizer.clone())?;
+        let inspect_every = self.metrics.inspect_every;
+        Setup::new(problem, &self.train, optimizer, &self.pipeline, placement, inspect_every)
     }
 
     /// As [`Job::setup`], for a job that must train something. Records the micro-batch size.

@@ -68,8 +68,6 @@ pub struct Workload<'a> {
     pub shorter: &'a [(Graph, f64)],
     pub evaluation: Option<&'a Graph>,
     pub rows: usize,
-    /// Whether the model can take no other number.
-    pub has_fixed_rows: bool,
     pub batch_rows: usize,
     /// Every weight's shape, as the model has it.
     pub weights: &'a BTreeMap<String, Shape>,

@@ -182,9 +182,10 @@ impl Placement {
         Self { kind, chunks_per_stage, split, kept: None, ..self.clone() }
     }
 
-    /// The same, with as much recomputation as it takes.
-    pub(super) fn recomputing(&self) -> Self {
-        Self { recompute: Recompute::Auto, ..self.clone() }
+    /// The same, with as much recomputation as it takes, unless that is allowed already.
+    pub fn recomputing(&self) -> Option<Self> {
+        let allowed = Self { recompute: Recompute::Auto, ..self.clone() };
+        (self.recompute == Recompute::Never).then_some(allowed)
     }
 
     /// The same, with its numbers of stages and replicas settled.
@@ -195,7 +196,7 @@ impl Placement {
     }
 
     /// A stage on each of `count` GPUs that have as much memory as the smallest of these devices.
-    pub(super) fn with_gpus(&self, count: usize) -> Self {
+    pub fn with_gpus(&self, count: usize) -> Self {
         let limit = self.widest().sites.into_iter().map(|site| self.limit_bytes(site)).min();
         Self {
             processes: Resources::of_gpus(count, limit.unwrap_or(0)).into(),

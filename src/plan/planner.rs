@@ -18,10 +18,10 @@ use super::placement::{Placement, Split};
 use super::schedule::Kind;
 use super::search::{Estimate, Search};
 use super::seating::{Seating, Site};
-use super::settings::Recompute;
 use super::store::Store;
 use super::{Plan, Workload, ring};
 use crate::compile::{Pass, compile};
+use crate::device::Priority;
 use crate::graph::{Graph, Siblings};
 use crate::loss::TOTALS;
 
@@ -63,7 +63,13 @@ pub enum PlanError {
     OutOfOrder { name: String },
     #[error("the job needs {} on {place}, and may use {} there", BinaryBytes(*needed_bytes), BinaryBytes(*limit_bytes))]
     #[diagnostic(help("any one of these would fit:\n    {}", changes.join("\n    ")))]
-    DoesNotFit { place: String, needed_bytes: u64, limit_bytes: u64, changes: Vec<String> },
+    DoesNotFit {
+        place: String,
+        needed_bytes: u64,
+        limit_bytes: u64,
+        micro_batch_size: usize,
+        changes: Vec<String>,
+    },
     #[error("the replicas of a stage would run on different kinds of device")]
     #[diagnostic(help("list devices so that each stage gets only GPUs, or only the CPU"))]
     Uneven,
@@ -101,14 +107,13 @@ impl<'a> Planner<'a> {
         for (seating, starts) in self.choices(placement)? {
             let mut assembly = Assembly::new(self, placement, &seating, starts);
             let plan = assembly.fitted();
-            match assembly.overfull(&plan).next() {
-                Some((index, bytes)) => {
-                    shortfall = Some((seating.sites[index], bytes, plan.choice))
-                }
+            match assembly.overfull(&plan).max_by_key(|&(_, bytes)| bytes) {
+                Some((index, bytes)) => shortfall = Some((seating.sites[index], bytes)),
                 None => return Ok(plan),
             }
         }
-        let (site @ Site { rank, device }, needed_bytes, choice) = shortfall.expect("it tried one");
+        // The last choice is the same under any limit, so a limit that covers it is enough.
+        let (site @ Site { rank, device }, needed_bytes) = shortfall.expect("it tried one");
         Err(PlanError::DoesNotFit {
             place: match placement.processes.len() {
                 1 => device.to_string(),
@@ -116,7 +121,11 @@ impl<'a> Planner<'a> {
             },
             needed_bytes,
             limit_bytes: placement.limit_bytes(site),
-            changes: self.changes_that_fit(&placement.with_layout(choice.layout), needed_bytes),
+            micro_batch_size: self.workload.rows,
+            changes: vec![format!(
+                "`pipeline.memory_limit = \"{}\"`, if the device has that much",
+                rounded_up(needed_bytes)
+            )],
         })
     }
 
@@ -159,8 +168,8 @@ impl<'a> Planner<'a> {
         Kind::ALL.into_iter().filter_map(estimate).collect()
     }
 
-    /// Seatings with their chunks' first points: those that seem to fit, fastest first, and then
-    /// the one with the most stages, which needs the least memory.
+    /// Seatings with their chunks' first points: those that seem to fit, fastest first; then the
+    /// one with the most stages; and last that one cut so as to need the least memory.
     fn choices<'p>(
         &self,
         placement: &'p Placement,
@@ -188,6 +197,12 @@ impl<'a> Planner<'a> {
         let mut choices = Vec::from_iter(fitting.into_iter().map(|(choice, _)| choice));
         if choices.iter().all(|(seating, _)| seating.layout.stages != most) {
             choices.push(cut(self.seating(placement, most, rows)?)?);
+        }
+        let seating = self.seating(placement, most, rows)?;
+        let leanest = || Search::new(self, placement, &seating, rows).leanest_starts();
+        let starts = self.fixed_starts(placement, &seating)?.unwrap_or_else(leanest);
+        if choices.last().is_none_or(|last| last.0.layout != seating.layout || last.1 != starts) {
+            choices.push((seating, starts));
         }
         Ok(choices)
     }
@@ -254,47 +269,10 @@ impl<'a> Planner<'a> {
         }
     }
 
-    fn changes_that_fit(&self, placement: &Placement, needed_bytes: u64) -> Vec<String> {
-        let own_rows = self.workload.rows;
-        let fits = |placement: &Placement, rows| {
-            self.estimate_settled(placement, rows).is_some_and(|x| x.fits)
-        };
-        let mut changes = Vec::new();
-        if placement.recompute == Recompute::Never && fits(&placement.recomputing(), own_rows) {
-            changes.push("`pipeline.recompute = \"auto\"`".to_owned());
-        }
-        let smaller =
-            micro_batch_sizes(self.workload.batch_rows).into_iter().filter(|&rows| rows < own_rows);
-        if let Some(rows) = smaller
-            .take(if self.workload.has_fixed_rows { 0 } else { 12 })
-            .find(|&rows| fits(placement, rows))
-        {
-            changes.push(format!("`train.micro_batch_size = {rows}`"));
-        }
-        if placement.kind != Kind::OneFOneB
-            && fits(&placement.with_schedule(Kind::OneFOneB), own_rows)
-        {
-            changes.push("`pipeline.schedule = \"1f1b\"`".to_owned());
-        }
-        let have = BTreeSet::from_iter(placement.sites()).len();
-        if let Some(count) = [2, 4, 8, 16]
-            .map(|n| n * have)
-            .into_iter()
-            .find(|&n| fits(&placement.with_gpus(n), own_rows))
-        {
-            changes.push(format!("{count} GPUs with that much memory, and a stage on each"));
-        }
-        changes.push(format!(
-            "a `pipeline.memory_limit` above {}, if the device has that much",
-            BinaryBytes(needed_bytes)
-        ));
-        changes
-    }
-
     pub(super) fn outline(&self, on: Processor) -> Rc<Outline> {
         let make = || {
             let mut whole = Chunks::split(&self.whole, &[0]);
-            whole.expand_refused_attention(&[on.device]);
+            whole.expand_refused_attention(&[on.device], Priority::of(self.workload.deterministic));
             whole.differentiate(&self.whole, self.workload);
             let store = Store::for_stages(&[&whole], &[0], &self.siblings, self.workload).remove(0);
             let compiled =
@@ -308,6 +286,14 @@ impl<'a> Planner<'a> {
         };
         self.outlines.borrow_mut().entry(self.clock.class_of(on)).or_insert_with(make).clone()
     }
+}
+
+/// As a job file takes it, and no less than `bytes`.
+fn rounded_up(bytes: u64) -> String {
+    let units = ["B", "KiB", "MiB", "GiB"];
+    let power = (bytes.max(1).ilog(1024) as usize).min(units.len() - 1);
+    let hundredths = (100 * u128::from(bytes) + 1).div_ceil(1 << (10 * power));
+    format!("{}.{:02} {}", hundredths / 100, hundredths % 100, units[power])
 }
 
 /// What `estimate` gives for the `options` that fit, each with its seconds, as far as [`FAR_OFF`].

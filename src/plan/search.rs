@@ -116,6 +116,17 @@ impl<'a> Search<'a> {
         }
     }
 
+    /// The starts with which the largest chunk takes the least memory, whatever the limit.
+    pub fn leanest_starts(mut self) -> Vec<usize> {
+        self.seats.iter_mut().for_each(|seat| seat.budget_bytes = 0.0);
+        let cuts = &self.planner.cuts;
+        let candidates = cuts.candidates(self.seats.len());
+        let point = |at: usize| candidates.get(at).copied().unwrap_or(cuts.positions.len());
+        let bytes =
+            |chunk, run: Range<usize>| self.cost(chunk, point(run.start)..point(run.end)).overflow;
+        partition(candidates.len(), self.seats.len(), bytes).into_iter().map(point).collect()
+    }
+
     fn best_starts(&self, simulator: &Simulator) -> Vec<usize> {
         let (candidates, chunks) =
             (self.planner.cuts.candidates(self.seats.len()), self.seats.len());

@@ -168,7 +168,6 @@ impl Planning<'_> {
             shorter: &Vec::from_iter(shorter),
             evaluation: evaluation.as_ref(),
             rows: graphs.rows,
-            has_fixed_rows: self.problem.fixed_rows.is_some(),
             batch_rows: if purpose == Purpose::Probing { graphs.rows } else { self.batch_size },
             weights: self.problem.model.weight_shapes(),
             frozen: &self.problem.frozen,

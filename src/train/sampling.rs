@@ -144,7 +144,6 @@ impl Sampler {
             shorter: &[],
             evaluation: Some(graph),
             rows,
-            has_fixed_rows: true,
             batch_rows: rows,
             weights: model.weight_shapes(),
             frozen: &BTreeSet::from_iter(model.weight_shapes().keys().cloned()),
