@@ -15,6 +15,7 @@ use super::error::Refusal;
 use super::proxy::Proxies;
 use super::token::{Credentials, Grant};
 use super::variables::Variables;
+use crate::words::printable;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long the hub may stay silent, unless `HF_HUB_DOWNLOAD_TIMEOUT` allows more.
@@ -157,7 +158,7 @@ impl Client {
                 return Ok(response);
             }
             let failure = self.failure(&response, url);
-            _ = writeln!(io::stderr(), "{failure}; trying again in {seconds} s");
+            _ = writeln!(io::stderr(), "{}; trying again in {seconds} s", printable(&failure));
             thread::sleep(Duration::from_secs(seconds));
         }
     }

@@ -16,6 +16,7 @@ use super::family::Architecture;
 use super::variables::Variables;
 use super::weights::{INDEX, PICKLES, SINGLE, shards};
 use super::{COMPANIONS, CONFIG};
+use crate::words::printable;
 
 /// Where there is no terminal for a bar, a file this large gets a line.
 const ANNOUNCED_BYTES: u64 = 20_000_000;
@@ -284,10 +285,10 @@ fn bar(name: String, bytes: Option<u64>) -> ProgressBar {
     if let Some(bytes) = bytes.filter(|&bytes| bar.is_hidden() && bytes >= ANNOUNCED_BYTES) {
         say(format_args!("downloading {name}, {}", DecimalBytes(bytes)));
     }
-    bar.with_message(name).with_finish(ProgressFinish::AndClear)
+    bar.with_message(printable(name)).with_finish(ProgressFinish::AndClear)
 }
 
 /// A closed stderr is not an error.
 fn say(line: Arguments) {
-    _ = writeln!(io::stderr(), "{line}");
+    _ = writeln!(io::stderr(), "{}", printable(line));
 }

@@ -108,7 +108,7 @@ impl Job {
             self.lora.as_mut(),
             &mut self.data,
             &mut self.loss,
-            self.train.seed,
+            self.train.seed_of_share(),
         )?)
     }
 

@@ -38,7 +38,7 @@ use std::sync::Arc;
 
 pub use clock::{Clock, Processor};
 pub use placement::{Placement, PlacementError};
-pub use planner::{PlanError, Planner, micro_batch_sizes};
+pub use planner::{MOST_MICRO_BATCHES, PlanError, Planner, micro_batch_sizes};
 pub use probes::{Probe, Probes};
 pub use report::Report;
 pub use resources::{Imagined, Portion, Portions, Resources};

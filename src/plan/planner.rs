@@ -27,6 +27,8 @@ use crate::loss::TOTALS;
 
 /// A larger micro-batch takes more memory, so it must be faster by more than this.
 const WORTH_THE_MEMORY: f64 = 1.02;
+/// A step's schedule and inputs are held in memory, so it may have no more micro-batches than this.
+pub const MOST_MICRO_BATCHES: usize = 1 << 16;
 /// More micro-batches than this gain nothing but memory, and are slow to simulate.
 const MANY_MICRO_BATCHES: usize = 128;
 
@@ -319,5 +321,6 @@ pub fn micro_batch_sizes(batch_rows: usize) -> Vec<usize> {
     let divisors = (1..=batch_rows.isqrt())
         .filter(|&n| batch_rows.is_multiple_of(n))
         .flat_map(|n| [n, batch_rows / n]);
-    BTreeSet::from_iter(halvings.chain(divisors)).into_iter().rev().collect()
+    let sizes = halvings.chain(divisors).filter(|&n| batch_rows.div_ceil(n) <= MOST_MICRO_BATCHES);
+    BTreeSet::from_iter(sizes).into_iter().rev().collect()
 }

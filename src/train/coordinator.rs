@@ -103,10 +103,12 @@ impl Coordinator {
 
     fn train(&mut self, recorder: &mut Recorder, stop: &Stop) -> Result<Outcome> {
         self.pipeline.stop = stop.clone();
+        // Under `async`, even a step with no update moves the versions of the weights on.
+        self.pipeline.may_drop_work = !self.is_async();
         self.pipeline.command(Command::BeginRun);
         self.pipeline.replies()?;
         self.last_step_ended = Instant::now();
-        loop {
+        'run: loop {
             let (step, is_last) = (self.position.step, self.position.step >= self.setup.steps);
             let is_due = step > 0
                 && self.setup.eval_every.is_some_and(|every| step.is_multiple_of(every.get()));
@@ -149,6 +151,14 @@ impl Coordinator {
             loop {
                 before = self.position;
                 let record = self.step(self.next_pause(recorder, stop))?;
+                if self.pipeline.has_dropped_work() {
+                    say(format_args!(
+                        "step {} is dropped, to save a checkpoint in time",
+                        record.step
+                    ));
+                    self.position = before;
+                    continue 'run;
+                }
                 recorder.step(&record)?;
                 if self.fed == self.position.step {
                     break;
@@ -303,7 +313,8 @@ impl Coordinator {
         let loss = loss / targets;
         self.gradient_unit = unit;
 
-        let skipped = !(loss.is_finite() && grad_norm.is_finite());
+        let is_finite = loss.is_finite() && grad_norm.is_finite();
+        let skipped = !is_finite || self.pipeline.has_dropped_work();
         let overflowed = skipped && targets != 0.0;
         if skipped {
             self.position.bad_steps +=
@@ -371,6 +382,9 @@ impl Coordinator {
             self.pipeline.feed(self.setup.batch(data, &ticket)?);
             self.pipeline.command(Command::Evaluate { step: self.position.step });
             replies.extend(self.pipeline.replies()?);
+        }
+        if self.pipeline.has_dropped_work() {
+            return Ok(None);
         }
         let ([loss, targets, correct], kind) = (totals(&replies), self.setup.problem.kind);
         Ok(Some(EvalRecord {

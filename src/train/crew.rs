@@ -1,6 +1,7 @@
 //! The stages of one process: it starts their actors, passes orders on to them, and stops them.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use actix::{Actor, Addr, Arbiter};
@@ -41,6 +42,7 @@ pub(super) struct Crew {
     tell: Option<Sender<(usize, Event)>>,
     /// Dropping it cancels every stage. `None` once that has happened.
     cancel: Option<Sender<()>>,
+    skips_passes: Arc<AtomicBool>,
 }
 
 struct Handle {
@@ -73,6 +75,7 @@ impl Crew {
         // A stage adds up what it receives in this order, wherever the senders are.
         ends.sort_by_key(|end| end.link.stages);
         let ((cancel, cancelled), (tell, events)) = (bounded(0), unbounded());
+        let skips_passes = Arc::<AtomicBool>::default();
         let spawn = |index| {
             let ((batches, fed), (verdicts, decided)) = (bounded(AHEAD), bounded(AHEAD));
             let channels = Channels {
@@ -80,6 +83,7 @@ impl Crew {
                 verdicts: decided,
                 events: tell.clone(),
                 cancel: cancelled.clone(),
+                skips_passes: skips_passes.clone(),
             };
             let ends = ends.extract_if(.., |end| end.stage() == index).collect();
             let (deployment, start) = (deployment.clone(), start.clone());
@@ -90,7 +94,7 @@ impl Crew {
             Handle { thread, mailbox, batches, verdicts }
         };
         let stages = plan.stages_of(rank).map(spawn).collect();
-        Ok(Self { stages, events, tell: Some(tell), cancel: Some(cancel) })
+        Ok(Self { stages, events, tell: Some(tell), cancel: Some(cancel), skips_passes })
     }
 
     /// What hands every stage the next batch, from any thread.
@@ -109,6 +113,16 @@ impl Crew {
 
     pub fn announce(&self, verdict: Verdict) {
         self.stages.iter().for_each(|stage| _ = stage.verdicts.try_send(verdict));
+    }
+
+    /// From now on the stages compute no passes. They still hand their parcels on, so that a step
+    /// ends soon with every link in order, and with gradients that mean nothing.
+    pub fn skip_passes(&self) {
+        self.skips_passes.store(true, Ordering::SeqCst);
+    }
+
+    pub fn skips_passes(&self) -> bool {
+        self.skips_passes.load(Ordering::SeqCst)
     }
 
     pub fn cancel(&mut self) {

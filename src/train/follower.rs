@@ -111,6 +111,7 @@ impl Follower<'_> {
         match order {
             Order::Command(command) => self.crew.command(command),
             Order::Verdict(verdict) => self.crew.announce(verdict),
+            Order::SkipPasses => self.crew.skip_passes(),
             Order::Expect(ticket) => _ = self.tickets.send((ticket, false)),
             Order::Feed(ticket) => _ = self.tickets.send((ticket, true)),
             Order::Examine => {

@@ -15,6 +15,8 @@ use crate::observe::{Purpose, Span};
 pub(super) enum Order {
     Command(Command),
     Verdict(Verdict),
+    /// The step or the evaluation that is under way is being dropped.
+    SkipPasses,
     /// This batch will probably be the next to train on.
     Expect(Ticket),
     Feed(Ticket),

@@ -23,6 +23,10 @@ use crate::plan::{self, Plan};
 /// Silence is counted in ticks, not by the clock, so a process that was suspended is not stalled.
 const TICK: Duration = Duration::from_millis(50);
 
+/// How long work may go on after a signal. torchrun kills its workers 30 seconds after one, and most
+/// of that time is kept for the checkpoint.
+const GRACE_AFTER_A_SIGNAL: Duration = Duration::from_secs(3);
+
 pub(super) struct Pipeline {
     plan: Arc<Plan>,
     crew: Crew,
@@ -33,6 +37,9 @@ pub(super) struct Pipeline {
     deadline: Deadline,
     /// A signal shortens the deadline.
     pub stop: Stop,
+    /// Whether work that outlasts a signal is dropped.
+    pub may_drop_work: bool,
+    signal_seen_at: Option<Instant>,
 }
 
 /// What is known of a stage.
@@ -65,6 +72,8 @@ impl Pipeline {
             stages: (0..plan.stages.len()).map(supervised).collect(),
             deadline: Deadline::new(plan, settings.timeout),
             stop: Stop::default(),
+            may_drop_work: false,
+            signal_seen_at: None,
         };
         pipeline.command(Command::Load);
         for (index, reply) in pipeline.replies()?.into_iter().enumerate() {
@@ -105,6 +114,11 @@ impl Pipeline {
         self.gather().inspect_err(|_| self.crew.cancel())
     }
 
+    /// Whether the stages have left passes out, so that their replies mean nothing.
+    pub fn has_dropped_work(&self) -> bool {
+        self.crew.skips_passes()
+    }
+
     /// Stops this process's stages, and waits for them to free their devices.
     pub fn close(&mut self) {
         self.crew.close();
@@ -113,6 +127,7 @@ impl Pipeline {
     fn gather(&mut self) -> Result<Vec<Reply>, TrainError> {
         let mut silence = Duration::ZERO;
         while self.stages.iter().any(|stage| stage.replies.is_empty()) {
+            self.drop_work_if_late();
             let reports = self.listen()?;
             if reports.is_empty() {
                 silence += TICK;
@@ -123,6 +138,18 @@ impl Pipeline {
             reports.into_iter().for_each(|(stage, report)| self.note(stage, report));
         }
         Ok(self.stages.iter_mut().filter_map(|stage| stage.replies.pop_front()).collect())
+    }
+
+    fn drop_work_if_late(&mut self) {
+        if self.may_drop_work
+            && self.stop.signal().is_some()
+            && self.signal_seen_at.get_or_insert_with(Instant::now).elapsed()
+                >= GRACE_AFTER_A_SIGNAL
+            && !self.has_dropped_work()
+        {
+            self.order(|| Order::SkipPasses);
+            self.crew.skip_passes();
+        }
     }
 
     /// What some stages have to say, or nothing after a tick.

@@ -13,7 +13,9 @@ use crate::data::Dataset;
 use crate::graph::{Mode, Origin};
 use crate::loss::Kind;
 use crate::optimizer::Optimizer;
-use crate::plan::{Clock, Placement, Plan, PlanError, Planner, Workload, micro_batch_sizes};
+use crate::plan::{
+    Clock, MOST_MICRO_BATCHES, Placement, Plan, PlanError, Planner, Workload, micro_batch_sizes,
+};
 
 type Result<T> = std::result::Result<T, ProblemError>;
 
@@ -71,7 +73,7 @@ impl Planning<'_> {
                 return outcome;
             }
             let mut sizes = micro_batch_sizes(self.batch_size).into_iter();
-            match self.takeable(sizes.find(|&smaller| 4 * smaller <= 3 * rows).unwrap_or(1)) {
+            match self.takeable(sizes.find(|&smaller| 4 * smaller <= 3 * rows).unwrap_or(rows)) {
                 smaller if smaller < rows => rows = smaller,
                 _ => return outcome,
             }
@@ -85,6 +87,15 @@ impl Planning<'_> {
     }
 
     fn plan(&self, rows: usize, placement: &Placement) -> Result<(Plan, Graphs)> {
+        let count = self.batch_size.div_ceil(rows);
+        if count > MOST_MICRO_BATCHES {
+            return Err(unfit(
+                format!(
+                    "`train.batch_size` makes {count} micro-batches of {rows}, and the limit is {MOST_MICRO_BATCHES}"
+                ),
+                "lower it, or raise `train.micro_batch_size`; both count rows, not tokens",
+            ));
+        }
         let graphs = self.graphs(rows, Purpose::Training)?;
         let plan = self
             .with_planner(&graphs, &Clock::default(), Purpose::Training, |x| x.plan(placement))?;

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use crossbeam::channel::{Receiver, Sender, TryRecvError, select_biased};
 
@@ -59,6 +60,8 @@ pub(super) struct Channels {
     pub events: Sender<(usize, Event)>,
     /// Never carries a message: it is closed to cancel every stage at once.
     pub cancel: Receiver<()>,
+    /// See [`Crew::skip_passes`](super::crew::Crew::skip_passes).
+    pub skips_passes: Arc<AtomicBool>,
 }
 
 impl Post {

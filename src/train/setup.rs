@@ -14,12 +14,13 @@ use super::planning::{Planning, Purpose};
 use super::problem::Problem;
 use super::profile;
 use crate::cluster::Cluster;
-use crate::device::{self, Device};
-use crate::graph::Origin;
+use crate::device::{self, Device, cpu};
+use crate::graph::{Mode, Origin};
 use crate::observe::Outline;
 use crate::optimizer::Optimizer;
 use crate::plan::{self, Clock, Placement, Plan, ScheduleKind, Site};
 use crate::tensor::DType;
+use crate::words;
 
 /// A batch's row numbers and schedule are held in memory; a larger one is a slip of the keyboard.
 const MOST_ROWS: usize = 1 << 24;
@@ -168,6 +169,7 @@ impl Setup {
                 "it counts rows, not tokens",
             ));
         }
+        check_batch_memory(&problem, batch_size)?;
         if settings.eval_every.is_some() && problem.evaluation.is_none() {
             return Err(unfit(
                 "`train.eval_every` is set, but there is nothing to evaluate on",
@@ -306,6 +308,25 @@ impl Setup {
             shortened: None,
         }
     }
+}
+
+/// A whole batch lies in host memory, whatever the micro-batch size, and the next one beside it.
+fn check_batch_memory(problem: &Problem, batch_size: usize) -> Result<(), ProblemError> {
+    let sources =
+        problem.data(Mode::Training).into_iter().flat_map(|(_, binding)| binding.0.values());
+    let row_bytes = sources.map(|x| x.row_shape.iter().product::<usize>() * x.dtype.bytes());
+    let needed = (row_bytes.sum::<usize>() as u64).saturating_mul(2 * batch_size as u64);
+    let free = cpu::free_bytes();
+    if needed <= free {
+        return Ok(());
+    }
+    let [needed, free] = [needed, free].map(words::bytes);
+    Err(unfit(
+        format!(
+            "two batches of {batch_size} rows take {needed} of host memory, and {free} is free"
+        ),
+        "lower `train.batch_size`, which counts rows, not tokens",
+    ))
 }
 
 pub(super) fn open_device(plan: &Plan, stage: usize) -> device::Result<Box<dyn Device>> {

@@ -5,6 +5,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use actix::{Actor, Context, Handler, Message};
@@ -290,7 +291,9 @@ impl Stage {
             Cargo::of(self.plan().variant(turn.mode, turn.step, turn.length), turn.action.pass);
         self.worker().feed(turn, inputs)?;
         cargo.map_or(Ok(()), |cargo| self.receive(cargo, turn))?;
-        self.worker().run(turn)?;
+        if !self.post.channels.skips_passes.load(Ordering::SeqCst) {
+            self.worker().run(turn)?;
+        }
         cargo.map_or(Ok(()), |cargo| self.send(cargo, turn))?;
         let plan = self.deployment.plan.clone();
         self.inspect(turn, |inspector, worker, _| {

@@ -268,6 +268,20 @@ fn profile_lists_each_kernel_with_its_layer_and_share() {
 }
 
 #[test]
+fn a_batch_that_no_memory_would_hold_is_refused() {
+    let project =
+        Project::new(&tower(2).file(), &classified(4)).with(&["train.batch_size=16000000"]);
+    project.assert_refused(&["train.micro_batch_size=1"], &["16000000 micro-batches", "65536"]);
+    // The planner's own search keeps to the limit too.
+    project.assert_refused(&["pipeline.memory_limit='1 KiB'"], &["`train.batch_size`"]);
+
+    let net = Net::of_x().layer("a", "x = MatMul x w:100000x4");
+    let labels = classified(1).remove(1);
+    let wide = Project::new(&net.file(), &[("x", crate::net::floats("x", &[1, 100_000])), labels]);
+    wide.assert_refused(&["train.batch_size=16000000"], &["host memory", "`train.batch_size`"]);
+}
+
+#[test]
 fn train_says_how_many_weights_are_trained_and_frozen() {
     let net = tower(0)
         .layer("a", "x = MatMul x w:4x300; x = MatMul x v:300x4")

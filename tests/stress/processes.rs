@@ -100,6 +100,29 @@ fn processes_give_the_same_bits_as_threads() {
 }
 
 #[test]
+#[cfg_attr(not(debug_assertions), ignore = "needs fault injection")]
+fn a_step_that_outlasts_a_signal_is_dropped_and_the_one_before_is_saved() {
+    let project = small().with(&["train.steps=5"]);
+    let processes = project.launch_with_fault(
+        "4500ms:1:the forward pass of micro-batch 1 in step 3",
+        "run",
+        &[],
+    );
+    let [mut first, second] = processes;
+    first.wait_until(|_| project.last_step("run") == 2);
+    // Past the coordinator's look for a signal between two steps.
+    std::thread::sleep(std::time::Duration::from_millis(300));
+    first.signal("TERM");
+    first.end().assert(143, &["step 3 is dropped"]);
+    second.end().assert(143, &[]);
+    assert_eq!((project.saved_steps("run"), project.last_step("run")), (vec![2], 2));
+
+    all_end(project.launch::<2>("run", &[]), 0, &[]);
+    all_end(project.launch::<2>("undisturbed", &[]), 0, &[]);
+    project.results("run").assert_identical(&project.results("undisturbed"), ());
+}
+
+#[test]
 fn tensors_too_large_for_any_buffer_cross_both_ways_and_skip_stages() {
     let project = training(&network(4, 8), 8).with(&["train.steps=2", "pipeline.stages=4"]);
     let large = ["train.batch_size=524288", "train.micro_batch_size=262144"];
