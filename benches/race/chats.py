@@ -72,7 +72,7 @@ def write_jobs(folder: Path, architecture: str) -> int:
     return sum(len(chat.input_ids) for chat in chats)
 
 
-def train(troupe: str, job: Path, settings: list[str]) -> Figures:
+def train(troupe: str, job: Path, settings: list[str], count: int = STEPS) -> Figures:
     """Runs a few steps, and ends the run before it writes a checkpoint."""
     with tempfile.TemporaryDirectory() as scratch:
         run, log = Path(scratch, "run"), Path(scratch, "run/metrics.jsonl")
@@ -86,7 +86,7 @@ def train(troupe: str, job: Path, settings: list[str]) -> Figures:
         began = time.perf_counter()
         with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as trainer:
             try:
-                while not log.exists() or log.read_text().count("\n") < STEPS:
+                while not log.exists() or log.read_text().count("\n") < count:
                     if trainer.poll() is not None:
                         sys.exit(trainer.communicate()[1])
                     time.sleep(0.01)
@@ -97,12 +97,12 @@ def train(troupe: str, job: Path, settings: list[str]) -> Figures:
                     series = page.read().decode()
             finally:
                 trainer.kill()
-        steps = [json.loads(line) for line in log.read_text().splitlines()[:STEPS]]
+        steps = [json.loads(line) for line in log.read_text().splitlines()[:count]]
         plan = json.loads((run / "plan.json").read_text())
     held = [0.0] * len(plan["stages"])
     memory = r'troupe_stage_memory_bytes{.*stage="(\d+)".*} (\S+)'
-    for stage, count in re.findall(memory, series):
-        held[int(stage)] += float(count) / 2**30
+    for stage, size in re.findall(memory, series):
+        held[int(stage)] += float(size) / 2**30
     return {
         "troupe": job.stem,
         "micro_batch_size": plan["micro_batch_size"],

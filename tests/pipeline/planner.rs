@@ -172,3 +172,44 @@ fn settings_that_would_be_ignored_are_refused() {
     );
     project.assert_refused(&["pipeline.memory_limit=plenty"], &["pipeline.memory_limit"]);
 }
+
+#[test]
+fn every_change_that_is_offered_fits() {
+    let project = Project::empty();
+    for name in ["tokenizer.json", "tokenizer_config.json"] {
+        let bytes = std::fs::read(format!("tests/fixtures/chat-model/{name}")).unwrap();
+        project.write(&format!("model/{name}"), bytes);
+    }
+    let config = serde_json::json!({
+        "model_type": "llama", "vocab_size": 128256, "hidden_size": 4096, "dtype": "bfloat16",
+        "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32,
+        "num_key_value_heads": 8, "max_position_embeddings": 131072, "tie_word_embeddings": false,
+    });
+    project.write("model/config.json", config.to_string());
+    project.write("data.jsonl", r#"{"prompt": "When?", "completion": "At six."}"#);
+    project.write(
+        "job.toml",
+        "model = { path = 'model', init = 'random' }\nlora = {}\noptimizer.lr = 0.1\n\
+         data = { train = 'data.jsonl', sequence_length = 32768 }\n\
+         train = { steps = 1, batch_size = 16 }",
+    );
+    let refusal = project.attempt("plan job.toml --devices 2x24GiB", &[]);
+    refusal.assert_refusal(&["`data.sequence_length = 16384`", "memory_limit", "GPUs"]);
+    for change in refusal.stderr.lines().skip_while(|x| !x.contains("would fit")).skip(1) {
+        match change.trim().split_once(" GPUs") {
+            Some((count, _)) => project.plan_on(&format!("{count}x24GiB"), &[]),
+            None => {
+                let setting = change.split('`').nth(1).unwrap().replace(" = ", "=");
+                let devices = if change.contains("memory_limit") { "2x80GiB" } else { "2x24GiB" };
+                project.plan_on(devices, &[&setting]);
+            }
+        }
+    }
+}
+
+impl Project {
+    #[track_caller]
+    fn plan_on(&self, devices: &str, settings: &[&str]) {
+        self.troupe(&format!("plan job.toml --json --devices {devices}"), settings);
+    }
+}

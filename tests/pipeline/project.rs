@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::{Command, Output, Stdio};
 
 use serde_json::Value;
 use tempfile::TempDir;
@@ -113,10 +113,7 @@ impl Project {
     }
 
     pub fn attempt(&self, line: &str, settings: &[&str]) -> Finished {
-        let output = self.command(line, settings).output().unwrap();
-        let [stdout, stderr] =
-            [output.stdout, output.stderr].map(|x| String::from_utf8(x).unwrap());
-        Finished { status: output.status.code(), stdout, stderr }
+        Finished::from(self.command(line, settings).output().unwrap())
     }
 
     /// Runs a command that must succeed.
@@ -147,6 +144,13 @@ pub fn as_rank(command: &mut Command, [rank, processes]: [usize; 2]) -> &mut Com
     let ranks = ["RANK", "LOCAL_RANK"].map(|name| (name, rank.to_string()));
     let counts = ["WORLD_SIZE", "LOCAL_WORLD_SIZE"].map(|name| (name, processes.to_string()));
     command.envs(ranks).envs(counts)
+}
+
+impl From<Output> for Finished {
+    fn from(Output { status, stdout, stderr }: Output) -> Self {
+        let [stdout, stderr] = [stdout, stderr].map(|x| String::from_utf8(x).unwrap());
+        Self { status: status.code(), stdout, stderr }
+    }
 }
 
 impl Finished {

@@ -1,6 +1,5 @@
 //! Files changed at random, and files past the limits, all under a cap on memory.
 
-use std::collections::BTreeMap;
 use std::fs;
 
 use crate::jobs::{Random, copy_folder, network, small, training};
@@ -42,17 +41,24 @@ fn tiny() -> Project {
     training(&network(2, 2), 2).with(&["train.steps=2"])
 }
 
+/// Some mutants must train and some be refused, or a trainer that did only one would pass.
 fn survives_mutants_of(name: &str) {
-    let (project, mut random, mut statuses) = (tiny(), Random(5), BTreeMap::new());
+    let (project, mut random) = (tiny(), Random(5));
     let sound = fs::read(project.path(name)).unwrap();
+    let (mut trained, mut refused) = (0, 0);
     for case in 0..short_or_long(60, 2000) {
         project.write(name, mutated(&sound, &mut random));
-        let status =
-            assert_orderly(&project.start_within(CAP, "run --stop-after 2", &[]).end(), case);
-        *statuses.entry(status).or_insert(0) += 1;
+        match assert_orderly(&project.start_within(CAP, "run --stop-after 2", &[]).end(), case) {
+            0 => {
+                assert!(!project.log("run/metrics.jsonl").is_empty(), "case {case} made no step");
+                trained += 1;
+            }
+            2 => refused += 1,
+            _ => {}
+        }
         _ = fs::remove_dir_all(project.path("run"));
     }
-    println!("the exit statuses of the mutants of {name}: {statuses:?}");
+    assert!(trained > 0 && refused > 0, "of {name}, {trained} trained and {refused} were refused");
 }
 
 #[test]

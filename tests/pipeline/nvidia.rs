@@ -1,0 +1,143 @@
+//! What troupe makes of drivers, libraries and links that it must not trust, through a stand-in.
+
+#![cfg(target_os = "linux")]
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::LazyLock;
+
+use serde_json::Value;
+
+use crate::net::{Layout, integers, transformer};
+use crate::project::{Finished, Project};
+
+const LIBRARIES: [&str; 6] = [
+    "libcuda.so.1",
+    "libnvrtc.so.12",
+    "libnvrtc.so.13",
+    "libcublasLt.so.12",
+    "libcublasLt.so.13",
+    "libcudnn.so.9",
+];
+
+fn compiled(source: PathBuf) -> Vec<u8> {
+    let library = tempfile::tempdir().unwrap();
+    let mut rustc = Command::new("rustc");
+    rustc.args(["--edition=2024", "--crate-type=cdylib", "-Cstrip=symbols"]).arg(source);
+    assert!(rustc.arg("-o").arg(library.path().join("library")).status().unwrap().success());
+    fs::read(library.path().join("library")).unwrap()
+}
+
+/// The project, with the stand-in under each library's name in its folder `nvidia`.
+fn with_stand_in(project: Project) -> Project {
+    static STAND_IN: LazyLock<Vec<u8>> =
+        LazyLock::new(|| compiled("tests/stand_in/nvidia.rs".into()));
+    LIBRARIES.iter().for_each(|name| project.write(&format!("nvidia/{name}"), &*STAND_IN));
+    project.write("nvidia/libnccl.so.2", [&STAND_IN[..], b"NCCL version 2.28.9+cuda13.0"].concat());
+    project
+}
+
+/// Runs a command on the machine that the stand-in's variables describe.
+fn on(project: &Project, machine: &[(&str, u32)], line: &str, settings: &[&str]) -> Finished {
+    let mut command = project.command(line, settings);
+    command.envs(machine.iter().map(|(name, x)| (format!("STAND_IN_{name}"), x.to_string())));
+    command.envs(["LD_LIBRARY_PATH", "TROUPE_NVIDIA_DIR"].map(|x| (x, project.path("nvidia"))));
+    command.env("TROUPE_CACHE", project.path("cache")).env_remove("CUDA_VISIBLE_DEVICES");
+    Finished::from(command.output().unwrap())
+}
+
+fn doctor(machine: &[(&str, u32)]) -> String {
+    on(&with_stand_in(Project::empty()), machine, "doctor", &[]).stdout
+}
+
+#[track_caller]
+fn assert_has(text: &str, words: &[&str]) {
+    assert!(words.iter().all(|word| text.contains(word)), "{text}\nshould say {words:?}");
+}
+
+/// Why each layer's attention is not fused.
+fn unfused(project: &Project, machine: &[(&str, u32)], settings: &[&str]) -> Vec<Value> {
+    let settings = [settings, &["pipeline.devices=['cuda:0']", "train.precision=bf16"]].concat();
+    let plan = on(project, machine, "plan job.toml --json", &settings).json();
+    plan["unfused"].as_array().unwrap().iter().map(|layer| layer["why"].clone()).collect()
+}
+
+#[test]
+fn attention_is_fused_only_by_a_cudnn_whose_gradients_are_right() {
+    let project = with_stand_in(crate::zoo::project("gpt2"));
+    for (architecture, last_unsound, least) in
+        [(80, 90100, 91501), (90, 91500, 91501), (100, 91801, 91900), (120, 91800, 91801)]
+    {
+        let why = unfused(&project, &[("SM", architecture), ("CUDNN", last_unsound)], &[]);
+        assert_has(&why[0].to_string(), &["wrong gradients", "pip install"]);
+        assert!(unfused(&project, &[("SM", architecture), ("CUDNN", least)], &[]).is_empty());
+    }
+    assert_has(&doctor(&[("CUDNN", 90100)]), &["not fused", "9.15.1", "9.1.0", "pip install"]);
+}
+
+#[test]
+fn attention_that_blackwell_has_no_engine_for_is_expanded() {
+    let deterministic = ["train.deterministic=true"];
+    let plain = with_stand_in(crate::zoo::project("gpt2"));
+    assert!(unfused(&plain, &[("SM", 100)], &deterministic).is_empty());
+    assert!(!unfused(&plain, &[("SM", 120)], &deterministic).is_empty());
+
+    let dropping = with_stand_in(Project::empty());
+    let config =
+        r#"{"model_type": "gpt2", "vocab_size": 40, "n_embd": 16, "n_head": 2, "n_layer": 1}"#;
+    dropping.write("model/config.json", config);
+    dropping.write_columns("train.safetensors", &[("input_ids", integers("ids", &[4, 8], 40))]);
+    dropping.write(
+        "job.toml",
+        "model = { path = 'model', init = 'random' }\ndata.train = 'train.safetensors'\n\
+         train = { steps = 1, batch_size = 4 }\noptimizer.lr = 0.1",
+    );
+    assert!(unfused(&dropping, &[("SM", 100)], &[]).is_empty());
+    assert!(unfused(&dropping, &[("SM", 90)], &deterministic).is_empty());
+    assert_has(&unfused(&dropping, &[("SM", 100)], &deterministic)[0].to_string(), &["dropout"]);
+}
+
+#[test]
+fn a_dead_route_is_not_proved_by_an_earlier_proofs_pattern() {
+    let links = doctor(&[("GPUS", 3), ("DEAD", 21)]);
+    assert_has(&links, &["cuda:2 to cuda:1: pinned host memory", "cuda:2 to cuda:0: peer copy"]);
+}
+
+#[test]
+fn a_proof_that_hangs_ends_the_job_and_names_the_way_round() {
+    let tokens = [("input_ids", integers("ids", &[4, 5], 7)), ("labels", integers("ids", &[4, 5], 7))];
+    let project = Project::new(&transformer(7, Layout::BatchFirst).file(), &tokens);
+    let settings =
+        ["pipeline.devices=['cuda:0','cuda:1']", "pipeline.stages=2", "pipeline.timeout=1s"];
+    let ended =
+        on(&with_stand_in(project), &[("GPUS", 2), ("HUNG", 1)], "train job.toml", &settings);
+    assert_eq!(ended.status, Some(1), "{}", ended.stderr);
+    assert_has(&ended.stderr, &["cuda:0 to cuda:1", "did not end", "pipeline.peer_copy = false"]);
+}
+
+#[test]
+fn libraries_for_a_cuda_that_the_driver_cannot_run_are_not_used() {
+    let found = doctor(&[("DRIVER", 12040)]);
+    assert_has(&found, &["libcudnn.so.9 is for CUDA 13", "libnccl.so.2 is for CUDA 13"]);
+    assert_has(&found, &["new virtualenv", "nvidia-cudnn-cu12"]);
+    assert_has(&doctor(&[("DRIVER", 12040), ("CUDNN_CUDA", 12090)]), &["cuDNN 9.19.0: "]);
+    assert_has(&doctor(&[]), &["cuDNN 9.19.0: ", "NCCL 2.28.9: ", "libnvrtc.so.13"]);
+}
+
+#[test]
+fn a_volta_gets_the_libraries_that_still_support_it() {
+    let found = doctor(&[("SM", 70), ("CUDNN_CUDA", 12090)]);
+    assert_has(&found, &["/libnvrtc.so.12", "needs a GPU of sm_75", "'nvidia-cudnn-cu12<9.11'"]);
+    let older = [("SM", 70), ("CUDNN_CUDA", 12090), ("CUDNN", 91002)];
+    assert_has(&doctor(&older), &["cuDNN 9.10.2: "]);
+}
+
+#[test]
+fn a_toolkits_stub_does_not_hide_the_driver() {
+    let project = with_stand_in(Project::empty());
+    let stub = r#"#[unsafe(no_mangle)] extern "C" fn cuDriverGetVersion() -> i32 { 34 }"#;
+    project.write("stub.rs", stub);
+    project.write("nvidia/libcuda.so", compiled(project.path("stub.rs")));
+    assert_has(&on(&project, &[], "doctor", &[]).stdout, &["cuda:0: Stand-in"]);
+}
