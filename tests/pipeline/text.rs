@@ -1,5 +1,8 @@
 //! Conversations and documents, from their files to a language model's losses.
 
+mod chats;
+mod columns;
+
 use serde_json::{Value, json};
 
 use crate::learn::assert_close;

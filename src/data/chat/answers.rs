@@ -179,7 +179,10 @@ impl Search<'_> {
             true => prompt.len(),
             false => {
                 let head = &head[before_tag(head, shared_start(head, prompt))..];
-                before.len() - shared_end(before, head)
+                let said = &before[before.len() - shared_end(before, head)..];
+                // Where the start of the turn is left out, its end and that of the heading may agree.
+                let is_spare = |c: char| said.len() < head.len() && (c.is_whitespace() || c == '>');
+                before.len() - said.trim_start_matches(is_spare).len()
             }
         };
         // A mark may stand more than once, in the turn and in the name of its result.

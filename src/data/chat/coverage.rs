@@ -29,6 +29,8 @@ pub struct Piece {
     pub turn: Option<usize>,
     /// What follows its tag if the template wrote its source rather than its meaning.
     signs_of_source: &'static [&'static str],
+    /// A call's arguments as Python prints them, if they are an object.
+    printed: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -48,7 +50,7 @@ impl Kind {
         match self {
             Self::Answer => "answer".into(),
             Self::Call => "tool call".into(),
-            Self::TextBesideCall => "text beside tool call".into(),
+            Self::TextBesideCall => "tool call preamble".into(),
             Self::Reasoning => "reasoning part".into(),
             Self::Turn(role) => format!("`{role}` turn"),
             Self::Tool => "tool definition".into(),
@@ -62,8 +64,11 @@ impl Kind {
 pub struct Coverage {
     pub omitted: Vec<Piece>,
     written: Vec<Piece>,
-    /// How many pieces come out as a printed list of parts, or as JSON within a JSON string.
+    /// How many pieces come out as Python prints them, or as JSON within a JSON string.
     garbled: usize,
+    /// How many calls have their arguments in a string. Even a template that takes one has its
+    /// own way to write an object, and that is what a served model sees.
+    unparsed: usize,
 }
 
 impl Coverage {
@@ -76,13 +81,14 @@ impl Coverage {
             Some((number.parse::<usize>().ok()?, rest))
         };
         let found = BTreeMap::from_iter(text.match_indices(TAG_PREFIX).filter_map(tag_at));
-        let mut coverage = Self::default();
+        let mut coverage = Self { unparsed: tagger.unparsed, ..Self::default() };
         for (number, piece) in tagger.pieces.into_iter().enumerate() {
             let Some(rest) = found.get(&number) else {
                 coverage.omitted.push(piece);
                 continue;
             };
-            let is_garbled = piece.signs_of_source.iter().any(|sign| rest.starts_with(sign));
+            let is_garbled = piece.signs_of_source.iter().any(|sign| rest.starts_with(sign))
+                || piece.printed.as_ref().is_some_and(|printed| text.contains(printed));
             coverage.garbled += usize::from(is_garbled);
             coverage.written.push(piece);
         }
@@ -90,14 +96,14 @@ impl Coverage {
     }
 
     /// How much is lost, as counts of which each matters more than the next.
-    pub fn faults(&self) -> [usize; 3] {
+    pub fn faults(&self) -> [usize; 4] {
         let count = |is_counted: fn(&Kind) -> bool| {
             self.omitted.iter().filter(|piece| is_counted(&piece.kind)).count()
         };
         let answers = count(|kind| matches!(kind, Kind::Answer | Kind::Call));
         // Most templates drop earlier turns' reasoning on purpose, and in any form.
         let others = count(|kind| *kind != Kind::Reasoning);
-        [answers, self.garbled, others]
+        [answers, self.garbled, others, self.unparsed]
     }
 
     /// Whether a turn holds something, of which nothing is written.
@@ -139,6 +145,7 @@ fn tagged(value: &Value, tag: &str) -> Value {
 struct Tagger {
     pieces: Vec<Piece>,
     turn: Option<usize>,
+    unparsed: usize,
 }
 
 impl Tagger {
@@ -212,11 +219,18 @@ impl Tagger {
     }
 
     fn call(&mut self, call: &Value) -> Value {
-        tagged_call(call, &self.tag(Kind::Call, &["\\\""]))
+        let call = tagged_call(call, &self.tag(Kind::Call, &["\\\""]));
+        let arguments = field(&function(&call), "arguments").unwrap_or_default();
+        self.unparsed += usize::from(as_object(&arguments).is_some());
+        if arguments.kind() == ValueKind::Map && !is_blank(&arguments) {
+            self.pieces.last_mut().expect("it was just tagged").printed =
+                Some(arguments.to_string());
+        }
+        call
     }
 
     fn tag(&mut self, kind: Kind, signs_of_source: &'static [&'static str]) -> String {
-        self.pieces.push(Piece { kind, turn: self.turn, signs_of_source });
+        self.pieces.push(Piece { kind, turn: self.turn, signs_of_source, printed: None });
         format!("{TAG_PREFIX}{:0NUMBER_DIGITS$}", self.pieces.len() - 1)
     }
 }

@@ -3,19 +3,21 @@
 //! Templates disagree on how they take parts, calls and results, and given the wrong form most
 //! write something wrong rather than fail. No form changes what a conversation says.
 
+use std::iter;
+
 use minijinja::Value;
 use minijinja::value::ValueKind;
 
 use super::python::dumps;
-use crate::data::example::messages::{Part, as_function, calls, has_role, with_reasoning};
+use crate::data::example::messages::{Part, as_function, calls, is_result, with_reasoning};
 use crate::data::example::{
     Chat, entries, field, is_blank, items, parsed, with_field, without_field,
 };
 
-/// Rewrites a conversation, or leaves it as it is if the form has no bearing on it.
-pub type Form = fn(&mut Chat);
+/// Rewrites a conversation, or leaves it as it is if it has nothing to rewrite.
+type Rewrite = fn(&mut Chat);
 
-pub const FORMS: [Form; 8] = [
+const REWRITES: [Rewrite; 8] = [
     parts_joined,
     |chat| each_message(chat, results_as_text),
     |chat| each_message(chat, |message| map_arguments(message, as_object)),
@@ -25,6 +27,25 @@ pub const FORMS: [Form; 8] = [
     calls_in_full,
     |chat| chat.tools.iter_mut().flatten().for_each(|tool| *tool = as_function(tool)),
 ];
+
+/// The conversation as it is, and then with each set of rewrites that bear on it, the smallest first.
+pub fn all(chat: &Chat) -> impl Iterator<Item = Chat> {
+    let rewritten = move |rewrites: &[Rewrite]| {
+        let mut chat = chat.clone();
+        rewrites.iter().for_each(|rewrite| rewrite(&mut chat));
+        chat
+    };
+    let sets = iter::once_with(move || {
+        let mut sets = vec![Vec::new()];
+        for rewrite in REWRITES.into_iter().filter(|&rewrite| rewritten(&[rewrite]) != *chat) {
+            let larger = Vec::from_iter(sets.iter().map(|set| [&set[..], &[rewrite]].concat()));
+            sets.extend(larger);
+        }
+        sets.sort_by_key(Vec::len);
+        sets.into_iter().skip(1)
+    });
+    iter::once(chat.clone()).chain(sets.flatten().map(move |set| rewritten(&set)))
+}
 
 /// Each content is one string, and any reasoning among its parts has a key of its own.
 pub fn parts_joined(chat: &mut Chat) {
@@ -63,10 +84,6 @@ fn each_message(chat: &mut Chat, rewrite: impl Fn(&Value) -> Option<Value>) {
             *message = rewritten;
         }
     }
-}
-
-fn is_result(message: &Value) -> bool {
-    ["tool", "function", "ipython"].iter().any(|role| has_role(message, role))
 }
 
 /// A result has the role `tool`, and is a string even if it was given as an object.

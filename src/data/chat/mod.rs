@@ -12,14 +12,13 @@ use std::sync::OnceLock;
 pub use answers::Answer;
 use answers::Ending;
 use coverage::{Coverage, Kind};
-use forms::FORMS;
 pub use forms::parts_joined;
 use jiff::civil::Date;
 use minijinja::Value;
 pub use render::{DEFAULT, WITH_TOOLS};
 use render::{Engine, Renderer, Request};
 
-use super::example::messages::{REASONING, is_switch};
+use super::example::messages::{REASONING, is_result, is_switch};
 use super::example::{Chat, Flaw, Remarks, entries, is_blank, items, parsed};
 
 /// Each answer takes a rendering of the whole conversation.
@@ -153,27 +152,14 @@ impl Template {
 /// The conversation as it is, if the template writes all of that, or else with the fewest changes
 /// of form at which the template loses least.
 fn best_form(renderer: &Renderer, chat: Chat) -> (Chat, Coverage) {
-    let mut best = Coverage::of(renderer, &chat).ok().map(|coverage| (chat.clone(), coverage));
-    let faults = |best: &Option<(Chat, Coverage)>| best.as_ref().map(|(_, it)| it.faults());
-    let mut forms = FORMS.to_vec();
-    forms.retain(|form| {
-        faults(&best) != Some([0; 3]) && {
-            let mut changed = chat.clone();
-            form(&mut changed);
-            changed != chat
+    let mut best: Option<(Chat, Coverage)> = None;
+    for form in forms::all(&chat) {
+        let Ok(coverage) = Coverage::of(renderer, &form) else { continue };
+        let faults = coverage.faults();
+        if best.as_ref().is_none_or(|(_, least)| faults < least.faults()) {
+            best = Some((form, coverage));
         }
-    });
-    let mut subsets = Vec::from_iter(1..1_u32 << forms.len());
-    subsets.sort_by_key(|subset| subset.count_ones());
-    for subset in subsets {
-        let mut changed = chat.clone();
-        let chosen = forms.iter().enumerate().filter(|(index, _)| subset >> index & 1 == 1);
-        chosen.for_each(|(_, form)| form(&mut changed));
-        let Ok(coverage) = Coverage::of(renderer, &changed) else { continue };
-        if faults(&best).is_none_or(|least| coverage.faults() < least) {
-            best = Some((changed, coverage));
-        }
-        if faults(&best) == Some([0; 3]) {
+        if faults == [0; 4] {
             break;
         }
     }
@@ -192,8 +178,13 @@ fn name_unused(source: &str, chat: &Chat, remarks: &mut Remarks) {
     for (name, _) in chat.variables.iter().filter(|variable| is_unused(variable)) {
         remarks.unused_variables.insert(name);
     }
-    let keys = chat.messages.iter().flat_map(entries).filter(|(key, _)| !is_switch(key));
-    keys.filter(is_unused).for_each(|(key, _)| remarks.unused_keys.insert(&key));
+    for message in &chat.messages {
+        // A result's name only repeats that of its call.
+        let is_settled = |key: &str| is_switch(key) || key == "name" && is_result(message);
+        for (key, _) in entries(message).filter(|entry| !is_settled(&entry.0) && is_unused(entry)) {
+            remarks.unused_keys.insert(&key);
+        }
+    }
 }
 
 /// Whether `name` occurs as a word of its own.

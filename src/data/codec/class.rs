@@ -12,7 +12,8 @@ use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
 use tokenizers::pre_tokenizers::sequence::Sequence;
 use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
 use tokenizers::{
-    ModelWrapper, NormalizerWrapper, PreTokenizerWrapper, SplitDelimiterBehavior, Tokenizer,
+    AddedVocabulary, ModelWrapper, NormalizerWrapper, PreTokenizerWrapper, SplitDelimiterBehavior,
+    Tokenizer,
 };
 
 /// How Qwen2 finds words.
@@ -97,6 +98,10 @@ impl Class {
             let mut model = model.clone();
             model.ignore_merges = false;
             tokenizer.with_model(model);
+        }
+        // A config that lists the added tokens replaces the file's list.
+        if config.contains_key("added_tokens_decoder") {
+            tokenizer.with_added_vocabulary(AddedVocabulary::new());
         }
         // Added tokens are matched in the form that the normalizer gave them.
         tokenizer.add_tokens(&[]);

@@ -27,7 +27,7 @@ use super::format::Format;
 use super::{DataError, Language, Settings, cache, read, tokenizer};
 
 /// Raise it whenever the same files would give other examples, tokens or remarks.
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 
 /// Finding tokens' offsets takes over a hundred bytes of memory for each byte of text, so only one
 /// text that is longer than this is worked on at a time.

@@ -64,6 +64,10 @@ pub fn has_role(message: &Value, role: &str) -> bool {
     field(message, "role").is_some_and(|own| own.as_str() == Some(role))
 }
 
+pub fn is_result(message: &Value) -> bool {
+    ["tool", "function", "ipython"].iter().any(|role| has_role(message, role))
+}
+
 pub fn calls(message: &Value) -> Vec<Value> {
     field(message, "tool_calls").and_then(|calls| items(&calls)).unwrap_or_default()
 }
@@ -221,7 +225,7 @@ fn from_call_turn(turn: &Value) -> Result<Value, Flaw> {
 /// writes them, go to `tool_calls`, and results to messages before it.
 fn with_parts_sorted(message: &Value) -> Result<Vec<Value>, Flaw> {
     let Some(content) = field(message, "content") else { return Ok(vec![message.clone()]) };
-    let is_result = ["tool", "function", "ipython"].iter().any(|role| has_role(message, role));
+    let is_result = is_result(message);
     let Some(parts) = items(&content) else {
         return Ok(vec![match content.kind() {
             ValueKind::String => message.clone(),
