@@ -23,6 +23,7 @@ mod kills;
 mod mutations;
 mod origins;
 mod processes;
+mod released;
 mod resuming;
 mod scale;
 mod signals;
