@@ -197,12 +197,14 @@ pub fn take_part(cluster: &Cluster, arguments: &JobArguments, folder: &RunFolder
 pub fn warn_of_few_cores(setup: &Setup, rank: usize) {
     let stages = setup.plan.stages_of(rank).count();
     let cores = cpu::cores();
-    if cores < stages {
+    // One core is what `srun` gives unasked. More were probably chosen, or are all that there is.
+    if cores == 1 && stages > 1 {
         say(format_args!(
-            "warning: this process has {stages} stages but may use only {cores} core{}, so they will \
-             wait for each other; under Slurm, ask for more with `--cpus-per-task` or `--exclusive`",
-            if cores == 1 { "" } else { "s" }
+            "warning: this process has {stages} stages but may use only 1 core, so they will wait \
+             for each other; under Slurm, ask for more with `--cpus-per-task` or `--exclusive`"
         ));
+    } else if cores < stages {
+        say(format_args!("note: this process has {stages} stages, which share {cores} cores"));
     }
 }
 

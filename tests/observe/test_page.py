@@ -226,6 +226,7 @@ def test_a_run_that_diverges_on_one_stage_says_that_it_failed(tmp_path, train, b
     browser.report(tmp_path)
     assert browser.text(".state") == "failed"
     assert browser.texts("#notes b") == ["The run failed.", "10 steps skipped."]
+    assert "not finite for 10 steps in a row" in browser.text("#notes .error")
     assert browser.texts("#glance h2") == ["Loss", "Throughput", "Load", "Trained for"]
     assert browser.texts("#charts figure:first-child .key") == ["training", "skipped"]
     browser.photograph("diverged")

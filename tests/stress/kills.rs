@@ -95,9 +95,18 @@ fn so_does_a_run_that_is_cut_short_beside_an_older_model() {
 #[cfg_attr(not(debug_assertions), ignore = "needs fault injection")]
 fn so_does_a_run_from_another_runs_checkpoint() {
     let project = saving_often();
-    project.train("other --stop-after 7", &[]);
+    project.train("other --stop-after 7", &["checkpoint.keep=3"]);
     project.write("before/troupe.lock", "");
     survives_every_crash(&project, " --from other@4", &["optimizer.lr=0.01"]);
+}
+
+#[test]
+#[cfg_attr(not(debug_assertions), ignore = "needs fault injection")]
+fn so_does_a_run_with_another_runs_weights() {
+    let project = saving_often();
+    project.train("other --stop-after 3", &[]);
+    project.write("before/troupe.lock", "");
+    survives_every_crash(&project, " --weights-from other", &["train.steps=3"]);
 }
 
 #[test]

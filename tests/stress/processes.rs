@@ -206,7 +206,18 @@ fn a_stage_that_fails_or_hangs_in_another_process_is_named_by_all() {
     ] {
         let processes = project.launch_with_fault(&format!("{fault}:1:{activity}"), fault, &[]);
         all_end(processes, 1, &[words[0], words[1], activity]);
+        let status = project.status(fault);
+        assert!(status["error"].as_str().unwrap().contains(words[1]), "{status}");
     }
+}
+
+#[test]
+fn every_process_takes_only_the_weights_and_the_share_of_another_run() {
+    let project = small().with(&["data.eval=0.2"]);
+    project.train("first", &[]);
+    project.train("alone --weights-from first", &["train.seed=5"]);
+    all_end(project.launch::<2>("two --weights-from first", &["train.seed=5"]), 0, &[]);
+    project.results("two").assert_close(&project.results("alone"));
 }
 
 #[test]
