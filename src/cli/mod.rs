@@ -29,7 +29,6 @@ use crate::job::{Job, Override};
 use crate::library::Error;
 use crate::observe::say;
 use crate::plan::Placement;
-use crate::spelling::listed;
 use crate::train::Setup;
 use crate::words::printable;
 
@@ -146,19 +145,10 @@ impl JobArguments {
 
 /// What the user may not expect of a job.
 fn notes(setup: &Setup) -> Vec<String> {
-    let file = setup.problem.model.source.as_onnx();
     let untied = setup.problem.model.untied().into_iter().map(|(original, copy)| {
         format!(
-            "`{copy}` is a transposed copy of `{original}`, and the two train apart; to keep them tied, \
-             set `model.tie = [[{original:?}, {copy:?}]]`"
-        )
-    });
-    let perhaps_tied = file.map(|file| file.perhaps_tied()).filter(|names| !names.is_empty());
-    let perhaps_tied = perhaps_tied.map(|names| {
-        format!(
-            "the exporter merged {} with equal weights, and they train apart, as copied layers \
-             should; if they were tied, name them in `model.tie`",
-            listed(names)
+            "`{copy}` is a transposed copy of `{original}`, and the two train apart, since \
+             `model.tie` has no group [{original:?}, {copy:?}]"
         )
     });
     let mixer = setup.mixer.iter().map(|origin| {
@@ -180,7 +170,7 @@ fn notes(setup: &Setup) -> Vec<String> {
     let [idle, devices] = setup.idle_devices();
     let idle_devices =
         (idle > 0).then(|| format!("no stage runs on {idle} of the {devices} devices"));
-    let notes = untied.chain(perhaps_tied).chain(mixer).chain(data).chain(lengths);
+    let notes = untied.chain(mixer).chain(data).chain(lengths);
     let notes = notes.chain(idle_replicas).chain(idle_devices);
     notes.map(|note| format!("note: {note}")).collect()
 }

@@ -1,4 +1,4 @@
-//! Batch norm, and the running statistics that it keeps.
+//! Batch norm, the running statistics that it keeps, and other buffers that a forward pass changes.
 //!
 //! A running statistic is a weight that no optimizer trains. In place of a gradient, each forward
 //! pass adds up how far its batch lies from it, and a step's update moves it by those sums. So it is
@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use super::{Graph, Value};
+use super::{Graph, Value, padded_shape};
 use crate::tensor::DType;
 
 /// With a statistic's name, the output that holds one micro-batch's sum for it.
@@ -52,8 +52,9 @@ impl<'g> Moments<'g> {
     /// Has these, which are two weights, follow `batch`, the moments of `count` values a channel. A
     /// layer that is called twice pools what it sees. `None` if either has another partner already.
     pub fn follow(self, batch: Self, count: usize, momentum: f64) -> Option<()> {
-        let (graph, mean, variance) =
-            (self.mean.graph(), self.mean.leaf()?.name, self.variance.leaf()?.name);
+        let graph = self.mean.graph();
+        let mean = self.mean.unreshaped().leaf()?.name;
+        let variance = self.variance.unreshaped().leaf()?.name;
         let gap = batch.mean - self.mean;
         for (name, sum) in [(&mean, gap), (&variance, batch.variance + gap * gap - self.variance)] {
             let (name, sum) = (format!("{OBSERVED}{name}"), (sum * count as f64).detach());
@@ -92,6 +93,18 @@ impl Running {
             mean: blend(latest.mean, used.mean + gap),
             variance: blend(latest.variance, variance * (count / (count - 1.0))),
         }
+    }
+}
+
+impl Value<'_> {
+    /// Has each step move this weight to `new`, or to the mean of what its micro-batches give for it.
+    pub fn move_to(self, new: Self) {
+        let name = self.leaf().expect("a buffer is a weight").name;
+        let mut gap = (new.cast(DType::F32) - self).detach();
+        for (axis, size) in padded_shape(&self.shape()).into_iter().enumerate() {
+            gap = gap.pad(axis, 0, size - self.size(axis), 0.0);
+        }
+        self.graph().set_output(&format!("{OBSERVED}{name}"), gap);
     }
 }
 

@@ -4,14 +4,18 @@
 //! *count*, the coordinator adds those over the whole batch, and the optimizer divides once. So the
 //! mean is the whole batch's, however the batch was split.
 
+mod interval;
 mod own;
+mod probabilities;
 
 use std::fmt;
 
 pub use own::{Reading, attach_own};
+use probabilities::log_odds;
+pub use probabilities::logits;
 use serde::{Deserialize, Serialize};
 
-use crate::graph::{Graph, Mode, Move, Op, Origin, Rows, Unary, Value};
+use crate::graph::{Graph, Mode, Origin, Rows, Value};
 use crate::tensor::{DType, Shape};
 
 /// The outputs of a graph with a loss: the losses' sum, their count, and how many were right.
@@ -71,7 +75,7 @@ pub fn attach<'g>(
     if !output.dtype().is_float() {
         return Err("the output must be floating point: use the model's scores, not its argmax");
     }
-    let pair = Pair { output: rows.moved_first(output), target, has_rows: rows.has(output) };
+    let pair = Pair::new(output, target, rows);
     let totals = match kind {
         Kind::CrossEntropy | Kind::CausalLm => {
             // Evaluation's loss stays comparable between runs, and its perplexity true.
@@ -80,6 +84,17 @@ pub fn attach<'g>(
         _ => pair.compare(kind),
     };
     totals.map(|totals| totals.publish(mode))
+}
+
+/// The classes' scores in `output`, a row for each element of `target`, if it has such scores.
+pub fn scores_by_target<'g>(
+    output: Value<'g>,
+    target: Value<'g>,
+    rows: &Rows<'g>,
+) -> Option<Value<'g>> {
+    let pair = output.dtype().is_float().then(|| Pair::new(output, target, rows))?;
+    let scores = pair.class_scores().ok()?;
+    Some(scores.reshape(&[target.elements(), scores.size(scores.rank() - 1)]))
 }
 
 fn enter(graph: &Graph) {
@@ -112,6 +127,10 @@ struct Pair<'g> {
 }
 
 impl<'g> Pair<'g> {
+    fn new(output: Value<'g>, target: Value<'g>, rows: &Rows<'g>) -> Self {
+        Self { output: rows.moved_first(output), target, has_rows: rows.has(output) }
+    }
+
     fn compare(self, kind: Kind) -> Result<Totals<'g>, &'static str> {
         if !self.lines_up(&self.output.shape()) {
             return Err("both must have the same shape");
@@ -121,7 +140,7 @@ impl<'g> Pair<'g> {
         let (losses, correct) = if kind == Kind::Mse {
             ((x - y) * (x - y), None)
         } else {
-            let x = logits(x);
+            let x = log_odds(x);
             (x.softplus() - x * y, Some(x.greater(0.0).equal(y.greater(0.5)) & is_real))
         };
         Ok(Totals { loss: is_real.select(losses, 0.0), targets: is_real, correct })
@@ -131,6 +150,20 @@ impl<'g> Pair<'g> {
         if self.target.dtype().is_float() {
             return Err("the target must hold class numbers, as integers");
         }
+        let logits = self.class_scores()?;
+        let last = logits.rank() - 1;
+        let labels = self.target.cast(DType::I64);
+        let labels = if kind == Kind::CausalLm { shifted(labels)? } else { labels };
+        let labels = self.is_real().select(labels, IGNORED).reshape(&logits.shape()[..last]);
+        let correct =
+            (kind == Kind::CrossEntropy).then(|| logits.argmax(last).squeeze(last).equal(labels));
+        let targets = labels.is_counted(Some(IGNORED));
+        let loss = logits.smoothed_cross_entropy(labels, Some(IGNORED), smoothing);
+        Ok(Totals { loss, targets, correct })
+    }
+
+    /// The output's scores, with the classes on the last axis.
+    fn class_scores(self) -> Result<Value<'g>, &'static str> {
         let is_squeezed = self.output.rank() == 1 && self.target.size(0) == 1;
         let logits = logits(if is_squeezed { self.output.unsqueeze(0) } else { self.output });
         let without = |axis: usize| [&logits.shape()[..axis], &logits.shape()[axis + 1..]].concat();
@@ -143,15 +176,7 @@ impl<'g> Pair<'g> {
         if logits.size(axis) < 2 {
             return Err("one score a row is a yes or a no, which is `bce_with_logits`");
         }
-        let labels = self.target.cast(DType::I64);
-        let labels = if kind == Kind::CausalLm { shifted(labels)? } else { labels };
-        let labels = self.is_real().select(labels, IGNORED).reshape(&without(axis));
-        let logits = logits.move_axis(axis, last);
-        let correct =
-            (kind == Kind::CrossEntropy).then(|| logits.argmax(last).squeeze(last).equal(labels));
-        let targets = labels.is_counted(Some(IGNORED));
-        let loss = logits.smoothed_cross_entropy(labels, Some(IGNORED), smoothing);
-        Ok(Totals { loss, targets, correct })
+        Ok(logits.move_axis(axis, last))
     }
 
     /// Whether `shape` is the target's, but for axes of size one, or with its first axes merged.
@@ -173,15 +198,6 @@ fn shifted(labels: Value) -> Result<Value, &'static str> {
     let positions = (1..labels.rank()).rfind(|&axis| labels.size(axis) > 1);
     let axis = positions.ok_or("the target must be [rows, positions], with several positions")?;
     Ok(labels.slice(axis, 1..labels.size(axis)).pad(axis, 0, 1, IGNORED))
-}
-
-/// The input of a final softmax or sigmoid, which a loss on logits would apply a second time.
-pub fn logits(output: Value) -> Value {
-    match output.op() {
-        Op::Softmax(_) | Op::Unary(Unary::Sigmoid) => output.input(0),
-        op @ Op::Move(Move::Reshape(_) | Move::Permute(_)) => logits(output.input(0)).then(op),
-        _ => output,
-    }
 }
 
 fn real_rows(graph: &Graph) -> Value<'_> {

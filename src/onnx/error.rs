@@ -60,6 +60,11 @@ pub enum ModelError {
         problem: String,
     },
 
+    /// The exporter recorded something about training that troupe cannot follow.
+    #[error("{path}: the node `{node}` {problem}")]
+    #[diagnostic(help("{advice}"))]
+    Recorded { path: PathBuf, node: String, problem: String, advice: String },
+
     #[error("`model.classes` cannot replace the output layer of {path}: {problem}")]
     #[diagnostic(help(
         "it needs a model that ends in a linear layer or a convolution of its own; export one that \

@@ -10,9 +10,10 @@ use super::needed::{Functions, Needed};
 use super::node::{Item, Node, Typed};
 use super::operators::{self, Formula};
 use super::proto::{self, AttributeProto, FunctionProto, GraphProto, NodeProto, TensorProto};
+use super::training::Training;
 use super::{Model, ModelError, checks, tensors};
-use crate::graph::{Graph, Mode, Origin};
-use crate::tensor::Shape;
+use crate::graph::{Graph, Mode, Origin, Unary};
+use crate::tensor::{Shape, Stored};
 
 /// How deep function calls and branches may nest.
 const DEPTH: usize = 64;
@@ -33,6 +34,8 @@ pub fn import<'g>(
         return Err(ModelError::UnknownOutput { path: path(), name, known });
     }
     let (needed, functions) = (Needed::by([output], main), Functions::new(&model.functions));
+    let training = (mode == Mode::Training).then(|| Training::new(model));
+    training.iter().try_for_each(|training| training.check(&needed.nodes))?;
     let kept = main.node.iter().zip(&needed.nodes).filter(|(_, needed)| **needed);
     let nodes = functions.unsupported(kept.map(|(node, _)| node).collect(), model.opset);
     if !nodes.is_empty() {
@@ -49,10 +52,12 @@ pub fn import<'g>(
         }
     }
     let scopes = vec![scope];
-    let mut importer = Importer { model, graph, mode, functions, scopes, site: 0, visited: 0 };
+    let mut importer =
+        Importer { model, graph, training, functions, scopes, position: 0, site: 0, visited: 0 };
     for (position, (node, origin)) in main.node.iter().zip(&model.origins).enumerate() {
         graph.enter(origin.clone());
         if needed.nodes[position] {
+            importer.position = position;
             importer.site = position as u32;
             importer.node(node).map_err(|Fault(problem)| {
                 let node = importer.describe(node, origin);
@@ -63,7 +68,7 @@ pub fn import<'g>(
     let problem = match importer.read(output) {
         Ok(Item::Tensor(result)) => {
             graph.set_output(output, result.value);
-            return Ok(());
+            return importer.training.map_or(Ok(()), |training| training.finish(result.value));
         }
         Ok(Item::Sequence(_)) => format!("its output `{output}` is a sequence, not a tensor"),
         Err(Fault(problem)) => problem,
@@ -85,13 +90,29 @@ fn input<'g>(
     Ok(Typed { value: graph.input(&info.name, &shape, encoding.dtype()), encoding })
 }
 
+fn weight<'g>(model: &Model, graph: &'g Graph, name: &str, values: &Stored) -> Typed<'g> {
+    let encoding = values.encoding();
+    let value = graph.weight(name, values.shape());
+    let is_buffer = model.mutations.get(name).is_some_and(|mutation| !mutation.is_parameter);
+    let value = match encoding.dtype() {
+        dtype if dtype.is_float() && is_buffer => value.detach(),
+        dtype if dtype.is_float() => value,
+        // A stage holds only floats, so a counter is one too.
+        dtype => value.unary(Unary::Round).cast(dtype),
+    };
+    Typed { value, encoding }
+}
+
 struct Importer<'g> {
     model: &'g Model,
     graph: &'g Graph,
-    mode: Mode,
+    /// `None` in an import for evaluation.
+    training: Option<Training<'g>>,
     functions: Functions<'g>,
     /// The main graph's, then those of the calls and branches under way.
     scopes: Vec<Scope<'g>>,
+    /// The place in the main graph of the node under way.
+    position: usize,
     /// The next dropout's site.
     site: u32,
     visited: usize,
@@ -123,7 +144,14 @@ impl<'g> Importer<'g> {
         self.visited += 1;
         let work = self.visited + self.graph.node_count();
         require!(work <= WORK, "the model has more than {WORK} operations");
-        let inputs = proto.input.iter().map(|name| self.optional(name)).collect::<Result<_>>()?;
+        let inputs = proto.input.iter().map(|name| self.optional(name));
+        let mut inputs = inputs.collect::<Result<Vec<_>>>()?;
+        let position = self.position;
+        for (slot, input) in inputs.iter_mut().enumerate() {
+            if let (Some(training), Some(Item::Tensor(input))) = (self.main_training(), input) {
+                input.value = training.input(position, slot, input.value);
+            }
+        }
         let attributes = proto.attribute.iter().filter_map(|x| self.resolve(x)).collect();
         let outputs = match self.functions.called_by(proto) {
             Some(function) => self.call(function, inputs, attributes)?,
@@ -133,11 +161,23 @@ impl<'g> Importer<'g> {
         for name in &proto.output {
             match outputs.next() {
                 _ if name.is_empty() => {}
-                Some(item) => drop(self.innermost().values.insert(name, item)),
+                Some(mut item) => {
+                    if let (Some(training), Item::Tensor(result)) =
+                        (self.main_training(), &mut item)
+                    {
+                        result.value = training.result(position, name, result.value);
+                    }
+                    self.innermost().values.insert(name, item);
+                }
                 None => return Err(fault!("it has no result for its output `{name}`")),
             }
         }
         Ok(())
+    }
+
+    /// Present while a node of the main graph itself is imported for training.
+    fn main_training(&mut self) -> Option<&mut Training<'g>> {
+        self.training.as_mut().filter(|_| self.scopes.len() == 1)
     }
 
     fn operate(
@@ -148,14 +188,16 @@ impl<'g> Importer<'g> {
     ) -> Result<Vec<Item<'g>>> {
         let opset = self.innermost().opset;
         let operator = operators::find(proto, opset).map_err(|x| fault!("{x} is not supported"))?;
-        let site = (self.mode == Mode::Training).then_some(self.site);
+        let is_training = self.training.is_some();
+        let site = is_training.then_some(self.site);
         if proto.is("Dropout") {
             // One position may hold several, in a function. Stepping by the count of positions
             // keeps their sites apart from every other's.
             self.site = self.site.wrapping_add(self.model.origins.len() as u32);
         }
         let mut node = Node::new(self.graph, opset, site, inputs, attributes, proto.output.len());
-        node.moving = (self.mode == Mode::Training).then_some(&self.model.moving);
+        node.moving = is_training.then_some(&self.model.moving);
+        node.record = is_training.then(|| &self.model.records[self.position]);
         let outputs = match operator.formula {
             Formula::One(formula) => vec![node.result(formula(&node)?)?],
             Formula::Many(formula) => {
@@ -246,10 +288,7 @@ impl<'g> Importer<'g> {
                 return Ok(item.clone());
             } else if let Some(tensor) = scope.stored.get(name) {
                 let item = Item::Tensor(match self.model.weights.get(name) {
-                    Some(weight) if depth == 0 => {
-                        let value = self.graph.weight(name, weight.shape());
-                        Typed { value, encoding: weight.encoding() }
-                    }
+                    Some(values) if depth == 0 => weight(self.model, self.graph, name, values),
                     _ => Typed::constant(self.graph, &tensor.stored()?),
                 });
                 scope.values.insert(name, item.clone());
@@ -258,7 +297,7 @@ impl<'g> Importer<'g> {
                 break;
             }
         }
-        Err(fault!("`{name}` is not an input, an initializer or the result of an earlier node"))
+        Err(fault!("`{name}` is not an input, an initializer or the result of a node"))
     }
 
     /// ``node `add_3` (Add in layer `mlp`, of f32[8, 4] and f32[3])``.

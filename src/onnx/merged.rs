@@ -5,13 +5,23 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::proto::{Entry, GraphProto, NodeProto, TensorProto, lookup, python_strings};
-use super::weights::{FOLDED_FROM, Provenance, Source, as_weight, is_anonymous, is_uniform};
+use super::fx::FxCall;
+use super::proto::{Entry, GraphProto, TensorProto};
+use super::weights::{
+    FOLDED_FROM, Provenance, Source, as_weight, is_anonymous, is_uniform, sources,
+};
 use crate::graph::Origin;
+
+/// Two weights that the exporter stored as one.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Merged {
+    pub survivor: String,
+    pub lost: String,
+}
 
 /// Appends an initializer for each lost name, and points its readers at it. Returns those that may
 /// instead have been tied to their survivor.
-pub fn separate(graph: &mut GraphProto, origins: &[Origin]) -> Vec<String> {
+pub fn separate(graph: &mut GraphProto, origins: &[Origin]) -> Vec<Merged> {
     let perhaps_tied = replace_identities(graph, origins);
 
     let mut copies = BTreeMap::new();
@@ -25,7 +35,7 @@ pub fn separate(graph: &mut GraphProto, origins: &[Origin]) -> Vec<String> {
 
 /// The legacy exporter leaves `Identity_7` from the survivor to each lost name. A copy takes that
 /// name, after which nothing needs the node.
-fn replace_identities(graph: &mut GraphProto, origins: &[Origin]) -> Vec<String> {
+fn replace_identities(graph: &mut GraphProto, origins: &[Origin]) -> Vec<Merged> {
     let initializers = graph.initializers();
     let mut first_layer = FxHashMap::default();
     for (node, origin) in graph.node.iter().zip(origins).rev().filter(|(x, _)| !x.is("Identity")) {
@@ -46,6 +56,11 @@ fn replace_identities(graph: &mut GraphProto, origins: &[Origin]) -> Vec<String>
             }
         }
     }
+    // Tied parameters have one name. So two names for the same varied values show that the module
+    // was made by copying layers, as `nn.TransformerEncoder` is.
+    let is_varied = |tensor| as_weight(tensor).is_some_and(|(_, values)| !is_uniform(&values));
+    let has_copied_layers =
+        markers.iter().any(|&(_, tensor, lost)| !is_anonymous(lost) && is_varied(tensor));
     let (mut copies, mut ties, mut perhaps_tied) = (Vec::new(), Vec::new(), Vec::new());
     for (index, tensor, lost) in markers {
         // A weight that is used twice is transposed twice, into equal anonymous tensors.
@@ -56,11 +71,13 @@ fn replace_identities(graph: &mut GraphProto, origins: &[Origin]) -> Vec<String>
         let first_call = call.filter(|(_, call)| is_number(call)).and_then(|(x, _)| owner_in(x));
         // One module's own parameters start equal only if they are filled with one number.
         let sibling = layer.and_then(owner_in);
-        let is_varied = layer.is_some() && as_weight(tensor).is_some_and(|(_, x)| !is_uniform(&x));
+        let is_varied = layer.is_some() && is_varied(tensor);
         if let Some(&owner) = first_call.or(sibling.filter(|_| is_varied)) {
             ties.push((index, owner.clone()));
         } else {
-            perhaps_tied.extend((is_varied || sibling.is_some()).then(|| lost.clone()));
+            if (is_varied && !has_copied_layers) || sibling.is_some() {
+                perhaps_tied.push(Merged { survivor: tensor.name.clone(), lost: lost.clone() });
+            }
             copies.push(TensorProto { name: lost.clone(), ..tensor.clone() });
         }
     }
@@ -79,7 +96,7 @@ struct Trace<'a> {
     graph: &'a GraphProto,
     provenance: Provenance<'a>,
     /// Each call, with its reads of float initializers in file order.
-    calls: BTreeMap<&'a str, Vec<Read<'a>>>,
+    calls: BTreeMap<FxCall<'a>, Vec<Read<'a>>>,
     /// The names of the file's values, and of the tensors that initializers were folded from.
     kept: FxHashSet<&'a str>,
 }
@@ -103,7 +120,7 @@ impl<'a> Trace<'a> {
         }
         let mut calls = BTreeMap::<_, Vec<_>>::new();
         for (node, proto) in graph.node.iter().enumerate() {
-            let Some(call) = traced_call(proto) else { continue };
+            let Some(call) = FxCall::of(proto) else { continue };
             let reads = proto.input.iter().enumerate().filter_map(|(slot, name)| {
                 Some(Read {
                     node,
@@ -124,9 +141,9 @@ impl<'a> Trace<'a> {
     fn lost_reads(&self, origins: &[Origin]) -> Vec<(usize, usize, TensorProto)> {
         let mut unnamed = self.never_named();
         let mut found = Vec::new();
-        for (call, reads) in &self.calls {
-            let mut arguments: Vec<_> = arguments(call).collect();
-            if call.contains(".addmm.") && !arguments.is_empty() {
+        for (&call, reads) in &self.calls {
+            let mut arguments: Vec<_> = call.operands().collect();
+            if call.operator() == "addmm" && !arguments.is_empty() {
                 // addmm(bias, x, weight) is Gemm(x, weight, bias).
                 arguments.rotate_left(1);
             }
@@ -174,9 +191,9 @@ impl<'a> Trace<'a> {
     }
 
     /// A parameter that is no argument of the call has replaced one of the operation's constants.
-    fn as_constant(&self, read: &Read, call: &str) -> Option<TensorProto> {
+    fn as_constant(&self, read: &Read, call: FxCall) -> Option<TensorProto> {
         let name = format!("{}_as_constant", read.tensor.name);
-        let is_given = arguments(call).any(|argument| self.stands_for(read.tensor, argument));
+        let is_given = call.operands().any(|argument| self.stands_for(read.tensor, argument));
         let is_fused = self.graph.node[read.node].is("Gemm");
         (!is_given && !is_fused && !self.kept.contains(&*name)).then(|| TensorProto {
             name,
@@ -187,7 +204,7 @@ impl<'a> Trace<'a> {
 
     /// The parameters that neither an initializer nor a call names, by module.
     fn never_named(&self) -> FxHashMap<&'a str, Vec<&'a str>> {
-        let named: BTreeSet<_> = self.calls.keys().flat_map(|call| arguments(call)).collect();
+        let named: BTreeSet<_> = self.calls.keys().flat_map(|call| call.operands()).collect();
         let mut modules = FxHashMap::<_, Vec<_>>::default();
         for (placeholder, &Source { name, is_parameter }) in &self.provenance.placeholders {
             if is_parameter && !named.contains(placeholder) && !self.kept.contains(name) {
@@ -197,22 +214,6 @@ impl<'a> Trace<'a> {
         }
         modules
     }
-}
-
-/// `%add : [num_users=1] = call_function[target=aten.add.Tensor](args = (%x, %p_bias), …)`
-fn traced_call(node: &NodeProto) -> Option<&str> {
-    lookup(&node.metadata_props, "pkg.torch.onnx.fx_node")
-}
-
-fn arguments(call: &str) -> impl Iterator<Item = &str> {
-    let ends_name = |c: char| !c.is_alphanumeric() && c != '_';
-    call.split('%').skip(2).filter_map(move |rest| rest.split(ends_name).next())
-}
-
-/// Its own name, and those that it was folded from.
-fn sources(tensor: &TensorProto) -> impl Iterator<Item = &str> {
-    let folded = lookup(&tensor.metadata_props, FOLDED_FROM).into_iter().flat_map(python_strings);
-    [&*tensor.name].into_iter().chain(folded)
 }
 
 /// The metadata tells a parameter from a buffer, here and when the written file is read again.

@@ -4,8 +4,11 @@
 //! Operator names and attributes stop here. A file is untrusted: whatever it could get wrong is
 //! checked before the graph builder sees it. Weights stay undecoded in the mapped file.
 
+mod blocks;
+mod buffers;
 mod checks;
 mod error;
+mod fx;
 mod head;
 mod import;
 mod layers;
@@ -13,8 +16,11 @@ mod merged;
 mod needed;
 mod node;
 mod operators;
+mod order;
 mod proto;
+mod recorded;
 mod tensors;
+mod training;
 mod untrainable;
 mod weights;
 mod wire;
@@ -26,6 +32,7 @@ use std::path::{Path, PathBuf};
 use bytes::Bytes;
 pub use error::ModelError;
 use error::{Fault, require};
+pub use merged::Merged;
 pub use operators::{operator_names, reference};
 use prost::Message;
 use proto::{FunctionProto, GraphProto, ModelProto, ValueInfoProto};
@@ -39,18 +46,30 @@ pub struct Model {
     path: PathBuf,
     bytes: Bytes,
     data: DataFiles,
-    /// The main graph, with merged parameters apart again and every tensor's values in `raw_data`.
+    /// The main graph, with its nodes in order, merged parameters apart again and every tensor's
+    /// values in `raw_data`.
     main: GraphProto,
+    /// For each of the file's nodes, its place in `main`.
+    #[expect(dead_code, reason = "the writer is about to read it")]
+    places: Vec<usize>,
     functions: Vec<FunctionProto>,
     /// The version of the standard operators.
     opset: i64,
     /// One for each node of `main`.
     origins: Vec<Origin>,
+    /// One for each node of `main`.
+    records: Vec<recorded::Record>,
     inputs: Vec<Input>,
     weights: BTreeMap<String, Stored>,
-    /// Those of the weights that are running statistics, and that training moves.
+    /// Those of the weights that the forward pass changes, batch norms' statistics aside.
+    mutations: BTreeMap<String, buffers::Mutation>,
+    /// The running statistics and mutated buffers that training moves.
     moving: BTreeSet<String>,
-    perhaps_tied: Vec<String>,
+    /// The weights that the job freezes.
+    frozen: BTreeSet<String>,
+    /// Whether gradients stop at traced blocks, if the job says.
+    no_grad: Option<bool>,
+    perhaps_tied: Vec<Merged>,
     head: head::Head,
     /// What is added to its metadata when it is written.
     facts: BTreeMap<String, String>,
@@ -81,6 +100,10 @@ impl Model {
         let opset = proto::standard_opset(&file.opset_import).unwrap_or(0);
         let (mut main, mut functions) = (file.graph.unwrap_or_default(), file.functions);
 
+        let places = order::sort_graph(&mut main).map_err(invalid)?;
+        for function in &mut functions {
+            order::sort(&mut function.node, &function.input).map_err(invalid)?;
+        }
         untrainable::check(&main, path)?;
 
         let mut data = DataFiles::beside(path);
@@ -93,9 +116,14 @@ impl Model {
         weights::gather_metadata(&mut main);
         let perhaps_tied = merged::separate(&mut main, &origins);
         let (mut weights, statistics) = (weights::parameters(&main), weights::statistics(&main));
-        let moving = statistics.keys().cloned().collect();
-        weights.extend(statistics);
+        let records = recorded::records(&main, &weights);
         let stored = main.initializers();
+        let mutations = buffers::mutations(&main, &statistics);
+        let moving = statistics.keys().chain(mutations.keys()).cloned().collect();
+        weights.extend(statistics);
+        for name in mutations.keys() {
+            weights.insert(name.clone(), stored[name.as_str()].stored().map_err(invalid)?);
+        }
         let supplied = main.input.iter().filter(|input| !stored.contains_key(&*input.name));
         let inputs = supplied.filter_map(Input::declared).collect();
         let path = path.into();
@@ -104,12 +132,17 @@ impl Model {
             bytes,
             data,
             main,
+            places,
             functions,
             opset,
             origins,
+            records,
             inputs,
             weights,
+            mutations,
             moving,
+            frozen: BTreeSet::new(),
+            no_grad: None,
             perhaps_tied,
             head: head::Head::default(),
             facts: BTreeMap::new(),
@@ -135,15 +168,31 @@ impl Model {
         self.main.output.iter().map(|output| output.name.clone()).collect()
     }
 
-    /// The initializers that are parameters or running statistics. `docs/exporting.md` gives the rule.
+    /// The initializers that are parameters, running statistics or mutated buffers.
+    /// `docs/exporting.md` gives the rule.
     pub fn weights(&self) -> &BTreeMap<String, Stored> {
         &self.weights
     }
 
-    /// Makes a weight of each float initializer whose name is `chosen`, whatever the rule says.
+    /// Makes a weight of each float initializer whose name is `chosen`, whatever the rule says, and
+    /// trains each batch norm with a `chosen` statistic, even if it was exported in `eval()`.
     pub fn unfreeze(&mut self, chosen: impl Fn(&str) -> bool) {
         let tensors = self.main.initializer.iter().filter(|tensor| chosen(&tensor.name));
         self.weights.extend(tensors.filter_map(weights::as_weight));
+        for (node, record) in self.main.node.iter().zip(&mut self.records) {
+            record.is_in_eval &= !node.input.iter().skip(3).any(|name| chosen(name));
+        }
+    }
+
+    /// Notes that no gradient is wanted for the `chosen` weights, and holds those that would move.
+    pub fn freeze(&mut self, chosen: impl Fn(&str) -> bool) {
+        self.frozen.extend(self.weights.keys().filter(|name| chosen(name)).cloned());
+        self.hold_statistics(chosen);
+    }
+
+    /// Says whether the blocks that dynamo traced apart ran under `torch.no_grad()`.
+    pub fn set_no_grad(&mut self, no_grad: Option<bool>) {
+        self.no_grad = no_grad;
     }
 
     /// Puts a fresh layer with so many `classes` in place of the one that gives `output`.
@@ -164,7 +213,8 @@ impl Model {
         &self.head.weights
     }
 
-    /// Has each batch norm with a `chosen` running statistic train as it evaluates.
+    /// Has each batch norm with a `chosen` running statistic train as it evaluates, and keeps each
+    /// `chosen` buffer constant.
     pub fn hold_statistics(&mut self, chosen: impl Fn(&str) -> bool) {
         self.moving.retain(|name| !chosen(name));
     }
@@ -174,9 +224,14 @@ impl Model {
         weights::untied(&self.main, &self.weights)
     }
 
-    /// The weights that train apart from an equal one, though the file cannot say whether they
-    /// were tied to it or copied from it.
-    pub fn perhaps_tied(&self) -> &[String] {
+    /// The groups of weights that were one in the exported module: a matrix, and the transposed
+    /// copies that the exporter made of it.
+    pub fn ties(&self) -> Vec<Vec<String>> {
+        weights::ties(&self.main, self.untied())
+    }
+
+    /// The weights of which the file cannot say whether they were tied or only equal.
+    pub fn perhaps_tied(&self) -> &[Merged] {
         &self.perhaps_tied
     }
 

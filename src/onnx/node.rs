@@ -9,6 +9,7 @@ use std::rc::Rc;
 use super::checks;
 use super::error::{Result, fault, require};
 use super::proto::{AttributeKind, AttributeProto};
+use super::recorded::Record;
 use crate::graph::{Graph, Op, Value};
 use crate::tensor::{DType, Encoding, Scalar, Stored};
 
@@ -20,6 +21,8 @@ pub struct Node<'g> {
     pub output_count: usize,
     /// The running statistics that move, if this is training.
     pub moving: Option<&'g BTreeSet<String>>,
+    /// What the exporter recorded of it, if this is training.
+    pub record: Option<&'g Record>,
     inputs: Vec<Tracked<Option<Item<'g>>>>,
     attributes: Vec<(&'g str, Tracked<&'g AttributeProto>)>,
     produced: Cell<Option<Encoding>>,
@@ -76,6 +79,7 @@ impl<'g> Node<'g> {
             dropout_site,
             output_count,
             moving: None,
+            record: None,
             inputs,
             attributes,
             produced,
@@ -84,7 +88,9 @@ impl<'g> Node<'g> {
 
     /// Whether `x` is a running statistic that moves.
     pub fn moves(&self, x: Value) -> bool {
-        x.leaf().zip(self.moving).is_some_and(|(leaf, moving)| moving.contains(&*leaf.name))
+        let is_in_eval = self.record.is_some_and(|record| record.is_in_eval);
+        let statistic = x.unreshaped().leaf().filter(|_| !is_in_eval);
+        statistic.zip(self.moving).is_some_and(|(leaf, moving)| moving.contains(&*leaf.name))
     }
 
     fn item(&self, index: usize) -> Option<&Item<'g>> {

@@ -10,7 +10,7 @@ use crate::tensor::Stored;
 /// On an initializer that dynamo's optimizer computed: a Python list of its sources' names.
 pub const FOLDED_FROM: &str = "pkg.onnxscript.optimizer.folded_from";
 const INPUT_KIND: &str = "pkg.torch.export.graph_signature.InputSpec.kind";
-const SIGNATURE: &str = "pkg.torch.export.ExportedProgram.graph_signature";
+pub const SIGNATURE: &str = "pkg.torch.export.ExportedProgram.graph_signature";
 
 /// Dynamo describes an initializer in a separate entry of the same name. This adds that entry's
 /// metadata to the initializer's own.
@@ -95,8 +95,10 @@ impl<'a> Provenance<'a> {
         let placeholder = |line: &'a str| {
             let (placeholder, rest) = line.trim().split_once(": ")?;
             let (kind, rest) = rest.split_once(" target='")?;
-            let name = rest.split_once('\'')?.0;
-            Some((placeholder, Source { name, is_parameter: kind == "PARAMETER" }))
+            let source =
+                Source { name: rest.split_once('\'')?.0, is_parameter: kind == "PARAMETER" };
+            // The outputs that mutate a tensor have lines of the same form.
+            (!kind.ends_with("_MUTATION")).then_some((placeholder, source))
         };
         let signature = lookup(&graph.metadata_props, SIGNATURE).unwrap_or_default();
         let placeholders: BTreeMap<_, _> = signature.lines().filter_map(placeholder).collect();
@@ -114,11 +116,38 @@ impl<'a> Provenance<'a> {
     }
 }
 
+/// A tensor's own name, and those that it was folded from.
+pub fn sources(tensor: &TensorProto) -> impl Iterator<Item = &str> {
+    let folded = lookup(&tensor.metadata_props, FOLDED_FROM).into_iter().flat_map(python_strings);
+    [&*tensor.name].into_iter().chain(folded)
+}
+
+/// Groups those `untied` pairs whose copy is the exporter's work. A copy that the module itself
+/// had as a parameter merely started as a transpose, as an autoencoder's decoder may.
+pub fn ties(graph: &GraphProto, untied: Vec<(String, String)>) -> Vec<Vec<String>> {
+    let initializers = graph.initializers();
+    let tables = tables(graph);
+    let mut groups = BTreeMap::<String, Vec<String>>::new();
+    for (original, copy) in untied {
+        let has_mark = |key| lookup(&initializers[copy.as_str()].metadata_props, key).is_some();
+        let is_computed = is_anonymous(&copy) || has_mark(FOLDED_FROM);
+        if is_computed || (tables.contains(&original) && !has_mark(INPUT_KIND)) {
+            groups.entry(original.clone()).or_insert_with(|| vec![original]).push(copy);
+        }
+    }
+    groups.into_values().collect()
+}
+
+/// The values that some node looks rows up in.
+fn tables(graph: &GraphProto) -> FxHashSet<&String> {
+    let gathers = graph.node.iter().filter(|node| node.is("Gather"));
+    gathers.filter_map(|node| node.input.first()).collect()
+}
+
 /// Each matrix with every other that is its transpose bit for bit. Equal values say nothing of
 /// uniform or symmetric matrices, so those are left out.
 pub fn untied(graph: &GraphProto, weights: &BTreeMap<String, Stored>) -> Vec<(String, String)> {
-    let gathers = graph.node.iter().filter(|node| node.is("Gather"));
-    let tables: FxHashSet<_> = gathers.filter_map(|node| node.input.first()).collect();
+    let tables = tables(graph);
     let is_matrix = |x: &Stored| x.shape().len() == 2 && !x.bytes().is_empty();
     let mut matrices: Vec<_> = weights.iter().filter(|(_, x)| is_matrix(x)).collect();
     // Originals come before their copies.

@@ -141,11 +141,21 @@ impl Store {
         self.round(r, &span, Some(weights));
     }
 
-    /// Moves the shard's running statistics towards what a step of so many micro-batches saw.
+    /// Moves the shard's running statistics and buffers by what a step of so many micro-batches saw.
     fn follow(&self, r: &mut Builder, micro_batches: usize) {
+        let is_own =
+            |held: &&Held| held.role == Role::Owned && self.shard.contains(&held.span.start);
+        let is_buffer = |held: &&Held| {
+            held.is_statistic() && !self.running.iter().any(|running| running.holds(&held.name))
+        };
+        for Held { span, .. } in self.weights.iter().filter(is_own).filter(is_buffer) {
+            let [latest, gaps] =
+                [Arena::LatestWeights, Arena::Gradients].map(|x| r.read(self.place(x, span)));
+            let moved = latest + gaps / micro_batches as f64;
+            r.write(at(self.place(Arena::Weights, span)), moved);
+            self.round(r, span, Some(moved));
+        }
         for running in &self.running {
-            let is_own =
-                |held: &&Held| held.role == Role::Owned && self.shard.contains(&held.span.start);
             let owned = |name: &str| self.blocks.get(name).filter(is_own);
             let Some((mean, variance)) = owned(&running.mean).zip(owned(&running.variance)) else {
                 continue;

@@ -65,13 +65,15 @@ impl Stored {
         }
     }
 
-    /// The values of what must be floats, as a weight is.
+    /// The values as floats, which is how a stage holds every weight, a counter too.
     pub fn floats(&self) -> ArrayD<f32> {
-        let Tensor::F32(values) = self.decode() else { panic!("{self:?} holds no floats") };
-        values
+        match self.decode() {
+            Tensor::F32(values) => values,
+            other => other.to_scalars().mapv(|x| x.as_f64() as f32),
+        }
     }
 
-    /// The same floats in another encoding, rounded to the nearest. Equal encodings copy nothing.
+    /// The same numbers in another encoding, rounded to the nearest. Equal encodings copy nothing.
     pub fn converted(&self, encoding: Encoding) -> Self {
         const BLOCK: usize = 1 << 16;
         if encoding == self.encoding {
@@ -89,7 +91,9 @@ impl Stored {
                 Encoding::F32 => fill(out, &values, f32::to_le_bytes),
                 Encoding::F16 => fill(out, &values, |x| f16::from_f32(x).to_le_bytes()),
                 Encoding::Bf16 => fill(out, &values, |x| bf16::from_f32(x).to_le_bytes()),
-                _ => panic!("{encoding} holds no floats"),
+                _ => out.chunks_mut(to).zip(&values).for_each(|(bytes, x)| {
+                    bytes.copy_from_slice(&(x.round() as i64).to_le_bytes()[..to]);
+                }),
             }
         });
         Self { encoding, shape: self.shape.clone(), bytes: bytes.into() }

@@ -9,6 +9,7 @@ use super::datasets::{self, Consumer};
 use super::error::{ProblemError, unfit};
 use super::feed::Counts;
 use super::lengths::{self, Length};
+use super::next_token::Task;
 use crate::checkpoint::Figure;
 use crate::data::{self, Dataset, Needs};
 use crate::graph::{Graph, Mode, Op, Origin, Rows, Value};
@@ -109,6 +110,8 @@ impl Problem {
             Some(kind) => kind,
             None => binding::implied_kind(&output_shape, &bindings[0].0[TARGET], &training)?,
         };
+        Task { model: &model, output: &output, data: &training, binding: &bindings[0], fixed_rows }
+            .check(kind)?;
         (loss.kind, loss.output) = (Some(kind), Some(output.clone()));
         lora.map(|lora| model.adapt(lora, probed.outputs()[&output])).transpose()?;
         model.source.describe(data.metadata());

@@ -89,12 +89,7 @@ def test_muon_on_a_head_that_is_tied_again_follows_pytorch(tmp_path):
     model = nn.Sequential(table, hidden, nn.Tanh(), head)
     x, labels = torch.randint(11, [2, 8, 5])
     export(tmp_path, model, x, dynamo=False)
-    shapes = {
-        tuple(x.dims): x.name
-        for x in onnx.load(tmp_path / "model.onnx").graph.initializer
-    }
-    tie = f"model.tie=[{[shapes[11, 6], shapes[6, 11]]}]"
-    train(tmp_path, x, labels, tie, "optimizer.kind=muon", "loss.label_smoothing=0.1")
+    train(tmp_path, x, labels, "optimizer.kind=muon", "loss.label_smoothing=0.1")
 
     optimizers = [
         torch.optim.Muon([hidden.weight], lr=0.02),

@@ -118,7 +118,7 @@ def test_minilm_as_downloaded(folder):
     file = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     (folder / "model.onnx").symlink_to(file)
     module, inputs = without_dropout(transformers.AutoModel, name), tokens(name, TEXTS)
-    # Padding's own embedding would train here, but not in PyTorch.
+    # This file is from the legacy exporter, which does not record `padding_idx`.
     module.embeddings.word_embeddings.padding_idx = None
     labels = torch.randn(4, 1, 384).expand(-1, inputs["input_ids"].shape[1], -1)
     Twins(folder, module, inputs, labels, 0.1, "mse", 2).assert_agree()

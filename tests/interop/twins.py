@@ -18,6 +18,7 @@ LOSSES = {
         y.flatten(0, -2), labels.flatten()
     ),
     "mse": functional.mse_loss,
+    "output": lambda loss, _: loss,
 }
 
 
@@ -33,6 +34,7 @@ class Twins:
     loss: str = "cross_entropy"
     micro_batch_size: int = 1
     pytorch_dtype: torch.dtype = torch.float32
+    settings: str = ""
 
     def export(self, axes=("batch",), **options):
         """As docs/exporting.md advises, with these leading axes left open."""
@@ -40,7 +42,7 @@ class Twins:
         axes = dict(enumerate(axes))
         shapes = dict.fromkeys(self.inputs, axes)
         if options.setdefault("dynamo", True):
-            options |= {"optimize": False, "dynamic_shapes": shapes}
+            options = {"optimize": False, "dynamic_shapes": shapes} | options
         else:
             options |= {
                 "training": torch.onnx.TrainingMode.TRAINING,
@@ -69,6 +71,7 @@ class Twins:
             data = 'train = "train.safetensors"'
         (self.folder / "job.toml").write_text(f"""
             model.path = "model.onnx"
+            {self.settings}
             loss.kind = "{self.loss}"
             optimizer = {{ kind = "sgd", lr = {self.lr} }}
             pipeline = {{ stages = 2, devices = ["cpu"] }}

@@ -43,12 +43,9 @@ fn a_tensor_must_fill_its_shape() {
 }
 
 #[test]
-fn nodes_must_follow_what_they_read() {
-    let file = File::new(21).node("y = Neg t").node("t = Neg y");
-    assert_says(
-        file.error(),
-        "`t` is not an input, an initializer or the result of an earlier node",
-    );
+fn a_node_must_read_something_that_the_file_defines() {
+    let file = File::new(21).node("y = Neg t");
+    assert_says(file.error(), "`t` is not an input, an initializer or the result of a node");
 }
 
 #[test]

@@ -85,3 +85,24 @@ fn values_may_be_in_the_typed_fields() {
     let file = file.node("t = CastLike byte half").node("y = Mul half t");
     assert_eq!(file.run(), array("[-3., 6.]"));
 }
+
+#[test]
+fn nodes_may_come_in_any_order_at_any_depth() {
+    let branch = message().field(1, node("b = Neg a")).field(1, node("a = Abs late"));
+    let branch = branch.field(12, message().field(1, "b"));
+    let choice =
+        node("t = If yes").field(5, message().field(1, "then_branch").field(6, branch).int(20, 5));
+    let function = message().field(1, "Twice").field(10, "own").field(4, "in").field(5, "out");
+    let function =
+        function.field(7, node("out = Add copy in")).field(7, node("copy = Identity in"));
+    let file = File::new(21).input("x", "[1.]").initializer("yes", "true");
+    let file = file.node("y = own.Twice t").with(1, choice).node("late = Add x x");
+    let file = File { rest: file.rest.clone().field(25, function), ..file };
+    assert_eq!(file.run(), array("[-4.]"));
+}
+
+#[test]
+fn a_cycle_is_named() {
+    let file = File::new(21).input("x", "[1.]").node("y = Add x t").node("t = Neg y");
+    assert_says(file.error(), "its nodes form a cycle: `t` reads `y`");
+}

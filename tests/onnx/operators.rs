@@ -128,3 +128,27 @@ fn a_run_of_positions_is_a_slice_of_their_table() {
     let graph = file.node("y = Gather table at").import(Mode::Training).unwrap();
     assert!(matches!(graph.outputs()["y"].unmoved().op(), Op::Weight(_)));
 }
+
+#[test]
+fn the_forms_of_opsets_7_to_10_are_read() {
+    let by_place = "BatchNormalization spatial=0 epsilon=0.; [[[3., 3.]]]; \
+                    [[1., 2.]]; [[0., 1.]]; [[1., 0.]]; [[4., 1.]] => [[[1., 7.]]]";
+    let table = [
+        (7, "Sum; [1.]; [2.] => [3.]"),
+        (7, "Mean; [1.]; [2.] => [1.5]"),
+        (7, "Max; [1.]; [2.] => [2.]"),
+        (7, "Min; [1.]; [2.] => [1.]"),
+        (7, "Pad pads=[1,2]; [1.] => [0., 1., 0., 0.]"),
+        (10, "Pad pads=[1,0] mode=reflect; [1., 2.] => [2., 1., 2.]"),
+        (7, "BatchNormalization spatial=1 epsilon=0.; [[3.]]; [2.]; [1.]; [1.]; [4.] => [[3.]]"),
+        (8, by_place),
+        (10, "Resize; [1., 2., 3., 4., 5.]; #[0.6] => [1., 3., 5.]"),
+    ];
+    for (opset, case) in
+        table.iter().flat_map(|&(opset, line)| cases(line).map(move |x| (opset, x)))
+    {
+        let (file, names) = case.operands_in(File::new(opset));
+        let got = file.node(&format!("y = {} {}", case.call, names.join(" "))).run();
+        assert_eq!(got, array(case.expected), "{}", case.call);
+    }
+}

@@ -186,12 +186,23 @@ fn a_weight_that_one_module_uses_twice_stays_one_weight() {
 }
 
 #[test]
-fn weights_that_may_be_tied_or_copied_train_apart_and_are_pointed_out() {
+fn weights_that_may_be_tied_or_copied_are_kept_apart_and_listed() {
     let (varied, zeros) = ("[[1., 2.], [3., 4.]]", "[[0., 0.], [0., 0.]]");
     for (matrix, second) in [(varied, "/b/MatMul"), (zeros, "/a/MatMul_1")] {
         let model = read_twice(matrix, "/a/MatMul", second);
         assert_eq!(names(&model), ["onnx::MatMul_1", "onnx::MatMul_2"]);
-        assert_eq!(model.perhaps_tied(), ["onnx::MatMul_2"]);
+        assert_eq!(model.perhaps_tied()[0].lost, "onnx::MatMul_2");
     }
     assert!(read_twice(zeros, "/a/MatMul", "/b/MatMul").perhaps_tied().is_empty());
+}
+
+#[test]
+fn a_bias_that_was_merged_too_shows_that_layers_were_copied() {
+    let file = File::new(17).input("x", "[[1., 1.]]").initializer("a.bias", "[1., 2.]");
+    let file = file.initializer("onnx::MatMul_1", "[[1., 2.], [3., 4.]]");
+    let file = file.named("Identity_0", "onnx::MatMul_2 = Identity onnx::MatMul_1");
+    let file = file.named("Identity_1", "b.bias = Identity a.bias");
+    let file = file.named("/a/Gemm", "t = Gemm x onnx::MatMul_1 a.bias");
+    let (model, _folder) = file.named("/b/Gemm", "y = Gemm t onnx::MatMul_2 b.bias").open();
+    assert_eq!((names(&model).len(), model.perhaps_tied()), (4, &[][..]));
 }

@@ -1,7 +1,9 @@
 //! `model.classes` and `model.tie`, which change a model before it trains.
 
+use crate::exports::losses;
+use crate::file::File;
 use crate::learn::{assert_close, assert_same_weights, numbers, weights};
-use crate::net::{Net, classified, floats, integers, tower};
+use crate::net::{Net, classified, floats, integers, tokens, tower};
 use crate::project::Project;
 
 fn with_seven_classes(net: &Net) -> Project {
@@ -106,5 +108,55 @@ fn a_tie_that_cannot_hold_is_refused() {
         ("[['h.0.w']]", "fewer than two"),
     ] {
         project.assert_refused(&[&format!("model.tie={tie}")], &[words]);
+    }
+}
+
+/// An embedding, and a head that multiplies by `head`: `turned1`, which is the embedding transposed,
+/// or a copy of that as the legacy exporter stores it.
+fn embedding_and(head: &str) -> Project {
+    let net = Net::new(&[("input_ids", "0")]).weight("table", "[[1., 2.], [-1., 0.5], [0., 1.]]");
+    let net = net.weight("onnx::MatMul_9", "[[1., -1., 0.], [2., 0.5, 1.]]");
+    let net = net.layer("embed", "x = Gather table input_ids; turned = Transpose table");
+    let file = net.file().node(&format!("logits = MatMul y {head}")).output("logits");
+    Project::new(&file, &tokens(8, 3)).with(&["loss.kind=causal_lm"])
+}
+
+#[test]
+fn an_exporters_transposed_copy_is_tied_again_and_written_to_both_places() {
+    let project = embedding_and("onnx::MatMul_9");
+    let tied = losses(&embedding_and("turned1"), "run", &["model.tie=[]"]);
+    losses(&project, "run", &[]).into_iter().zip(&tied).for_each(|(a, b)| assert_close(a, *b));
+    let written = project.weights("run/model.onnx");
+    assert_eq!(written["table"].floats().t(), written["onnx::MatMul_9"].floats());
+    assert_ne!(written["table"], project.weights("model.onnx")["table"]);
+
+    losses(&project, "apart", &["model.tie=[]"]);
+    let written = project.weights("apart/model.onnx");
+    assert_ne!(written["table"].floats().t(), written["onnx::MatMul_9"].floats());
+}
+
+/// A run of release 0.1.0 stored `tie = []` for a job without that key.
+#[test]
+fn a_run_that_began_untied_resumes_untied() {
+    let project = embedding_and("onnx::MatMul_9");
+    let whole = losses(&project, "whole", &["model.tie=[]"]);
+    losses(&project, "parts", &["model.tie=[]", "train.steps=1"]);
+    assert_eq!(losses(&project, "parts", &[]), whole);
+    assert_eq!(project.checkpoint("parts"), project.checkpoint("whole"));
+}
+
+#[test]
+fn the_job_says_whether_weights_that_a_legacy_export_merged_were_tied() {
+    let file = File::new(17).input("x", "0.").initializer("onnx::MatMul_1", "[[1., 2.], [3., 0.]]");
+    let file = file.named("Identity_0", "onnx::MatMul_2 = Identity onnx::MatMul_1");
+    let file = file.named("/a/MatMul", "t = MatMul x onnx::MatMul_1");
+    let file = file.named("/b/MatMul", "y = MatMul t onnx::MatMul_2");
+    let columns = [("x", floats("x", &[4, 2])), ("labels", integers("labels", &[4], 2))];
+    let project = Project::new(&file, &columns);
+    let tie = r#"[["onnx::MatMul_1", "onnx::MatMul_2"]]"#;
+    project.assert_refused(&[], &[tie, "`model.tie = []`"]);
+    for (tie, count) in [(tie, 1), ("[]", 2)] {
+        let plan = project.plan(&[&format!("model.tie={tie}")]);
+        assert_eq!(plan["trained"].as_array().unwrap().len(), count);
     }
 }

@@ -97,13 +97,6 @@ fn parameters_that_the_exporter_merged_train_apart() {
 }
 
 #[test]
-fn a_head_that_the_exporter_untied_is_pointed_out() {
-    let project = crate::zoo::project("gpt2_legacy");
-    let plan = project.troupe("plan job.toml", &["pipeline.devices=['cpu']"]).stdout;
-    assert!(plan.contains("is a transposed copy of `transformer.wte.weight`"), "{plan}");
-}
-
-#[test]
 fn a_batch_axis_fixed_at_one_still_takes_whole_batches() {
     let model = |rows| {
         let net = Net::new(&[]).layer("h", "x = MatMul x w:4x4").file();

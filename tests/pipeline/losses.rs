@@ -405,3 +405,55 @@ fn label_smoothing_spreads_a_share_of_each_target_in_training_only() {
         0.8 * cross_entropy(scores, &labels) + 0.2 * spread / 257.0
     });
 }
+
+/// A model that ends in `nodes`, from two scores `x` and from `z`, their difference, must have the
+/// losses of those scores. The last two rows are the same, times `scale`, with both labels.
+#[track_caller]
+fn assert_loss_of_scores(kind: &str, nodes: &str, scale: f64) {
+    let x = format!("{:?}", [[1., 0., 2., -1.], [0., 3., 1., 1.], [scale; 4], [scale; 4]]);
+    let losses = |kind: &str, nodes: &str| {
+        let net = Net::of_x().layer("h", "x = MatMul x w:4x2; z = MatMul x [[-1.],[1.]]");
+        let columns = [("x", stored(&x)), ("labels", stored("[0, 1, 0, 1]"))];
+        let project = Project::new(&net.layer("end", nodes).file(), &columns);
+        let rate = format!("optimizer.lr={}", 0.01 / (scale * scale));
+        crate::exports::losses(&project, "run", &[&format!("loss.kind={kind}"), &rate])
+    };
+    eprintln!("{kind} after {nodes}");
+    let expected = losses("cross_entropy", "");
+    losses(kind, nodes).into_iter().zip(expected).for_each(|(got, want)| assert_close(got, want));
+}
+
+const TWO_SIDES: &str = "p = Sigmoid z; q = Sub 1. p; x = Concat q p axis=1";
+const SECOND_CLASS: &str = "x = Slice x [1] [2] [1]";
+
+#[test]
+fn probabilities_keep_their_loss_and_gradient_where_they_round_to_0_and_1() {
+    for (kind, nodes) in [
+        ("cross_entropy", TWO_SIDES),
+        ("cross_entropy", "x = LogSoftmax x; x = Exp x"),
+        ("cross_entropy", "x = Softmax x; x = Gather x [0,1,0] axis=1; x = Slice x [0] [2] [1]"),
+        ("bce_with_logits", &*format!("x = Softmax x; {SECOND_CLASS}")),
+        ("bce_with_logits", &*format!("{TWO_SIDES}; {SECOND_CLASS}")),
+        ("bce_with_logits", "z = Neg z; x = Sigmoid z; x = Sub 1. x"),
+        ("bce_with_logits", "x = Sigmoid z; x = Log x"),
+    ] {
+        assert_loss_of_scores(kind, nodes, 1000.0);
+    }
+}
+
+#[test]
+fn probabilities_in_any_other_form_are_not_taken_for_scores() {
+    for (kind, nodes) in [
+        ("cross_entropy", "e = Exp x; s = ReduceSum e [1]; x = Div e s"),
+        ("cross_entropy", "x = Softmax x; x = Clip x 1e-7 0.9999999"),
+        ("cross_entropy", &*format!("a = Softmax x; {TWO_SIDES}; x = Mean a x")),
+        (
+            "cross_entropy",
+            &*format!("a = Softmax x; {TWO_SIDES}; a = Mul a p; b = Mul x q; x = Add a b"),
+        ),
+        ("bce_with_logits", &*format!("x = LogSoftmax x; {SECOND_CLASS}")),
+        ("bce_with_logits", "x = Mul z 0.5; x = Tanh x; x = Add x 1.; x = Div x 2."),
+    ] {
+        assert_loss_of_scores(kind, nodes, 1.0);
+    }
+}

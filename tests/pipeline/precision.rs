@@ -81,7 +81,7 @@ fn deterministic_runs_repeat_bit_for_bit_on_a_gpu() {
     let net = Net::new(&[("input_ids", "0")]).layer("h", nodes);
     let ids = integers("ids", &[8, 2048], 11);
     let project = Project::new(&net.file(), &[("input_ids", ids.clone()), ("labels", ids)]);
-    let project = project.with(&["loss.kind=causal_lm", "train.batch_size=8", "train.steps=5"]);
+    let project = project.with(&["loss.kind=cross_entropy", "train.batch_size=8", "train.steps=5"]);
     let settings =
         ["pipeline.devices=['cuda:0']", "train.precision=bf16", "train.deterministic=true"];
     assert_eq!(project.plan(&settings)["unfused"], serde_json::json!([]));

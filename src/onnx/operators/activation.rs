@@ -15,7 +15,7 @@ pub const OPERATORS: &[Operator] = &[
         Ok(leaky(node.float(0)?, node.graph.scalar(node.float_or("alpha", 0.01)?)))
     }),
     one("PRelu", 7, parametric_relu),
-    one("ThresholdedRelu", 10, thresholded_relu),
+    one("ThresholdedRelu", 1, thresholded_relu),
     one("Shrink", 9, shrink),
     one("Elu", 6, |node| Ok(elu(node.float(0)?, node.float_or("alpha", 1.0)?, 1.0))),
     one("Celu", 12, celu),
@@ -115,5 +115,6 @@ fn dropout<'g>(node: &Node<'g>) -> Result<Vec<Value<'g>>> {
     let site = node.dropout_site.filter(|_| !is_off);
     let drop = |x: Value<'g>| site.map_or(x, |site| x.dropout(ratio, site));
     let mask = (node.output_count > 1).then(|| drop(x.full_like(1.0)).greater(0.0));
+    let mask = mask.map(|mask| if node.opset < 10 { mask.cast(x.dtype()) } else { mask });
     Ok([drop(x)].into_iter().chain(mask).collect())
 }

@@ -15,12 +15,12 @@ pub const OPERATORS: &[Operator] = &[
     one("Div", 7, |node| arithmetic(node, Binary::Div)),
     one("Mod", 10, modulo),
     one("Pow", 7, power),
-    one("Sum", 8, |node| fold(node, Node::float, Binary::Add)),
-    one("Mean", 8, |node| {
+    one("Sum", 6, |node| fold(node, Node::float, Binary::Add)),
+    one("Mean", 6, |node| {
         Ok(fold(node, Node::float, Binary::Add)? / node.all(Node::float)?.len() as f64)
     }),
-    one("Max", 8, |node| fold(node, Node::number, Binary::Max)),
-    one("Min", 8, |node| fold(node, Node::number, Binary::Min)),
+    one("Max", 6, |node| fold(node, Node::number, Binary::Max)),
+    one("Min", 6, |node| fold(node, Node::number, Binary::Min)),
     one("Neg", 6, |node| node.number(0).map(|x| node.wrap(-x))),
     one("Abs", 6, |node| node.number(0).map(|x| node.wrap(x.abs()))),
     one("Sign", 9, |node| node.number(0).map(Value::sign)),

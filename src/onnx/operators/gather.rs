@@ -27,7 +27,24 @@ pub const OPERATORS: &[Operator] = &[
 
 fn gather<'g>(node: &Node<'g>) -> Result<Value<'g>> {
     let (table, indices) = (node.input(0)?, node.integer(1)?);
-    take(table, node.axis_or(0, table.rank())?, indices)
+    let axis = node.axis_or(0, table.rank())?;
+    let mut rows = take(table, axis, indices)?;
+    let is_embedding = axis == 0 && table.rank() == 2 && table.dtype().is_float();
+    let Some(record) = node.record.filter(|_| is_embedding) else { return Ok(rows) };
+    let ids = indices.unsqueeze(indices.rank());
+    if record.scales_by_frequency {
+        // The difference is zero, so dividing it changes only the gradient.
+        rows = rows.detach() + (rows - rows.detach()) / frequencies(ids, table.size(0))?;
+    }
+    Ok(record.padding_index.map_or(rows, |padding| ids.equal(padding).select(rows.detach(), rows)))
+}
+
+/// How often each of `ids` occurs among them all. Their last axis has size one.
+fn frequencies(ids: Value, vocabulary: usize) -> Result<Value> {
+    let all = ids.graph().iota(vocabulary);
+    checks::broadcast(&[ids, all])?;
+    let counts = ids.equal(all).cast(DType::F32).sum(&Vec::from_iter(0..ids.rank() - 1));
+    Ok(counts.reshape(&[vocabulary]).gather(0, ids))
 }
 
 /// NumPy's `take`, as a slice where the indices are known and evenly spaced.

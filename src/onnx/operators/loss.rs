@@ -33,12 +33,21 @@ fn loss<'g>(
     let scores = scores.move_axis(1, last);
     let labels = checks::shaped(node.integer(1)?, &scores.shape()[..last])?;
     let ignored = node.int("ignore_index")?;
-    let (mut losses, counted) = (each(scores, labels, ignored), labels.is_counted(ignored));
+    let counted = labels.is_counted(ignored);
+    let mut losses = each(scores, labels, ignored);
     let mut shares = counted.cast(DType::F32);
-    if let Some(weights) = node.optional(2, Node::float)? {
-        let weights = checks::shaped(weights, &[classes])?;
+    let weights =
+        node.optional(2, Node::float)?.map(|x| checks::shaped(x, &[classes])).transpose()?;
+    if let Some(weights) = weights {
         shares = shares * weights.gather(0, counted.select(labels, 0));
         losses = losses * shares;
+    }
+    let smoothing = node.record.map_or(0.0, |record| record.label_smoothing);
+    if smoothing > 0.0 {
+        // As in PyTorch, each class's part has that class's weight, and the divisor stays the labels'.
+        let surprises = -scores.log_softmax(last);
+        let spread = weights.map_or(surprises, |weights| surprises * weights).mean(&[last]);
+        losses = losses * (1.0 - smoothing) + counted.select(spread.squeeze(last), 0.0) * smoothing;
     }
     Ok(match node.choice("reduction", &["mean", "sum", "none"])? {
         "mean" => losses.total() / shares.total(),

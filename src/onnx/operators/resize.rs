@@ -108,7 +108,7 @@ fn targets(node: &Node, from: &[usize]) -> Result<(Vec<usize>, Vec<[f64; 2]>)> {
 }
 
 impl Sampling {
-    /// Before opset 11, corners are not aligned and places are rounded down.
+    /// Before opset 11, corners are not aligned. Places are rounded down, or up where an axis shrinks.
     fn of(node: &Node) -> Result<Self> {
         let mut coordinates = [
             "half_pixel",
@@ -122,7 +122,7 @@ impl Sampling {
         let mut roundings = ["round_prefer_floor", "floor", "round_prefer_ceil", "ceil"];
         if node.opset < 11 {
             coordinates.swap(0, 1);
-            roundings.swap(0, 1);
+            roundings[0] = "by_scale";
         }
         Ok(Self {
             mode: node.choice("mode", &["nearest", "linear", "cubic"])?,
@@ -177,12 +177,13 @@ impl Sampling {
     }
 
     fn nearest<'g>(&self, x: Value<'g>, stretch: &Stretch, places: &[f64]) -> Result<Value<'g>> {
-        let &Stretch { axis, from, to, .. } = stretch;
+        let &Stretch { axis, from, to, scale: [above, below], .. } = stretch;
         let round = |&place: &f64| {
             // To f32 first, so that a scale's own rounding error tips no place over an edge.
             let place = f64::from(place as f32);
             let index = match self.rounding {
-                "floor" => place.floor(),
+                "by_scale" if above < below => place.ceil(),
+                "floor" | "by_scale" => place.floor(),
                 "ceil" => place.ceil(),
                 "round_prefer_floor" => (place - 0.5).ceil(),
                 _ => (place + 0.5).floor(),

@@ -19,7 +19,7 @@ pub const OPERATORS: &[Operator] = &[
     one("Slice", 1, slice),
     many("Split", 2, split),
     one("Concat", 4, concat),
-    one("Pad", 11, pad),
+    one("Pad", 2, pad),
     one("CenterCropPad", 18, centre_crop_pad),
     one("Trilu", 14, triangle),
     one("DepthToSpace", 1, depth_to_space),
@@ -161,9 +161,13 @@ fn concat<'g>(node: &Node<'g>) -> Result<Value<'g>> {
 }
 
 fn pad<'g>(node: &Node<'g>) -> Result<Value<'g>> {
-    let (mut x, pads) = (node.input(0)?, node.constant_ints(1)?);
+    let mut x = node.input(0)?;
+    let pads = required_list(node, "pads", 1)?;
     let mode = node.choice("mode", &["constant", "edge", "reflect", "wrap"])?;
-    let fill = if node.has(2) { node.single(2, x)? } else { node.graph.scalar(0).cast(x.dtype()) };
+    let fill = match node.has(2) {
+        true => node.single(2, x)?,
+        false => node.graph.scalar(node.float_or("value", 0.0)?).cast(x.dtype()),
+    };
     let axes = listed_axes(node.optional(3, Node::constant_ints)?.as_deref(), x)?;
     require!(pads.len() == 2 * axes.len(), "it needs two pads for each of {} axes", axes.len());
     for (i, &axis) in axes.iter().enumerate() {
