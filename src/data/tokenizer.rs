@@ -1,9 +1,10 @@
 //! Finds a tokenizer, and runs it over a long text on every core.
 
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use rayon::prelude::*;
-use tokenizers::{ModelWrapper, Tokenizer};
+use tokenizers::{Encoding, ModelWrapper, Tokenizer};
 
 use super::DataError;
 use crate::hub::{self, Hub};
@@ -119,8 +120,22 @@ fn word_ends(text: &str) -> impl Iterator<Item = usize> {
     })
 }
 
+/// The tokens of `text`, each with the bytes that it stands for. No special tokens are added.
+pub(super) fn with_offsets(tokenizer: &Tokenizer, text: &str) -> tokenizers::Result<Encoding> {
+    let _exclusive = wait_if_long(text);
+    tokenizer.encode(text, false)
+}
+
 fn ids(tokenizer: &Tokenizer, text: &str) -> tokenizers::Result<Vec<u32>> {
+    let _exclusive = wait_if_long(text);
     Ok(tokenizer.encode_fast(text, false)?.get_ids().into())
+}
+
+/// Lets only one thread at a time work on a long text in one piece, which can take gigabytes.
+fn wait_if_long(text: &str) -> Option<MutexGuard<'static, ()>> {
+    const LONG_BYTES: usize = 2 << 20;
+    static LONG_TEXT: Mutex<()> = Mutex::new(());
+    (text.len() > LONG_BYTES).then(|| LONG_TEXT.lock().unwrap_or_else(PoisonError::into_inner))
 }
 
 #[cfg(test)]

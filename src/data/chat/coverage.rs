@@ -9,9 +9,9 @@ use std::collections::BTreeMap;
 use minijinja::Value;
 use minijinja::value::ValueKind;
 
-use super::forms::{as_object, function, with_function_field};
+use super::forms::{as_object, with_function_field};
 use super::render::Renderer;
-use crate::data::example::messages::{Part, REASONING, calls, has_role};
+use crate::data::example::messages::{Part, REASONING, calls, function, has_role};
 use crate::data::example::{Chat, Flaw, entries, field, is_blank, items, with_field};
 
 /// A tag is this and then its piece's number.

@@ -9,7 +9,9 @@ use minijinja::Value;
 use minijinja::value::ValueKind;
 
 use super::python::dumps;
-use crate::data::example::messages::{Part, as_function, calls, is_result, with_reasoning};
+use crate::data::example::messages::{
+    Part, as_function, calls, function, is_result, with_reasoning,
+};
 use crate::data::example::{
     Chat, entries, field, is_blank, items, parsed, with_field, without_field,
 };
@@ -62,11 +64,6 @@ pub fn parts_joined(chat: &mut Chat) {
             reasoning => with_reasoning(&message, reasoning.into()),
         })
     });
-}
-
-/// The object that holds a call's or a tool's name.
-pub fn function(call: &Value) -> Value {
-    field(call, "function").unwrap_or_else(|| call.clone())
 }
 
 /// A call or a tool in which the object that holds the name has this value for `key`.

@@ -9,7 +9,6 @@ use std::collections::BTreeMap;
 use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use config::{Config, read_text, take_start, templates, unusable};
 pub(super) use framer::{Framer, Token};
@@ -27,11 +26,10 @@ use super::format::Format;
 use super::{DataError, Language, Settings, cache, read, tokenizer};
 
 /// Raise it whenever the same files would give other examples, tokens or remarks.
-const VERSION: u32 = 2;
+const VERSION: u32 = 3;
 
-/// Finding tokens' offsets takes over a hundred bytes of memory for each byte of text, so only one
-/// text that is longer than this is worked on at a time.
-const LONG_TEXT_BYTES: usize = 1 << 20;
+/// The longest text whose tokens' offsets are found. That takes up to 300 bytes of memory a byte.
+const MOST_PROMPTED_BYTES: usize = 8 << 20;
 
 pub struct Codec {
     pub(super) tokenizer: Tokenizer,
@@ -175,7 +173,6 @@ impl Codec {
             }
             Example::Completion { prompt, completion } => {
                 let text = [&**prompt, completion].concat();
-                let _exclusive = wait_if_long(&text);
                 let encoding = self.with_offsets(&text)?;
                 let targets = encoding.get_offsets().iter().map(|&(_, end)| end > prompt.len());
                 let ids = encoding.get_ids().into();
@@ -191,7 +188,6 @@ impl Codec {
     fn encode_chat(&self, chat: &Chat, remarks: &mut Remarks) -> Result<Encoded, Flaw> {
         let template = self.template.as_ref().expect("the example was admitted");
         let Transcript { text, answers } = template.transcript(chat, remarks)?;
-        let _exclusive = wait_if_long(&text);
         let encoding = self.with_offsets(&text)?;
         let mut targets = vec![false; encoding.len()];
         for answer in &answers {
@@ -252,13 +248,12 @@ impl Codec {
     }
 
     fn with_offsets(&self, text: &str) -> Result<Encoding, Flaw> {
-        self.tokenizer.encode(text, false).map_err(untokenised)
+        if text.len() > MOST_PROMPTED_BYTES {
+            let what = format!("its text is past the limit of {} MiB", MOST_PROMPTED_BYTES >> 20);
+            return Err(Flaw::new(what, "remove the row, or split it into several"));
+        }
+        tokenizer::with_offsets(&self.tokenizer, text).map_err(untokenised)
     }
-}
-
-fn wait_if_long(text: &str) -> Option<MutexGuard<'static, ()>> {
-    static LONG_TEXT: Mutex<()> = Mutex::new(());
-    (text.len() > LONG_TEXT_BYTES).then(|| LONG_TEXT.lock().unwrap_or_else(PoisonError::into_inner))
 }
 
 fn untokenised(cause: tokenizers::Error) -> Flaw {

@@ -110,6 +110,11 @@ fn wishes(object: &Value) -> Result<Vec<(&'static str, bool)>, Flaw> {
     entries(object).filter(|(_, value)| !is_blank(value)).filter_map(wish).collect()
 }
 
+/// The object that holds a call's or a tool's name.
+pub fn function(call: &Value) -> Value {
+    field(call, "function").unwrap_or_else(|| call.clone())
+}
+
 /// A tool or a call of one, within the object that transformers' own have around them.
 pub fn as_function(bare: &Value) -> Value {
     match field(bare, "function") {
@@ -195,12 +200,20 @@ fn role(name: &str) -> Result<String, Flaw> {
 fn call_list(value: &Value) -> Result<Vec<Value>, Flaw> {
     let value = parsed(value);
     let calls = Vec::from_iter(items(&value).unwrap_or(vec![value]).iter().map(parsed));
-    let has_name = |call| field(&field(call, "function").unwrap_or(call.clone()), "name").is_some();
-    if !calls.iter().all(has_name) {
+    if calls.iter().any(|call| field(&function(call), "name").is_none()) {
         return Err(Flaw::new(
             "a tool call is not a JSON object with a `name`",
             "write it as `{\"name\": \"tide\", \"arguments\": {\"port\": \"Brest\"}}`",
         ));
+    }
+    // A template would quote these as one string, and the model would learn to call so.
+    let is_malformed = |call: &Value| {
+        let arguments = field(&function(call), "arguments").map(|given| parsed(&given));
+        arguments.is_some_and(|x| x.as_str().is_some_and(|text| text.trim_start().starts_with('{')))
+    };
+    if calls.iter().any(is_malformed) {
+        let advice = "mend them, or remove the row; JSON has its strings in double quotes";
+        return Err(Flaw::new("a tool call's `arguments` are not valid JSON", advice));
     }
     Ok(calls)
 }

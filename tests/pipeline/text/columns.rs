@@ -68,6 +68,11 @@ fn a_known_column_or_key_that_cannot_be_honoured_is_refused() {
         (with(exchange(), json!({"images": ["a.png"]})), "`images`"),
         (json!({"text": "ab", "chosen": "b", "rejected": "c"}), "`chosen`"),
         (turn("assistant", json!({"weight": 2})), "`weight` is `2`"),
+        (
+            turn("assistant", json!({"function_call": {"name": "f", "arguments": "{'a'"}})),
+            "valid JSON",
+        ),
+        (json!({"prompt": "a ".repeat(1 << 22), "completion": "b"}), "limit of 8 MiB"),
         (turn("user", json!({"train": true})), "`train` asks"),
     ] {
         project([row]).assert_refused(&[], &["data.jsonl, line 1", words]);
