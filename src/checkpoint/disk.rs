@@ -4,7 +4,7 @@
 //! [`PARTIAL`]. Readers ignore such names, and the next trainer sweeps them away.
 
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
 use rayon::prelude::*;
@@ -60,10 +60,20 @@ pub fn check_room(folder: &Path, needed_bytes: u64) -> Result<()> {
 /// 32 hex digits that depend on the files' contents and order, and not on their names.
 pub fn fingerprint(files: &[PathBuf]) -> Result<String> {
     // Checkpoints hold fingerprints, so the block size is part of their format.
-    const BLOCK_BYTES: usize = 4 << 20;
+    const BLOCK_BYTES: u64 = 4 << 20;
+    // Blocks are read, and not mapped, so that a large file takes none of the process's memory.
+    let of_block = |path: &Path, index: u64, block: &mut Vec<u8>| {
+        let mut file = File::open(path)?;
+        file.seek(SeekFrom::Start(index * BLOCK_BYTES))?;
+        block.clear();
+        file.take(BLOCK_BYTES).read_to_end(block)?;
+        Ok(xxh3_128(block))
+    };
     let of_file = |path: &PathBuf| {
-        let bytes = map_file(path).map_err(cannot("read", path))?;
-        Ok(combine(bytes.par_chunks(BLOCK_BYTES).map(xxh3_128).collect()))
+        let blocks = path.metadata().map_err(cannot("read", path))?.len().div_ceil(BLOCK_BYTES);
+        let hash = |block: &mut Vec<u8>, index| of_block(path, index, block);
+        let hashes: io::Result<_> = (0..blocks).into_par_iter().map_init(Vec::new, hash).collect();
+        Ok(combine(hashes.map_err(cannot("read", path))?))
     };
     let hashes: Vec<_> = files.par_iter().map(of_file).collect();
     Ok(format!("{:032x}", combine(hashes.into_iter().collect::<Result<_>>()?)))

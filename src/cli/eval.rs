@@ -30,7 +30,7 @@ pub struct Eval {
 impl Eval {
     pub fn run(self) -> Result {
         let (mut job, checkpoint) = open_run(&self.run, &self.overrides)?;
-        let given = Some(Files(self.data)).filter(|files| !files.0.is_empty());
+        let given = Some(Files::new(self.data)).filter(|files| !files.is_empty());
         let help = "name some with `--data FILE`";
         let asked = given.map(Evaluation::Files).or(job.data.eval.clone());
         let asked =

@@ -6,7 +6,7 @@ use miette::miette;
 use serde::Serialize;
 
 use super::{JobArguments, Result, prepare, print};
-use crate::data::{Codec, Dataset, Order};
+use crate::data::{Codec, Dataset};
 use crate::loss::IGNORED;
 use crate::observe::say;
 use crate::tensor::Tensor;
@@ -34,7 +34,7 @@ pub fn show(arguments: &JobArguments, count: usize, as_json: bool) -> Result {
         .into());
     }
     prepare::reports(data, None).iter().for_each(|report| say(format_args!("note: {report}")));
-    let order = Order::new(data.rows(), job.train.seed, job.data.shuffle);
+    let order = data.order(job.train.seed, job.data.shuffle);
     let rows = (0..count.min(data.rows()) as u64).map(|at| Row::new(data, order.row(at)));
     if as_json {
         return print(serde_json::json!({ "rows": Vec::from_iter(rows) }));

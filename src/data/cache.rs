@@ -2,8 +2,10 @@
 //!
 //! A file appears whole, by renaming, and equal names mean equal contents. So any number of
 //! processes may share the folder with no lock, and a killed one leaves only finished work.
+//!
+//! Tokens give the text away, so only their owner may read the files.
 
-use std::fs::{self, File};
+use std::fs::{self, DirBuilder};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::UNIX_EPOCH;
@@ -16,7 +18,7 @@ use xxhash_rust::xxh3::{Xxh3, xxh3_128};
 
 use super::DataError;
 use crate::archive::Archivable;
-use crate::tensor::map_file;
+use crate::tensor::{FileChanged, map_file, require_unchanged};
 
 /// Raise it whenever the same input would give another file.
 const VERSION: u32 = 2;
@@ -26,6 +28,9 @@ const VERSION: u32 = 2;
 const ALIGNMENT: usize = 16;
 const PARTS: usize = 3;
 const HEADER_BYTES: usize = ALIGNMENT * (1 + PARTS);
+
+/// How the name of a file starts while it is written.
+const PARTIAL: &str = ".partial";
 
 /// A hash of everything that a result depends on.
 pub fn key(inputs: impl Serialize) -> u128 {
@@ -39,6 +44,7 @@ pub struct Cache {
 }
 
 /// A result: a summary that is read at once, and two arrays that stay in the mapped file.
+#[derive(Clone)]
 pub struct Entry<S> {
     pub summary: S,
     arrays: [Bytes; 2],
@@ -47,12 +53,22 @@ pub struct Entry<S> {
 }
 
 impl<S> Entry<S> {
+    /// A result that is not worth a file.
+    pub fn unsaved(summary: S) -> Self {
+        Self { summary, arrays: [no_bytes(), no_bytes()], stamp: 0 }
+    }
+
     pub fn bytes(&self, array: usize) -> &Bytes {
         &self.arrays[array]
     }
 
     pub fn array<T: Pod>(&self, array: usize) -> &[T] {
         bytemuck::cast_slice(&self.arrays[array])
+    }
+
+    /// Whether what has been read of the arrays counts.
+    pub fn require_unchanged(&self) -> Result<(), FileChanged> {
+        require_unchanged(&self.arrays)
     }
 }
 
@@ -63,7 +79,29 @@ impl Cache {
         let user = || variable("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
         let usual = || variable("TROUPE_CACHE").or_else(|| Some(user()?.join("troupe")));
         let folder = chosen.map(PathBuf::from).or_else(|| Some(usual()?.join("tokens")));
-        Ok(Self { folder: folder.ok_or(DataError::NoCache)? })
+        let cache = Self { folder: folder.ok_or(DataError::NoCache)? };
+        #[cfg(unix)]
+        cache.make_files_private();
+        Ok(cache)
+    }
+
+    /// For those that were written with wider permissions. Other users' files stay as they are.
+    #[cfg(unix)]
+    fn make_files_private(&self) {
+        use std::os::unix::fs::PermissionsExt;
+        let is_own_name = |name: &str| {
+            name.starts_with(PARTIAL)
+                || (name.len() == 32 && u128::from_str_radix(name, 16).is_ok())
+        };
+        for entry in fs::read_dir(&self.folder).into_iter().flatten().flatten() {
+            let is_open =
+                |file: fs::Metadata| file.is_file() && file.permissions().mode() & 0o77 != 0;
+            if entry.file_name().to_str().is_some_and(is_own_name)
+                && entry.metadata().is_ok_and(is_open)
+            {
+                _ = fs::set_permissions(entry.path(), fs::Permissions::from_mode(0o600));
+            }
+        }
     }
 
     pub fn folder(&self) -> &Path {
@@ -125,10 +163,12 @@ impl Cache {
         let mut checksum = Xxh3::new();
         pieces.iter().for_each(|piece| checksum.update(piece));
 
-        fs::create_dir_all(&self.folder)?;
-        // A plain `create_new` follows the umask, where a temporary file would be private.
-        let create = |path: &Path| File::create_new(path);
-        let mut file = tempfile::Builder::new().prefix(".partial").make_in(&self.folder, create)?;
+        let mut folder = DirBuilder::new();
+        #[cfg(unix)]
+        std::os::unix::fs::DirBuilderExt::mode(&mut folder, 0o700);
+        folder.recursive(true).create(&self.folder)?;
+        // A temporary file is private, whatever the umask.
+        let mut file = tempfile::Builder::new().prefix(PARTIAL).tempfile_in(&self.folder)?;
         file.write_all(&checksum.digest128().to_le_bytes())?;
         pieces.iter().try_for_each(|piece| file.write_all(piece))?;
         file.as_file().sync_all()?;

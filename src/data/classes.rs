@@ -5,6 +5,7 @@ use tokenizers::NormalizedString;
 
 use super::example::{Flaw, canonical, quoted};
 use crate::spelling::{listed, nearest};
+use crate::tensor::{Encoding, Stored, inverse_permutation};
 
 /// What programs write where they have no value.
 const GAPS: [&str; 8] = ["na", "n/a", "nan", "null", "?", "#n/a", "#value!", "#ref!"];
@@ -18,7 +19,8 @@ pub struct Classes {
     places: FxHashMap<String, usize>,
     /// The same for `names` in lower case.
     folded: FxHashMap<String, usize>,
-    labels: Vec<usize>,
+    /// Each row's place in `names`, as a little-endian u32.
+    labels: Vec<[u8; 4]>,
 }
 
 impl Classes {
@@ -39,18 +41,23 @@ impl Classes {
             Some(&place) => place,
             None => self.admit(name)?,
         };
-        self.labels.push(place);
+        self.labels.push((place as u32).to_le_bytes());
         Ok(())
     }
 
     /// The names, sorted unless they were given, and each row's number among them.
-    pub fn finish(self) -> (Vec<String>, Vec<i64>) {
+    pub fn finish(mut self) -> (Vec<String>, Stored) {
         let mut order = Vec::from_iter(0..self.names.len());
         if !self.are_given {
             order.sort_by_key(|&place| &self.names[place]);
         }
-        let numbers = crate::tensor::inverse_permutation(&order);
-        let labels = self.labels.iter().map(|&place| numbers[place] as i64).collect();
+        let numbers = inverse_permutation(&order);
+        for label in &mut self.labels {
+            *label = (numbers[u32::from_le_bytes(*label) as usize] as u32).to_le_bytes();
+        }
+        let shape = vec![self.labels.len()];
+        let labels = Stored::new(Encoding::U32, shape, self.labels.into_flattened().into());
+        let labels = labels.expect("each label has four bytes");
         (order.into_iter().map(|place| self.names[place].clone()).collect(), labels)
     }
 

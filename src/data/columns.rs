@@ -1,51 +1,168 @@
-//! Columns of arrays, as safetensors and NumPy files hold them: each tensor is a column, and its first axis is the rows.
+//! Columns of arrays, as safetensors and NumPy files hold them: each tensor is a column, and its
+//! first axis is the rows.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use ndarray::{ArrayD, Axis};
+use bytes::Bytes;
 
 use super::spare::Spare;
 use super::{Chance, Column, Content, DataError, Place, Starts};
 use crate::tensor::file::{self, Tensors};
-use crate::tensor::{Encoding, Stored, Tensor};
+use crate::tensor::{Encoding, Extent, Shape, Stored, Tensor};
 
 type Schema = BTreeMap<String, Column>;
 
-/// The rows of several files, end to end.
+/// The rows of several shards, end to end.
 pub struct Columns {
     schema: Schema,
-    paths: Vec<PathBuf>,
-    files: Vec<Tensors>,
+    shards: Vec<ArrayShard>,
     starts: Starts,
     spare: Spare,
 }
 
-impl Columns {
-    pub fn read(paths: &[PathBuf]) -> Result<Self, DataError> {
-        let read = |path: &PathBuf| Ok((path.clone(), file::read(path)?));
-        Self::new(paths.iter().map(read).collect::<Result<_, DataError>>()?)
+/// A value of every column for some rows: one file, or the .npy files of one folder.
+pub struct ArrayShard {
+    pub path: PathBuf,
+    /// The index among the data's files of its own, or of the first that has the same weight.
+    pub first_file: usize,
+    pub columns: BTreeMap<String, Values>,
+}
+
+/// One column of a shard.
+pub struct Values {
+    encoding: Encoding,
+    shape: Shape,
+    extent: Extent,
+}
+
+impl From<Stored> for Values {
+    fn from(stored: Stored) -> Self {
+        let extent = Extent::new(stored.bytes().clone());
+        Self { encoding: stored.encoding(), shape: stored.shape().into(), extent }
+    }
+}
+
+impl ArrayShard {
+    fn new(path: &Path, first_file: usize, tensors: Tensors) -> Self {
+        let columns = tensors.into_iter().map(|(name, stored)| (name, stored.into())).collect();
+        Self { path: path.into(), first_file, columns }
     }
 
-    pub fn new(files: Vec<(PathBuf, Tensors)>) -> Result<Self, DataError> {
-        let (paths, files): (Vec<_>, Vec<_>) = files.into_iter().unzip();
-        let named = || paths.iter().zip(&files);
-        let rows = named().map(|(path, tensors)| count_rows(path, tensors));
+    /// The length that all of its columns share.
+    fn count_rows(&self) -> Result<usize, DataError> {
+        let path = || self.path.clone();
+        let mut first = None;
+        for (column, values) in &self.columns {
+            if values.shape.is_empty() || values.extent.size_bytes() == 0 {
+                let (column, shape) = (column.clone(), values.shape.clone());
+                return Err(DataError::NoRows { path: path(), column, shape });
+            }
+            let other = (column.clone(), values.shape[0]);
+            let one = first.get_or_insert_with(|| other.clone());
+            if one.1 != other.1 {
+                return Err(DataError::UnequalRows { path: path(), one: one.clone(), other });
+            }
+        }
+        first.map(|(_, rows)| rows).ok_or_else(|| DataError::NoColumns(path()))
+    }
+
+    fn schema(&self) -> Schema {
+        let column = |values: &Values| Column {
+            dtype: values.encoding.dtype(),
+            row_shape: values.shape[1..].into(),
+        };
+        self.columns.iter().map(|(name, values)| (name.clone(), column(values))).collect()
+    }
+}
+
+/// A row that is to be read.
+struct Request {
+    shard: usize,
+    /// Within the shard.
+    row: usize,
+    /// Its place among the rows that are asked for.
+    index: usize,
+}
+
+impl Columns {
+    /// Safetensors files.
+    pub fn read(paths: &[PathBuf]) -> Result<Self, DataError> {
+        let read =
+            |(index, path): (usize, &PathBuf)| Ok(ArrayShard::new(path, index, file::read(path)?));
+        Self::new(paths.iter().enumerate().map(read).collect::<Result<_, DataError>>()?)
+    }
+
+    /// Columns in memory, which messages call `name`.
+    pub fn of_tensors(name: &Path, tensors: Tensors) -> Result<Self, DataError> {
+        Self::new(vec![ArrayShard::new(name, 0, tensors)])
+    }
+
+    pub fn new(shards: Vec<ArrayShard>) -> Result<Self, DataError> {
+        let rows = shards.iter().map(ArrayShard::count_rows);
         let starts = Starts::new(rows.collect::<Result<Vec<_>, _>>()?);
 
-        let schema = schema_of(&files[0]);
-        for (path, tensors) in named().skip(1) {
-            let own = schema_of(tensors);
+        let schema = shards[0].schema();
+        for shard in &shards[1..] {
+            let own = shard.schema();
             let mut names = schema.keys().chain(own.keys());
             if let Some(column) = names.find(|&name| schema.get(name) != own.get(name)) {
                 return Err(DataError::FilesDisagree {
                     column: column.clone(),
-                    one: describe(&paths[0], schema.get(column)),
-                    other: describe(path, own.get(column)),
+                    one: describe(&shards[0].path, schema.get(column)),
+                    other: describe(&shard.path, own.get(column)),
                 });
             }
         }
-        Ok(Self { schema, paths, files, starts, spare: Spare::new() })
+        Ok(Self { schema, shards, starts, spare: Spare::new() })
+    }
+
+    /// Sorted by shard, so that each file is checked for changes once.
+    fn requests(&self, rows: &[usize]) -> Vec<Request> {
+        let request = |(index, &row)| {
+            let (shard, row) = self.starts.locate(row);
+            Request { shard, row, index }
+        };
+        let mut requests = Vec::from_iter(rows.iter().enumerate().map(request));
+        requests.sort_by_key(|request| request.shard);
+        requests
+    }
+
+    /// These rows of `column` in one `encoding`, which a shard has or decodes to.
+    fn copy(
+        &self,
+        column: &str,
+        requests: &[Request],
+        encoding: Encoding,
+    ) -> Result<Stored, DataError> {
+        let row_shape = &self.schema[column].row_shape;
+        let row_values: usize = row_shape.iter().product();
+        let row_bytes = row_values * encoding.bytes();
+        let mut copy = self.spare.buffer(requests.len() * row_bytes);
+        for requests in requests.chunk_by(|a, b| a.shard == b.shard) {
+            let values = &self.shards[requests[0].shard].columns[column];
+            let own_bytes = row_values * values.encoding.bytes();
+            values.extent.read(|bytes| {
+                for Request { row, index, .. } in requests {
+                    let own = &bytes[row * own_bytes..][..own_bytes];
+                    let slot = &mut copy.as_mut()[index * row_bytes..][..row_bytes];
+                    match values.encoding == encoding {
+                        true => slot.copy_from_slice(own),
+                        false => slot.copy_from_slice(widened(own, values.encoding).bytes()),
+                    }
+                }
+            })?;
+        }
+        let shape = [&[requests.len()], &row_shape[..]].concat();
+        let stored = Stored::new(encoding, shape, Bytes::from_owner(copy));
+        Ok(stored.expect("the files agree on the row shape"))
+    }
+
+    /// The encoding that the shards of these rows share, if they do.
+    fn encoding_of(&self, column: &str, requests: &[Request]) -> Option<Encoding> {
+        let shards = requests.chunk_by(|a, b| a.shard == b.shard);
+        let mut encodings = shards.map(|run| self.shards[run[0].shard].columns[column].encoding);
+        encodings.next().filter(|&first| encodings.all(|encoding| encoding == first))
     }
 }
 
@@ -54,89 +171,38 @@ impl Content for Columns {
         self.starts.total()
     }
 
+    fn rows_before(&self, file: usize) -> usize {
+        self.starts.0[self.shards.partition_point(|shard| shard.first_file < file)]
+    }
+
     fn schema(&self) -> Schema {
         self.schema.clone()
     }
 
     fn place(&self, row: usize, _: usize) -> Place<'_> {
-        let (file, row) = self.starts.locate(row);
-        Place::in_file(&self.paths[file], row as u64)
+        let (shard, row) = self.starts.locate(row);
+        Place::in_file(&self.shards[shard].path, row as u64)
     }
 
-    fn copy_floats(&self, column: &str, rows: &[usize]) -> Option<Stored> {
-        let floats = |&row: &usize| {
-            let (file, row) = self.starts.locate(row);
-            let stored = &self.files[file][column];
-            (stored.encoding() == Encoding::F32).then(|| row_bytes(stored, row))
-        };
-        let bytes = self.spare.concat(&rows.iter().map(floats).collect::<Option<Vec<_>>>()?);
-        let shape = [&[rows.len()], &self.schema[column].row_shape[..]].concat();
-        Some(Stored::new(Encoding::F32, shape, bytes).expect("the files agree on the row shape"))
+    fn copy_floats(&self, column: &str, rows: &[usize]) -> Result<Option<Stored>, DataError> {
+        let requests = self.requests(rows);
+        let encoding = self.encoding_of(column, &requests).filter(|&x| x == Encoding::F32);
+        encoding.map(|encoding| self.copy(column, &requests, encoding)).transpose()
     }
 
     fn gather(&self, column: &str, rows: &[usize], _: Option<Chance>) -> Result<Tensor, DataError> {
-        let Column { dtype, row_shape } = &self.schema[column];
-        let shape = |rows: usize| [&[rows], row_shape.as_slice()].concat();
-        let places: Vec<_> = rows.iter().map(|&row| self.starts.locate(row)).collect();
-
-        // Files may differ in encoding, so each run of rows that share one is decoded by itself.
-        let stored = |(file, _): (usize, usize)| &self.files[file][column];
-        let runs = places.chunk_by(|&a, &b| stored(a).encoding() == stored(b).encoding());
-        let runs = runs.map(|run| {
-            let rows: Vec<_> = run.iter().map(|&place| row_bytes(stored(place), place.1)).collect();
-            let run =
-                Stored::new(stored(run[0]).encoding(), shape(run.len()), rows.concat().into());
-            run.expect("the files agree on the row shape").decode()
-        });
-        let no_rows = || {
-            let empty = Stored::new((*dtype).into(), shape(0), Default::default());
-            empty.expect("no rows take no bytes").decode()
-        };
-        Ok(runs.reduce(append).unwrap_or_else(no_rows))
+        let requests = self.requests(rows);
+        let widest = self.schema[column].dtype.into();
+        let encoding = self.encoding_of(column, &requests).unwrap_or(widest);
+        Ok(self.copy(column, &requests, encoding)?.decode())
     }
 }
 
-fn row_bytes(column: &Stored, row: usize) -> &[u8] {
-    let size = column.bytes().len() / column.shape()[0];
-    &column.bytes()[row * size..][..size]
-}
-
-fn append(first: Tensor, second: Tensor) -> Tensor {
-    fn join<T: Clone>(mut first: ArrayD<T>, second: ArrayD<T>) -> ArrayD<T> {
-        first.append(Axis(0), second.view()).expect("the files agree on the row shape");
-        first
-    }
-    match (first, second) {
-        (Tensor::F32(first), Tensor::F32(second)) => Tensor::F32(join(first, second)),
-        (Tensor::I64(first), Tensor::I64(second)) => Tensor::I64(join(first, second)),
-        (Tensor::Bool(first), Tensor::Bool(second)) => Tensor::Bool(join(first, second)),
-        _ => unreachable!("the files agree on the type"),
-    }
-}
-
-/// The length that all of a file's columns share.
-fn count_rows(path: &Path, tensors: &Tensors) -> Result<usize, DataError> {
-    let mut first = None;
-    for (column, tensor) in tensors {
-        if tensor.shape().is_empty() || tensor.bytes().is_empty() {
-            let (column, shape) = (column.clone(), tensor.shape().into());
-            return Err(DataError::NoRows { path: path.into(), column, shape });
-        }
-        let other = (column.clone(), tensor.shape()[0]);
-        let one = first.get_or_insert_with(|| other.clone());
-        if one.1 != other.1 {
-            return Err(DataError::UnequalRows { path: path.into(), one: one.clone(), other });
-        }
-    }
-    first.map(|(_, rows)| rows).ok_or_else(|| DataError::NoColumns(path.into()))
-}
-
-fn schema_of(tensors: &Tensors) -> Schema {
-    let column = |tensor: &Stored| Column {
-        dtype: tensor.encoding().dtype(),
-        row_shape: tensor.shape()[1..].into(),
-    };
-    tensors.iter().map(|(name, tensor)| (name.clone(), column(tensor))).collect()
+/// Values in the encoding of the type that they decode to.
+fn widened(bytes: &[u8], encoding: Encoding) -> Stored {
+    let shape = vec![bytes.len() / encoding.bytes()];
+    let stored = Stored::new(encoding, shape, Bytes::copy_from_slice(bytes));
+    Stored::encode(&stored.expect("they are whole values").decode())
 }
 
 fn describe(path: &Path, column: Option<&Column>) -> String {

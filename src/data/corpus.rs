@@ -1,7 +1,6 @@
 //! The tokens of some files, before the length of a row is chosen.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use rayon::prelude::*;
@@ -12,7 +11,9 @@ use super::format::Format;
 use super::packing::{Packing, Rules};
 use super::shard::{Shard, digest};
 use super::text::{Layout, Text};
-use super::{Codec, DataError, Dataset, Language, Place, Settings, Starts, TooLong, tokenise};
+use super::{
+    Codec, DataError, Dataset, Files, Language, Place, Settings, Starts, TooLong, tokenise,
+};
 
 /// The length of rows that text is cut into, where its documents suggest none.
 const USUAL_LENGTH: usize = 1024;
@@ -28,47 +29,61 @@ const MOST_DROPPED: f64 = 0.05;
 
 #[derive(Clone)]
 pub struct Corpus {
-    pub(super) files: Arc<[PathBuf]>,
+    pub(super) files: Arc<Files>,
     pub(super) shards: Arc<[Shard]>,
+    /// For each shard, the file that its documents count theirs from. No shard has two weights.
+    pub(super) first_files: Arc<[usize]>,
     pub(super) remarks: Arc<Remarks>,
-    cache: Cache,
+    pub(super) cache: Cache,
     /// Whether documents are packed. `None` if rows are windows, which know of no documents.
-    pack: Option<bool>,
-    too_long: Option<TooLong>,
+    pub(super) pack: Option<bool>,
+    pub(super) too_long: Option<TooLong>,
 }
 
 impl Corpus {
     /// Tokenises `files`, unless the cache has them. Only flat token files need no `codec`.
     pub fn open(
-        files: &[PathBuf],
+        files: &Files,
         settings: &Settings,
         codec: Option<&Codec>,
         language: Option<&Language>,
     ) -> Result<Self, DataError> {
         let cache = Cache::new(settings.cache.as_deref())?;
         let is_flat = Format::shared_by(files)? == Format::Tokens;
-        let mut remarks = Arc::default();
-        let shards = if is_flat {
+        let mut remarks = Remarks::default();
+        let (mut shards, mut first_files) = (Vec::new(), Vec::new());
+        if is_flat {
             let token_type =
                 settings.token_type.ok_or_else(|| DataError::NoTokenType(files[0].clone()))?;
-            files
-                .iter()
-                .map(|path| Shard::flat(path, token_type, &cache))
-                .collect::<Result<_, _>>()?
+            for (index, path) in files.iter().enumerate() {
+                shards.push(Shard::flat(path, token_type, &cache)?);
+                first_files.push(index);
+            }
         } else {
             let codec = codec.ok_or_else(|| DataError::NoTokenizer(files[0].clone()))?;
-            let tokenised = tokenise::shards(files, codec, &cache, tokenise::SHARD_BYTES)?;
-            remarks = Arc::new(tokenised.remarks);
-            tokenised.shards
-        };
+            for part in files.parts() {
+                let own = &files[part.files.clone()];
+                let tokenised = tokenise::shards(own, codec, &cache, tokenise::SHARD_BYTES)?;
+                remarks.add(&tokenised.remarks);
+                shards.extend(tokenised.shards);
+                first_files.resize(shards.len(), part.files.start);
+            }
+        }
         let pack = match language {
             _ if is_flat => None,
             Some(_) => settings.pack.or(Some(true)),
             None if shards.iter().any(|shard| shard.census().has_prompts) => Some(false),
             None => settings.pack,
         };
-        let (files, shards) = (files.into(), shards.into());
-        Ok(Self { files, shards, remarks, cache, pack, too_long: settings.too_long })
+        Ok(Self {
+            files: Arc::new(files.clone()),
+            shards: shards.into(),
+            first_files: first_files.into(),
+            remarks: Arc::new(remarks),
+            cache,
+            pack,
+            too_long: settings.too_long,
+        })
     }
 
     /// Refuses a name in `data.columns` that none of the files has, as that is a slip.
@@ -109,6 +124,15 @@ impl Corpus {
     }
 
     pub fn rows(&self, length: usize) -> Result<Dataset, DataError> {
+        self.cut(length, |packings| self.check_dropped(packings, length))
+    }
+
+    /// Its rows, if `check` passes what became of the documents.
+    pub(super) fn cut(
+        &self,
+        length: usize,
+        check: impl FnOnce(&[Packing]) -> Result<(), DataError>,
+    ) -> Result<Dataset, DataError> {
         let Some(pack) = self.pack else {
             let starts = Starts::new(self.shards.iter().map(Shard::tokens));
             if starts.total() < length {
@@ -123,7 +147,7 @@ impl Corpus {
         let rules = Rules { length, pack, too_long: self.too_long };
         let packings = self.shards.par_iter().map(|shard| Packing::new(shard, rules, &self.cache));
         let packings = packings.collect::<Result<Vec<_>, _>>()?;
-        self.check_dropped(&packings, length)?;
+        check(&packings)?;
         let starts = Starts::new(packings.iter().map(Packing::rows));
         let is_empty = starts.total() == 0;
         let dataset = self.dataset(length, Layout::Documents { packings, starts, pack });
@@ -143,9 +167,10 @@ impl Corpus {
     /// Where a shard's token came from.
     pub(super) fn place(&self, shard: usize, position: usize) -> Place<'_> {
         let documents = self.shards[shard].documents();
+        let files = &self.files[self.first_files[shard]..];
         match documents[..documents.partition_point(|it| it.start <= position as u64)].last() {
-            Some(document) => Place::in_file(&self.files[document.file as usize], document.line),
-            None => Place::in_file(&self.files[shard], position as u64),
+            Some(document) => Place::in_file(&files[document.file as usize], document.line),
+            None => Place::in_file(&files[0], position as u64),
         }
     }
 

@@ -7,8 +7,8 @@ use std::path::PathBuf;
 use miette::Diagnostic;
 use thiserror::Error;
 
-use crate::tensor::Shape;
 use crate::tensor::file::FileError;
+use crate::tensor::{FileChanged, Shape};
 
 #[derive(Debug, Error, Diagnostic)]
 pub enum DataError {
@@ -59,6 +59,10 @@ pub enum DataError {
     #[error(transparent)]
     #[diagnostic(transparent)]
     File(#[from] FileError),
+
+    #[error(transparent)]
+    #[diagnostic(transparent)]
+    Changed(#[from] FileChanged),
 
     #[error("{0} holds no tensors, and so no rows")]
     #[diagnostic(help("save a tensor for each of the model's inputs, and one for the target"))]
@@ -169,7 +173,7 @@ pub enum DataError {
     #[diagnostic(help("name a folder in `data.cache` or `TROUPE_CACHE`"))]
     NoCache,
 
-    #[error("`data.eval` is a share of the training rows, but {0} gives only one")]
+    #[error("`data.eval` is a share of the training rows, but {0} gives no two that differ")]
     #[diagnostic(help("add data, or remove `data.eval`"))]
     NothingToShare(PathBuf),
 }

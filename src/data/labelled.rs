@@ -79,7 +79,7 @@ impl Labelled {
         let wordy = heading.wordy().filter(|&name| Some(name) != labels);
         let wordy = Vec::from_iter(wordy.map(String::from));
         let features = known.or((wordy.len() == 1).then_some(wordy)).ok_or_else(unclear)?;
-        let target = heading.target(&features, needs)?;
+        let target = heading.target(&features, settings, needs)?;
         if target.is_none() || !(1..=2).contains(&features.len()) {
             return Err(unclear());
         }
@@ -173,6 +173,11 @@ struct Padded {
 impl Content for Padded {
     fn rows(&self) -> usize {
         self.kept.len()
+    }
+
+    fn rows_before(&self, file: usize) -> usize {
+        let read_before = self.labelled.targets.rows_before(file);
+        self.kept.partition_point(|&row| row < read_before)
     }
 
     fn schema(&self) -> BTreeMap<String, Column> {

@@ -16,11 +16,16 @@ mod classes;
 mod codec;
 mod columns;
 mod corpus;
+mod documents;
 mod error;
 mod example;
+mod expansion;
+mod files;
 mod format;
+mod holdout;
 mod images;
 mod labelled;
+mod listing;
 mod needs;
 mod numpy;
 mod order;
@@ -30,6 +35,7 @@ mod selection;
 mod settings;
 mod shard;
 mod spare;
+mod splits;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -46,7 +52,10 @@ pub use codec::Codec;
 use columns::Columns;
 pub use corpus::Corpus;
 pub use error::DataError;
+pub use files::Files;
+use files::Weighted;
 use format::Format;
+pub use holdout::Split;
 use images::Images;
 pub use images::{ImageSettings, ImageSize};
 pub use labelled::Labelled;
@@ -54,12 +63,13 @@ pub use needs::Needs;
 pub use order::Order;
 use rayon::prelude::*;
 use selection::Selection;
-pub use settings::{Evaluation, Files, Settings, TokenType, TooLong};
+pub use settings::{Evaluation, Overlap, Separation, Settings, TokenType, TooLong};
 use table::Table;
 pub use text::Report;
 use text::Text;
 pub use tokenizer::{tokenizer_file, whole_tokenizer};
 
+use crate::spelling::listed;
 use crate::tensor::file::Tensors;
 use crate::tensor::{DType, Shape, Stored, Tensor};
 
@@ -71,11 +81,22 @@ pub struct Dataset {
     files: Arc<[PathBuf]>,
     content: Arc<dyn Content>,
     selection: Selection,
+    /// The runs of `files` that are mixed by weight, if any are.
+    weighted: Vec<Weighted>,
+    /// If the content is some documents of a corpus, the fingerprint of all of it.
+    source: Option<u128>,
+    /// Whether it is a share of the training data.
+    is_held_out: bool,
+    /// What was left out, for the summary.
+    notes: Vec<String>,
 }
 
 /// One kind of data. Each method is that of [`Dataset`], for all the rows of the files.
 trait Content: Send + Sync {
     fn rows(&self) -> usize;
+
+    /// How many rows come from the files before this one, which is the first with its weight.
+    fn rows_before(&self, file: usize) -> usize;
 
     fn schema(&self) -> BTreeMap<String, Column>;
 
@@ -83,7 +104,12 @@ trait Content: Send + Sync {
 
     fn place(&self, row: usize, offset: usize) -> Place<'_>;
 
-    fn copy_floats(&self, _column: &str, _rows: &[usize]) -> Option<Stored> {
+    fn copy_floats(&self, _column: &str, _rows: &[usize]) -> Result<Option<Stored>, DataError> {
+        Ok(None)
+    }
+
+    /// A hash of each row, where there is a quicker one than that of its values.
+    fn row_keys(&self) -> Option<Vec<u64>> {
         None
     }
 
@@ -188,13 +214,13 @@ impl Dataset {
 
     /// Checks columns that are in memory. Messages call them `name`.
     pub fn of_arrays(name: &Path, columns: Tensors) -> Result<Self, DataError> {
-        Self::new(&[name.into()], Columns::new(vec![(name.into(), columns)])?).checked()
+        Self::new(&[name.into()], Columns::of_tensors(name, columns)?).checked()
     }
 
     /// Arrays, images or a table, for a model with these `needs`. Fills in what `settings` leave to
     /// the data. Text takes a [`Corpus`] or [`Labelled`] instead.
     pub fn read(
-        files: &[PathBuf],
+        files: &Files,
         settings: &mut Settings,
         needs: &mut Needs,
     ) -> Result<Self, DataError> {
@@ -209,17 +235,56 @@ impl Dataset {
     }
 
     fn new(files: &[PathBuf], content: impl Content + 'static) -> Self {
-        Self { files: files.into(), content: Arc::new(content), selection: Selection::All }
+        Self {
+            files: files.into(),
+            content: Arc::new(content),
+            selection: Selection::All,
+            weighted: Vec::new(),
+            source: None,
+            is_held_out: false,
+            notes: Vec::new(),
+        }
     }
 
-    /// The rows to train on, and the `share` that `seed` holds out. Each gets at least one.
-    pub fn split(&self, share: f64, seed: u64) -> Result<[Self; 2], DataError> {
-        let rows = self.content.rows();
-        if rows < 2 {
-            return Err(DataError::NothingToShare(self.files[0].clone()));
+    /// The same, with the weights of the `files` that it was read from.
+    pub fn mixed_as(self, files: &Files) -> Result<Self, DataError> {
+        let weighted = if files.is_weighted() { files.parts() } else { Vec::new() };
+        let mixed = Self { weighted, ..self };
+        let Some(empty) = mixed.part_starts().lengths().position(|rows| rows == 0) else {
+            return Ok(mixed);
+        };
+        Err(DataError::at(
+            files[mixed.weighted[empty].files.start].display(),
+            "it has a weight, but gives no row to train on",
+            "remove its entry from `data.train`, or add data to it",
+        ))
+    }
+
+    /// The same, with a clause more in its summary.
+    pub fn noting(mut self, note: String) -> Self {
+        self.notes.push(note);
+        self
+    }
+
+    fn held_out(self) -> Self {
+        Self { is_held_out: true, weighted: Vec::new(), notes: Vec::new(), ..self }
+    }
+
+    /// The order in which training reads its rows.
+    pub fn order(&self, seed: u64, shuffle: bool) -> Order {
+        if self.weighted.is_empty() {
+            return Order::new(self.rows(), seed, shuffle);
         }
-        let held = ((share * rows as f64).round() as usize).clamp(1, rows - 1);
-        Ok(Selection::split(rows, held, seed).map(|selection| Self { selection, ..self.clone() }))
+        let rows = Vec::from_iter(self.part_starts().lengths());
+        let weights = Vec::from_iter(self.weighted.iter().map(|part| part.weight));
+        Order::mixing(&rows, &weights, seed, shuffle)
+    }
+
+    /// Where the rows with each weight start. Without weights, all are one part.
+    fn part_starts(&self) -> Starts {
+        let later = self.weighted.iter().skip(1);
+        let later = later.map(|x| self.selection.before(self.content.rows_before(x.files.start)));
+        Starts([0].into_iter().chain(later).chain([self.rows()]).collect())
     }
 
     pub fn rows(&self) -> usize {
@@ -253,25 +318,45 @@ impl Dataset {
 
     /// How the files were read, in a line, unless they are arrays that are used as they are.
     pub fn summary(&self) -> Option<String> {
-        match self.selection {
-            Selection::Only(_) => {
-                Some(format!("{} of `data.train`, held out", counted(self.rows() as u64, "row")))
-            }
-            _ => self.content.summary(),
+        let rows = counted(self.rows() as u64, "row");
+        if self.is_held_out {
+            return Some(format!("{rows} of `data.train`, held out"));
         }
+        let clauses = Vec::from_iter(self.mixture().into_iter().chain(self.notes.clone()));
+        let read = self.content.summary().or((!clauses.is_empty()).then_some(rows))?;
+        Some([vec![read], clauses].concat().join("; "))
     }
 
-    /// Differs whenever its rows do, given one seed. `of_files` hashes files that are not read yet.
+    /// Which share of the rows is drawn from which files, if they have weights.
+    fn mixture(&self) -> Option<String> {
+        let total: f64 = self.weighted.iter().map(|part| part.weight).sum();
+        let starts = self.part_starts();
+        let shares = self.weighted.iter().zip(starts.lengths()).map(|(part, rows)| {
+            let percent = 100.0 * part.weight / total;
+            let files = listed_files(&self.files[part.files.clone()]);
+            format!("{percent:.1}% from the {} of {files}", counted(rows as u64, "row"))
+        });
+        let shares = Vec::from_iter(shares);
+        (!shares.is_empty()).then(|| format!("drawn {}", shares.join(", ")))
+    }
+
+    /// Differs whenever its rows or their weights do, given one seed. Up to its first `/` it is a
+    /// hash of all that the files hold. `of_files` hashes files that are not read yet.
     pub fn fingerprint<E>(
         &self,
         of_files: impl FnOnce(&[PathBuf]) -> Result<String, E>,
     ) -> Result<String, E> {
         let own = self.content.fingerprint().map(|hash| Ok(format!("{hash:032x}")));
-        let whole = own.unwrap_or_else(|| of_files(&self.files))?;
-        Ok(match self.selection {
-            Selection::All => whole,
-            _ => format!("{whole}/{}", self.rows()),
-        })
+        let mut parts = Vec::from_iter(self.source.map(|hash| format!("{hash:032x}")));
+        parts.push(own.unwrap_or_else(|| of_files(&self.files))?);
+        if !matches!(self.selection, Selection::All) {
+            parts.push(self.rows().to_string());
+        }
+        let total: f64 = self.weighted.iter().map(|part| part.weight).sum();
+        for (part, rows) in self.weighted.iter().zip(self.part_starts().lengths()) {
+            parts.push(format!("{rows} at {}", part.weight / total));
+        }
+        Ok(parts.join("/"))
     }
 
     /// Whether gathering a row is worth a core of its own.
@@ -288,7 +373,8 @@ impl Dataset {
     }
 
     /// The values of `column` in these rows, which make up the result's first axis. With a
-    /// `chance`, they vary as they should in training. Only an image can fail to be read.
+    /// `chance`, they vary as they should in training. It fails if a file has changed since it was
+    /// opened, or if an image cannot be read.
     pub fn gather(
         &self,
         column: &str,
@@ -300,7 +386,7 @@ impl Dataset {
     }
 
     /// What [`Dataset::gather`] gives, by one copy, if the files hold those very f32 values.
-    pub fn copy_floats(&self, column: &str, rows: &[usize]) -> Option<Stored> {
+    pub fn copy_floats(&self, column: &str, rows: &[usize]) -> Result<Option<Stored>, DataError> {
         let rows = Vec::from_iter(rows.iter().map(|&row| self.selection.row(row)));
         self.content.copy_floats(column, &rows)
     }
@@ -335,7 +421,8 @@ impl Dataset {
                 .map(|found| [found; 2])
                 .reduce(widen)
         };
-        self.blocks(column).filter_map(in_block).reduce_with(widen)
+        // A file that has changed is named when a batch is read from it.
+        self.blocks(column).filter_map(|block| in_block(block.ok()?)).reduce_with(widen)
     }
 
     fn text(&self) -> Option<&Text> {
@@ -346,28 +433,41 @@ impl Dataset {
     fn checked(self) -> Result<Self, DataError> {
         for (column, _) in self.columns().into_iter().filter(|(_, column)| column.dtype.is_float())
         {
-            let found = self.blocks(&column).find_map_first(|(rows, block)| {
+            let check = |block: Result<(Vec<usize>, Tensor), DataError>| {
+                let (rows, block) = block?;
                 let Tensor::F32(block) = block else { unreachable!("floats decode to f32") };
-                let (index, &value) = block.iter().enumerate().find(|(_, x)| !x.is_finite())?;
-                Some((rows[index / (block.len() / rows.len())], value))
-            });
-            if let Some((row, value)) = found {
-                let Place { file, number: row } = self.place(row, 0);
-                return Err(DataError::NotFinite { path: file.into(), column, row, value });
-            }
+                let found = block.iter().enumerate().find(|(_, x)| !x.is_finite());
+                let Some((index, &value)) = found else { return Ok(()) };
+                let Place { file, number: row } =
+                    self.place(rows[index / (block.len() / rows.len())], 0);
+                Err(DataError::NotFinite { path: file.into(), column: column.clone(), row, value })
+            };
+            self.blocks(&column).map(check).find_first(Result::is_err).transpose()?;
         }
         Ok(self)
     }
 
     /// A whole column that is not images, a few rows at a time, so that scanning it takes little memory.
-    fn blocks(&self, column: &str) -> impl ParallelIterator<Item = (Vec<usize>, Tensor)> {
-        const BLOCK_VALUES: usize = 1 << 16;
-        let row_values: usize = self.columns()[column].row_shape.iter().product();
-        (0..self.rows()).into_par_iter().chunks(BLOCK_VALUES.div_ceil(row_values)).map(|rows| {
-            let block = self.gather(column, &rows, None).expect("only images can fail");
-            (rows, block)
-        })
+    fn blocks(
+        &self,
+        column: &str,
+    ) -> impl ParallelIterator<Item = Result<(Vec<usize>, Tensor), DataError>> {
+        let blocks = (0..self.rows()).into_par_iter().chunks(self.block_rows(column));
+        blocks.map(|rows| self.gather(column, &rows, None).map(|block| (rows, block)))
     }
+
+    fn block_rows(&self, column: &str) -> usize {
+        const BLOCK_VALUES: usize = 1 << 16;
+        BLOCK_VALUES.div_ceil(self.columns()[column].row_shape.iter().product())
+    }
+}
+
+/// Each by its name and that of its folder, and cut short if there are many.
+pub fn listed_files(files: &[PathBuf]) -> String {
+    listed(files.iter().map(|file| {
+        let top = file.ancestors().nth(2).unwrap_or(Path::new(""));
+        file.strip_prefix(top).unwrap_or(file).to_string_lossy()
+    }))
 }
 
 fn counted(count: u64, noun: &str) -> String {
@@ -388,6 +488,10 @@ impl Starts {
 
     fn total(&self) -> usize {
         self.0[self.0.len() - 1]
+    }
+
+    fn lengths(&self) -> impl Iterator<Item = usize> {
+        self.0.windows(2).map(|pair| pair[1] - pair[0])
     }
 
     /// The part that holds `position`, and the offset within it.

@@ -20,6 +20,8 @@ pub struct Needs<'a> {
     pub(super) has_own_loss: bool,
     /// `loss.target`, which the first data that has a target fills in.
     pub target: Option<String>,
+    /// The error to give unless the model is a classifier, which the target was chosen for.
+    pub unless_classifier: Option<DataError>,
 }
 
 impl<'a> Needs<'a> {
@@ -27,7 +29,7 @@ impl<'a> Needs<'a> {
         let is_label = |input: &&Input| has_own_loss && is_label_name(&input.name);
         let label_input = inputs.iter().copied().find(is_label).filter(|_| inputs.len() > 1);
         let inputs = inputs.iter().copied().filter(|&input| Some(input) != label_input).collect();
-        Self { inputs, label_input, has_own_loss, target }
+        Self { inputs, label_input, has_own_loss, target, unless_classifier: None }
     }
 
     /// How many axes the input for targets has, if the model has one and says.
@@ -44,7 +46,7 @@ impl<'a> Needs<'a> {
         let (name, dtype) = self.label_input.map_or(("labels", DType::I64), |x| (&x.name, x.dtype));
         let tokens = self.inputs.iter().map(|x| (x.name.clone(), zeros(x.dtype, vec![1, length])));
         let tensors = [(name.to_owned(), zeros(dtype, vec![1]))].into_iter().chain(tokens);
-        let columns = Columns::new(vec![(file.into(), tensors.collect())]);
+        let columns = Columns::of_tensors(file, tensors.collect());
         Dataset::new(&[file.into()], columns.expect("each column has one row"))
     }
 

@@ -8,41 +8,59 @@ use std::io::{Cursor, Read};
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
-use ndarray::{Array1, ArrayViewD, IxDyn, ShapeBuilder};
+use ndarray::{ArrayViewD, IxDyn, ShapeBuilder};
 use npyz::{DType, Endianness, NpyFile, NpyHeader, Order, TypeChar};
 use zip::{CompressionMethod, ZipArchive};
 
-use super::DataError;
 use super::classes::Classes;
-use super::columns::Columns;
+use super::columns::{ArrayShard, Columns, Values};
 use super::example::{Flaw, quoted};
+use super::expansion::{Allowance, FREE_ARRAY_BYTES};
 use super::format::Format;
 use super::needs::{Needs, is_label_name};
+use super::{DataError, Files};
 use crate::panics::catch_panic;
-use crate::tensor::file::{RANK_LIMIT, Tensors};
-use crate::tensor::{Encoding, Shape, Stored, Tensor, map_file};
+use crate::tensor::file::RANK_LIMIT;
+use crate::tensor::{Encoding, Shape, Stored, map_file};
 
 /// The words that tell `x_train.npy` from `x_test.npy`, which are the same column.
 const SPLITS: [&str; 7] = ["train", "test", "val", "valid", "validation", "eval", "dev"];
 
+/// What a name takes in memory, beside its letters.
+const NAME_BYTES: u64 = 56;
+
 enum Array {
-    Numbers(Stored),
+    Numbers(Values),
     Names(Vec<String>),
 }
 
 type Arrays = BTreeMap<String, Array>;
 
+/// An [`ArrayShard`] whose labels may still be names.
+struct Part {
+    path: PathBuf,
+    first_file: usize,
+    arrays: Arrays,
+}
+
 /// Fills in `classes` if the labels are names.
 pub fn read(
-    files: &[PathBuf],
+    files: &Files,
     classes: &mut Option<Vec<String>>,
     needs: &mut Needs,
 ) -> Result<Columns, DataError> {
-    let mut parts = parts(files)?;
-    parts.iter_mut().for_each(|(_, arrays)| rename(arrays, needs));
+    let mut allowance = Allowance::new(files, FREE_ARRAY_BYTES);
+    let mut parts = Vec::new();
+    for weighted in files.parts() {
+        let first_file = weighted.files.start;
+        for (path, mut arrays) in arrays_by_shard(&files[weighted.files], &mut allowance)? {
+            rename(&mut arrays, needs);
+            parts.push(Part { path, first_file, arrays });
+        }
+    }
 
     let (mut naming, mut named_column) = (Classes::new(classes.as_deref()), None);
-    for (path, arrays) in &parts {
+    for Part { path, arrays, .. } in &parts {
         for (column, array) in arrays {
             let Array::Names(names) = array else { continue };
             if *named_column.get_or_insert(column) != column {
@@ -59,41 +77,45 @@ pub fn read(
     if named_column.is_some() {
         *classes = Some(names);
     }
-    let mut labels = labels.into_iter();
+    let mut unused = labels.bytes().clone();
     let mut numbered = |array| match array {
-        Array::Numbers(stored) => stored,
+        Array::Numbers(values) => values,
         Array::Names(names) => {
-            let labels = Array1::from_iter(labels.by_ref().take(names.len()));
-            Stored::encode(&Tensor::I64(labels.into_dyn()))
+            let own = unused.split_to(names.len() * labels.encoding().bytes());
+            Stored::new(labels.encoding(), vec![names.len()], own).expect("each has a label").into()
         }
     };
-    let parts = parts.into_iter().map(|(path, arrays)| {
-        (path, Tensors::from_iter(arrays.into_iter().map(|(name, x)| (name, numbered(x)))))
+    let shards = parts.into_iter().map(|Part { path, first_file, arrays }| {
+        let columns = arrays.into_iter().map(|(name, array)| (name, numbered(array))).collect();
+        ArrayShard { path, first_file, columns }
     });
-    Columns::new(parts.collect())
+    Columns::new(shards.collect())
 }
 
 /// The sets of columns that join end to end: each .npz file, and the .npy files of each folder.
-fn parts(files: &[PathBuf]) -> Result<Vec<(PathBuf, Arrays)>, DataError> {
+fn arrays_by_shard(
+    files: &[PathBuf],
+    allowance: &mut Allowance,
+) -> Result<BTreeMap<PathBuf, Arrays>, DataError> {
     let mut parts = BTreeMap::<PathBuf, Arrays>::new();
     for path in files {
         let bytes =
             map_file(path).map_err(|cause| DataError::Unreadable { path: path.clone(), cause })?;
         let in_file = |flaw: Flaw| flaw.at(path.display());
         if Format::of(path) == Some(Format::Npz) {
-            parts.insert(path.clone(), archive(&bytes).map_err(in_file)?);
+            parts.insert(path.clone(), archive(&bytes, allowance).map_err(in_file)?);
             continue;
         }
         let column = column_of(path);
         let part = parts.entry(path.with_file_name("*.npy")).or_default();
-        if part.insert(column.clone(), array(bytes).map_err(in_file)?).is_some() {
+        if part.insert(column.clone(), array(bytes, allowance).map_err(in_file)?).is_some() {
             return Err(in_file(Flaw::new(
                 format!("another file in its folder is also the column `{column}`"),
                 "name those to train on in `data.train`, and the others in `data.eval`",
             )));
         }
     }
-    Ok(parts.into_iter().collect())
+    Ok(parts)
 }
 
 fn column_of(path: &Path) -> String {
@@ -120,8 +142,15 @@ fn rename(arrays: &mut Arrays, needs: &mut Needs) {
     }
 }
 
-fn archive(bytes: &Bytes) -> Result<Arrays, Flaw> {
+fn archive(bytes: &Bytes, allowance: &mut Allowance) -> Result<Arrays, Flaw> {
     let mut zip = ZipArchive::new(Cursor::new(&bytes[..])).map_err(damaged)?;
+    // All are counted before any is expanded, so that a refusal is quick.
+    for index in 0..zip.len() {
+        let entry = zip.by_index_raw(index).map_err(damaged)?;
+        if entry.compression() != CompressionMethod::Stored && entry.name_raw().ends_with(b".npy") {
+            allowance.take(entry.size())?;
+        }
+    }
     let mut arrays = Arrays::new();
     for index in 0..zip.len() {
         let mut entry = zip.by_index(index).map_err(damaged)?;
@@ -133,18 +162,21 @@ fn archive(bytes: &Bytes) -> Result<Arrays, Flaw> {
                 bytes.slice(start.min(end) as usize..end as usize)
             }
             _ => {
-                let mut content = Vec::new();
-                entry.read_to_end(&mut content).map_err(damaged)?;
+                let size = entry.size();
+                let mut content = Vec::with_capacity(size as usize);
+                // Only a read past the end has the checksum compared.
+                (&mut entry).take(size + 1).read_to_end(&mut content).map_err(damaged)?;
                 content.into()
             }
         };
-        let array = array(content).map_err(|flaw| flaw.within(format!("`{}`", quoted(name))))?;
+        let array =
+            array(content, allowance).map_err(|flaw| flaw.within(format!("`{}`", quoted(name))))?;
         arrays.insert(name.into(), array);
     }
     Ok(arrays)
 }
 
-fn array(file: Bytes) -> Result<Array, Flaw> {
+fn array(file: Bytes, allowance: &mut Allowance) -> Result<Array, Flaw> {
     let mut rest = &file[..];
     // The library's arithmetic overflows on an absurd shape.
     let header = catch_panic(|| NpyHeader::from_reader(&mut rest)).map_err(damaged)?;
@@ -165,6 +197,7 @@ fn array(file: Bytes) -> Result<Array, Flaw> {
         return Err(damaged(format!("{found} bytes of values do not make the shape {shape:?}")));
     }
     if kind.type_char() == TypeChar::UnicodeStr && shape.iter().skip(1).all(|&size| size == 1) {
+        allowance.take((rest.len() / width) as u64 * NAME_BYTES)?;
         return NpyFile::with_header(header, rest).into_vec().map(Array::Names).map_err(damaged);
     }
     let encoding = encoding(kind.type_char(), width).ok_or_else(unsupported)?;
@@ -184,7 +217,9 @@ fn array(file: Bytes) -> Result<Array, Flaw> {
         values = copy.into();
     }
     let stored = Stored::new(encoding, shape, values);
-    stored.map(Array::Numbers).ok_or_else(|| damaged("its shape is impossible"))
+    stored
+        .map(|stored| Array::Numbers(stored.into()))
+        .ok_or_else(|| damaged("its shape is impossible"))
 }
 
 fn encoding(kind: TypeChar, bytes: usize) -> Option<Encoding> {

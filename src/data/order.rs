@@ -5,18 +5,45 @@
 
 use std::ops::Range;
 
-/// One endless stream of epochs, each of which holds every row once.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// The denominator of the share of the positions that a part takes.
+const WHOLE: u128 = 1 << 52;
+
+/// One endless stream of rows. It interleaves one or more parts, each of which is a stream of
+/// epochs that hold every row of that part once.
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Order {
-    rows: u64,
+    parts: Vec<Part>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct Part {
+    rows: Range<u64>,
+    /// Of the positions that earlier parts leave, how many in [`WHOLE`] it takes.
+    share: u128,
     /// `None` keeps the rows in the files' order.
     seed: Option<u64>,
 }
 
 impl Order {
     pub fn new(rows: usize, seed: u64, shuffle: bool) -> Self {
-        assert!(rows > 0, "an epoch holds at least one row");
-        Self { rows: rows as u64, seed: shuffle.then_some(seed) }
+        Self::mixing(&[rows], &[1.0], seed, shuffle)
+    }
+
+    /// Of consecutive parts with so many `rows`, which are drawn from in proportion to `weights`.
+    pub fn mixing(rows: &[usize], weights: &[f64], seed: u64, shuffle: bool) -> Self {
+        let mut parts = Vec::<Part>::new();
+        for (index, &count) in rows.iter().enumerate() {
+            assert!(count > 0, "an epoch holds at least one row");
+            let start = parts.last().map_or(0, |part| part.rows.end);
+            let share = weights[index] / weights[index..].iter().sum::<f64>();
+            let seed = if index == 0 { seed } else { mix(seed) ^ mix(index as u64) };
+            parts.push(Part {
+                rows: start..start + count as u64,
+                share: (share * WHOLE as f64).round() as u128,
+                seed: shuffle.then_some(seed),
+            });
+        }
+        Self { parts }
     }
 
     /// The rows at these positions of the stream, which starts at 0.
@@ -24,10 +51,25 @@ impl Order {
         positions.map(|position| self.row(position)).collect()
     }
 
-    pub fn row(&self, position: u64) -> usize {
-        let (epoch, index) = (position / self.rows, position % self.rows);
-        let shuffled = |seed| permute(index, self.rows, mix(mix(seed) ^ epoch));
-        self.seed.map_or(index, shuffled) as usize
+    /// Each part takes evenly spaced positions, as Bresenham's algorithm spaces a line's steps.
+    pub fn row(&self, mut position: u64) -> usize {
+        for part in &self.parts {
+            let taken_before = |at: u64| ((u128::from(at) * part.share + WHOLE / 2) / WHOLE) as u64;
+            if taken_before(position + 1) > taken_before(position) {
+                return part.row(taken_before(position));
+            }
+            position -= taken_before(position);
+        }
+        unreachable!("the last part takes every position that is left")
+    }
+}
+
+impl Part {
+    fn row(&self, position: u64) -> usize {
+        let count = self.rows.end - self.rows.start;
+        let (epoch, index) = (position / count, position % count);
+        let shuffled = |seed| permute(index, count, mix(mix(seed) ^ epoch));
+        (self.rows.start + self.seed.map_or(index, shuffled)) as usize
     }
 }
 
@@ -106,6 +148,17 @@ mod tests {
         // Each is expected 200 times, with a standard deviation of 14.
         assert_eq!(counts.len(), 24);
         assert!(counts.values().all(|count| (145..255).contains(count)), "{counts:?}");
+    }
+
+    #[test]
+    fn parts_are_drawn_by_weight_and_each_in_whole_epochs() {
+        let rows = Order::mixing(&[2, 30, 5], &[3.0, 1.0, 4.0], 7, true).rows(0..240);
+        for (part, each) in [(0..2, 45), (2..32, 1), (32..37, 24)] {
+            assert!(part.into_iter().all(|row| rows.iter().filter(|&&x| x == row).count() == each));
+        }
+        assert!(rows.chunks(8).all(|batch| batch.iter().filter(|&&row| row < 2).count() == 3));
+        let in_order = Order::mixing(&[2, 3], &[3.0, 1.0], 0, false);
+        assert_eq!(in_order.rows(0..8), [0, 1, 2, 0, 1, 0, 3, 1]);
     }
 
     /// Saved runs depend on these numbers.

@@ -10,6 +10,7 @@ use serde::Serialize;
 use super::cache::{self, Cache, Entry};
 use super::shard::{Shard, widen};
 use super::{DataError, TooLong};
+use crate::tensor::FileChanged;
 
 #[derive(Clone, Copy, Serialize)]
 pub struct Rules {
@@ -34,7 +35,7 @@ pub struct Piece {
 impl Piece {
     /// Its positions in the shard.
     pub fn tokens(&self) -> Range<usize> {
-        self.start as usize..(self.start + self.length) as usize
+        self.start as usize..self.start.saturating_add(self.length) as usize
     }
 }
 
@@ -94,10 +95,15 @@ impl Packing {
         self.0.array::<u64>(0).len()
     }
 
+    /// Counts only once [`Packing::require_unchanged`] has passed.
     pub fn row(&self, row: usize) -> &[Piece] {
         let ends = self.0.array::<u64>(0);
         let start = row.checked_sub(1).map_or(0, |before| ends[before]);
-        &self.0.array(1)[start as usize..ends[row] as usize]
+        self.0.array(1).get(start as usize..ends[row] as usize).unwrap_or_default()
+    }
+
+    pub fn require_unchanged(&self) -> Result<(), FileChanged> {
+        self.0.require_unchanged()
     }
 }
 

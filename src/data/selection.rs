@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use super::order::{Order, mix};
-
 #[derive(Clone)]
 pub enum Selection {
     All,
@@ -14,11 +12,8 @@ pub enum Selection {
 }
 
 impl Selection {
-    /// The rest of `rows`, and `count` of them that `seed` picks. Saved runs depend on the choice.
-    pub fn split(rows: usize, count: usize, seed: u64) -> [Self; 2] {
-        // Under the seed itself, these would be the positions that the first epoch starts with.
-        let mut held = Order::new(rows, mix(!seed), true).rows(0..count as u64);
-        held.sort_unstable();
+    /// Every row but those that are `held`, which are sorted, and then those.
+    pub fn split(held: Vec<usize>) -> [Self; 2] {
         let held = Arc::<[usize]>::from(held);
         [Self::Without(held.clone()), Self::Only(held)]
     }
@@ -64,9 +59,12 @@ impl Selection {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::data::Order;
 
     fn parts(rows: usize, count: usize, seed: u64) -> [Vec<usize>; 2] {
-        Selection::split(rows, count, seed).map(|part| {
+        let mut held = Order::new(rows, seed, true).rows(0..count as u64);
+        held.sort_unstable();
+        Selection::split(held).map(|part| {
             let selected = Vec::from_iter((0..part.count(rows)).map(|index| part.row(index)));
             assert!(selected.iter().map(|&row| part.before(row)).eq(0..selected.len()));
             selected
@@ -82,10 +80,5 @@ mod tests {
             all.sort_unstable();
             assert!(all.into_iter().eq(0..rows));
         }
-    }
-
-    #[test]
-    fn the_seed_chooses_the_rows() {
-        assert_ne!(parts(100, 10, 0), parts(100, 10, 1));
     }
 }

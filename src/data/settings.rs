@@ -1,19 +1,17 @@
 //! The job file's `[data]` table, and the files that it names.
 
 use std::collections::BTreeMap;
+use std::ffi::OsStr;
 use std::num::NonZeroUsize;
-use std::ops::Deref;
 use std::path::{Path, PathBuf};
-use std::{fmt, fs, io};
 
-use glob::Pattern;
-use serde::de::value::SeqAccessDeserializer;
-use serde::de::{self, SeqAccess, Visitor};
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, de};
 
 use super::format::Format;
-use super::images::{self, ImageSettings};
-use super::{DataError, tokenizer};
+use super::images::ImageSettings;
+use super::listing::{self, Lister, absolute};
+use super::splits::{self, Separated};
+use super::{DataError, Files, tokenizer};
 use crate::tensor::file::Tensors;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -24,6 +22,11 @@ pub struct Settings {
     #[serde(skip)]
     pub arrays: Option<Tensors>,
     pub eval: Option<Evaluation>,
+    /// What happens to training data that is evaluated on too. Every run records it.
+    pub overlap: Option<Overlap>,
+    /// Whether a run has already begun on these files, so that no doubt about them is raised anew.
+    #[serde(skip)]
+    pub is_settled: bool,
     #[serde(default = "shuffle_by_default")]
     pub shuffle: bool,
     /// The columns of a table that make up the model's input, or those that hold labelled text.
@@ -77,6 +80,18 @@ impl<'de> Deserialize<'de> for Evaluation {
     }
 }
 
+/// What happens to training data that is evaluated on too.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Overlap {
+    /// It is left out, unless that is most of the training data, which is an error.
+    #[default]
+    Auto,
+    Drop,
+    /// Nothing is compared, and a share is one of rows and not of documents.
+    Keep,
+}
+
 /// What happens to a document that is longer than a row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -126,13 +141,19 @@ impl Settings {
             let path = base.join(name);
             std::path::absolute(&path).map_err(|cause| DataError::Unreadable { path, cause })
         };
+        let cache = self.cache.as_ref().map(cache).transpose()?;
+        let lister = |key| Lister { key, base, cache: cache.as_deref() };
         let train = match self.arrays {
             Some(_) => self.train.clone(),
-            None => self.train.resolve("data.train", base)?,
+            None => self.train.resolve_with(&lister("data.train"))?,
         };
         let eval = match &self.eval {
+            Some(Evaluation::Files(files)) if files.is_weighted() => {
+                let advice = "remove them: an evaluation counts each row once";
+                return Err(DataError::at("`data.eval`", "its files have weights", advice));
+            }
             Some(Evaluation::Files(files)) => {
-                Some(Evaluation::Files(files.resolve("data.eval", base)?))
+                Some(Evaluation::Files(files.resolve_with(&lister("data.eval"))?))
             }
             share => share.clone(),
         };
@@ -141,9 +162,68 @@ impl Settings {
             eval,
             tokenizer: tokenizer.transpose()?,
             chat_template: self.chat_template.as_ref().map(template).transpose()?,
-            cache: self.cache.as_ref().map(cache).transpose()?,
+            cache,
             ..self.clone()
         })
+    }
+
+    /// Marks these as the settings that a run has stored. One that records no `overlap` was begun
+    /// by troupe 0.1.0, which compared nothing and doubted nothing.
+    pub fn settle(&mut self) {
+        self.overlap.get_or_insert(Overlap::Keep);
+        self.is_settled = true;
+    }
+
+    /// Reads the same rows as the run that stored the `earlier` settings, if it has the same data.
+    pub fn keep_rows_of(&mut self, earlier: &Self) {
+        // Any other run has passed the checks that these settings are about to meet.
+        if earlier.overlap != Some(Overlap::Keep) {
+            return;
+        }
+        let mut same = Self { is_settled: true, ..self.clone() };
+        same.train = without_new_formats(&self.train, &earlier.train);
+        if let (Some(Evaluation::Files(own)), Some(Evaluation::Files(theirs))) =
+            (&mut same.eval, &earlier.eval)
+        {
+            *own = without_new_formats(own, theirs);
+        }
+        let has_share = |settings: &Self| matches!(settings.eval, Some(Evaluation::Share(_)));
+        if same.file_names() == earlier.file_names() {
+            *self = same;
+        } else if !(has_share(self) && has_share(earlier)) {
+            return;
+        }
+        self.overlap.get_or_insert(Overlap::Keep);
+    }
+
+    /// Without their folders, which may have moved.
+    fn file_names(&self) -> Vec<Vec<Option<&OsStr>>> {
+        self.files().map(|files| files.iter().map(|file| file.file_name()).collect()).collect()
+    }
+
+    /// Takes the evaluation files out of the resolved training files, and refuses a folder or a
+    /// glob that does not seem to give the data that was meant.
+    pub fn separate_files(&mut self) -> Result<Separation, DataError> {
+        let mut separation =
+            Separation { overlap: *self.overlap.get_or_insert_default(), held_out: Vec::new() };
+        if let Some(Evaluation::Files(files)) = &mut self.eval
+            && separation.overlap != Overlap::Keep
+        {
+            let Separated { train, eval, held_out, is_overlap_asked } =
+                splits::separate(&self.train, files);
+            (self.train, *files) = (train, eval);
+            separation.held_out = held_out;
+            if is_overlap_asked {
+                separation.overlap = Overlap::Keep;
+            }
+        }
+        if !self.is_settled {
+            splits::require_one_split(&self.train)?;
+            let read = Vec::from_iter(self.files().cloned());
+            read.iter()
+                .try_for_each(|files| listing::require_all_read(files, &files.skipped(&read)))?;
+        }
+        Ok(separation)
     }
 
     /// The training files, and then any for evaluation.
@@ -172,166 +252,18 @@ impl Settings {
     }
 }
 
-/// Files, folders and globs; once resolved, only files and folders of images. In a job file, a
-/// string or a list of them.
-#[derive(Clone, Debug, PartialEq, Serialize)]
-pub struct Files(pub Vec<PathBuf>);
-
-impl Files {
-    /// The files that these entries name, absolute, sorted and each once. Errors name `key`.
-    pub fn resolve(&self, key: &'static str, base: &Path) -> Result<Self, DataError> {
-        let mut files = Vec::new();
-        for entry in &self.0 {
-            for file in expand(key, entry, base)? {
-                files.push(absolute(&file)?);
-            }
-        }
-        if files.is_empty() {
-            return Err(DataError::EmptyList { key });
-        }
-        files.sort();
-        files.dedup();
-        Format::shared_by(&files)?;
-        Ok(Self(files))
-    }
-
-    /// Whether resolved files are safetensors or NumPy's.
-    pub fn hold_arrays(&self) -> bool {
-        Format::of(&self[0]).is_some_and(Format::has_arrays)
-    }
-
-    pub fn hold_images(&self) -> bool {
-        Format::of(&self[0]) == Some(Format::Images)
-    }
-
-    /// Whether they hold rows of named cells, as CSV, JSON and Parquet do.
-    pub fn hold_rows(&self) -> bool {
-        self.iter().all(|file| Format::of(file).is_some_and(Format::has_rows))
-    }
-
-    pub fn need_tokenizer(&self) -> bool {
-        Format::of(&self[0]).is_some_and(Format::needs_tokenizer)
-    }
+/// What is left to do once the evaluation files are apart from the training files.
+pub struct Separation {
+    /// For the rows.
+    pub overlap: Overlap,
+    /// The files that `data.train` has lost.
+    pub held_out: Vec<PathBuf>,
 }
 
-impl Deref for Files {
-    type Target = [PathBuf];
-
-    fn deref(&self) -> &[PathBuf] {
-        &self.0
-    }
-}
-
-impl<'de> Deserialize<'de> for Files {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct OneOrMany;
-
-        impl<'de> Visitor<'de> for OneOrMany {
-            type Value = Vec<PathBuf>;
-
-            fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-                f.write_str("a file, a folder, a glob or a list of them")
-            }
-
-            fn visit_str<E: de::Error>(self, entry: &str) -> Result<Self::Value, E> {
-                Ok(vec![entry.into()])
-            }
-
-            fn visit_seq<A: SeqAccess<'de>>(self, entries: A) -> Result<Self::Value, A::Error> {
-                Vec::deserialize(SeqAccessDeserializer::new(entries))
-            }
-        }
-
-        deserializer.deserialize_any(OneOrMany).map(Self)
-    }
-}
-
-/// The files that one entry names: at least one. A path that exists is never read as a glob.
-fn expand(key: &'static str, entry: &Path, base: &Path) -> Result<Vec<PathBuf>, DataError> {
-    let path = base.join(entry);
-    let (files, nothing) = if path.is_file() {
-        return Ok(vec![path]);
-    } else if path.is_dir() {
-        let files = data_files_in(&path);
-        let files = files.map_err(|cause| DataError::Unreadable { path: path.clone(), cause })?;
-        // A licence or a list of labels often lies beside the classes' folders.
-        if images::classes_in(&path) > usize::from(!files.is_empty()) {
-            let real = fs::canonicalize(&path);
-            return Ok(vec![real.map_err(|cause| DataError::Unreadable { path, cause })?]);
-        }
-        (files, DataError::EmptyFolder { key, path })
-    } else if entry.to_string_lossy().contains(['*', '?', '[']) {
-        let base = PathBuf::from(Pattern::escape(&base.to_string_lossy()));
-        let pattern = base.join(with_extension_in_any_case(entry));
-        (matches(key, &pattern)?, DataError::NoMatch { key, path })
-    } else {
-        (Vec::new(), DataError::Missing { key, path })
-    };
-    if files.is_empty() { Err(nothing) } else { Ok(files) }
-}
-
-fn data_files_in(folder: &Path) -> io::Result<Vec<PathBuf>> {
-    let mut files = Vec::new();
-    for entry in fs::read_dir(folder)? {
-        let entry = entry?;
-        let is_hidden = entry.file_name().as_encoded_bytes().starts_with(b".");
-        files
-            .extend(Some(entry.path()).filter(|path| {
-                !is_hidden && Format::of(path).is_some_and(|x| x != Format::Images)
-            }));
-    }
-    let holds = |format| files.iter().any(|path| Format::of(path) == Some(format));
-    let mixes_with_none =
-        [Format::Safetensors, Format::Npy, Format::Npz, Format::Tokens].into_iter().any(holds);
-    let has_parquet = holds(Format::Parquet);
-    // Parquet mixes with rows in other formats, so beside it only a `.json` file is metadata.
-    let is_metadata = |path: &PathBuf| match Format::of(path) {
-        Some(Format::Json | Format::Table(_)) if mixes_with_none => true,
-        _ => has_parquet && path.extension().is_some_and(|x| x.eq_ignore_ascii_case("json")),
-    };
-    files.retain(|path| !is_metadata(path));
-    Ok(files)
-}
-
-/// As in a shell, a hidden name matches only a part of the pattern that starts with a dot.
-/// Folders are left out. A broken link is not, so that it gets reported.
-fn matches(key: &'static str, pattern: &Path) -> Result<Vec<PathBuf>, DataError> {
-    let found = glob::glob(&pattern.to_string_lossy());
-    let found = found.map_err(|error| DataError::BadGlob { key, cause: error.msg })?;
-    let found: Result<Vec<_>, _> = found.collect();
-    let found = found.map_err(|error| DataError::Unreadable {
-        path: error.path().into(),
-        cause: error.into(),
-    })?;
-
-    // The crate's own option for this panics on any neighbour whose name is not UTF-8.
-    let dotted: Vec<_> = hidden_names(pattern).filter_map(|part| Pattern::new(part).ok()).collect();
-    let is_asked_for = |name| dotted.iter().any(|part: &Pattern| part.matches(name));
-    let wanted = found.iter().filter(|path| !path.is_dir() && hidden_names(path).all(is_asked_for));
-    Ok(wanted.cloned().collect())
-}
-
-fn hidden_names(path: &Path) -> impl Iterator<Item = &str> {
-    path.iter().filter_map(|name| name.to_str()).filter(|name| name.starts_with('.'))
-}
-
-/// `*.txt` becomes `*.[tT][xX][tT]`.
-fn with_extension_in_any_case(pattern: &Path) -> PathBuf {
-    let Some(extension) = pattern.extension().filter(|_| Format::by_name(pattern).is_some()) else {
-        return pattern.into();
-    };
-    let letters = extension.to_string_lossy().to_lowercase();
-    let classes = letters.chars().map(|letter| format!("[{letter}{}]", letter.to_uppercase()));
-    pattern.with_extension(classes.collect::<String>())
-}
-
-/// Follows the links in a file's folder but keeps its own name, which says what format it has.
-fn absolute(file: &Path) -> Result<PathBuf, DataError> {
-    let name = file.file_name().expect("a file has a name");
-    let folder = fs::canonicalize(file.with_file_name("."));
-    let path =
-        folder.map_err(|cause| DataError::Unreadable { path: file.into(), cause })?.join(name);
-    if path.to_str().is_some() { Ok(path) } else { Err(DataError::PathNotUnicode(path)) }
+/// troupe 0.1.0 passed over a folder's Zstandard files, so a run that it began does without them.
+fn without_new_formats(files: &Files, earlier: &Files) -> Files {
+    let is_new = |file: &PathBuf| listing::has_extension(file, &["zst", "zstd"]);
+    files.filtered(|file| !is_new(file) || files.names(file) || earlier.iter().any(is_new))
 }
 
 fn resolve_tokenizer(name: &str, base: &Path) -> Result<String, DataError> {
@@ -359,6 +291,8 @@ fn is_hub_name(name: &str) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use tempfile::TempDir;
 
     use super::*;
@@ -401,7 +335,7 @@ mod tests {
         for (train, expected) in cases {
             let resolved = resolve(&format!("train = {train}"), &base).unwrap();
             let expected: Vec<_> = expected.iter().map(|file| base.join(file)).collect();
-            assert_eq!(resolved.train.0, expected, "{train}");
+            assert_eq!(*resolved.train, expected, "{train}");
             let saved = toml::to_string(&resolved).unwrap();
             assert_eq!(resolve(&saved, Path::new("elsewhere")).unwrap(), resolved);
         }
@@ -411,18 +345,19 @@ mod tests {
     fn a_folders_metadata_is_left_out_but_not_its_rows() {
         let (_temporary, base) =
             project(&["p/a.parquet", "p/b.jsonl", "p/info.json", "t/a.bin", "t/index.csv"]);
-        let found = |folder| resolve(&format!("train = '{folder}'"), &base).unwrap().train.0;
+        let found = |folder| resolve(&format!("train = '{folder}'"), &base).unwrap().train.to_vec();
         assert_eq!(found("p"), ["p/a.parquet", "p/b.jsonl"].map(|file| base.join(file)));
         assert_eq!(found("t"), [base.join("t/a.bin")]);
     }
 
     #[test]
     fn every_entry_must_name_usable_files() {
-        let (_temporary, base) = project(&["a.txt", "b.safetensors", "other/c.xlsx"]);
+        let (_temporary, base) = project(&["a.txt", "b.safetensors", "other/c.xlsx", "notes/d.md"]);
         for (table, expected) in [
             ("train = ['a.txt', 'x*.txt']", "x*.txt, which matches no file"),
             ("train = 'a.txt'\neval = 'b.txt'", "`data.eval` names"),
-            ("train = 'other'", "holds no data file"),
+            ("train = 'other'", "c.xlsx is not in a format"),
+            ("train = 'notes'", "holds no data file"),
             ("train = []", "`data.train` is an empty list"),
             ("train = 'a**.txt'", "malformed glob"),
             ("train = 'other/*'", "c.xlsx is not in a format"),

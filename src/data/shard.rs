@@ -1,30 +1,50 @@
 //! A run of tokens on disk: some documents' in the cache, or all of a flat file's.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::path::Path;
 
 use bytemuck::{Pod, Zeroable};
 use bytes::Bytes;
 use rayon::prelude::*;
-use xxhash_rust::xxh3::xxh3_128;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
 use super::cache::{self, Cache, Entry};
 use super::codec::Encoded;
 use super::example::Example;
 use super::{DataError, TokenType};
-use crate::tensor::map_file;
+use crate::tensor::{Extent, FileChanged, map_file, require_unchanged};
 
 /// Set in a cached token that is not trained on.
 const GIVEN: u32 = 1 << 31;
 
+/// The key of a document that has nothing to train on.
+pub const NO_TARGET: u64 = 0;
+
+/// How much of a flat file is hashed at once. A file within one block is not worth caching.
+const BLOCK_BYTES: usize = 1 << 20;
+
+#[derive(Clone)]
 pub struct Shard {
+    /// The census and the documents.
     entry: Entry<Census>,
-    tokens: Bytes,
+    tokens: Extent,
+    /// The same tokens, if they lie in the cache.
+    cached_tokens: Option<Bytes>,
     token_type: TokenType,
 }
 
+/// A hash of the ids of each of a shard's documents, or else [`NO_TARGET`].
+pub struct DocumentKeys(Entry<u64>);
+
+impl DocumentKeys {
+    pub fn as_slice(&self) -> &[u64] {
+        self.0.array(0)
+    }
+}
+
 /// All that is asked of a shard before training, so that its tokens need not be read.
-#[derive(Default, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
+#[derive(Clone, Default, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
 pub struct Census {
     /// A hash of the tokens, their roles and their documents' lengths.
     pub digest: u128,
@@ -51,6 +71,11 @@ pub struct Document {
 }
 
 impl Document {
+    /// Those of its tokens in the shard.
+    fn positions(&self) -> Range<usize> {
+        self.start as usize..self.start as usize + self.length as usize
+    }
+
     /// Whether only its answers are trained on, which make no sense apart from what is asked.
     pub fn has_prompt(&self) -> bool {
         self.has_prompt != 0
@@ -67,7 +92,13 @@ pub type Sourced = (u32, u64, Example);
 
 impl Shard {
     pub fn cached(entry: Entry<Census>) -> Self {
-        Self { tokens: entry.bytes(1).clone(), token_type: TokenType::U32, entry }
+        let tokens = entry.bytes(1).clone();
+        Self {
+            entry,
+            tokens: Extent::new(tokens.clone()),
+            cached_tokens: Some(tokens),
+            token_type: TokenType::U32,
+        }
     }
 
     pub fn write(
@@ -115,7 +146,6 @@ impl Shard {
 
     /// A file of ids, mapped where it lies. It is read once, for its census.
     pub fn flat(path: &Path, token_type: TokenType, cache: &Cache) -> Result<Self, DataError> {
-        const BLOCK_BYTES: usize = 1 << 20;
         let unreadable = |cause| DataError::Unreadable { path: path.into(), cause };
         let key = cache::key((path, cache::stamp(path).map_err(unreadable)?, token_type));
         let (tokens, width) = (map_file(path).map_err(unreadable)?, token_type.bytes());
@@ -135,13 +165,64 @@ impl Shard {
             });
             let (hashes, found): (Vec<_>, Vec<_>) = blocks.unzip();
             let extremes = found.into_iter().flatten().reduce(widen);
-            cache.put(
-                key,
-                &Census { digest: digest(hashes), extremes, ..Census::default() },
-                [&[], &[]],
-            )
+            require_unchanged([&tokens])?;
+            Ok::<_, DataError>(Census { digest: digest(hashes), extremes, ..Census::default() })
         };
-        Ok(Self { entry: cache.get(key).map_or_else(survey, Ok)?, tokens, token_type })
+        let entry = match tokens.len() <= BLOCK_BYTES {
+            true => Entry::unsaved(survey()?),
+            false => cache.get(key).map_or_else(|| cache.put(key, &survey()?, [&[], &[]]), Ok)?,
+        };
+        Ok(Self { entry, tokens: Extent::new(tokens), cached_tokens: None, token_type })
+    }
+
+    /// The documents for which `is_kept` holds. Their tokens stay where they are, unless they are to
+    /// make one `stream`.
+    pub fn subset(&self, is_kept: &[bool], stream: bool, cache: &Cache) -> Result<Self, DataError> {
+        if is_kept.iter().all(|&is_kept| is_kept) {
+            return Ok(self.clone());
+        }
+        let digest = digest([self.census().digest, xxh3_128(bytemuck::cast_slice(is_kept))]);
+        let key = cache::key((digest, self.stamp(), stream));
+        let write = || {
+            let kept = self.documents().iter().zip(is_kept).filter(|(_, is_kept)| **is_kept);
+            let mut documents = Vec::from_iter(kept.map(|(document, _)| *document));
+            let mut tokens = Vec::<u32>::new();
+            for document in documents.iter_mut().filter(|_| stream) {
+                let own = &self.entry.array::<u32>(1)[document.positions()];
+                document.start = tokens.len() as u64;
+                tokens.extend(own);
+            }
+            let extremes = extremes(&tokens, |&token| u32::from_le(token) & !GIVEN);
+            let census = Census { digest, extremes, ..self.census().clone() };
+            self.entry.require_unchanged()?;
+            let arrays = [bytemuck::cast_slice(&documents), bytemuck::cast_slice(&tokens)];
+            cache.put(key, &census, arrays)
+        };
+        let entry = cache.get(key).map_or_else(write, Ok)?;
+        Ok(if stream { Self::cached(entry) } else { Self { entry, ..self.clone() } })
+    }
+
+    pub fn document_keys(&self, cache: &Cache) -> Result<DocumentKeys, DataError> {
+        if self.is_flat() {
+            return Ok(DocumentKeys(Entry::unsaved(0)));
+        }
+        let document_key = |document: &Document| {
+            let ids = Vec::from_iter(document.positions().map(|at| self.token(at).0.to_le()));
+            let has_target = document.positions().skip(1).any(|at| self.token(at).1);
+            if has_target { xxh3_64(bytemuck::cast_slice(&ids)) } else { NO_TARGET }
+        };
+        let key = cache::key((self.census().digest, "document keys"));
+        let write = || {
+            let keys: Vec<_> = self.documents().par_iter().map(document_key).collect();
+            self.entry.require_unchanged()?;
+            cache.put(key, &(keys.len() as u64), [bytemuck::cast_slice(&keys), &[]])
+        };
+        cache.get(key).map_or_else(write, Ok).map(DocumentKeys)
+    }
+
+    /// Whether it is a file of ids, and not a part of the cache.
+    pub fn is_flat(&self) -> bool {
+        self.cached_tokens.is_none()
     }
 
     pub fn census(&self) -> &Census {
@@ -158,15 +239,31 @@ impl Shard {
     }
 
     pub fn tokens(&self) -> usize {
-        self.tokens.len() / self.token_type.bytes()
+        self.tokens.size_bytes() / self.token_type.bytes()
     }
 
-    /// The id at a position, and whether it is trained on.
+    /// The id at a position of a cached shard, and whether it is trained on.
     pub fn token(&self, position: usize) -> (u32, bool) {
+        self.token_in(self.cached_tokens.as_deref().expect("the shard is cached"), position)
+    }
+
+    /// The same for some `positions` of any shard, unless its file has changed.
+    pub fn read(
+        &self,
+        positions: impl Iterator<Item = usize>,
+    ) -> Result<Vec<(u32, bool)>, FileChanged> {
+        self.tokens.read(|bytes| positions.map(|at| self.token_in(bytes, at)).collect())
+    }
+
+    /// A `position` that was read from a changed file may be out of range, and then gives 0.
+    fn token_in(&self, bytes: &[u8], position: usize) -> (u32, bool) {
         let token = match self.token_type {
-            TokenType::U16 => u16::from_le_bytes(self.tokens.as_chunks().0[position]).into(),
-            TokenType::U32 => u32::from_le_bytes(self.tokens.as_chunks().0[position]),
+            TokenType::U16 => {
+                bytes.as_chunks().0.get(position).map(|&x| u16::from_le_bytes(x).into())
+            }
+            TokenType::U32 => bytes.as_chunks().0.get(position).map(|&x| u32::from_le_bytes(x)),
         };
+        let token = token.unwrap_or(0);
         if self.census().has_prompts { (token & !GIVEN, token & GIVEN == 0) } else { (token, true) }
     }
 }

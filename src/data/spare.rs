@@ -1,7 +1,6 @@
 //! Memory for batches, used again. A step's images can be hundreds of megabytes, and paging that much
 //! in and out would take longer than a GPU needs for the step.
 
-use bytes::Bytes;
 use crossbeam::channel::{Receiver, Sender, unbounded};
 
 /// The allocator keeps smaller blocks by itself.
@@ -16,22 +15,25 @@ impl Spare {
         Self(home, waiting)
     }
 
-    pub fn concat(&self, parts: &[&[u8]]) -> Bytes {
-        let total = parts.iter().map(|part| part.len()).sum();
-        if total < WORTH_KEEPING_BYTES {
-            return parts.concat().into();
-        }
-        let mut bytes = self.1.try_recv().unwrap_or_default();
-        bytes.clear();
-        bytes.reserve_exact(total);
-        parts.iter().for_each(|part| bytes.extend_from_slice(part));
-        Bytes::from_owner(Loan { bytes, home: self.0.clone() })
+    /// So many `bytes`, which may hold what was written to them before.
+    pub fn buffer(&self, bytes: usize) -> Loan {
+        let home = (bytes >= WORTH_KEEPING_BYTES).then(|| self.0.clone());
+        let mut buffer = home.as_ref().and_then(|_| self.1.try_recv().ok()).unwrap_or_default();
+        buffer.reserve_exact(bytes.saturating_sub(buffer.len()));
+        buffer.resize(bytes, 0);
+        Loan { bytes: buffer, home }
     }
 }
 
-struct Loan {
+pub struct Loan {
     bytes: Vec<u8>,
-    home: Sender<Vec<u8>>,
+    home: Option<Sender<Vec<u8>>>,
+}
+
+impl AsMut<[u8]> for Loan {
+    fn as_mut(&mut self) -> &mut [u8] {
+        &mut self.bytes
+    }
 }
 
 impl AsRef<[u8]> for Loan {
@@ -43,7 +45,9 @@ impl AsRef<[u8]> for Loan {
 impl Drop for Loan {
     fn drop(&mut self) {
         // Once the data has gone, this is freed.
-        _ = self.home.send(std::mem::take(&mut self.bytes));
+        if let Some(home) = &self.home {
+            _ = home.send(std::mem::take(&mut self.bytes));
+        }
     }
 }
 
@@ -53,12 +57,14 @@ mod tests {
 
     #[test]
     fn a_buffer_is_used_again_only_once_it_is_dropped() {
-        let (spare, [ones, twos]) = (Spare::new(), [1, 2].map(|x| vec![x; WORTH_KEEPING_BYTES]));
-        let (first, second) = (spare.concat(&[&ones, &twos]), spare.concat(&[&twos]));
-        assert!(first == [&ones[..], &twos].concat() && second == twos);
-        let address = first.as_ptr();
+        let spare = Spare::new();
+        let first = spare.buffer(2 * WORTH_KEEPING_BYTES);
+        let address = first.as_ref().as_ptr();
+        let second = spare.buffer(WORTH_KEEPING_BYTES);
+        assert_ne!(second.as_ref().as_ptr(), address);
         drop(first);
-        let third = spare.concat(&[&twos]);
-        assert!(third.as_ptr() == address && third == twos);
+        let third = spare.buffer(WORTH_KEEPING_BYTES);
+        assert_eq!(third.as_ref().as_ptr(), address);
+        assert_eq!(third.as_ref().len(), WORTH_KEEPING_BYTES);
     }
 }

@@ -10,7 +10,7 @@ use super::packing::{Packing, Piece, Tally};
 use super::shard::widen;
 use super::{Chance, Column, Content, DataError, Occurrence, Place, Starts, counted};
 use crate::loss::IGNORED;
-use crate::tensor::{DType, Tensor};
+use crate::tensor::{DType, FileChanged, Tensor};
 
 /// Every vocabulary has this id. Padding is told by its position, so what it means is no matter.
 const PADDING: u32 = 0;
@@ -61,6 +61,16 @@ impl Content for Text {
         }
     }
 
+    /// A window that two files share counts as the earlier one's.
+    fn rows_before(&self, file: usize) -> usize {
+        let shard = self.corpus.first_files.partition_point(|&first| first < file);
+        match &self.layout {
+            Layout::Blank => 0,
+            Layout::Windows(starts) => starts.0[shard].div_ceil(self.length).min(self.rows()),
+            Layout::Documents { starts, .. } => starts.0[shard],
+        }
+    }
+
     fn schema(&self) -> BTreeMap<String, Column> {
         let column = Column { dtype: DType::I64, row_shape: vec![self.length] };
         let columns = &COLUMNS[..if self.documents().is_some() { 3 } else { COLUMNS.len() }];
@@ -70,7 +80,10 @@ impl Content for Text {
     fn gather(&self, column: &str, rows: &[usize], _: Option<Chance>) -> Result<Tensor, DataError> {
         let known = COLUMNS.iter().find(|(name, _)| *name == column);
         let (_, formula) = known.unwrap_or_else(|| panic!("text has no column `{column}`"));
-        let values = rows.iter().flat_map(|&row| self.slots(row)).map(formula).collect();
+        let mut values = Vec::with_capacity(rows.len() * self.length);
+        for &row in rows {
+            values.extend(self.slots(row)?.map(formula));
+        }
         let values = Array2::from_shape_vec((rows.len(), self.length), values);
         Ok(Tensor::I64(values.expect("every row is filled up").into_dyn()))
     }
@@ -171,16 +184,23 @@ impl Text {
         }
     }
 
-    fn slots(&self, row: usize) -> impl Iterator<Item = Slot> {
+    fn slots(&self, row: usize) -> Result<impl Iterator<Item = Slot>, FileChanged> {
+        let sources = self.sources(row);
+        if let Layout::Documents { packings, starts, .. } = &self.layout {
+            packings[starts.locate(row).0].require_unchanged()?;
+        }
+        let mut tokens = Vec::with_capacity(sources.len());
+        for run in sources.chunk_by(|a, b| a.0 == b.0) {
+            tokens.extend(self.corpus.shards[run[0].0].read(run.iter().map(|&(_, at, _)| at))?);
+        }
         let is_window = matches!(self.layout, Layout::Windows(_));
-        let real = self.sources(row).into_iter().map(move |(shard, at, position)| {
-            let (id, is_target) = self.corpus.shards[shard].token(at);
+        let real = sources.into_iter().zip(tokens).map(move |((.., position), (id, is_target))| {
             // Or the end of one document would be trained to predict the start of the next.
             let is_target = is_target && (position > 0 || is_window);
             Slot { id, position, is_target, is_real: true }
         });
         let padding = |position| Slot { id: PADDING, position, is_target: false, is_real: false };
-        real.chain((0..).map(padding)).take(self.length)
+        Ok(real.chain((0..).map(padding)).take(self.length))
     }
 
     /// For each real token of a row: its shard, its position there, and that in its document.
@@ -199,7 +219,7 @@ impl Text {
                 let (shard, row) = starts.locate(row);
                 let tokens = |piece: &Piece| piece.tokens().enumerate();
                 let tokens = packings[shard].row(row).iter().flat_map(tokens);
-                tokens.map(|(position, at)| (shard, at, position)).collect()
+                tokens.take(self.length).map(|(position, at)| (shard, at, position)).collect()
             }
         }
     }

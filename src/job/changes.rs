@@ -23,6 +23,7 @@ const FREE: &[&str] = &[
     "model.commit",
     "data.train",
     "data.eval",
+    "data.overlap",
     "data.tokenizer",
     "data.chat_template",
     "data.cache",

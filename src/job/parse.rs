@@ -97,7 +97,8 @@ pub(super) fn read(path: &Path, overrides: &[Override]) -> Result<Job, JobError>
     let unreadable = |cause| JobError::Read { path: path.into(), cause };
     let file = std::fs::File::open(path).map_err(unreadable)?;
     let folder = RunFolder::new(path.with_file_name(""));
-    let limits = if path == folder.job() && folder.is_run() { RECORDED } else { WRITTEN };
+    let is_record = path == folder.job() && folder.is_run();
+    let limits = if is_record { RECORDED } else { WRITTEN };
     if file.metadata().map_err(unreadable)?.len() > limits.bytes {
         return Err(JobError::TooLarge { path: path.into(), limit_bytes: limits.bytes });
     }
@@ -113,7 +114,12 @@ pub(super) fn read(path: &Path, overrides: &[Override]) -> Result<Job, JobError>
             || (format!("`--set {}` does not name a key in a table", setting.keys.join(".")), None);
         setting.apply(&mut table).ok_or_else(|| invalid(misplaced()))?;
     }
-    serde_path_to_error::deserialize(table).map_err(|error| invalid(explain(&error)))
+    let job = serde_path_to_error::deserialize(table);
+    let mut job: Job = job.map_err(|error| invalid(explain(&error)))?;
+    if is_record {
+        job.data.settle();
+    }
+    Ok(job)
 }
 
 /// A message that quotes the job, without the middle of any line that would fill a screen.

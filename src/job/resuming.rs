@@ -24,6 +24,7 @@ impl Job {
         self.model.keep_commit_of(&earlier.model);
         self.data.date = self.data.date.take().or(earlier.data.date.clone());
         self.data.classes = self.data.classes.take().or(earlier.data.classes.clone());
+        self.data.keep_rows_of(&earlier.data);
         self.keep_share_of(earlier);
     }
 

@@ -80,8 +80,7 @@ impl Coordinator {
         let position = start.position;
         let began_at_checkpoint = start.checkpoint.is_some();
         let pipeline = Pipeline::start(&setup.deployment(), &setup.pipeline, start, metrics)?;
-        let order =
-            data::Order::new(setup.problem.training.rows(), setup.seed, setup.problem.shuffle);
+        let order = setup.problem.training.order(setup.seed, setup.problem.shuffle);
         let last_step_ended = Instant::now();
         Ok(Self {
             setup,
@@ -114,7 +113,11 @@ impl Coordinator {
                 && self.setup.eval_every.is_some_and(|every| step.is_multiple_of(every.get()));
             let is_owed = (is_last || is_due) && !recorder.has_evaluated(step);
             if let Some(data) = self.setup.problem.evaluation.clone().filter(|_| is_owed) {
-                let (began, record) = (Instant::now(), self.evaluate(&data, stop)?);
+                let began = Instant::now();
+                let record = match self.evaluate(&data, stop) {
+                    Err(error @ TrainError::Data(_)) => return self.save_and_fail(recorder, error),
+                    record => record?,
+                };
                 self.metrics.delay(Delay::Evaluation, began.elapsed());
                 record.map(|record| recorder.evaluation(&record)).transpose()?;
             }
@@ -136,6 +139,9 @@ impl Coordinator {
                     recorder.model(&self.setup.problem.model, step)?;
                 }
                 return Ok(outcome);
+            }
+            if let Some(Err(error)) = self.prefetched.take_if(|batch| batch.is_err()) {
+                return self.save_and_fail(recorder, error);
             }
             // In a run of bad steps, the newest checkpoint stays the last good one.
             let is_due = self.position.bad_steps == 0 && recorder.is_checkpoint_due(step);
@@ -182,6 +188,13 @@ impl Coordinator {
                 return Err(TrainError::Diverged { count, step, culprit: self.culprit(before) });
             }
         }
+    }
+
+    /// For data that cannot be read. The stages have seen none of it, so their state is sound.
+    fn save_and_fail(&mut self, recorder: &mut Recorder, error: TrainError) -> Result<Outcome> {
+        recorder.join()?;
+        recorder.last_checkpoint(self.position, &self.shares()?)?;
+        Err(error)
     }
 
     /// Those of the step that starts at this position in the order. Padding does not count.

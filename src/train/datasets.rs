@@ -4,7 +4,10 @@ use std::collections::BTreeSet;
 use std::num::NonZeroUsize;
 
 use super::error::{ProblemError, unfit};
-use crate::data::{self, Codec, Corpus, Dataset, Evaluation, Files, Labelled, Language, Needs};
+use crate::data::{
+    self, Codec, Corpus, Dataset, Evaluation, Files, Labelled, Language, Needs, Overlap, Split,
+    listed_files,
+};
 use crate::loss::Kind;
 use crate::spelling::listed;
 use crate::tensor::Shape;
@@ -45,6 +48,7 @@ pub(super) fn open(
     consumer: &mut Consumer,
     seed: u64,
 ) -> Result<(Dataset, Option<Dataset>), ProblemError> {
+    let separation = settings.separate_files()?;
     let sets = Vec::from_iter(settings.files().cloned());
     let readings = Vec::from_iter(sets.iter().map(|files| consumer.reading(files, settings)));
     check_keys(settings, &readings)?;
@@ -71,11 +75,39 @@ pub(super) fn open(
     });
     let training = datasets.next().expect("every job has training data")?;
     let evaluation = datasets.next().transpose()?;
-    if let Some(Evaluation::Share(share)) = settings.eval {
-        let [training, held] = training.split(share, seed)?;
-        return Ok((training, Some(held)));
+    consumer.confirm_target(&training)?;
+
+    let (mut training, mut evaluation) = match (&settings.eval, evaluation) {
+        (&Some(Evaluation::Share(share)), _) => {
+            let Split { training, evaluation } =
+                training.mixed_as(&sets[0])?.split(share, seed, separation.overlap)?;
+            (training, Some(evaluation))
+        }
+        (_, Some(evaluation)) => {
+            // A program's only row just shows the shapes of the batches that it will bring.
+            let is_sample = settings.arrays.is_some() && training.rows() == 1;
+            let overlap = if is_sample { Overlap::Keep } else { separation.overlap };
+            (training.without(&evaluation, overlap)?.mixed_as(&sets[0])?, Some(evaluation))
+        }
+        (_, None) => (training.mixed_as(&sets[0])?, None),
+    };
+    if !separation.held_out.is_empty() {
+        let files = listed_files(&separation.held_out);
+        training = training.noting(format!("left to `data.eval`: {files}"));
+    }
+    training = noting_skipped(training, &sets[0], &sets);
+    if let Some(files) = sets.get(1) {
+        evaluation = evaluation.map(|data| noting_skipped(data, files, &sets));
     }
     Ok((training, evaluation))
+}
+
+/// Names what lies in the folders of the data's `files`, and is in none of the job's `sets`.
+fn noting_skipped(data: Dataset, files: &Files, sets: &[Files]) -> Dataset {
+    match &files.skipped(sets)[..] {
+        [] => data,
+        skipped => data.noting(format!("not read: {}", listed_files(skipped))),
+    }
 }
 
 impl Consumer<'_> {
@@ -91,6 +123,19 @@ impl Consumer<'_> {
             }
             _ => Reading::Text,
         }
+    }
+
+    /// Refuses a target that was chosen for a classifier, if the model and the loss are none.
+    fn confirm_target(&mut self, training: &Dataset) -> Result<(), ProblemError> {
+        let Some(doubt) = self.needs.unless_classifier.take() else { return Ok(()) };
+        let is_classifier = match self.kind {
+            Some(Kind::CrossEntropy | Kind::BceWithLogits) => true,
+            Some(Kind::Mse) => false,
+            // A model that does not take the data is refused later, with the reason.
+            _ => (self.output_for)(training)
+                .is_none_or(|shape| matches!(shape[..], [_, outputs] if outputs > 1)),
+        };
+        if is_classifier { Ok(()) } else { Err(doubt.into()) }
     }
 
     /// Whether the model has one answer for a text, where a language model has one for each token.

@@ -105,7 +105,7 @@ impl Cursor<'_> {
             let input = |name: &str| {
                 let encode =
                     || self.input(name, rows, index * self.size, tally).map(|x| Stored::encode(&x));
-                Ok((name.to_owned(), self.copied(name, rows).map_or_else(encode, Ok)?))
+                Ok((name.to_owned(), self.copied(name, rows)?.map_or_else(encode, Ok)?))
             };
             names.clone().filter(|name| is_read(index, name)).map(input).collect()
         };
@@ -133,9 +133,13 @@ impl Cursor<'_> {
     }
 
     /// An input that needs no decoding, for a full micro-batch.
-    fn copied(self, name: &str, rows: &[usize]) -> Option<Stored> {
-        let source = self.binding.0.get(name).filter(|source| source.dtype.is_float())?;
-        (rows.len() == self.size).then(|| self.data.copy_floats(&source.column, rows))?
+    fn copied(self, name: &str, rows: &[usize]) -> Result<Option<Stored>> {
+        match self.binding.0.get(name) {
+            Some(source) if source.dtype.is_float() && rows.len() == self.size => {
+                self.data.copy_floats(&source.column, rows)
+            }
+            _ => Ok(None),
+        }
     }
 
     /// One input, for a micro-batch of `rows` that follows `first_row` others in its batch. A short

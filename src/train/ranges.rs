@@ -15,6 +15,9 @@ use crate::tensor::DType;
 /// follow one pattern in every row, and it may be far too large to read at each start.
 const CHECKED_TOKENS: usize = 1 << 18;
 
+/// How many targets are read at once.
+const CHECKED_VALUES: usize = 1 << 16;
+
 /// The graph was built for micro-batches of `rows`.
 pub(super) fn check(
     Built { graph, counts, .. }: &Built,
@@ -49,9 +52,14 @@ pub(super) fn check(
 /// With a target outside 0 to 1, binary cross-entropy falls without limit.
 pub(super) fn check_probabilities(data: &Dataset, binding: &Binding) -> Result<(), ProblemError> {
     let target = &binding.0[TARGET];
-    for row in 0..data.rows() {
-        let values = target.gather(data, &[row], None)?.to_scalars();
-        if let Some(value) = values.iter().find(|x| !(0.0..=1.0).contains(&x.as_f64())) {
+    let row_values: usize = target.row_shape.iter().product();
+    let block_rows = CHECKED_VALUES.div_ceil(row_values);
+    for first in (0..data.rows()).step_by(block_rows) {
+        let rows = Vec::from_iter(first..data.rows().min(first + block_rows));
+        let values = target.gather(data, &rows, None)?.to_scalars();
+        let stray = values.iter().enumerate().find(|(_, x)| !(0.0..=1.0).contains(&x.as_f64()));
+        if let Some((index, value)) = stray {
+            let row = first + index / row_values;
             return Err(unfit(
                 format!(
                     "{}: the column `{}` gives {value}, but `bce_with_logits` takes only 0 to 1",

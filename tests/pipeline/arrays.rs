@@ -75,3 +75,13 @@ fn an_array_that_cannot_be_used_is_named() {
         project.assert_refused(&[], words);
     }
 }
+
+#[test]
+fn an_archive_that_says_it_expands_past_the_limit_is_refused_unread() {
+    let mut archive = npz(CompressionMethod::Deflated, [("x.npy", &plain()), ("y.npy", &plain())]);
+    let entry = archive.windows(4).position(|bytes| bytes == b"PK\x01\x02").unwrap();
+    archive[entry + 24..][..4].copy_from_slice(&4_000_000_000u32.to_le_bytes());
+    let project = project();
+    project.write("a.npz", archive);
+    project.assert_refused(&["data.train=a.npz"], &["a.npz", "expands to more than"]);
+}

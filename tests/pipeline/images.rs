@@ -139,3 +139,30 @@ fn an_image_that_goes_missing_fails_the_step_that_needs_it() {
     trainer.steps(1).unwrap();
     assert!(trainer.steps(1).unwrap_err().to_string().contains("dog/4.png"));
 }
+
+#[test]
+fn an_image_that_is_replaced_is_named_and_not_read() {
+    let project = project();
+    let setup = project.setup(&["data.shuffle=false"]).unwrap();
+    project.write("photos/dog/4.png", encoded(noise(9), ImageFormat::Png));
+    let error = setup.problem.training.gather("x", &[5], None).unwrap_err();
+    assert!(error.to_string().contains("dog/4.png has changed"), "{error}");
+}
+
+#[test]
+fn an_image_of_196_megapixels_is_refused_by_its_header() {
+    let mut bmp = encoded(noise(0), ImageFormat::Bmp);
+    bmp[18..26].copy_from_slice([14_000u32.to_le_bytes(); 2].as_flattened());
+    let project = project();
+    project.write("photos/dog/z.bmp", bmp);
+    project.assert_refused(&[], &["z.bmp", "14000 × 14000"]);
+}
+
+#[test]
+fn an_evaluation_folder_among_the_classes_and_copies_of_its_images_are_left_out() {
+    let project = project();
+    project.write("photos/val/cat/a.png", encoded(noise(7), ImageFormat::Png));
+    project.write("photos/val/dog/b.png", encoded(noise(4), ImageFormat::Png));
+    project.assert_refused(&[], &["photos/val", "a split of the data"]);
+    assert_eq!(project.column(&["data.eval=photos/val"], "labels"), [0.0, 0.0, 0.0, 1.0, 1.0]);
+}

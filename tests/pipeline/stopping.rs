@@ -12,6 +12,7 @@ fn overfitting() -> Project {
     project.write_columns("eval.safetensors", &held_out);
     project.with(&[
         "data.eval=eval.safetensors",
+        "data.overlap=keep",
         "train.batch_size=8",
         "train.steps=400",
         "train.eval_every=3",

@@ -28,6 +28,9 @@ fn a_table_as_spreadsheets_save_it_gives_the_clean_ones_rows() {
         format!("sep=;\nSaved;today;\n;;\n{}", CLEAN.replace(',', ";").replace('.', ",")),
         CLEAN.replace(',', "\t").to_uppercase(),
         CLEAN.replace(',', ", "),
+        CLEAN.replace('\n', "\r"),
+        format!("Birds\r\r{}", CLEAN.replace('\n', "\r").replace("age", "\"age\n(years)\"")),
+        CLEAN.replace("mass", "\"mass,\nin grams\"").replace('\n', "\r\n"),
         CLEAN.replacen("cat", "ca\u{301}t", 1).replace("cat", "c\u{e1}t"),
         CLEAN.replace("1250", "\"1,250\""),
         "kind;age;mass\nowl;1,000;2,500\ncat;−3;1.250\nemu;0,125;4\ncat;7;8".into(),
@@ -80,7 +83,9 @@ fn parquet_gives_its_numbers_and_names_its_nulls() {
 #[test]
 fn a_cell_that_is_missing_or_ambiguous_is_named() {
     let project = project(3);
-    let cases: [(&str, &[&str]); 13] = [
+    let cases: [(&str, &[&str]); 15] = [
+        (&CLEAN.replace("1250", "").replace('\n', "\r"), &["line 3", "`mass` is empty"]),
+        (&CLEAN.replace("1250", "").replace("age", "\"a\nb\""), &["line 4", "`mass` is empty"]),
         (&CLEAN.replace("2.5", "2 kg"), &["is the target", "`mass` is `2 kg`"]),
         (&CLEAN.replace("1250", ""), &["a.csv, line 3", "`mass` is empty"]),
         (&CLEAN.replace("emu", " "), &["line 4", "`kind` is empty"]),
@@ -109,7 +114,36 @@ fn the_model_needs_an_output_for_each_class_or_one_for_two() {
     project(5).assert_refused(&[], &["3 class(es)", "5 output(s)", "`model.classes = 3`"]);
     let project = project(1);
     project.write("a.csv", CLEAN.replace("emu", "owl"));
-    assert_eq!(project.learn(&[]).setup.problem.kind.to_string(), "bce_with_logits");
+    assert_eq!(
+        project.learn(&["loss.target=kind"]).setup.problem.kind.to_string(),
+        "bce_with_logits"
+    );
+}
+
+#[test]
+fn a_target_is_not_guessed_from_its_values_or_from_a_name_that_others_bear() {
+    let project = project(1);
+    for (content, target) in [
+        ("area,garden,price\n0.8,yes,4.5\n0.2,no,4.2\n", "price"),
+        ("price,area,garden\n4.5,0.8,yes\n4.2,0.2,no\n", "price"),
+        ("x,y,energy\n0.1,0.2,4.5\n0.3,0.4,4.2\n", "energy"),
+        ("class,age,fare\n1,30,4.5\n3,20,4.2\n", "fare"),
+        ("label,age,target\n1,30,4.5\n3,20,4.2\n", "target"),
+    ] {
+        project.write("a.csv", content);
+        project.assert_refused(&[], &["is the target", "`loss.target`"]);
+        if !content.contains("garden") {
+            let values = project.column(&[&format!("loss.target={target}")], target);
+            assert_eq!(values, [4.5, f64::from(4.2f32)]);
+        }
+    }
+}
+
+#[test]
+fn a_target_keeps_its_values_as_they_outgrow_32_bits_or_turn_to_fractions() {
+    let project = project(1);
+    project.write("a.csv", "a,b,label\n1,1,-7\n1,2,4294967296\n1,3,0.5\n");
+    assert_eq!(project.column(&[], "label"), [-7.0, 4_294_967_296.0, 0.5]);
 }
 
 #[test]

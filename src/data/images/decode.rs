@@ -6,21 +6,24 @@ use std::io::Cursor;
 use image::metadata::Orientation;
 use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, RgbImage};
 
+use super::budget::{BUDGET_BYTES, Reservation};
 use crate::data::example::Flaw;
 use crate::panics::catch_panic;
 
 pub const FORMATS: &str = "save it as JPEG, PNG, WebP, BMP, GIF or TIFF, or remove it";
 
-const MOST_PIXELS: u64 = 200_000_000;
+const MOST_PIXELS: u64 = 120_000_000;
 
-/// Alpha is dropped, as Pillow's `convert("RGB")` does, and deeper samples are scaled to 8 bits.
-pub fn decode(file: &[u8]) -> Result<RgbImage, Flaw> {
+/// Gives `consume` the image. Alpha is dropped, as Pillow's `convert("RGB")` does, and deeper samples are scaled to 8 bits.
+pub fn decode(file: &[u8], consume: impl FnOnce(&RgbImage)) -> Result<(), Flaw> {
     let decode = || {
         let mut decoder = open(file)?;
+        let _memory = Reservation::new(working_bytes(&decoder));
         let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
         let mut image = DynamicImage::from_decoder(decoder).map_err(unreadable)?;
         image.apply_orientation(orientation);
-        Ok(image.into_rgb8())
+        consume(&image.into_rgb8());
+        Ok(())
     };
     catch_panic(decode).map_err(unreadable)?
 }
@@ -49,7 +52,17 @@ fn open(file: &[u8]) -> Result<impl ImageDecoder, Flaw> {
             format!("the image is {width} × {height}, and may have 1 to {MOST_PIXELS} pixels");
         return Err(Flaw::new(what, "scale it down, or remove it"));
     }
+    if working_bytes(&decoder) > BUDGET_BYTES {
+        let what = format!("the image would take over {} MiB to decode", BUDGET_BYTES >> 20);
+        return Err(Flaw::new(what, "scale it down, save it with 8 bits a sample, or remove it"));
+    }
     Ok(decoder)
+}
+
+/// The image in its file's own colour type, and a copy as RGB.
+fn working_bytes(decoder: &impl ImageDecoder) -> u64 {
+    let (width, height) = decoder.dimensions();
+    decoder.total_bytes() + 3 * u64::from(width) * u64::from(height)
 }
 
 fn has_end(bytes: &[u8], marker: &[u8]) -> bool {

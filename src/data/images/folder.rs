@@ -1,11 +1,12 @@
 //! Finds the images in a folder that has a folder for each class.
 
 use std::ffi::OsStr;
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use crate::data::DataError;
 use crate::data::format::Format;
+use crate::data::listing::{Contents, has_extension};
+use crate::data::splits::is_split_word;
 
 /// Links may make a loop of folders.
 const DEEPEST: usize = 16;
@@ -17,40 +18,71 @@ const UNREAD: [&str; 9] = ["heic", "heif", "avif", "jxl", "jp2", "ppm", "pgm", "
 pub struct Listing {
     /// Each image and its class, in torchvision's order.
     pub images: Vec<(PathBuf, String)>,
-    /// How many other files lie among them, hidden ones aside.
-    pub strays: usize,
+    /// For each entry, how many images the earlier ones have.
+    pub starts: Vec<usize>,
+    /// The other files that lie among them, hidden ones aside.
+    pub strays: Vec<PathBuf>,
+    /// The real paths of folders that are not entered.
+    excluded: Vec<PathBuf>,
 }
 
 impl Listing {
-    /// An entry is a folder of classes, or an image whose own folder is its class.
-    pub fn of(entries: &[PathBuf]) -> Result<Self, DataError> {
-        let mut listing = Self::default();
+    /// An entry is a folder of classes, or an image whose own folder is its class. The `excluded`
+    /// folders are left out where they lie within another. Unless the data `is_settled`, a folder
+    /// whose name makes it a split of the data is refused.
+    pub fn of(
+        entries: &[PathBuf],
+        excluded: &[PathBuf],
+        is_settled: bool,
+    ) -> Result<Self, DataError> {
+        let excluded = excluded.iter().filter(|path| !is_image(path)).cloned().collect();
+        let mut listing = Self { excluded, ..Self::default() };
         for entry in entries {
-            if !entry.is_dir() {
+            listing.starts.push(listing.images.len());
+            if entry.is_dir() {
+                listing.add_classes(entry, is_settled)?;
+            } else {
                 let class = class_name(entry.parent().unwrap_or(entry))?;
                 listing.images.push((entry.clone(), class));
-                continue;
-            }
-            let [folders, files] = visible(entry)?;
-            if let Some(loose) = files.iter().find(|file| is_image(file)) {
-                let advice = "move it into its class's folder, or out of the data";
-                return Err(DataError::at(loose.display(), "the image has no class", advice));
-            }
-            for folder in folders {
-                let first = listing.images.len();
-                listing.walk(&folder, &class_name(&folder)?, 0)?;
-                let own = &listing.images[first..];
-                let is_nested = own.iter().all(|(image, _)| image.parent() != Some(&folder));
-                if is_nested && own.first().is_some_and(|(_, x)| x.eq_ignore_ascii_case("train")) {
-                    return Err(DataError::at(
-                        folder.display(),
-                        "it holds folders, so it seems to be a split of the data and not a class",
-                        "name it in `data.train`, and the folder to evaluate on in `data.eval`",
-                    ));
-                }
             }
         }
         Ok(listing)
+    }
+
+    fn add_classes(&mut self, root: &Path, is_settled: bool) -> Result<(), DataError> {
+        let Contents { folders, files } = self.contents(root)?;
+        if let Some(loose) = files.iter().find(|file| is_image(file)) {
+            let advice = "move it into its class's folder, or out of the data";
+            return Err(DataError::at(loose.display(), "the image has no class", advice));
+        }
+        let classes = folders.iter().map(|x| class_name(x)).collect::<Result<Vec<_>, _>>()?;
+        let are_all_splits = classes.len() > 1 && classes.iter().all(|x| is_split_word(x));
+        for (folder, class) in folders.iter().zip(&classes) {
+            let first = self.images.len();
+            self.walk(folder, class, 0)?;
+            let own = &self.images[first..];
+            // A train is a class like any other, as long as its folder holds the images itself.
+            let is_nested = own.iter().all(|(image, _)| image.parent() != Some(folder));
+            if is_settled || own.is_empty() {
+                continue;
+            }
+            if are_all_splits || (is_nested && is_split_word(class)) {
+                return Err(DataError::at(
+                    folder.display(),
+                    "it seems to be a split of the data, and not a class",
+                    "name the folder of classes to train on in `data.train`, and the one to \
+                     evaluate on in `data.eval`",
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    fn contents(&self, folder: &Path) -> Result<Contents, DataError> {
+        let mut contents = Contents::of(folder)?;
+        let is_excluded = |real: PathBuf| self.excluded.contains(&real);
+        contents.folders.retain(|inner| !inner.canonicalize().is_ok_and(is_excluded));
+        Ok(contents)
     }
 
     fn walk(&mut self, folder: &Path, class: &str, depth: usize) -> Result<(), DataError> {
@@ -58,31 +90,19 @@ impl Listing {
             let what = format!("it lies more than {DEEPEST} folders deep");
             return Err(DataError::at(folder.display(), what, "look for a link that makes a loop"));
         }
-        let [folders, files] = visible(folder)?;
+        let Contents { folders, files } = self.contents(folder)?;
         for file in files {
-            let extension = file.extension().unwrap_or_default();
             if is_image(&file) {
                 self.images.push((file, class.into()));
-            } else if UNREAD.iter().any(|unread| extension.eq_ignore_ascii_case(unread)) {
+            } else if has_extension(&file, &UNREAD) {
                 let what = "troupe does not read this kind of image";
                 return Err(DataError::at(file.display(), what, super::decode::FORMATS));
             } else {
-                self.strays += 1;
+                self.strays.push(file);
             }
         }
         folders.iter().try_for_each(|inner| self.walk(inner, class, depth + 1))
     }
-}
-
-/// How many of the folders in `folder` hold images, counting no further than two.
-pub fn classes_in(folder: &Path) -> usize {
-    fn holds_images(folder: &Path, depth: usize) -> bool {
-        let [folders, files] = visible(folder).unwrap_or_default();
-        files.iter().any(|file| is_image(file))
-            || (depth > 0 && folders.iter().any(|inner| holds_images(inner, depth - 1)))
-    }
-    let [folders, _] = visible(folder).unwrap_or_default();
-    folders.iter().filter(|class| holds_images(class, 2)).take(2).count()
 }
 
 fn is_image(file: &Path) -> bool {
@@ -92,20 +112,4 @@ fn is_image(file: &Path) -> bool {
 fn class_name(folder: &Path) -> Result<String, DataError> {
     let name = folder.file_name().and_then(OsStr::to_str);
     name.map(String::from).ok_or_else(|| DataError::PathNotUnicode(folder.into()))
-}
-
-/// The folders and the files in `folder` that are not hidden, each sorted.
-fn visible(folder: &Path) -> Result<[Vec<PathBuf>; 2], DataError> {
-    let unreadable = |cause| DataError::Unreadable { path: folder.into(), cause };
-    let mut found = [Vec::new(), Vec::new()];
-    for entry in fs::read_dir(folder).map_err(unreadable)? {
-        let entry = entry.map_err(unreadable)?;
-        let (path, kind) = (entry.path(), entry.file_type().map_err(unreadable)?);
-        let is_folder = kind.is_dir() || (kind.is_symlink() && path.is_dir());
-        if !entry.file_name().as_encoded_bytes().starts_with(b".") {
-            found[usize::from(!is_folder)].push(path);
-        }
-    }
-    found.iter_mut().for_each(|paths| paths.sort());
-    Ok(found)
 }

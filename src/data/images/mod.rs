@@ -1,5 +1,6 @@
 //! Images in a folder for each class. They stay on disk, and each batch is decoded on every core.
 
+mod budget;
 mod decode;
 mod folder;
 mod recipe;
@@ -10,7 +11,6 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use folder::Listing;
-pub use folder::classes_in;
 use ndarray::{Array1, ArrayD};
 use rayon::prelude::*;
 use recipe::Recipe;
@@ -18,11 +18,10 @@ pub use recipe::{Settings as ImageSettings, Size as ImageSize};
 use xxhash_rust::xxh3::xxh3_128_with_seed;
 
 use super::classes::Classes;
-use super::example::Flaw;
 use super::needs::Needs;
 use super::shard::digest;
-use super::{Chance, Column, Content, DataError, Place, Settings, counted};
-use crate::tensor::{DType, Tensor};
+use super::{Chance, Column, Content, DataError, Overlap, Place, Settings, counted, listed_files};
+use crate::tensor::{DType, FileChanged, Tensor};
 
 /// Images that take no more than this in all are decoded before the first step. Of more, only the
 /// headers and the ends are checked.
@@ -35,8 +34,11 @@ pub struct Images {
     /// The names of the two columns.
     input: String,
     target: String,
-    digest: u128,
-    strays: usize,
+    /// Of each image's file, with its label.
+    hashes: Vec<u128>,
+    /// For each of the data's entries, how many images the earlier ones have.
+    starts: Vec<usize>,
+    strays: Vec<PathBuf>,
 }
 
 impl Images {
@@ -50,46 +52,80 @@ impl Images {
         let recipe = Recipe::new(settings.image.get_or_insert_default(), input);
         let recipe = recipe.map_err(|flaw| flaw.at("`data.image`"))?;
 
-        let Listing { images, strays } = Listing::of(entries)?;
+        let is_separated = settings.overlap != Some(Overlap::Keep);
+        let others = settings.files().filter(|files| is_separated && files[..] != *entries);
+        let excluded = Vec::from_iter(others.flat_map(|files| files.iter().cloned()));
+        let Listing { images, starts, strays, .. } =
+            Listing::of(entries, &excluded, settings.is_settled)?;
+        if images.is_empty() {
+            let advice = "images lie in a folder for each class";
+            return Err(DataError::at(entries[0].display(), "it has no images of its own", advice));
+        }
         let found = BTreeSet::from_iter(images.iter().map(|(_, class)| class));
         let names = settings.classes.get_or_insert_with(|| found.into_iter().cloned().collect());
         let mut classes = Classes::new(Some(names));
         for (path, class) in &images {
             classes.push(class).map_err(|flaw| flaw.at(path.display()))?;
         }
-        let (paths, (_, labels)) =
-            (Vec::from_iter(images.into_iter().map(|x| x.0)), classes.finish());
+        let paths = Vec::from_iter(images.into_iter().map(|(path, _)| path));
+        let (_, labels) = classes.finish();
+        let labels = Vec::from_iter(labels.decode().to_scalars().iter().map(|x| x.as_i64()));
         let target =
             if needs.targets_an_input() { "labels".into() } else { needs.name_target("labels") };
-        let digest = check(&paths, &labels)?;
-        Ok(Self { paths, labels, recipe, input: input.name.clone(), target, digest, strays })
+        let hashes = check(&paths, &labels)?;
+        Ok(Self {
+            paths,
+            labels,
+            recipe,
+            input: input.name.clone(),
+            target,
+            hashes,
+            starts,
+            strays,
+        })
     }
 }
 
-/// Refuses the first image that cannot be read. Gives a hash of them all, with their labels.
-fn check(paths: &[PathBuf], labels: &[i64]) -> Result<u128, DataError> {
-    let bytes = paths.par_iter().filter_map(|path| path.metadata().ok()).map(|file| file.len());
-    let is_rehearsed = bytes.sum::<u64>() <= REHEARSED_BYTES;
-    let hash = |(path, &label): (&PathBuf, &i64)| {
-        with_file(path, |file| {
-            if is_rehearsed { decode::decode(file).map(drop) } else { decode::inspect(file) }?;
-            Ok(xxh3_128_with_seed(file, label as u64))
-        })
+/// Refuses the first image that cannot be read. Gives a hash of each, with its label.
+fn check(paths: &[PathBuf], labels: &[i64]) -> Result<Vec<u128>, DataError> {
+    let inspect = |(path, &label): (&PathBuf, &i64)| {
+        let file = read(path)?;
+        decode::inspect(&file).map_err(|flaw| flaw.at(path.display()))?;
+        Ok(hash(&file, label))
     };
     // In two steps, so that the error is the first image's and not the quickest's.
-    let hashes: Vec<_> = paths.par_iter().zip(labels).map(hash).collect();
-    Ok(digest(hashes.into_iter().collect::<Result<Vec<_>, _>>()?))
+    let hashes: Vec<_> = paths.par_iter().zip(labels).map(inspect).collect();
+    let hashes = hashes.into_iter().collect::<Result<_, DataError>>()?;
+
+    let bytes = paths.par_iter().filter_map(|path| path.metadata().ok()).map(|file| file.len());
+    if bytes.sum::<u64>() <= REHEARSED_BYTES {
+        let rehearse = |path: &PathBuf| {
+            decode::decode(&read(path)?, |_| ()).map_err(|flaw| flaw.at(path.display()))
+        };
+        paths.par_iter().map(rehearse).find_first(Result::is_err).transpose()?;
+    }
+    Ok(hashes)
 }
 
-fn with_file<T>(path: &Path, read: impl FnOnce(&[u8]) -> Result<T, Flaw>) -> Result<T, DataError> {
-    let file =
-        fs::read(path).map_err(|cause| DataError::Unreadable { path: path.into(), cause })?;
-    read(&file).map_err(|flaw| flaw.at(path.display()))
+fn read(path: &Path) -> Result<Vec<u8>, DataError> {
+    fs::read(path).map_err(|cause| DataError::Unreadable { path: path.into(), cause })
+}
+
+fn hash(file: &[u8], label: i64) -> u128 {
+    xxh3_128_with_seed(file, label as u64)
 }
 
 impl Content for Images {
     fn rows(&self) -> usize {
         self.paths.len()
+    }
+
+    fn rows_before(&self, file: usize) -> usize {
+        self.starts[file]
+    }
+
+    fn row_keys(&self) -> Option<Vec<u64>> {
+        Some(self.hashes.iter().map(|&hash| hash as u64).collect())
     }
 
     fn schema(&self) -> BTreeMap<String, Column> {
@@ -112,9 +148,15 @@ impl Content for Images {
         let mut pixels = ArrayD::zeros([&[rows.len()], &row_shape[..]].concat());
         let values = pixels.as_slice_mut().expect("a new array is contiguous");
         let fill = |(index, values): (usize, &mut [f32])| {
-            let image = with_file(&self.paths[rows[index]], decode::decode)?;
-            self.recipe.apply(&image, chance.map(|chance| chance.seed(index)), values);
-            Ok(())
+            let row = rows[index];
+            let path = &self.paths[row];
+            let file = read(path)?;
+            if hash(&file, self.labels[row]) != self.hashes[row] {
+                return Err(FileChanged { path: path.clone() }.into());
+            }
+            let seed = chance.map(|chance| chance.seed(index));
+            decode::decode(&file, |image| self.recipe.apply(image, seed, values))
+                .map_err(|flaw| flaw.at(path.display()))
         };
         let outcomes = values.par_chunks_mut(row_shape.iter().product()).enumerate().map(fill);
         outcomes.find_first(Result::is_err).unwrap_or(Ok(())).map(|()| Tensor::F32(pixels))
@@ -129,15 +171,16 @@ impl Content for Images {
     }
 
     fn fingerprint(&self) -> Option<u128> {
-        Some(self.digest)
+        Some(digest(self.hashes.iter().copied()))
     }
 
     fn summary(&self) -> Option<String> {
         let classes = BTreeSet::from_iter(&self.labels).len();
         let images = format!("{} in {classes} class(es)", counted(self.rows() as u64, "image"));
-        Some(match self.strays {
-            0 => images,
-            strays => format!("{images}, and {} left out", counted(strays as u64, "other file")),
+        let strays = counted(self.strays.len() as u64, "other file");
+        Some(match self.strays.is_empty() {
+            true => images,
+            false => format!("{images}, and {strays} left out: {}", listed_files(&self.strays)),
         })
     }
 }

@@ -1,19 +1,19 @@
 //! CSV and TSV, as programs and spreadsheets write them.
 
+mod lines;
+
 use std::cmp::Reverse;
-use std::io::{self, BufRead, Cursor, Read};
+use std::io::{self, BufRead, BufReader, Cursor, Read};
 use std::path::Path;
 
 use csv::{ReaderBuilder, StringRecord, Terminator};
+use lines::{CrAsLf, Line, SEPARATORS, TopLines};
 use minijinja::Value;
 
 use super::{Input, ROW_LIMIT_BYTES, Row, RowSink, Wanted, breaks, broken, too_large, unreadable};
 use crate::data::DataError;
 use crate::data::example::{self, Flaw};
 use crate::data::table::is_number;
-
-/// Those that cells seldom hold come first.
-const SEPARATORS: &[u8] = b"\t;|,";
 
 /// How far down the header may be, below a title and blank lines.
 const HEADER_LINES: u64 = 32;
@@ -28,8 +28,15 @@ pub fn read(
     wanted: Wanted,
     sink: RowSink,
 ) -> Result<(), DataError> {
-    let (header, below) = Header::find(path, &mut input, separator, wanted)?;
-    let (input, separator) = (Cursor::new(below).chain(input).chain(&b"\n"[..]), header.separator);
+    let mut top = TopLines::new(&mut input);
+    let header = Header::find(path, &mut top, separator, wanted)?;
+    let below = Cursor::new(top.below(header.line));
+    let input: Box<dyn BufRead> = match top.ends_in_cr {
+        true => Box::new(BufReader::new(CrAsLf::new(input))),
+        false => Box::new(input),
+    };
+    let input = below.chain(input).chain(&b"\n"[..]);
+    let separator = header.separator;
     let names = Vec::from_iter(header.names.iter().map(String::from));
     let rest = WellQuoted { input, separator, place: Place::CellStart, fault: None };
     let mut reader = dialect(separator).from_reader(rest.take(ROW_LIMIT_BYTES));
@@ -119,35 +126,31 @@ impl<R: BufRead> Read for WellQuoted<R> {
 struct Header {
     names: StringRecord,
     separator: u8,
+    /// Its last, if its names hold line breaks.
     line: u64,
 }
 
 impl Header {
     /// The first line that names the `wanted` columns, with the separator that makes it do so, or
-    /// else the one that looks like a header. Also gives all that was read past it.
-    fn find(
-        path: &Path,
-        input: &mut Input,
-        usual: u8,
-        wanted: Wanted,
-    ) -> Result<(Self, String), DataError> {
-        let mut lines = Vec::<String>::new();
-        for line in 1..=HEADER_LINES {
-            let text = next_line(input).map_err(|flaw| broken(path, line, flaw))?;
-            let above = lines.last().map_or("", String::as_str);
+    /// else the one that looks like a header.
+    fn find(path: &Path, top: &mut TopLines, usual: u8, wanted: Wanted) -> Result<Self, DataError> {
+        for _ in 0..HEADER_LINES {
+            top.read_line().map_err(|flaw| broken(path, top.last_number() + 1, flaw))?;
+            let mut latest = top.lines.iter().rev().map(|line| line.text.as_str());
+            let text = latest.next().unwrap_or_default();
+            let above = latest.next().unwrap_or_default();
             for &separator in [usual].iter().chain(SEPARATORS) {
-                let [names, above] = [&text, above].map(|text| cells(text, separator));
+                let [names, above] = [text, above].map(|text| cells(text, separator));
                 // Below a row like itself, a cell that says `text` is data.
                 let filled = above.iter().filter(|cell| !cell.trim().is_empty()).count();
                 let is_data =
                     filled > 1 && above.len() == names.len() && width(&above) >= width(&names);
                 if wanted.is_among(&names) && !is_data {
-                    return Ok((Self { names, separator, line }, String::new()));
+                    return Ok(Self { names, separator, line: top.last_number() });
                 }
             }
-            lines.push(text);
         }
-        let header = Self::by_shape(&lines, usual);
+        let header = Self::by_shape(&top.lines, usual);
         let numbers = header.names.iter().filter(|name| is_number(name)).count();
         let flaw = match wanted {
             Wanted::Examples(_) => example::unknown_columns(&header.names),
@@ -155,23 +158,20 @@ impl Header {
                 "the first row holds numbers, and not the columns' names",
                 "add a header above it; if it is one, name its target in `loss.target`",
             ),
-            _ => {
-                let below = lines[header.line as usize..].concat();
-                return Ok((header, below));
-            }
+            _ => return Ok(header),
         };
         Err(broken(path, header.line, flaw))
     }
 
     /// The first line that has as many cells as most lines do. A title has fewer.
-    fn by_shape(lines: &[String], usual: u8) -> Self {
-        let split = |(line, text): (u64, &String)| {
+    fn by_shape(lines: &[Line], usual: u8) -> Self {
+        let split = |&Line { ref text, number: line }| {
             let with = |separator| Self { names: cells(text, separator), separator, line };
             let mut ways = SEPARATORS.iter().map(|&separator| with(separator));
             ways.find(|way| way.names.len() > 1).unwrap_or_else(|| with(usual))
         };
         let shape = |line: &Self| (line.separator, width(&line.names));
-        let lines = Vec::from_iter((1..).zip(lines).map(split).filter(|line| shape(line).1 > 0));
+        let lines = Vec::from_iter(lines.iter().map(split).filter(|line| shape(line).1 > 0));
         let alike = |one: &(u8, usize)| lines.iter().filter(|line| shape(line) == *one).count();
         let commonest = lines.iter().map(shape).min_by_key(|it| Reverse((alike(it), it.1)));
         let (separator, cells) = commonest.unwrap_or((usual, 0));
@@ -216,18 +216,4 @@ impl Header {
 /// How many cells a row has, less the empty ones at its end.
 fn width(row: &StringRecord) -> usize {
     row.len() - row.iter().rev().take_while(|cell| cell.trim().is_empty()).count()
-}
-
-/// With its line break.
-fn next_line(input: &mut Input) -> Result<String, Flaw> {
-    let mut text = String::new();
-    if input.take(ROW_LIMIT_BYTES).read_line(&mut text).map_err(unreadable)? as u64
-        == ROW_LIMIT_BYTES
-    {
-        return Err(too_large());
-    }
-    match text.trim_end_matches(['\r', '\n']).contains('\r') {
-        true => Err(Flaw::new("its lines end in CR alone", "save it with LF or CRLF line ends")),
-        false => Ok(text),
-    }
 }

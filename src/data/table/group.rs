@@ -1,5 +1,7 @@
 //! Cells to numbers, and the numbers of some columns to one tensor.
 
+use std::mem;
+
 use minijinja::Value;
 use minijinja::value::ValueKind;
 
@@ -25,8 +27,9 @@ pub struct Group<'a> {
     input: Option<&'a Input>,
     /// Of each member's cells, as the first row has them.
     shapes: Vec<Shape>,
-    /// As f32 for an input of floats, and otherwise as f64, which is exact for every id.
-    bytes: Vec<u8>,
+    /// How many values those shapes hold.
+    row_values: usize,
+    numbers: Numbers,
 }
 
 impl<'a> Group<'a> {
@@ -35,14 +38,24 @@ impl<'a> Group<'a> {
     }
 
     pub fn new(name: String, members: Vec<String>, input: Option<&'a Input>) -> Self {
-        Self { name, members, input, shapes: Vec::new(), bytes: Vec::new() }
+        let takes_floats = input.is_some_and(|input| input.dtype == DType::F32);
+        let encoding = if takes_floats { Encoding::F32 } else { Encoding::I32 };
+        let numbers = Numbers { encoding, bytes: Vec::new() };
+        Self { name, members, input, shapes: Vec::new(), row_values: 0, numbers }
+    }
+
+    pub fn row_values(&self) -> usize {
+        self.row_values
     }
 
     /// Keeps the row's cell of the member with this index.
     pub fn take(&mut self, member: usize, cell: &Value, number: Reader) -> Result<(), Flaw> {
         let shape = self.push(cell, number)?;
         match self.shapes.get(member) {
-            None => self.shapes.push(shape),
+            None => {
+                self.row_values += shape.iter().product::<usize>();
+                self.shapes.push(shape);
+            }
             Some(first) if *first == shape => {}
             Some(first) => return Err(ragged(&shape, first)),
         }
@@ -93,31 +106,23 @@ impl<'a> Group<'a> {
             _ if !(value as f32).is_finite() => {
                 return Err(flaw("which is not finite as an f32", "fill it in, or remove the row"));
             }
-            Some(DType::F32) => self.bytes.extend((value as f32).to_le_bytes()),
-            Some(_) if value.fract() != 0.0 => {
+            Some(dtype) if dtype != DType::F32 && value.fract() != 0.0 => {
                 return Err(flaw("but the model takes whole numbers", "check `data.features`"));
             }
-            _ => self.bytes.extend(value.to_le_bytes()),
+            _ => self.numbers.push(value),
         }
         Ok(Shape::new())
     }
 
     pub fn finish(self, rows: usize) -> Result<Stored, Flaw> {
         let shape = [vec![rows], self.row_shape()?].concat();
-        let doubles = || self.bytes.as_chunks().0.iter().map(|&bytes| f64::from_le_bytes(bytes));
-        let encoding = match self.input {
-            Some(input) if input.dtype == DType::F32 => Encoding::F32,
-            _ if doubles().all(|x| x.fract() == 0.0 && x.abs() < i64::MAX as f64) => {
-                return Ok(integers(shape, doubles().map(|x| x as i64)));
-            }
-            _ => Encoding::F64,
-        };
-        Ok(Stored::new(encoding, shape, self.bytes.into()).expect("every row has that shape"))
+        let Numbers { encoding, bytes } = self.numbers;
+        Ok(Stored::new(encoding, shape, bytes.into()).expect("every row has that shape"))
     }
 
     /// The model's, if it fixes one, so that 784 pixels in a row can be an image.
     fn row_shape(&self) -> Result<Shape, Flaw> {
-        let count = self.shapes.iter().map(|shape| shape.iter().product::<usize>()).sum();
+        let count = self.row_values;
         let declared = self.input.filter(|input| input.axes.is_some());
         let fixed =
             declared.and_then(|input| row_sizes(input).into_iter().collect::<Option<Shape>>());
@@ -137,9 +142,38 @@ impl<'a> Group<'a> {
     }
 }
 
-pub fn integers(shape: Shape, values: impl Iterator<Item = i64>) -> Stored {
-    let bytes = Vec::from_iter(values.flat_map(i64::to_le_bytes));
-    Stored::new(Encoding::I64, shape, bytes.into()).expect("the values fill the shape")
+/// Numbers in the narrowest of i32, i64 and f32 that suits all of them so far.
+struct Numbers {
+    encoding: Encoding,
+    bytes: Vec<u8>,
+}
+
+impl Numbers {
+    fn push(&mut self, value: f64) {
+        let is_whole = value.fract() == 0.0 && value.abs() < i64::MAX as f64;
+        match self.encoding {
+            Encoding::F32 => self.bytes.extend((value as f32).to_le_bytes()),
+            Encoding::I32 if f64::from(value as i32) == value => {
+                self.bytes.extend((value as i32).to_le_bytes());
+            }
+            Encoding::I64 if is_whole => self.bytes.extend((value as i64).to_le_bytes()),
+            _ => {
+                self.convert(if is_whole { Encoding::I64 } else { Encoding::F32 });
+                self.push(value);
+            }
+        }
+    }
+
+    /// From integers.
+    fn convert(&mut self, encoding: Encoding) {
+        let old = mem::replace(self, Self { encoding, bytes: Vec::new() });
+        for bytes in old.bytes.chunks(old.encoding.bytes()) {
+            self.push(match bytes.try_into() {
+                Ok(narrow) => i32::from_le_bytes(narrow).into(),
+                Err(_) => i64::from_le_bytes(bytes.as_chunks().0[0]) as f64,
+            });
+        }
+    }
 }
 
 pub fn empty() -> Flaw {

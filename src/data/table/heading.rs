@@ -10,6 +10,7 @@ use minijinja::value::ValueKind;
 use super::notation::is_number;
 use super::truth;
 use crate::data::example::{Flaw, canonical, quoted};
+use crate::data::expansion::check_row_size;
 use crate::data::needs::{LABEL_NAMES, Needs};
 use crate::data::read::{self, Wanted};
 use crate::data::{DataError, Settings};
@@ -21,12 +22,21 @@ pub struct Heading<'a> {
     columns: Vec<(String, Value)>,
 }
 
+/// How much speaks for a column that `loss.target` does not name.
+enum Evidence {
+    Enough,
+    /// Enough if the model has an output for each class.
+    ForClassifier,
+    TooLittle,
+}
+
 impl<'a> Heading<'a> {
     pub fn read(path: &'a Path, settings: &Settings, needs: &Needs) -> Result<Self, DataError> {
         // A lone `y` is too often a label itself to mark the header.
         let usual = LABEL_NAMES.into_iter().filter(|&name| name != "y");
         let given = settings.features.iter().flatten().chain(&needs.target).map(String::as_str);
         let hints = BTreeSet::from_iter(usual.chain(given).map(canonical));
+        check_row_size(path).map_err(|flaw| flaw.at(path.display()))?;
         let mut columns = Vec::new();
         read::rows(path, Wanted::All(&hints), &mut |_, row| {
             let names = row.names.iter().map(|name| name.trim().to_owned());
@@ -71,8 +81,14 @@ impl<'a> Heading<'a> {
     }
 
     /// The target: the one named, or with a usual name, or the only one that it could be, given the
-    /// columns that are known to be `features`.
-    pub fn target(&self, features: &[String], needs: &Needs) -> Result<Option<&str>, DataError> {
+    /// columns that are known to be `features`. A choice that only a classifier bears out is left
+    /// in `needs` to be confirmed.
+    pub fn target(
+        &self,
+        features: &[String],
+        settings: &Settings,
+        needs: &mut Needs,
+    ) -> Result<Option<&str>, DataError> {
         if needs.targets_an_input() || (needs.has_own_loss && needs.label_input.is_none()) {
             return Ok(None);
         }
@@ -82,19 +98,49 @@ impl<'a> Heading<'a> {
         }
         let is_spare = |name: &&str| !is_among(name, features);
         let spare = Vec::from_iter(self.names().filter(is_spare));
-        match (self.labels(features), &spare[..], &*Vec::from_iter(self.wordy().filter(is_spare))) {
-            (Some(name), ..) | (_, &[name], _) | (.., &[name]) => Ok(Some(name)),
-            (.., wordy) => {
-                // A stray word among numbers may be all that is wrong.
-                let cell = |&name: &&str| {
-                    format!("`{}` is `{}`", quoted(name), quoted(&self.first(name).to_string()))
-                };
-                let cells = Vec::from_iter(wordy.iter().take(4).map(cell)).join(" and ");
-                let lead = if cells.is_empty() { "" } else { ", since in the first row " };
-                let advice = "name it in `loss.target`, or call it `label`";
-                Err(self.unclear(&format!("is the target{lead}{cells}"), advice))
-            }
+        let wordy = Vec::from_iter(self.wordy().filter(is_spare));
+        let doubt = || {
+            let role = format!("is the target{}", self.first_words(&wordy));
+            self.unclear(&role, "name it in `loss.target`")
+        };
+        let (name, evidence) = match (self.labels(features), &spare[..], &wordy[..]) {
+            (_, &[name], _) => (name, Evidence::Enough),
+            (Some(name), ..) => (name, self.evidence_of_name(name, &spare)),
+            (.., &[name]) if spare.last() == Some(&name) => (name, Evidence::ForClassifier),
+            (.., &[name]) => (name, Evidence::TooLittle),
+            _ => return Err(doubt()),
+        };
+        match evidence {
+            _ if settings.is_settled => {}
+            Evidence::Enough => {}
+            Evidence::ForClassifier => needs.unless_classifier = Some(doubt()),
+            Evidence::TooLittle => return Err(doubt()),
         }
+        Ok(Some(name))
+    }
+
+    /// How far a usual `name` shows that its column, among the `spare` ones, is the target.
+    fn evidence_of_name(&self, name: &str, spare: &[&str]) -> Evidence {
+        let has = |other: &str| spare.iter().any(|own| canonical(own) == other);
+        match &*canonical(name) {
+            // It is a coordinate.
+            "y" if has("z") || (has("x") && spare.len() > 2) => Evidence::TooLittle,
+            // It may be a passenger's, or a vehicle's.
+            "class" if spare.last() != Some(&name) => Evidence::ForClassifier,
+            _ if ["labels", "label", "target"].into_iter().filter(|x| has(x)).count() > 1 => {
+                Evidence::TooLittle
+            }
+            _ => Evidence::Enough,
+        }
+    }
+
+    /// A stray word among numbers may be all that is wrong, so an error shows the `wordy` cells.
+    fn first_words(&self, wordy: &[&str]) -> String {
+        let cell = |&name: &&str| {
+            format!("`{}` is `{}`", quoted(name), quoted(&self.first(name).to_string()))
+        };
+        let cells = Vec::from_iter(wordy.iter().take(4).map(cell)).join(" and ");
+        if cells.is_empty() { cells } else { format!("; in the first row {cells}") }
     }
 
     pub fn unclear(&self, role: &str, advice: &'static str) -> DataError {

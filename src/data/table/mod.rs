@@ -3,6 +3,7 @@
 mod group;
 mod heading;
 mod notation;
+mod origins;
 mod scan;
 
 use std::collections::BTreeMap;
@@ -11,6 +12,7 @@ use std::path::PathBuf;
 use group::Group;
 pub use heading::Heading;
 pub use notation::is_number;
+use origins::Origins;
 pub use scan::Scan;
 
 use super::columns::Columns;
@@ -23,8 +25,7 @@ use crate::tensor::Tensor;
 pub struct Table {
     columns: Columns,
     files: Vec<PathBuf>,
-    /// Each row's file and line.
-    origins: Vec<(usize, u64)>,
+    origins: Origins,
     /// Which columns were taken for what.
     roles: String,
 }
@@ -52,7 +53,7 @@ impl Table {
             return Err(DataError::NoTokenizer(files[0].clone()));
         }
         let known = if is_by_name { inputs } else { given.clone().unwrap_or_default() };
-        let target = heading.target(&known, needs)?;
+        let target = heading.target(&known, settings, needs)?;
 
         let (groups, features) = if is_by_name {
             let group = |&input| Group::feeding(input, vec![input.name.clone()]);
@@ -84,7 +85,11 @@ impl Table {
 
 impl Content for Table {
     fn rows(&self) -> usize {
-        self.origins.len()
+        self.origins.rows()
+    }
+
+    fn rows_before(&self, file: usize) -> usize {
+        self.origins.rows_before(file)
     }
 
     fn schema(&self) -> BTreeMap<String, Column> {
@@ -96,7 +101,7 @@ impl Content for Table {
     }
 
     fn place(&self, row: usize, _: usize) -> Place<'_> {
-        let (file, line) = self.origins[row];
+        let (file, line) = self.origins.locate(row);
         Place::in_file(&self.files[file], line)
     }
 

@@ -8,16 +8,21 @@ use minijinja::Value;
 use minijinja::value::ValueKind;
 
 use super::Table;
-use super::group::{Group, MIXED_LABELS, Reader, empty, integers};
+use super::group::{Group, MIXED_LABELS, Reader, empty};
 use super::heading::{Heading, missing, no_rows};
 use super::notation::{Mark, Notation, is_number};
+use super::origins::Origins;
 use crate::data::classes::Classes;
 use crate::data::columns::Columns;
 use crate::data::example::{self, Flaw, canonical, is_blank, quoted};
+use crate::data::expansion::{Allowance, FREE_TABLE_BYTES, VALUE_BYTES, check_row_size};
 use crate::data::needs::Needs;
 use crate::data::read::{self, Row, Wanted};
 use crate::data::{DataError, Place, Settings};
 use crate::tensor::file::Tensors;
+
+/// What a row's texts take in memory, beside their tokens.
+const TEXT_BYTES: u64 = 64;
 
 /// Takes the texts of each row, and where the row is.
 pub type Texts<'a> = &'a mut dyn FnMut(Place, Vec<String>) -> Result<(), DataError>;
@@ -76,9 +81,17 @@ impl<'a> Scan<'a> {
         used.extend(self.groups.iter().flat_map(|group| group.members.clone()));
         let wanted = BTreeSet::from_iter(used.iter().map(|name| canonical(name)));
 
-        let mut origins = Vec::new();
+        let mut allowance = Allowance::new(files, FREE_TABLE_BYTES);
+        let mut declared = allowance;
+        for path in files {
+            let admitted =
+                check_row_size(path).and_then(|()| declared.take_declared(path, &wanted));
+            admitted.map_err(|flaw| flaw.at(path.display()))?;
+        }
+
+        let mut origins = Origins::default();
         for (file, path) in files.iter().enumerate() {
-            let (mut names, mut places, rows_before) = (Vec::new(), Vec::new(), origins.len());
+            let (mut names, mut places, rows_before) = (Vec::new(), Vec::new(), origins.rows());
             let mut notation = Notation::default();
             read::rows(path, Wanted::Only(&wanted), &mut |line, row| {
                 let place = Place::in_file(path, line);
@@ -91,7 +104,10 @@ impl<'a> Scan<'a> {
                 let mut cells = used.iter().zip(&places).map(|(name, &at)| (name, &row.cells[at]));
                 if let Some(texts) = &mut texts {
                     let own = cells.by_ref().take(text_count).map(|(name, cell)| text(name, cell));
-                    texts(place, own.collect::<Result<_, _>>().map_err(|flaw| flaw.at(place))?)?;
+                    let own = own.collect::<Result<Vec<_>, _>>().map_err(|flaw| flaw.at(place))?;
+                    let bytes = own.iter().map(|text| TEXT_BYTES + text.len() as u64).sum();
+                    allowance.take(bytes).map_err(|flaw| flaw.at(path.display()))?;
+                    texts(place, own)?;
                 }
                 let mut number = |text: &str| {
                     notation.read(text, || {
@@ -101,14 +117,21 @@ impl<'a> Scan<'a> {
                     })
                 };
                 self.take(&mut cells, &mut number).map_err(|flaw| flaw.at(place))?;
-                origins.push((file, line));
+                allowance.take(self.row_bytes()).map_err(|flaw| flaw.at(path.display()))?;
+                origins.push(file, line);
                 Ok(ControlFlow::Continue(()))
             })?;
-            if origins.len() == rows_before {
+            if origins.rows() == rows_before {
                 return Err(no_rows(path));
             }
         }
         self.finish(files, origins, settings)
+    }
+
+    /// What each row's numbers take in memory, once there is a row.
+    fn row_bytes(&self) -> u64 {
+        let values: usize = self.groups.iter().map(Group::row_values).sum();
+        (values + usize::from(self.named.is_some())) as u64 * VALUE_BYTES
     }
 
     fn take<'r>(
@@ -137,23 +160,23 @@ impl<'a> Scan<'a> {
     fn finish(
         self,
         files: &[PathBuf],
-        origins: Vec<(usize, u64)>,
+        origins: Origins,
         settings: &mut Settings,
     ) -> Result<Table, DataError> {
         let mut tensors = Tensors::new();
         for group in self.groups {
             let name = group.name.clone();
             tensors
-                .insert(name, group.finish(origins.len()).map_err(|x| x.at(files[0].display()))?);
+                .insert(name, group.finish(origins.rows()).map_err(|x| x.at(files[0].display()))?);
         }
         if let Some((name, _, naming)) = self.named {
             let (classes, labels) = naming.finish();
             settings.classes = Some(classes);
-            tensors.insert(name, integers(vec![labels.len()], labels.into_iter()));
+            tensors.insert(name, labels);
         }
         let classes = self.target.as_ref().map(|_| settings.classes.get_or_insert_default().len());
         let roles = Table::roles(&self.features, self.target.as_deref(), classes.unwrap_or(0));
-        let columns = Columns::new(vec![(files[0].clone(), tensors)])?;
+        let columns = Columns::of_tensors(&files[0], tensors)?;
         Ok(Table { columns, files: files.into(), origins, roles })
     }
 }
