@@ -39,6 +39,8 @@ pub fn import<'g>(
     let kept = main.node.iter().zip(&needed.nodes).filter(|(_, needed)| **needed);
     let nodes = functions.unsupported(kept.map(|(node, _)| node).collect(), model.opset);
     if !nodes.is_empty() {
+        // What the exporter recorded may say which part of the module needs those operators.
+        Training::new(model).check(&needed.nodes)?;
         return Err(ModelError::Unsupported { path: path(), nodes });
     }
 

@@ -225,7 +225,9 @@ class OwnLoss(nn.Module):
 def test_smoothing_goes_with_weights_and_ignored_labels(tmp_path, reduction):
     torch.manual_seed(0)
     inputs = {"x": torch.randn(ROWS, 4), "y": torch.arange(ROWS) % 4}
-    pair = Twins(tmp_path, OwnLoss(reduction), inputs, inputs["y"], 0.2, "output", 3)
+    pair = Twins(
+        tmp_path, OwnLoss(reduction), inputs, inputs["y"].clone(), 0.2, "output", 3
+    )
     pair.export()
     assert pair.troupe_losses() == pytest.approx(pair.pytorch_losses(), abs=2e-5)
 
@@ -251,4 +253,7 @@ def test_a_small_cnn_trains_at_each_old_opset(tmp_path, opset):
     pair = Twins(
         tmp_path, nn.Sequential(*layers), inputs, labels, 0.2, micro_batch_size=ROWS
     )
-    pair.export(dynamo=False, opset_version=opset).assert_agree(tolerance=2e-5)
+    pair.export(dynamo=False, opset_version=opset)
+    # Tracing moved the running statistics once before they were written.
+    pair.pytorch_output()
+    pair.assert_agree(tolerance=2e-5)

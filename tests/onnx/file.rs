@@ -159,6 +159,12 @@ impl File {
         Self { graph: message(), rest, feed: BTreeMap::new() }.output("y")
     }
 
+    /// The start of a legacy export that stored `onnx::MatMul_1` and `onnx::MatMul_2` as one `matrix`.
+    pub fn with_merged_matrices(matrix: &str) -> Self {
+        let file = Self::new(17).input("x", "[[1., 1.]]").initializer("onnx::MatMul_1", matrix);
+        file.named("Identity_0", "onnx::MatMul_2 = Identity onnx::MatMul_1")
+    }
+
     /// Adds a field to the graph.
     pub fn with(self, tag: u64, body: Message) -> Self {
         Self { graph: self.graph.field(tag, body), ..self }

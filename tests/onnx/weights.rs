@@ -170,8 +170,7 @@ fn a_transposed_copy_of_any_varied_matrix_is_pointed_out() {
 
 /// A legacy export in which nodes of these names read one anonymous matrix.
 fn read_twice(matrix: &str, first: &str, second: &str) -> Model {
-    let file = File::new(17).input("x", "[[1., 1.]]").initializer("onnx::MatMul_1", matrix);
-    let file = file.named("Identity_0", "onnx::MatMul_2 = Identity onnx::MatMul_1");
+    let file = File::with_merged_matrices(matrix);
     let file = file.named(first, "t = MatMul x onnx::MatMul_1");
     file.named(second, "y = MatMul t onnx::MatMul_2").open().0
 }
@@ -198,9 +197,7 @@ fn weights_that_may_be_tied_or_copied_are_kept_apart_and_listed() {
 
 #[test]
 fn a_bias_that_was_merged_too_shows_that_layers_were_copied() {
-    let file = File::new(17).input("x", "[[1., 1.]]").initializer("a.bias", "[1., 2.]");
-    let file = file.initializer("onnx::MatMul_1", "[[1., 2.], [3., 4.]]");
-    let file = file.named("Identity_0", "onnx::MatMul_2 = Identity onnx::MatMul_1");
+    let file = File::with_merged_matrices("[[1., 2.], [3., 4.]]").initializer("a.bias", "[1., 2.]");
     let file = file.named("Identity_1", "b.bias = Identity a.bias");
     let file = file.named("/a/Gemm", "t = Gemm x onnx::MatMul_1 a.bias");
     let (model, _folder) = file.named("/b/Gemm", "y = Gemm t onnx::MatMul_2 b.bias").open();

@@ -147,8 +147,7 @@ fn a_run_that_began_untied_resumes_untied() {
 
 #[test]
 fn the_job_says_whether_weights_that_a_legacy_export_merged_were_tied() {
-    let file = File::new(17).input("x", "0.").initializer("onnx::MatMul_1", "[[1., 2.], [3., 0.]]");
-    let file = file.named("Identity_0", "onnx::MatMul_2 = Identity onnx::MatMul_1");
+    let file = File::with_merged_matrices("[[1., 2.], [3., 0.]]");
     let file = file.named("/a/MatMul", "t = MatMul x onnx::MatMul_1");
     let file = file.named("/b/MatMul", "y = MatMul t onnx::MatMul_2");
     let columns = [("x", floats("x", &[4, 2])), ("labels", integers("labels", &[4], 2))];
