@@ -7,6 +7,7 @@ use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
+use bytes::Bytes;
 use rayon::prelude::*;
 use tempfile::NamedTempFile;
 use xxhash_rust::xxh3::{Xxh3, xxh3_128};
@@ -14,9 +15,13 @@ use xxhash_rust::xxh3::{Xxh3, xxh3_128};
 use super::crash::crash_point;
 use super::error::cannot;
 use super::{CheckpointError, Result};
+pub(super) use crate::model::sync_folder;
 use crate::tensor::map_file;
 
 pub(super) const PARTIAL: &str = ".partial-";
+
+/// Checkpoints hold fingerprints, so the size of the blocks that are hashed is part of their format.
+const BLOCK_BYTES: u64 = 4 << 20;
 
 /// Gives the file this content, durably. A reader sees the old content or the new, never a mix.
 /// A file that already has it is left untouched.
@@ -59,8 +64,6 @@ pub fn check_room(folder: &Path, needed_bytes: u64) -> Result<()> {
 
 /// 32 hex digits that depend on the files' contents and order, and not on their names.
 pub fn fingerprint(files: &[PathBuf]) -> Result<String> {
-    // Checkpoints hold fingerprints, so the block size is part of their format.
-    const BLOCK_BYTES: u64 = 4 << 20;
     // Blocks are read, and not mapped, so that a large file takes none of the process's memory.
     let of_block = |path: &Path, index: u64, block: &mut Vec<u8>| {
         let mut file = File::open(path)?;
@@ -77,6 +80,12 @@ pub fn fingerprint(files: &[PathBuf]) -> Result<String> {
     };
     let hashes: Vec<_> = files.par_iter().map(of_file).collect();
     Ok(format!("{:032x}", combine(hashes.into_iter().collect::<Result<_>>()?)))
+}
+
+/// The [`fingerprint`] of files with these contents.
+pub fn fingerprint_of(contents: &[Bytes]) -> String {
+    let of_file = |x: &Bytes| combine(x.par_chunks(BLOCK_BYTES as usize).map(xxh3_128).collect());
+    format!("{:032x}", combine(contents.par_iter().map(of_file).collect()))
 }
 
 fn combine(hashes: Vec<u128>) -> u128 {
@@ -99,16 +108,6 @@ fn empty_partial_file(folder: &Path) -> io::Result<NamedTempFile> {
     // A plain `create_new` follows the umask, where a temporary file would be private.
     let create = |path: &Path| File::create_new(path);
     tempfile::Builder::new().prefix(PARTIAL).make_in(folder, create)
-}
-
-/// Makes the folder's list of names durable, on systems that have a way to ask for that.
-pub(super) fn sync_folder(folder: &Path) -> io::Result<()> {
-    use io::ErrorKind::{InvalidInput, Unsupported};
-    let synced = if cfg!(unix) { File::open(folder)?.sync_all() } else { Ok(()) };
-    match synced {
-        Err(error) if matches!(error.kind(), InvalidInput | Unsupported) => Ok(()),
-        other => other,
-    }
 }
 
 /// Renames within one folder, durably.

@@ -10,6 +10,8 @@ use super::disk::names_in;
 use super::error::cannot;
 use super::saved::read_manifest;
 use super::{Checkpoint, CheckpointError, Claim, Figure, Locked, Result, Standings, Status, lock};
+use crate::hub;
+use crate::model::ADAPTER_CONFIG;
 
 /// A run folder, which need not exist.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -66,9 +68,30 @@ impl RunFolder {
         self.0.join("rendezvous")
     }
 
-    /// The trained model, in either form. Only a finished run has one.
+    /// The trained model in either form, or the adapter of a job that asks for no more. Only a
+    /// finished run has one. A folder without its config holds just the user's files.
     pub fn model(&self) -> Option<PathBuf> {
-        [self.model_file(), self.model_folder()].into_iter().find(|path| path.exists())
+        if self.model_file().exists() {
+            Some(self.model_file())
+        } else if self.model_folder().join(hub::CONFIG).exists() {
+            Some(self.model_folder())
+        } else {
+            (self.has_adapter() && self.writes_only_adapter()).then(|| self.adapter())
+        }
+    }
+
+    pub fn has_adapter(&self) -> bool {
+        self.adapter().join(ADAPTER_CONFIG).exists()
+    }
+
+    /// The places that a trained model and its adapter may take, the model's first.
+    pub fn outputs(&self) -> [PathBuf; 3] {
+        [self.model_file(), self.model_folder(), self.adapter()]
+    }
+
+    fn writes_only_adapter(&self) -> bool {
+        let job = fs::read_to_string(self.job()).ok().and_then(|x| x.parse::<toml::Table>().ok());
+        job.and_then(|job| job.get("output")?.get("merge")?.as_bool()) == Some(false)
     }
 
     pub fn model_file(&self) -> PathBuf {

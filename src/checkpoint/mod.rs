@@ -38,7 +38,7 @@ mod status;
 #[cfg(test)]
 mod tests;
 
-pub use disk::{check_room, fingerprint, write_atomically};
+pub use disk::{check_room, fingerprint, fingerprint_of, write_atomically};
 pub use draft::{Draft, DraftFolder, Share};
 pub use error::{CheckpointError, Damage, Result};
 pub use folder::{RunAt, RunFolder};

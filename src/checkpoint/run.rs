@@ -14,6 +14,7 @@ use super::{
     Checkpoint, CheckpointError, Damage, Draft, EvalRecord, Inspection, Result, RunFolder,
     Settings, Standing, Standings, Status, StepRecord, disk, manifest,
 };
+use crate::model::Ledger;
 
 /// The right to write in a run folder. Clones share it, and the last one releases the lock.
 #[derive(Clone)]
@@ -97,11 +98,18 @@ impl Run {
         self.0.lock.confirm()
     }
 
-    /// Removes the trained model, if there is one, which marks the run as unfinished.
+    /// Removes the trained model, if there is one, which marks the run as unfinished. Files that
+    /// the run did not write stay.
     pub fn remove_model(&self) -> Result<()> {
         self.0.lock.confirm()?;
-        let paths = self.folder().model().into_iter().chain([self.folder().adapter()]);
-        paths.filter(|path| path.exists()).try_for_each(|path| disk::remove_atomically(&path))
+        let ledger = Ledger::of(self.folder().path());
+        for path in self.folder().outputs() {
+            if path.exists() {
+                ledger.withdraw(&path).map_err(cannot("remove", &path))?;
+                crash_point();
+            }
+        }
+        Ok(())
     }
 
     /// The step of the newest sound checkpoint.

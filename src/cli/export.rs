@@ -1,15 +1,17 @@
 //! `troupe export`.
 
+use std::fs;
 use std::path::PathBuf;
 
 use clap::Args;
+use serde::Deserialize;
 
 use super::{Result, open_run};
-use crate::checkpoint::RunAt;
-use crate::job::{Override, adapters_of};
-use crate::model::Model;
+use crate::checkpoint::{RunAt, RunFolder};
+use crate::job::{Job, Override, adopt_adapters, open_ledger};
+use crate::model::{Destination, Foreign, Ledger};
 use crate::observe::say;
-use crate::train::weights_of;
+use crate::train::{Precision, weights_of};
 
 #[derive(Args)]
 pub struct Export {
@@ -22,6 +24,9 @@ pub struct Export {
     /// Writes a peft adapter, in place of the model with its adapters merged.
     #[arg(long)]
     adapter: bool,
+    /// Replaces a model that this run did not write. Other files in its folder stay.
+    #[arg(long)]
+    overwrite: bool,
     /// Overrides a key of the run's job, such as `model.path` if the model has moved.
     #[arg(long = "set", value_name = "TABLE.KEY=VALUE")]
     overrides: Vec<Override>,
@@ -34,12 +39,29 @@ impl Export {
             checkpoint = self.run.folder.open(self.run.folder.best_step(figure)?)?;
         }
         let mut model = job.open_model()?;
-        if let Some(adapters) = adapters_of(&checkpoint, &model)? {
-            model.adopt(adapters, job.lora.unwrap_or_default().dropout);
+        let trained = weights_of(&checkpoint)?;
+        adopt_adapters(&mut model, &job, &checkpoint, &trained)?;
+
+        let folder = &self.run.folder;
+        // A run that cannot be written to can still be exported.
+        let ledger = open_ledger(folder, &model).unwrap_or_else(|_| Ledger::of(folder.path()));
+        let foreign = if self.overwrite { Foreign::Replaced } else { Foreign::Refused };
+        let to = Destination { path: &self.to, ledger: Some(&ledger), foreign };
+        match self.adapter {
+            true => model.write_adapter(&trained, &to)?,
+            false => model.write(&trained, precision(folder, &job).dtype(), &to)?,
         }
-        let write = if self.adapter { Model::write_adapter } else { Model::write };
-        write(&model, &weights_of(&checkpoint)?, &self.to)?;
         say(format_args!("wrote step {} to {}", checkpoint.step(), self.to.display()));
         Ok(())
     }
+}
+
+/// The precision that the run trained in, which its job may have left to the devices.
+fn precision(folder: &RunFolder, job: &Job) -> Precision {
+    #[derive(Deserialize)]
+    struct Plan {
+        precision: Precision,
+    }
+    let plan = fs::read(folder.plan()).ok().and_then(|json| serde_json::from_slice(&json).ok());
+    plan.map_or(job.train.precision, |plan: Plan| plan.precision)
 }

@@ -158,6 +158,9 @@ pub fn take_part(cluster: &Cluster, arguments: &JobArguments, folder: &RunFolder
 
     let theirs: Job = toml::from_str(&cluster.receive::<Brief>()?.1.0).into_diagnostic()?;
     job.inherit(&theirs);
+    if let Ok(stored) = Job::load(&folder.job(), &[]) {
+        job.inherit(&stored);
+    }
     let problem = job.problem()?;
     job.require_same_as_rank_0(&theirs)?;
     let own = job.fingerprints(&problem)?;

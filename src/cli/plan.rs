@@ -144,5 +144,6 @@ pub fn disk_bytes(job: &Job, setup: &Setup, step: u64, on_disk: OnDisk) -> u64 {
     const SLACK: f64 = 10.0;
     let added =
         job.checkpoint.most_added(step..setup.steps, on_disk, SLACK * setup.plan.step_seconds);
-    setup.problem.model.written_bytes() + added * setup.plan.checkpoint_bytes()
+    setup.problem.model.written_bytes(setup.precision.dtype())
+        + added * setup.plan.checkpoint_bytes()
 }

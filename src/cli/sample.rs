@@ -11,7 +11,7 @@ use super::{Result, failed, open_run};
 use crate::checkpoint::RunAt;
 use crate::data::Codec;
 use crate::hub::LOGITS;
-use crate::job::{Job, Override, adapters_of};
+use crate::job::{Job, Override, adopt_adapters};
 use crate::observe::say;
 use crate::optimizer::Optimizer;
 use crate::train::{Sampler, Sampling, TextInputs, weights_of};
@@ -47,9 +47,8 @@ impl Sample {
     pub fn run(self) -> Result {
         let (mut job, checkpoint) = open_run(&self.run, &self.overrides)?;
         let mut model = job.open_model()?;
-        if let Some(adapters) = adapters_of(&checkpoint, &model)? {
-            model.adopt(adapters, 0.0);
-        }
+        let trained = weights_of(&checkpoint)?;
+        adopt_adapters(&mut model, &job, &checkpoint, &trained)?;
         let has_logits = model.source.outputs().iter().any(|name| name == LOGITS);
         let output = job.loss.output.clone().filter(|_| !has_logits).unwrap_or(LOGITS.into());
         let (language, inputs) = (model.source.language(), TextInputs::of(&model, &output)?);
@@ -62,7 +61,7 @@ impl Sample {
         let longest = tokens.len().saturating_add(self.max_tokens.get() - 1);
         let mut sampler = Sampler::new(Sampling {
             model: Arc::new(model),
-            trained: weights_of(&checkpoint)?,
+            trained,
             inputs,
             output,
             longest: longest.min(limit.unwrap_or(usize::MAX)),
@@ -75,10 +74,11 @@ impl Sample {
         });
 
         let (mut shown, seen) = (codec.decode(&tokens), sampler.longest());
+        let stop_tokens = codec.stop_tokens();
         let mut has_ended = false;
         for _ in 0..self.max_tokens.get() {
             let token = sampler.next(&tokens[tokens.len().saturating_sub(seen)..])?;
-            has_ended = codec.is_end(token);
+            has_ended = codec.is_end(token) || stop_tokens.contains(&token);
             tokens.push(token);
             if has_ended || !show(&codec.decode(&tokens), &mut shown)? {
                 break;

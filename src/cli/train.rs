@@ -159,6 +159,7 @@ impl Train {
         let assign = |x| launched::assign(x, (&placement, &setup, &fingerprints), &start, origin);
         let other_targets = cluster.map(assign).transpose()?.unwrap_or_default();
         let has_new_evaluation = resumed.is_some() && changes == Changed::Evaluation;
+        let model = setup.problem.model.clone();
         let trainer = match Trainer::start(job.clone(), setup, start, &metrics) {
             Ok(trainer) => trainer,
             Err(error) => {
@@ -178,6 +179,7 @@ impl Train {
             run.write_standing(step, standing.on_another_set())?;
             say("the evaluation has changed, so earlier figures are not compared with its own");
         }
+        job.keep_model_in(folder, &model)?;
         if steps.is_empty() || has_stopped_early(folder, &job, step)? {
             // The job may have been cut short, and the model be that of a still shorter one.
             run.remove_model()?;
@@ -202,7 +204,7 @@ impl Train {
             Outcome::Finished => {
                 let model = folder.model().unwrap_or_default();
                 say(format_args!("done: the model is {}", model.display()));
-                if folder.adapter().exists() {
+                if folder.has_adapter() && model != folder.adapter() {
                     say(format_args!("its adapter alone is {}", folder.adapter().display()));
                 }
             }
@@ -233,7 +235,8 @@ fn already_reached(folder: &RunFolder, asked: Asked, stop: &Stop) -> Result<Opti
     let step = newest.step();
     let has_same_end = earlier.train.steps(&setup.problem).is_ok_and(|end| end == setup.steps)
         && (earlier.train.patience, earlier.checkpoint.best)
-            == (job.train.patience, job.checkpoint.best);
+            == (job.train.patience, job.checkpoint.best)
+        && earlier.output == job.output;
     let is_early = step < setup.steps && has_stopped_early(folder, job, step)?;
     let is_reached = match step < setup.steps && !is_early {
         true => stop.is_reached(step),

@@ -1,7 +1,9 @@
 //! A JSON file of settings, whose accessors check each value and name the key in their errors.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use serde_json::{Map, Value as Json};
 
@@ -12,19 +14,58 @@ use crate::tensor::Encoding;
 /// Far above any real size, and low enough that a product of three cannot overflow.
 pub const SIZE_LIMIT: usize = 1 << 20;
 
+/// PyTorch's names for the types of weights.
+pub const DTYPES: &[(&str, Encoding)] = &[
+    ("float32", Encoding::F32),
+    ("bfloat16", Encoding::Bf16),
+    ("float16", Encoding::F16),
+    ("float64", Encoding::F64),
+];
+
 /// A null reads as an absent key, except through [`Config::is_null`].
 pub struct Config {
     path: PathBuf,
     /// The keys that lead to this object, each with its dot.
     prefix: String,
     keys: Map<String, Json>,
+    /// The keys of the whole file that have been asked for, each with its prefix.
+    asked: Arc<Mutex<BTreeSet<String>>>,
 }
 
 impl Config {
     pub fn read(path: &Path) -> Result<Self> {
-        let text = fs::read_to_string(path).map_err(unreadable(path))?;
-        let keys = serde_json::from_str(text.trim_start_matches('\u{feff}'));
-        Ok(Self { path: path.into(), prefix: String::new(), keys: keys.map_err(unreadable(path))? })
+        Self::parse(path, &fs::read(path).map_err(unreadable(path))?)
+    }
+
+    /// `bytes` are the content of the file at `path`.
+    pub fn parse(path: &Path, bytes: &[u8]) -> Result<Self> {
+        let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+        let keys = serde_json::from_slice(json).map_err(unreadable(path))?;
+        Ok(Self { path: path.into(), prefix: String::new(), keys, asked: Arc::default() })
+    }
+
+    pub fn to_map(&self) -> Map<String, Json> {
+        self.keys.clone()
+    }
+
+    /// Fails on the first key that nothing has asked for and that `matters`. The keys of a table
+    /// count once any of them has been asked for.
+    pub fn refuse_unread(&self, matters: &dyn Fn(&str, &Json) -> bool) -> Result<()> {
+        for (key, value) in &self.keys {
+            let name = format!("{}{key}", self.prefix);
+            if !self.asked().contains(&name) && matters(&name, value) {
+                let help = format!(
+                    "if it does not change what the model computes, set `model.ignore_config = \
+                     [{name:?}]`; otherwise export the model to ONNX"
+                );
+                return Err(self.unsupported(key, &help));
+            }
+            let inner = format!("{name}.");
+            if value.is_object() && self.asked().iter().any(|asked| asked.starts_with(&inner)) {
+                self.table(key)?.refuse_unread(matters)?;
+            }
+        }
+        Ok(())
     }
 
     pub fn keys(&self) -> impl Iterator<Item = &str> {
@@ -37,8 +78,9 @@ impl Config {
 
     /// Whether Python would take the value for true.
     pub fn is_set(&self, key: &str) -> bool {
-        match self.keys.get(key) {
+        match self.ask(key) {
             None | Some(Json::Null | Json::Bool(false)) => false,
+            Some(Json::Array(items)) => !items.is_empty(),
             Some(Json::Object(keys)) => !keys.is_empty(),
             Some(_) => true,
         }
@@ -51,14 +93,15 @@ impl Config {
         needed: &str,
         read: impl FnOnce(&'a Json) -> Option<T>,
     ) -> Result<Option<T>> {
-        let value = self.keys.get(key).filter(|value| !value.is_null());
+        let value = self.ask(key).filter(|value| !value.is_null());
         value.map(|value| read(value).ok_or_else(|| self.wrong(key, needed))).transpose()
     }
 
     /// The object under `key`, which is empty if there is none.
     pub fn table(&self, key: &str) -> Result<Self> {
         let keys = self.get(key, "an object", Json::as_object)?.cloned().unwrap_or_default();
-        Ok(Self { path: self.path.clone(), prefix: format!("{}{key}.", self.prefix), keys })
+        let prefix = format!("{}{key}.", self.prefix);
+        Ok(Self { path: self.path.clone(), prefix, keys, asked: self.asked.clone() })
     }
 
     pub fn flag(&self, key: &str, default: bool) -> Result<bool> {
@@ -115,14 +158,6 @@ impl Config {
         Ok(Some(row.ok_or_else(|| self.unsupported(key, &known()))?.1))
     }
 
-    /// The type of the model's weights, under transformers 5's name or 4's.
-    pub fn encoding(&self) -> Result<Encoding> {
-        use Encoding::{Bf16, F16, F32, F64};
-        let types = [("float32", F32), ("bfloat16", Bf16), ("float16", F16), ("float64", F64)];
-        let key = if self.is_set("dtype") { "dtype" } else { "torch_dtype" };
-        Ok(self.choice(key, &types)?.unwrap_or(F32))
-    }
-
     pub fn wrong(&self, key: &str, needed: &str) -> HubError {
         let (path, key, found) = self.describe(key);
         HubError::Key { path, key, found, needed: needed.into() }
@@ -131,6 +166,16 @@ impl Config {
     pub fn unsupported(&self, key: &str, help: &str) -> HubError {
         let (path, key, found) = self.describe(key);
         HubError::Unsupported { path, key, found, help: help.into() }
+    }
+
+    fn ask(&self, key: &str) -> Option<&Json> {
+        let value = self.keys.get(key)?;
+        self.asked().insert(format!("{}{key}", self.prefix));
+        Some(value)
+    }
+
+    fn asked(&self) -> MutexGuard<'_, BTreeSet<String>> {
+        self.asked.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn describe(&self, key: &str) -> (PathBuf, String, String) {

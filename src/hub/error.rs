@@ -94,10 +94,6 @@ pub enum HubError {
     #[diagnostic(help("the weights must come from a run of this same model"))]
     Trained { path: PathBuf, name: String, found: String, needed: Shape },
 
-    #[error("writing {path} would overwrite {what}")]
-    #[diagnostic(help("choose another path, or move that away"))]
-    Overwrite { path: PathBuf, what: String },
-
     #[error("cannot write {path}: {cause}")]
     #[diagnostic(help("check that its folder exists, is writable and has room"))]
     Write { path: PathBuf, cause: io::Error },

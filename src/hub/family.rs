@@ -22,7 +22,10 @@ const FAMILIES: &[(&str, Reader)] = &[
 /// Keys that would change the mathematics of any family, and what to do about each.
 const UNSUPPORTED: &[(&str, &str)] = &[
     ("quantization_config", "start from the unquantised model"),
+    ("compression_config", "start from the uncompressed model"),
+    ("transformers_weights", "save the model again, with its weights under their usual names"),
     ("add_cross_attention", "troupe trains decoders that have no encoder"),
+    ("is_encoder_decoder", "troupe trains decoders that have no encoder"),
     ("pruned_heads", "start from the unpruned model, or export this one to ONNX"),
     ("per_layer_config", "its layers must be alike; otherwise export the model to ONNX"),
 ];
@@ -67,6 +70,7 @@ impl Architecture {
         if !config.flag("is_causal", true)? {
             return Err(config.unsupported("is_causal", "export the model to ONNX"));
         }
+        config.choice("loss_type", &[("ForCausalLM", ()), ("ForCausalLMLoss", ())])?;
         if config.table("auto_map")?.keys().any(|class| class.starts_with("AutoModel")) {
             let help = "the model brings code of its own; if that computes what transformers' does, \
                         remove the key, and otherwise export the model to ONNX";

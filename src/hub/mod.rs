@@ -13,10 +13,12 @@ mod download;
 mod error;
 mod family;
 mod gpt2;
+mod known_keys;
 mod llama;
 mod proxy;
 mod random;
 mod rotary;
+mod side_files;
 mod token;
 mod variables;
 mod weights;
@@ -29,11 +31,16 @@ use blocks::{Module, Parameter};
 use config::Config;
 pub use download::{Hub, Snapshot, fetch};
 pub use error::{HubError, Refusal};
-use family::Architecture;
+use family::{Architecture, HEAD};
+use ndarray::Axis;
+use side_files::GENERATION_CONFIG;
+pub use side_files::{COMPANIONS, CONFIG, SideFiles, TEMPLATE, TOKENIZER};
+use tokenizers::AddedToken;
 use weights::Weights;
+pub use weights::is_weights_file;
 
 use crate::graph::{Graph, Mode};
-use crate::tensor::{Encoding, Shape, Stored};
+use crate::tensor::{Encoding, Shape, Stored, Tensor};
 
 /// The names of a graph's inputs and output, which are transformers' own.
 pub const INPUT_IDS: &str = "input_ids";
@@ -41,35 +48,21 @@ pub const ATTENTION_MASK: &str = "attention_mask";
 pub const POSITION_IDS: &str = "position_ids";
 pub const LOGITS: &str = "logits";
 
-const CONFIG: &str = "config.json";
-const GENERATION_CONFIG: &str = "generation_config.json";
-const TOKENIZER: &str = "tokenizer.json";
-const TEMPLATE: &str = "chat_template.jinja";
-const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
-
-/// The files that go with a model's config and weights, if it has them.
-const COMPANIONS: [&str; 10] = [
-    GENERATION_CONFIG,
-    TOKENIZER,
-    "tokenizer_config.json",
-    TEMPLATE,
-    TOOL_TEMPLATE,
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
-    "tokenizer.model",
-];
-
 /// A folder as `save_pretrained` writes it.
 pub struct Model {
+    /// The folder of its side files.
     folder: PathBuf,
+    config: Config,
     architecture: Architecture,
     parameters: BTreeMap<String, Parameter>,
     values: Values,
     end_tokens: Vec<u32>,
-    /// What is copied beside its weights when it is written, by the copy's name.
-    copies: BTreeMap<&'static str, PathBuf>,
+    /// As they were read.
+    side_files: SideFiles,
+    /// All the tokenizer's added tokens, if the job adds any.
+    added_tokens: Option<BTreeMap<u32, AddedToken>>,
+    /// What it must stop at when it is served, beside its own end tokens.
+    stop_tokens: Vec<u32>,
 }
 
 /// Where the weights start.
@@ -84,7 +77,7 @@ pub enum Init {
 
 enum Values {
     Pretrained(Weights),
-    Random { seed: u64, saved_as: Encoding },
+    Random { seed: u64 },
 }
 
 /// The shape of a micro-batch. Each input is `[rows, length]`, of integers.
@@ -110,41 +103,112 @@ pub enum Layout {
 
 impl Model {
     pub fn open(folder: &Path, init: Init) -> Result<Self, HubError> {
+        Self::open_apart(folder, folder, init)
+    }
+
+    /// For a model whose side files lie in `folder`, and its weights in `weights_folder`.
+    pub fn open_apart(folder: &Path, weights_folder: &Path, init: Init) -> Result<Self, HubError> {
         if !folder.join(CONFIG).exists() {
             return Err(HubError::NoConfig { model: folder.display().to_string() });
         }
-        let config = Config::read(&folder.join(CONFIG))?;
+        let side_files = SideFiles::read(folder)?;
+        let config = side_files.config(CONFIG)?.expect("it was read");
         let architecture = Architecture::read(&config)?;
         let parameters = architecture.parameters();
         let values = match init {
             Init::Pretrained => {
-                Values::Pretrained(Weights::open(folder, &architecture, &parameters)?)
+                Values::Pretrained(Weights::open(weights_folder, &architecture, &parameters)?)
             }
-            Init::Random { seed } => Values::Random { seed, saved_as: config.encoding()? },
+            Init::Random { seed } => Values::Random { seed },
         };
 
         let mut end_tokens = config.token_ids("eos_token_id")?;
-        if folder.join(GENERATION_CONFIG).exists() {
-            let more = Config::read(&folder.join(GENERATION_CONFIG))?.token_ids("eos_token_id")?;
+        if let Some(generation) = side_files.config(GENERATION_CONFIG)? {
+            let more = generation.token_ids("eos_token_id")?;
             end_tokens.retain(|id| !more.contains(id));
             end_tokens.splice(..0, more);
         }
-        let copies = companions_in(folder).chain([(CONFIG, folder.join(CONFIG))]).collect();
-        Ok(Self { folder: folder.into(), architecture, parameters, values, end_tokens, copies })
+        Ok(Self {
+            folder: folder.into(),
+            config,
+            architecture,
+            parameters,
+            values,
+            end_tokens,
+            side_files,
+            added_tokens: None,
+            stop_tokens: Vec::new(),
+        })
+    }
+
+    /// Fails if its config has a setting that troupe does not know, other than the `ignored`.
+    pub fn require_known_keys(&self, ignored: &[String]) -> Result<(), HubError> {
+        known_keys::require_known(&self.config, ignored)
     }
 
     /// It will be written with this tokenizer, and the files beside that, in place of its own.
-    pub fn set_tokenizer(&mut self, file: &Path) {
-        self.copies.retain(|name, _| [CONFIG, GENERATION_CONFIG].contains(name));
-        let beside = file.parent().into_iter().flat_map(companions_in);
-        self.copies.extend(beside.filter(|&(name, _)| name != GENERATION_CONFIG));
-        self.copies.insert(TOKENIZER, file.into());
+    pub fn set_tokenizer(&mut self, file: &Path) -> Result<(), HubError> {
+        self.side_files.set_tokenizer(file)
     }
 
     /// It will be written with this chat template in place of its own.
-    pub fn set_template(&mut self, file: &Path) {
-        self.copies.remove(TOOL_TEMPLATE);
-        self.copies.insert(TEMPLATE, file.into());
+    pub fn set_template(&mut self, file: &Path) -> Result<(), HubError> {
+        self.side_files.set_template(file)
+    }
+
+    /// It will be written to stop at these tokens too.
+    pub fn set_stop_tokens(&mut self, tokens: &[u32]) {
+        let known = tokens.iter().filter(|&&id| (id as usize) < self.vocabulary());
+        self.stop_tokens = known.copied().collect();
+    }
+
+    /// Its tokenizer will be written with these added tokens, and its vocabulary grows to hold them.
+    pub fn set_added_tokens(&mut self, tokens: BTreeMap<u32, AddedToken>) -> Result<(), HubError> {
+        let needed = tokens.last_key_value().map_or(0, |(&id, _)| id as usize + 1);
+        if needed > self.vocabulary() {
+            let mut grown = self.side_files.clone();
+            grown.set_vocabulary(needed)?;
+            self.architecture = Architecture::read(&grown.config(CONFIG)?.expect("it was read"))?;
+            self.parameters = self.architecture.parameters();
+        }
+        self.added_tokens = Some(tokens);
+        Ok(())
+    }
+
+    /// The text of its added tokens in the order of their ids, if the job adds any.
+    pub fn added_tokens(&self) -> Vec<String> {
+        self.added_tokens.iter().flatten().map(|(_, token)| token.content.clone()).collect()
+    }
+
+    pub fn side_files(&self) -> &SideFiles {
+        &self.side_files
+    }
+
+    /// The weight that embeds tokens.
+    pub fn embedding(&self) -> String {
+        self.architecture.embedding_weight()
+    }
+
+    /// The name of the head's weight. If the head is tied, no weight has it.
+    pub fn head(&self) -> String {
+        format!("{HEAD}.weight")
+    }
+
+    /// The weights of the norm before the head: the only vectors that lie in no numbered layer.
+    pub fn final_norm(&self) -> Vec<String> {
+        let is_in_layer = |name: &str| name.split('.').any(|part| part.parse::<usize>().is_ok());
+        let vectors = self.parameters.iter().filter(|(_, parameter)| parameter.shape.len() == 1);
+        vectors.map(|(name, _)| name.clone()).filter(|name| !is_in_layer(name)).collect()
+    }
+
+    pub fn is_tied(&self) -> bool {
+        self.architecture.is_tied
+    }
+
+    /// The types of the tensors in its files.
+    pub fn stored_encodings(&self) -> Vec<Encoding> {
+        let Values::Pretrained(weights) = &self.values else { return Vec::new() };
+        weights.tensors.values().map(Stored::encoding).collect()
     }
 
     pub fn folder(&self) -> &Path {
@@ -182,9 +246,10 @@ impl Model {
     /// The starting value of one of [`Model::weight_shapes`]: mapped and in its file's type, or
     /// drawn in f32.
     pub fn weight(&self, name: &str) -> Stored {
+        let parameter = &self.parameters[name];
         match &self.values {
-            Values::Pretrained(weights) => weights.tensors[name].clone(),
-            Values::Random { seed, .. } => random::draw(*seed, name, &self.parameters[name]),
+            Values::Pretrained(weights) => grown(&weights.tensors[name], parameter.shape[0]),
+            Values::Random { seed } => random::draw(*seed, name, parameter),
         }
     }
 
@@ -195,25 +260,49 @@ impl Model {
         graph
     }
 
-    /// Writes the folder `to`: this model with the values that `weight` gives, each as f32 or in
-    /// the source's type. They are asked for one at a time.
+    /// Fills the empty folder `to`: this model in `encoding`, with the values that `weight` gives.
+    /// They are asked for one at a time.
     pub fn write(
         &self,
         weight: &(dyn Fn(&str) -> Stored + Sync),
+        encoding: Encoding,
         to: &Path,
     ) -> Result<(), HubError> {
-        write::write(self, weight, to, write::SHARD_BYTES)
+        write::weights(self, weight, encoding, to, write::SHARD_BYTES)?;
+        let mut files = self.served_files()?;
+        files.set_encoding(encoding)?;
+        files.iter().try_for_each(|(name, file)| write::file(&to.join(name), &file.bytes))
     }
 
-    /// The type in which a weight is saved.
-    fn encoding(&self, name: &str) -> Encoding {
-        match &self.values {
-            Values::Pretrained(weights) => weights.tensors[name].encoding(),
-            Values::Random { saved_as, .. } => *saved_as,
+    /// Writes its tokenizer, its templates and its generation config into the folder `to`.
+    pub fn write_companions(&self, to: &Path) -> Result<(), HubError> {
+        let files = self.served_files()?;
+        let mut companions = files.iter().filter(|(name, _)| *name != CONFIG);
+        companions.try_for_each(|(name, file)| write::file(&to.join(name), &file.bytes))
+    }
+
+    /// Its side files, with the tokens that the job adds.
+    fn served_files(&self) -> Result<SideFiles, HubError> {
+        let mut files = self.side_files.clone();
+        if let Some(tokens) = &self.added_tokens {
+            files.add_tokens(tokens)?;
+            files.set_vocabulary(self.vocabulary())?;
         }
+        files.add_stop_tokens(&self.stop_tokens)?;
+        Ok(files)
     }
 }
 
-fn companions_in(folder: &Path) -> impl Iterator<Item = (&'static str, PathBuf)> {
-    COMPANIONS.into_iter().map(|name| (name, folder.join(name))).filter(|(_, path)| path.exists())
+/// A table with so many `rows`. New ones are the mean of the old, so that a new token takes little
+/// probability from the others (Hewitt, 2021).
+fn grown(table: &Stored, rows: usize) -> Stored {
+    if table.shape()[0] == rows {
+        return table.clone();
+    }
+    let mut values = table.floats();
+    let mean = values.mean_axis(Axis(0)).expect("no tensor is empty");
+    for _ in table.shape()[0]..rows {
+        values.push(Axis(0), mean.view()).expect("it is as wide as a row");
+    }
+    Stored::encode(&Tensor::F32(values))
 }

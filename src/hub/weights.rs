@@ -7,6 +7,7 @@ use super::blocks::Parameter;
 use super::config::Config;
 use super::error::{HubError, Result};
 use super::family::{Architecture, HEAD};
+use crate::spelling::any_matches;
 use crate::tensor::file::{self, Tensors};
 use crate::tensor::{DType, Stored};
 
@@ -53,6 +54,11 @@ impl Weights {
         check(folder.into(), &tensors, parameters)?;
         Ok(Self { files: index.into_iter().chain(shards).collect(), tensors })
     }
+}
+
+/// Whether `save_pretrained` gives this name to a file of weights, or to their index.
+pub fn is_weights_file(name: &str) -> bool {
+    [SINGLE, INDEX].contains(&name) || any_matches(&["model-?????-of-?????.safetensors"], name)
 }
 
 /// The index, if there is one, and the files of tensors. Like transformers, prefers a single file.

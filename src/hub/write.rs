@@ -1,16 +1,15 @@
 //! Writes a model's folder as `save_pretrained` would, a tensor at a time.
 
-use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use serde_json::json;
 
-use super::error::{HubError, Result, unreadable};
+use super::Model;
+use super::error::{HubError, Result};
 use super::weights::{INDEX, SINGLE};
-use super::{COMPANIONS, CONFIG, Model};
 use crate::tensor::{Encoding, Stored, file};
 
 /// The most that a file holds, unless one tensor is larger.
@@ -19,105 +18,56 @@ pub const SHARD_BYTES: usize = 5_000_000_000;
 /// A tensor's name, and the type and shape in which it is saved.
 type Entry<'m> = (&'m str, Encoding, &'m [usize]);
 
-pub fn write(
+pub fn weights(
     model: &Model,
     weight: &dyn Fn(&str) -> Stored,
+    encoding: Encoding,
     to: &Path,
     shard_bytes: usize,
 ) -> Result<()> {
     let failed = |cause| HubError::Write { path: to.into(), cause };
-    // A link to a folder, perhaps on a larger disk, stays a link.
-    let target = fs::canonicalize(to).or_else(|_| std::path::absolute(to)).map_err(failed)?;
-    if let Some(what) = obstacle(model, &target).map_err(failed)? {
-        return Err(HubError::Overwrite { path: to.into(), what });
-    }
-    let workspace = workspace(&target).map_err(failed)?;
-    let draft = workspace.path().join("draft");
-
-    for (name, source) in &model.copies {
-        let bytes = fs::read(source).map_err(unreadable(source))?;
-        save(&draft.join(name), &bytes).map_err(failed)?;
-    }
-    let shards = shards(model, shard_bytes);
+    let shards = shards(model, encoding, shard_bytes);
     for (file, entries) in &shards {
-        let mut writer = BufWriter::new(File::create_new(draft.join(file)).map_err(failed)?);
+        let mut writer = BufWriter::new(File::create_new(to.join(file)).map_err(failed)?);
         // Some versions of transformers refuse a file that does not name its framework.
         let header = file::header(entries.iter().copied(), &[("format", "pt")]).map_err(failed)?;
         writer.write_all(&header).map_err(failed)?;
         for &(name, encoding, shape) in entries {
             let tensor = weight(name);
-            if tensor.shape() != shape || ![encoding, Encoding::F32].contains(&tensor.encoding()) {
-                let (path, name, found) = (to.into(), name.into(), format!("{tensor:?}"));
-                return Err(HubError::Trained { path, name, found, needed: shape.into() });
+            if tensor.shape() != shape || !tensor.encoding().dtype().is_float() {
+                let found = format!("{tensor:?}");
+                let needed = shape.into();
+                return Err(HubError::Trained {
+                    path: to.into(),
+                    name: name.into(),
+                    found,
+                    needed,
+                });
             }
             writer.write_all(tensor.converted(encoding).bytes()).map_err(failed)?;
         }
         writer.flush().and_then(|()| writer.get_ref().sync_all()).map_err(failed)?;
     }
     if shards.len() > 1 {
-        save(&draft.join(INDEX), index(&shards).as_bytes()).map_err(failed)?;
+        file(&to.join(INDEX), index(&shards).as_bytes())?;
     }
-
-    if target.exists() {
-        fs::rename(&target, workspace.path().join("replaced")).map_err(failed)?;
-    }
-    fs::rename(draft, target).map_err(failed)
+    Ok(())
 }
 
-/// What would be lost with `target`, unless that is only an earlier output.
-fn obstacle(model: &Model, target: &Path) -> io::Result<Option<String>> {
-    if !target.exists() {
-        return Ok(None);
-    } else if !target.is_dir() {
-        return Ok(Some("a file, though this model is a folder".into()));
-    } else if fs::canonicalize(&model.folder)? == target {
-        return Ok(Some("the source model".into()));
-    }
-    let is_model = target.join(SINGLE).exists() || target.join(INDEX).exists();
-    let is_ours = |name: &str| {
-        [CONFIG, SINGLE, INDEX].iter().chain(&COMPANIONS).any(|ours| Path::new(name) == *ours)
-            || (name.starts_with("model-") && name.ends_with(".safetensors"))
+/// Writes a new file, and syncs it.
+pub fn file(path: &Path, bytes: &[u8]) -> Result<()> {
+    let write = || -> io::Result<()> {
+        path.parent().map_or(Ok(()), fs::create_dir_all)?;
+        let mut file = File::create_new(path)?;
+        file.write_all(bytes)?;
+        file.sync_all()
     };
-    let mut folders = vec![PathBuf::new()];
-    while let Some(folder) = folders.pop() {
-        for entry in fs::read_dir(target.join(&folder))? {
-            let entry = entry?;
-            let (name, kind) = (folder.join(entry.file_name()), entry.file_type()?);
-            if kind.is_dir() && COMPANIONS.iter().any(|ours| Path::new(ours).starts_with(&name)) {
-                folders.push(name);
-            } else if !(is_model && kind.is_file() && is_ours(&name.to_string_lossy())) {
-                return Ok(Some(format!(
-                    "`{}`, which is no part of an earlier output",
-                    name.display()
-                )));
-            }
-        }
-    }
-    Ok(None)
-}
-
-/// A hidden folder beside `target` that goes when dropped. Those of killed runs go first.
-fn workspace(target: &Path) -> io::Result<tempfile::TempDir> {
-    let (parent, name) =
-        target.parent().zip(target.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
-    let prefix = format!(".{}.troupe-partial-", name.display());
-    for entry in fs::read_dir(parent)? {
-        let entry = entry?;
-        if entry.file_name().to_string_lossy().starts_with(&prefix) {
-            fs::remove_dir_all(entry.path())?;
-        }
-    }
-    tempfile::Builder::new().prefix(&prefix).tempdir_in(parent)
+    write().map_err(|cause| HubError::Write { path: path.into(), cause })
 }
 
 /// Each file's name and tensors.
-fn shards(model: &Model, shard_bytes: usize) -> Vec<(String, Vec<Entry<'_>>)> {
-    let parameters = model.parameters.iter();
-    let mut entries =
-        Vec::from_iter(parameters.map(|(name, x)| (&**name, model.encoding(name), &*x.shape)));
-    // With the widest elements first, every tensor is aligned.
-    entries.sort_by_key(|(_, encoding, _)| Reverse(encoding.bytes()));
-
+fn shards(model: &Model, encoding: Encoding, shard_bytes: usize) -> Vec<(String, Vec<Entry<'_>>)> {
+    let entries = model.parameters.iter().map(|(name, x)| (&**name, encoding, &*x.shape));
     let (mut shards, mut room) = (Vec::<Vec<_>>::new(), 0);
     for entry in entries {
         if bytes(&entry) > room {
@@ -147,17 +97,10 @@ fn index(shards: &[(String, Vec<Entry>)]) -> String {
     format!("{:#}\n", json!({"metadata": {"total_size": total}, "weight_map": places}))
 }
 
-fn save(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    path.parent().map_or(Ok(()), fs::create_dir_all)?;
-    let mut file = File::create_new(path)?;
-    file.write_all(bytes)?;
-    file.sync_all()
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::hub::Init;
+    use crate::hub::{CONFIG, Init};
 
     #[test]
     fn shards_keep_to_their_size_and_come_back_through_their_index() {
@@ -166,8 +109,8 @@ mod tests {
             json!({"model_type": "gpt2", "vocab_size": 500, "n_embd": 12, "n_positions": 8});
         fs::write(folder.path().join(CONFIG), config.to_string()).unwrap();
         let model = Model::open(folder.path(), Init::Random { seed: 0 }).unwrap();
-        let to = folder.path().join("out");
-        write(&model, &|name| model.weight(name), &to, 10_000).unwrap();
+        let to = folder.path().to_owned();
+        weights(&model, &|name| model.weight(name), Encoding::F32, &to, 10_000).unwrap();
 
         let written = Model::open(&to, Init::Pretrained).unwrap();
         assert!(model.parameters.keys().all(|name| written.weight(name) == model.weight(name)));

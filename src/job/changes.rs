@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
+use std::path::Path;
 
 use miette::{Result, ensure};
 
@@ -16,6 +17,8 @@ const FREE: &[&str] = &[
     "stage",
     "checkpoint",
     "metrics",
+    "output",
+    "model.ignore_config",
     "train.eval_every",
     "model.path",
     "model.hub",
@@ -125,6 +128,11 @@ impl Job {
 }
 
 impl Change {
+    /// For a side file of the model, which would be saved with it.
+    pub fn in_file(path: &Path) -> Self {
+        Self { key: path.display().to_string(), how: "has changed since the run began".into() }
+    }
+
     /// Whether it keeps evaluations before and after it from being compared.
     pub fn alters_evaluation(&self) -> bool {
         match self.key.as_str() {

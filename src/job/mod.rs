@@ -2,6 +2,7 @@
 
 mod advice;
 mod changes;
+mod kept;
 mod parse;
 mod resuming;
 
@@ -11,12 +12,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use changes::Change;
+pub use kept::open_ledger;
 use miette::Result;
 pub use parse::{JobError, Override};
-pub use resuming::{adapters_of, require_same_model};
+pub use resuming::{adopt_adapters, require_same_model};
 use serde::{Deserialize, Serialize};
 
-use crate::model::{LoraSettings, Model, Source};
+use crate::model::{LoraSettings, Model, OutputSettings};
 use crate::optimizer::Optimizer;
 use crate::plan::{Placement, StageSettings};
 use crate::train::{Fingerprints, Problem, ProblemError, Setup, model_fingerprint};
@@ -41,6 +43,8 @@ pub struct Job {
     pub checkpoint: checkpoint::Settings,
     #[serde(default)]
     pub metrics: observe::Settings,
+    #[serde(default)]
+    pub output: OutputSettings,
 }
 
 impl Job {
@@ -53,6 +57,9 @@ impl Job {
         let adapter = job.lora.iter_mut().filter_map(|lora| lora.from.as_mut());
         for path in adapter.chain(&mut job.model.path) {
             *path = folder.with_file_name("").join(&path);
+        }
+        if let Some(run) = kept::run_of_job(&folder) {
+            job.follow_run(&run, overrides);
         }
         Ok(job)
     }
@@ -82,15 +89,9 @@ impl Job {
     /// takes on those that the job names.
     pub fn open_model(&mut self) -> Result<Model> {
         let mut model = Model::open(&mut self.model, self.train.seed, self.loss.output.as_deref())?;
-        model.source.describe(self.data.metadata());
-        if let Source::Hub(model) = &mut model.source {
-            if let Some(name) = &self.data.tokenizer {
-                model.set_tokenizer(&data::whole_tokenizer(name)?);
-            }
-            if let Some(file) = &self.data.chat_template {
-                model.set_template(file);
-            }
-        }
+        model.set_output(self.output, self.lora.is_some())?;
+        let adapter = self.lora.as_ref().and_then(|lora| lora.from.as_deref());
+        model.serve_with(&mut self.model, &self.data, adapter)?;
         Ok(model)
     }
 

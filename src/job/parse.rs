@@ -69,6 +69,11 @@ impl FromStr for Override {
 }
 
 impl Override {
+    /// Whether it sets this `table.key`.
+    pub(super) fn sets(&self, key: &str) -> bool {
+        self.keys.iter().eq(key.split('.'))
+    }
+
     /// `None` if its keys lead through something that is not a table.
     fn apply(&self, mut table: &mut Table) -> Option<()> {
         let (last, outer) = self.keys.split_last().filter(|_| self.keys.len() <= MOST_KEYS)?;

@@ -10,6 +10,8 @@ use super::{Change, Job};
 use crate::checkpoint::{Checkpoint, RunFolder};
 use crate::data::Evaluation;
 use crate::model::{Adapters, Model};
+use crate::spelling::listed;
+use crate::tensor::file::Tensors;
 use crate::train::{Fingerprints, Saved, Setup, model_fingerprint};
 
 /// The ways in which a job differs from that of the run in a folder. There is at least one.
@@ -22,6 +24,7 @@ impl Job {
     /// Takes on what an `earlier` job left open and its run has settled.
     pub fn inherit(&mut self, earlier: &Job) {
         self.model.keep_commit_of(&earlier.model);
+        self.inherit_model(earlier);
         self.data.date = self.data.date.take().or(earlier.data.date.clone());
         self.data.classes = self.data.classes.take().or(earlier.data.classes.clone());
         self.data.keep_rows_of(&earlier.data);
@@ -133,6 +136,8 @@ impl Job {
         let mut changes = self.changes_from(&Job::load(&folder.job(), &[])?, setup, updates);
         if let Some((checkpoint, saved)) = resumed.zip(saved) {
             require_same_model(checkpoint, &setup.problem.model)?;
+            let edited = setup.problem.model.edited_files(folder.path());
+            changes.extend(edited.iter().map(|path| Change::in_file(path)));
             changes.extend(Change::in_data(&saved.fingerprints, fingerprints));
         }
         Ok((!changes.is_empty()).then(|| Changes { folder: folder.path().into(), list: changes }))
@@ -166,16 +171,33 @@ pub fn require_same_model(checkpoint: &Checkpoint, model: &Model) -> Result<()> 
     let help =
         "put `[lora]` back as it was, or `troupe export` the run and train that model in a new one";
     let path = checkpoint.path().display();
-    Err(miette!(help = help, "`[lora]` does not give the rank, alpha and layers that {path} has"))
+    Err(miette!(
+        help = help,
+        "`[lora]` does not give the rank, alpha and layers that {path} has, or its tokens"
+    ))
+}
+
+/// Gives the `job`'s model the adapters that a checkpoint has for it, among its `trained` weights.
+pub fn adopt_adapters(
+    model: &mut Model,
+    job: &Job,
+    checkpoint: &Checkpoint,
+    trained: &Tensors,
+) -> Result<()> {
+    let Some(adapters) = adapters_of(checkpoint, model)? else { return Ok(()) };
+    Ok(model.adopt(adapters, &job.lora.clone().unwrap_or_default(), trained)?)
 }
 
 /// Those that a checkpoint has for `model`, which it must have been trained from.
-pub fn adapters_of(checkpoint: &Checkpoint, model: &Model) -> Result<Option<Adapters>> {
+fn adapters_of(checkpoint: &Checkpoint, model: &Model) -> Result<Option<Adapters>> {
     let saved = checkpoint.state::<Saved>()?.fingerprints;
     let (name, checkpoint) = (model.name(), checkpoint.path().display());
     if saved.model != model_fingerprint(model)? {
-        let help = "put the model back as it was, with its `model.classes` and `model.tie`, or start \
-                    a new run with `troupe train --out NEW_FOLDER`";
+        let files = listed(model.source.files().iter().map(|file| file.display().to_string()));
+        let help = format!(
+            "put {files} back as the run found them, with its `model.classes`, `model.tie` and \
+             `model.new_tokens`, or start a new run with `troupe train --out NEW_FOLDER`"
+        );
         let drawn =
             if model.random_seed().is_some() { ", drawn from this `train.seed`," } else { "" };
         let what = format!("{name}{drawn} is not the model that {checkpoint} was trained from");

@@ -19,6 +19,7 @@ use crate::checkpoint::{Claim, EvalRecord, Run, RunFolder, Standings, StepRecord
 use crate::data::Dataset;
 use crate::graph::Mode;
 use crate::job::Job;
+use crate::model::{Destination, Foreign};
 use crate::observe::Metrics;
 use crate::train::{
     Engine, Fingerprints, Intake, Outcome, Recorder, Setup, Start, Stop, TrainError,
@@ -101,6 +102,7 @@ impl Trainer {
         if run.newest_checkpoint() == Some(step) {
             return Ok(());
         }
+        self.job.keep_model_in(&folder, &self.setup.problem.model)?;
         if self.steps_left() == 0 {
             // So a model beside the last checkpoint is never that of a shorter run.
             run.remove_model()?;
@@ -122,9 +124,12 @@ impl Trainer {
     }
 
     /// Writes the model as it is now, with any adapters merged: an ONNX file or a Hugging Face
-    /// folder, whichever the job began with.
+    /// folder, whichever the job began with, and as its `[output]` says. It replaces any model at
+    /// that path. Other files in a folder stay.
     pub fn export(&self, to: impl AsRef<Path>) -> Result<()> {
-        Ok(self.setup.problem.model.write(&self.engine.weights()?, to.as_ref())?)
+        let to = Destination { path: to.as_ref(), ledger: None, foreign: Foreign::Replaced };
+        let Setup { problem, precision, .. } = &self.setup;
+        Ok(problem.model.write(&self.engine.weights()?, precision.dtype(), &to)?)
     }
 
     pub(crate) fn start(

@@ -13,8 +13,10 @@ use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use super::layers::as_linear;
+use super::token_rows::TokenRows;
 use super::{ModelError, unfit};
-use crate::graph::{Graph, Move, Op, Value, random};
+use crate::graph::{Graph, Value, random};
 use crate::spelling::{any_matches, listed, nearest};
 use crate::tensor::{Shape, Stored, Tensor};
 
@@ -30,11 +32,17 @@ const FACTORS: [&str; 2] = [".lora_A.weight", ".lora_B.weight"];
 pub struct Settings {
     pub rank: Option<NonZeroUsize>,
     pub alpha: Option<f64>,
-    pub dropout: f64,
+    /// By default that of the adapter to start from, or else 0.
+    pub dropout: Option<f64>,
     /// Layers' names, their dotted endings, or globs. By default, all but the output head.
     pub targets: Option<Vec<String>>,
     /// A peft adapter to start from.
     pub from: Option<PathBuf>,
+    /// Whether a classifier's head trains beside the adapters, as it does by default.
+    pub train_head: Option<bool>,
+    /// The ids of tokens whose rows of the embedding and the head train beside the adapters. By
+    /// default, those in the data that the model has never learned.
+    pub train_tokens: Option<Vec<u32>>,
 }
 
 /// All that gives the adapters' values their meaning. Checkpoints hold it.
@@ -44,6 +52,8 @@ pub struct Adapters {
     pub alpha: f64,
     /// By the name of the weight that each adapts.
     pub(super) layers: BTreeMap<String, Layer>,
+    #[serde(default, skip_serializing_if = "TokenRows::is_empty")]
+    pub(super) tokens: TokenRows,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -53,15 +63,31 @@ pub(super) struct Layer {
     pub is_transposed: bool,
 }
 
+impl Settings {
+    /// A run's job states these keys, unless the run began before they existed. It trains neither.
+    pub fn settle_as_stored(&mut self) {
+        self.train_head.get_or_insert(false);
+        self.train_tokens.get_or_insert_default();
+    }
+
+    /// Takes on what it leaves open and the `earlier` job of its run has settled.
+    pub fn inherit(&mut self, earlier: Self) {
+        self.train_head = self.train_head.or(earlier.train_head);
+        self.train_tokens = self.train_tokens.take().or(earlier.train_tokens);
+        self.dropout = self.dropout.or(earlier.dropout.filter(|_| self.from.is_some()));
+    }
+}
+
 impl Adapters {
     /// For the linear layers that `output` depends on.
     pub(super) fn choose(settings: &mut Settings, output: Value) -> Result<Self, ModelError> {
         let rank = settings.rank.get_or_insert(NonZeroUsize::new(16).expect("it is not 0")).get();
         let alpha = *settings.alpha.get_or_insert(32.0);
+        let dropout = *settings.dropout.get_or_insert(0.0);
         for (key, holds, range) in [
             ("rank", rank <= HIGHEST_RANK, format!("at most {HIGHEST_RANK}")),
             ("alpha", (alpha as f32).is_normal() && alpha > 0.0, "a positive number".into()),
-            ("dropout", (0.0..1.0).contains(&settings.dropout), "at least 0 and below 1".into()),
+            ("dropout", (0.0..1.0).contains(&dropout), "at least 0 and below 1".into()),
         ] {
             let advice = "the usual adapter has rank 16, alpha 32 and no dropout";
             holds
@@ -104,12 +130,16 @@ impl Adapters {
             return Err(unfit("`[lora]` has no linear layer to adapt", advice));
         }
         let layers = chosen.into_iter().map(|x| (x.weight.clone(), x.layer.clone())).collect();
-        Ok(Self { rank, alpha, layers })
+        Ok(Self { rank, alpha, layers, tokens: TokenRows::default() })
     }
 
     pub(super) fn owns(&self, name: &str) -> bool {
         let layer = FACTORS.iter().find_map(|factor| name.strip_suffix(factor));
-        layer.is_some_and(|name| self.layers.values().any(|layer| layer.name == name))
+        layer.is_some_and(|name| self.adapts_layer(name)) || self.tokens.table_of(name).is_some()
+    }
+
+    pub(super) fn adapts_layer(&self, name: &str) -> bool {
+        self.layers.values().any(|layer| layer.name == name)
     }
 
     /// The names and shapes of their weights, given those of the model's.
@@ -117,17 +147,21 @@ impl Adapters {
         &self,
         base: &BTreeMap<String, Shape>,
     ) -> impl Iterator<Item = (String, Shape)> {
-        self.layers.iter().flat_map(|(weight, layer)| {
+        let factors = self.layers.iter().flat_map(|(weight, layer)| {
             let [outputs, inputs] =
                 [0, 1].map(|axis| base[weight][axis ^ usize::from(layer.is_transposed)]);
             layer.factors().into_iter().zip([vec![self.rank, inputs], vec![outputs, self.rank]])
-        })
+        });
+        factors.chain(self.tokens.shapes(base))
     }
 
     /// The graph with an adapter beside each use of each adapted layer.
     pub(super) fn insert(&self, graph: &Graph, dropout: f64) -> Graph {
         let mut site = FIRST_SITE;
         graph.amend(|y| {
+            if let Some(replaced) = self.tokens.insert(y) {
+                return Some(replaced);
+            }
             let (weight, _) = as_linear(y)?;
             let [a, b] = self.layers.get(&*weight.leaf()?.name)?.factors();
             let (graph, x) = (y.graph(), y.input(0));
@@ -144,7 +178,9 @@ impl Adapters {
 
     /// `weight` plus its adapter, in f32, if it has one.
     pub(super) fn merged(&self, weight: &str, values: impl Fn(&str) -> Stored) -> Option<Stored> {
-        let layer = self.layers.get(weight)?;
+        let Some(layer) = self.layers.get(weight) else {
+            return self.tokens.merged(weight, values);
+        };
         let matrix = |name: &str| -> Array2<f32> {
             let Tensor::F32(array) = values(name).decode() else {
                 unreachable!("weights are floats")
@@ -229,15 +265,4 @@ fn candidates(output: Value) -> Vec<Candidate> {
         })
     };
     products.iter().filter_map(candidate).collect()
-}
-
-/// The weight of `x·Wᵀ` or `x·W`, and whether it is the latter.
-fn as_linear(value: Value) -> Option<(Value, bool)> {
-    let (Op::MatMul, 2) = (value.op(), value.rank()) else { return None };
-    let (weight, is_transposed) = match value.input(1).as_move() {
-        Some((Move::Permute(_), weight)) => (weight, false),
-        _ => (value.input(1), true),
-    };
-    (matches!(weight.op(), Op::Weight(_)) && value.input(0).reads_input())
-        .then_some((weight, is_transposed))
 }

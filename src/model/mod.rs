@@ -3,28 +3,44 @@
 //! Past this module, nothing knows which it is. A model gives graphs, and each weight's first value
 //! when a stage asks for it; and it writes itself back with trained values.
 
+mod adapting;
+mod destination;
+mod kept;
+mod layers;
+mod ledger;
 mod lora;
+mod output;
 mod peft;
+mod saving;
 mod settings;
 mod source;
 mod ties;
+mod token_rows;
+mod vocabulary;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::{Path, PathBuf};
 
+use bytes::Bytes;
+pub use destination::{Destination, Foreign, sync_folder};
+pub use kept::Kept;
+pub use ledger::Ledger;
 pub use lora::{Adapters, Settings as LoraSettings};
 use miette::Diagnostic;
+pub use output::{Dtype, Settings as OutputSettings};
+pub use peft::CONFIG as ADAPTER_CONFIG;
 pub use settings::{Init, Settings};
 pub use source::{Call, Source};
 use thiserror::Error;
 use ties::Ties;
+use vocabulary::Vocabulary;
 
-use crate::graph::{Graph, Mode, Value};
+use crate::graph::{Graph, Mode};
 use crate::spelling::{Unmatched, any_matches, require_matches};
-use crate::tensor::file::{FileError, Tensors};
-use crate::tensor::{Shape, Stored};
-use crate::{hub, onnx};
+use crate::tensor::file::{Fault, FileError};
+use crate::tensor::{FileChanged, Shape, Stored, map_file, require_unchanged};
+use crate::{data, hub, onnx};
 
 pub struct Model {
     pub source: Source,
@@ -34,8 +50,14 @@ pub struct Model {
     ties: Ties,
     adapters: Option<Adapters>,
     adapter_dropout: f64,
-    /// The adapters' first values, if they are not drawn from the seed.
-    given: Tensors,
+    /// The adapter that `lora.from` names.
+    given: Option<peft::Adapter>,
+    /// The weights of the source that train beside the adapters, whatever `model.unfreeze` says.
+    trained_whole: BTreeSet<String>,
+    vocabulary: Vocabulary,
+    /// Of each of the source's files, as it was opened.
+    contents: Vec<Bytes>,
+    output: OutputSettings,
 }
 
 #[derive(Debug, Error, Diagnostic)]
@@ -48,6 +70,12 @@ pub enum ModelError {
     },
     #[error("cannot write {}: {cause}", path.display())]
     Unwritable { path: PathBuf, cause: io::Error },
+    #[error(transparent)]
+    #[diagnostic(transparent)]
+    Changed(#[from] FileChanged),
+    #[error(transparent)]
+    #[diagnostic(transparent)]
+    Data(#[from] Box<data::DataError>),
     #[error(transparent)]
     #[diagnostic(transparent)]
     Glob(#[from] Unmatched),
@@ -66,6 +94,21 @@ fn unfit(what: impl Into<String>, advice: impl Into<String>) -> ModelError {
     ModelError::Unfit { what: what.into(), advice: advice.into() }
 }
 
+fn unwritable(path: &Path) -> impl FnOnce(io::Error) -> ModelError {
+    move |cause| ModelError::Unwritable { path: path.into(), cause }
+}
+
+/// The files that say what a source computes. They stay as they are if another takes their name.
+fn contents(source: &Source) -> Result<Vec<Bytes>, ModelError> {
+    let config = source.as_hub().and_then(|model| model.side_files().get(hub::CONFIG));
+    let content = |path: PathBuf| match config.filter(|config| config.path == path) {
+        Some(config) => Ok(config.bytes.clone()),
+        None => map_file(&path)
+            .map_err(|cause| FileError { path, fault: Fault::Unreadable(cause) }.into()),
+    };
+    source.files().into_iter().map(content).collect()
+}
+
 /// The output that holds a classifier's scores. A model that also computes its loss has them apart.
 fn scores(outputs: Vec<String>, named: Option<&str>) -> String {
     let usual = outputs.iter().find(|name| *name == "logits").or(outputs.first());
@@ -81,6 +124,7 @@ impl Model {
         output: Option<&str>,
     ) -> Result<Self, ModelError> {
         let mut source = settings.open(seed)?;
+        let contents = contents(&source)?;
         match &mut source {
             Source::Onnx(model) => {
                 model.unfreeze(|name| any_matches(&settings.unfreeze, name));
@@ -93,40 +137,37 @@ impl Model {
                 let advice = "a Hugging Face model predicts tokens; export a classifier to ONNX";
                 return Err(unfit("`model.classes` is for ONNX models", advice));
             }
-            Source::Hub(_) if settings.unfreeze.is_empty() => {}
-            Source::Hub(_) => {
-                let advice =
-                    "a Hugging Face model trains every weight or, with `[lora]`, adapters only";
-                return Err(unfit("`model.unfreeze` is for ONNX models", advice));
-            }
+            Source::Hub(_) => {}
         }
         let (mut shapes, ties) = (source.weight_shapes(), Ties::new(&settings.tie, &source)?);
-        require_matches("model.unfreeze", &settings.unfreeze, &Vec::from_iter(shapes.keys()))?;
+        let tied_head = source.as_hub().filter(|model| model.is_tied()).map(hub::Model::head);
+        let names = Vec::from_iter(shapes.keys().chain(&tied_head));
+        require_matches("model.unfreeze", &settings.unfreeze, &names)?;
         shapes.retain(|name, _| ties.owner(name) == name);
-        let (settings, (adapters, adapter_dropout, given)) = (settings.clone(), Default::default());
-        Ok(Self { source, settings, seed, shapes, ties, adapters, adapter_dropout, given })
+        Ok(Self {
+            source,
+            settings: settings.clone(),
+            seed,
+            shapes,
+            ties,
+            adapters: None,
+            adapter_dropout: 0.0,
+            given: None,
+            trained_whole: BTreeSet::new(),
+            vocabulary: Vocabulary::default(),
+            contents,
+            output: OutputSettings::default(),
+        })
     }
 
-    /// Adds adapters to the linear layers that `output`, of any graph of this model, depends on.
-    /// Fills in the defaults that `settings` leaves out.
-    pub fn adapt(&mut self, settings: &mut LoraSettings, output: Value) -> Result<(), ModelError> {
-        let given = settings.from.clone().map(|folder| peft::Folder::read(&folder)).transpose()?;
-        given.iter().try_for_each(|given| given.complete(settings))?;
-        let adapters = Adapters::choose(settings, output)?;
-        self.adopt(adapters.clone(), settings.dropout);
-        if let Some(given) = given {
-            self.given = given.tensors(adapters.shapes(&self.shapes).collect())?;
-        }
-        Ok(())
+    /// The bytes of each of its source's files, as they were when it was opened.
+    pub fn contents(&self) -> &[Bytes] {
+        &self.contents
     }
 
-    /// Adds the adapters that [`Model::adapt`] once chose for this model.
-    pub fn adopt(&mut self, adapters: Adapters, dropout: f64) {
-        if let Source::Onnx(model) = &mut self.source {
-            model.hold_statistics(|name| !any_matches(&self.settings.unfreeze, name));
-        }
-        self.shapes.extend(Vec::from_iter(adapters.shapes(&self.shapes)));
-        (self.adapters, self.adapter_dropout) = (Some(adapters), dropout);
+    /// Fails if one of its files has been written to. Call it after reading weights from them.
+    pub fn require_unchanged(&self) -> Result<(), ModelError> {
+        Ok(require_unchanged(&self.contents)?)
     }
 
     pub fn adapters(&self) -> Option<&Adapters> {
@@ -146,10 +187,11 @@ impl Model {
 
     /// How the job makes it differ from its files, in words. Empty if it does not.
     pub fn alterations(&self) -> String {
-        let Settings { classes, tie, .. } = &self.settings;
+        let Settings { classes, tie, new_tokens, .. } = &self.settings;
         let classes = classes.iter().map(|count| format!(", with {count} classes"));
         classes
             .chain(tie.iter().map(|group| format!(", with {} tied", group.join(" and "))))
+            .chain(new_tokens.iter().map(|token| format!(", with the token {token:?}")))
             .collect()
     }
 
@@ -164,29 +206,43 @@ impl Model {
         &self.shapes
     }
 
-    /// The weights that stay as they are: those that the job freezes and, beside adapters, all that
-    /// it neither unfreezes nor makes afresh.
+    /// The weights that stay as they are: those that the job freezes and, beside adapters, the
+    /// source's own, unless they are unfrozen or have yet to be learned.
     pub fn frozen(&self) -> Result<BTreeSet<String>, ModelError> {
-        let (Settings { freeze, unfreeze, .. }, names) =
-            (&self.settings, Vec::from_iter(self.shapes.keys()));
+        let freeze = &self.settings.freeze;
+        let names = Vec::from_iter(self.shapes.keys());
         require_matches("model.freeze", freeze, &names)?;
-        let fresh = self.source.as_onnx().map(onnx::Model::fresh_weights);
-        let is_base = |name: &str| {
-            self.adapters.as_ref().is_some_and(|x| !x.owns(name))
-                && fresh.is_none_or(|fresh| !fresh.contains(name))
-        };
+        let is_base = |name: &str| self.adapters.as_ref().is_some_and(|x| !x.owns(name));
         let is_frozen = |name: &&String| {
-            any_matches(freeze, name) || (is_base(name) && !any_matches(unfreeze, name))
+            any_matches(freeze, name) || (is_base(name) && !self.trains_whole(name))
         };
         Ok(names.into_iter().filter(is_frozen).cloned().collect())
     }
 
+    /// Whether a weight of the source trains although there are adapters.
+    fn trains_whole(&self, name: &str) -> bool {
+        let unfreeze = &self.settings.unfreeze;
+        let is_implied = match &self.source {
+            Source::Onnx(model) => model.fresh_weights().contains(name),
+            Source::Hub(model) => {
+                model.is_tied() && name == model.embedding() && any_matches(unfreeze, &model.head())
+            }
+        };
+        is_implied || any_matches(unfreeze, name) || self.trained_whole.contains(name)
+    }
+
     /// A weight's first value. It is mapped from its file, or else made anew by each call.
     pub fn weight(&self, name: &str) -> Stored {
-        let is_adapter = self.adapters.as_ref().is_some_and(|adapters| adapters.owns(name));
-        match self.given.get(name) {
+        let given = self.given.as_ref().and_then(|adapter| adapter.tensor(name));
+        let adapters = self.adapters.as_ref().filter(|adapters| adapters.owns(name));
+        if let Some(rows) = adapters.map(|adapters| &adapters.tokens)
+            && let Some(table) = rows.table_of(name)
+        {
+            return rows.initial(table, &self.weight(table), given);
+        }
+        match given {
             Some(given) => given.clone(),
-            None if is_adapter => lora::initial(name, &self.shapes[name], self.seed),
+            None if adapters.is_some() => lora::initial(name, &self.shapes[name], self.seed),
             None => self.source.weight(name),
         }
     }
@@ -200,52 +256,5 @@ impl Model {
         let graph = self.ties.insert(self.source.graph_in(graph, call)?);
         let dropout = if call.mode == Mode::Training { self.adapter_dropout } else { 0.0 };
         Ok(self.adapters.iter().fold(graph, |graph, adapters| adapters.insert(&graph, dropout)))
-    }
-
-    /// About as many bytes as writing it takes.
-    pub fn written_bytes(&self) -> u64 {
-        let files = self.source.files().into_iter().filter_map(|file| file.metadata().ok());
-        let drawn = self
-            .random_seed()
-            .iter()
-            .flat_map(|_| self.shapes.values())
-            .map(|x| 4 * x.iter().product::<usize>() as u64)
-            .sum::<u64>();
-        files.map(|file| file.len()).sum::<u64>() + drawn
-    }
-
-    /// Writes it in the form that it came in, with the `trained` values, and with adapters merged.
-    pub fn write(&self, trained: &Tensors, to: &Path) -> Result<(), ModelError> {
-        let is_onnx = to.extension().is_some_and(|x| x.eq_ignore_ascii_case("onnx"));
-        if self.source.as_onnx().is_some() && to.exists() && !is_onnx {
-            let what = format!("{} exists, and is not an .onnx file", to.display());
-            return Err(unfit(what, "name the file to write, such as `trained.onnx`"));
-        }
-        let latest = |name: &str| self.latest(name, trained);
-        let merged = |name: &str| self.adapters.as_ref()?.merged(name, latest);
-        let changed = |name: &str| merged(name).or_else(|| trained.get(name).cloned());
-        let value = |name: &str| changed(name).unwrap_or_else(|| self.weight(name));
-        self.source.write(&|name| self.ties.view(name, value).or_else(|| changed(name)), to)
-    }
-
-    /// Whether it has adapters that peft can load, which takes a Hugging Face model.
-    pub fn has_peft_adapter(&self) -> bool {
-        self.adapters.is_some() && self.source.as_onnx().is_none()
-    }
-
-    /// Writes just its adapters, with the `trained` values, as peft does.
-    pub fn write_adapter(&self, trained: &Tensors, to: &Path) -> Result<(), ModelError> {
-        let Some(adapters) = self.adapters.as_ref().filter(|_| self.has_peft_adapter()) else {
-            let advice = "only a Hugging Face model that was trained with `[lora]` has one";
-            return Err(unfit("the run has no peft adapter", advice));
-        };
-        let names = self.shapes.keys().filter(|name| adapters.owns(name));
-        let tensors = names.map(|name| (name.clone(), self.latest(name, trained))).collect();
-        let base = (self.name(), self.settings.commit.as_deref());
-        peft::Folder::new(adapters, self.adapter_dropout, base, tensors).write(to)
-    }
-
-    fn latest(&self, name: &str, trained: &Tensors) -> Stored {
-        trained.get(name).cloned().unwrap_or_else(|| self.weight(name))
     }
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::{ModelError, Source, unfit};
+use super::{Kept, ModelError, Source, unfit};
 use crate::{hub, onnx};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -32,6 +32,15 @@ pub struct Settings {
     pub tie: Vec<Vec<String>>,
     /// The size of a fresh output layer.
     pub classes: Option<NonZeroUsize>,
+    /// Tokens to add to a Hugging Face model's tokenizer.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub new_tokens: Vec<String>,
+    /// Keys of config.json that troupe does not know, and that do not change the result.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ignore_config: Vec<String>,
+    /// What the job's run has kept of the files that it began with.
+    #[serde(skip)]
+    pub kept: Kept,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -84,10 +93,20 @@ impl Settings {
     }
 
     pub(super) fn open(&mut self, seed: u64) -> Result<Source, ModelError> {
-        let path = self.locate()?;
+        let path = self.kept.weights.clone().map_or_else(|| self.locate(), Ok)?;
         match (path.is_dir(), self.init) {
-            (true, Init::Pretrained) => Ok(hub::Model::open(&path, hub::Init::Pretrained)?.into()),
-            (true, Init::Random) => Ok(hub::Model::open(&path, hub::Init::Random { seed })?.into()),
+            (true, init) => {
+                let init = match init {
+                    Init::Pretrained => hub::Init::Pretrained,
+                    Init::Random => hub::Init::Random { seed },
+                };
+                let folder = self.kept.side_files.as_ref().unwrap_or(&path);
+                let model = hub::Model::open_apart(folder, &path, init)?;
+                if !self.kept.has_begun {
+                    model.require_known_keys(&self.ignore_config)?;
+                }
+                Ok(model.into())
+            }
             (false, Init::Pretrained) => Ok(onnx::Model::open(&path)?.into()),
             (false, Init::Random) => Err(unfit(
                 format!(

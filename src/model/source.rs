@@ -1,15 +1,14 @@
 //! The two kinds of model that users bring, as one.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use super::{ModelError, unfit};
 use crate::data::{Dataset, Language};
 use crate::graph::{Graph, Mode};
 use crate::hub::{self, ATTENTION_MASK, INPUT_IDS, LOGITS, Layout, POSITION_IDS, Tokens};
 use crate::onnx::{self, Dimension, Input};
-use crate::tensor::file::Tensors;
-use crate::tensor::{DType, Shape, Stored};
+use crate::tensor::{DType, Encoding, Shape, Stored};
 
 pub enum Source {
     Onnx(Box<onnx::Model>),
@@ -58,15 +57,18 @@ impl Source {
         }
     }
 
+    pub fn as_hub(&self) -> Option<&hub::Model> {
+        if let Self::Hub(model) = self { Some(model) } else { None }
+    }
+
     /// What it says of text, which an ONNX file does not.
     pub fn language(&self) -> Option<Language> {
-        let Self::Hub(model) = self else { return None };
-        let (position_limit, end_tokens) = (model.position_limit(), model.end_tokens());
+        let model = self.as_hub()?;
         Some(Language {
             folder: model.folder().into(),
-            position_limit,
-            end_tokens,
-            new_tokens: Vec::new(),
+            position_limit: model.position_limit(),
+            end_tokens: model.end_tokens(),
+            new_tokens: model.added_tokens(),
         })
     }
 
@@ -144,22 +146,11 @@ impl Source {
         Ok(model.graph(graph, Tokens { rows, length, layout }, call.mode))
     }
 
-    /// Writes it with the values that `changed` gives in place of its own.
-    pub(super) fn write(
-        &self,
-        changed: &(dyn Fn(&str) -> Option<Stored> + Sync),
-        to: &Path,
-    ) -> Result<(), ModelError> {
+    /// The types of the weights in its files.
+    pub(super) fn encodings(&self) -> Vec<Encoding> {
         match self {
-            Self::Onnx(model) => {
-                let names = model.weights().keys();
-                let values: Tensors =
-                    names.filter_map(|x| Some((x.clone(), changed(x)?))).collect();
-                Ok(model.write(&values, to)?)
-            }
-            Self::Hub(model) => {
-                Ok(model.write(&|x| changed(x).unwrap_or_else(|| model.weight(x)), to)?)
-            }
+            Self::Onnx(model) => model.weights().values().map(Stored::encoding).collect(),
+            Self::Hub(model) => model.stored_encodings(),
         }
     }
 }

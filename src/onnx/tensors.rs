@@ -38,7 +38,8 @@ impl DataFiles {
         })
     }
 
-    fn fill(&self, tensor: &mut TensorProto) -> Result<()> {
+    /// As [`DataFiles::load`], for a tensor that has been loaded before.
+    pub fn fill(&self, tensor: &mut TensorProto) -> Result<()> {
         if tensor.is_external {
             tensor.raw_data = self.read(tensor)?;
         }

@@ -1,19 +1,22 @@
 //! Writes a model back with other weights. It edits the file field by field, so whatever troupe
 //! does not know of keeps its bits.
 
+mod retyping;
+
 use std::collections::BTreeMap;
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
 use prost::Message;
+use retyping::Retyping;
 use rustc_hash::FxHashMap;
 use tempfile::NamedTempFile;
 
 use super::error::{Fault, Result, fault, require};
-use super::proto::{Entry, NodeProto, TensorProto, ValueInfoProto};
+use super::proto::{AttributeProto, Entry, NodeProto, TensorProto, ValueInfoProto};
 use super::wire::{Kind, Rope, fields};
-use super::{Model, ModelError};
+use super::{Model, ModelError, tensors};
 use crate::tensor::{Encoding, Stored};
 
 /// Protobuf readers refuse a larger message.
@@ -24,6 +27,9 @@ const SMALLEST_MOVED_BYTES: usize = 1024;
 /// The tags of a tensor's values, in each of their forms, and of their location.
 const VALUE_TAGS: [u32; 8] = [4, 5, 7, 9, 10, 11, 13, 14];
 const RAW_DATA: u32 = 9;
+const DATA_TYPE: u32 = 2;
+const ATTRIBUTE_INT: u32 = 3;
+const NODE: u32 = 1;
 const INITIALIZER: u32 = 5;
 const NODE_INPUT: u32 = 1;
 const NODE_OUTPUT: u32 = 2;
@@ -33,25 +39,54 @@ const METADATA: u32 = 14;
 /// What the keys that troupe adds to the metadata start with.
 const OWN_KEYS: &str = "troupe.";
 
+impl Model {
+    /// As [`Model::write`], with its weights in `encoding` if one is given.
+    pub fn write_as(
+        &self,
+        trained: &BTreeMap<String, Stored>,
+        encoding: Option<Encoding>,
+        to: &Path,
+    ) -> Result<(), ModelError> {
+        let retyping = encoding.map(|encoding| Retyping::new(self, encoding)).transpose();
+        let invalid = |Fault(problem)| ModelError::Invalid { path: self.path.clone(), problem };
+        write_retyped(self, trained, &retyping.map_err(invalid)?.unwrap_or_default(), to)
+    }
+}
+
 pub fn write(
     model: &Model,
     trained: &BTreeMap<String, Stored>,
     to: &Path,
 ) -> Result<(), ModelError> {
-    let mut values = FxHashMap::default();
-    for (name, stored) in trained {
-        let bytes = encode(stored, model.weights.get(name)).map_err(|Fault(problem)| {
+    model.write_as(trained, None, to)
+}
+
+fn write_retyped(
+    model: &Model,
+    trained: &BTreeMap<String, Stored>,
+    retyping: &Retyping,
+    to: &Path,
+) -> Result<(), ModelError> {
+    for (name, values) in trained {
+        require_fit(values, model.weights.get(name)).map_err(|Fault(problem)| {
             ModelError::Trained { path: to.into(), name: name.clone(), problem }
         })?;
-        values.insert(&**name, bytes);
     }
     let data_path = to.with_added_extension("data");
     let location = data_path.file_name().unwrap_or_default().to_string_lossy();
     let edit = |moves_all| {
-        let (values, location, data) = (&values, &*location, Rope::default());
-        let stored = model.main.initializers();
-        let mut editor =
-            Editor { model, stored, values, location, moves_all, data, nodes: 0, tensors: 0 };
+        let mut editor = Editor {
+            model,
+            stored: model.main.initializers(),
+            trained,
+            retyping,
+            location: &location,
+            data: Rope::default(),
+            moves_all,
+            is_in_function: false,
+            nodes: 0,
+            tensors: 0,
+        };
         let file = editor.model();
         let invalid = |Fault(problem)| ModelError::Invalid { path: model.path.clone(), problem };
         Ok((file.map_err(invalid)?, editor.data))
@@ -65,12 +100,17 @@ pub fn write(
     save(model, data.into_iter().chain([(to.into(), file)]).collect())
 }
 
-/// `trained`, in the element type of the `original` that it replaces.
-fn encode(trained: &Stored, original: Option<&Stored>) -> Result<Bytes> {
+/// Fails unless `trained` can take the place of the `original`.
+fn require_fit(trained: &Stored, original: Option<&Stored>) -> Result<()> {
     let original = original.ok_or(fault!("the model has no such weight"))?;
-    let fits = trained.shape() == original.shape() && trained.encoding() == Encoding::F32;
+    let fits = trained.shape() == original.shape() && trained.encoding().dtype().is_float();
     require!(fits, "it is {trained:?}, where f32{:?} is needed", original.shape());
-    Ok(trained.converted(original.encoding()).bytes().clone())
+    Ok(())
+}
+
+/// The bytes of `values` in this `TensorProto.DataType`.
+fn converted(values: &Stored, data_type: i32) -> Result<Bytes> {
+    Ok(values.converted(tensors::encoding(data_type.into())?).bytes().clone())
 }
 
 fn encoded(message: &impl Message) -> Bytes {
@@ -80,12 +120,15 @@ fn encoded(message: &impl Message) -> Bytes {
 struct Editor<'a> {
     model: &'a Model,
     stored: FxHashMap<&'a str, &'a TensorProto>,
-    values: &'a FxHashMap<&'a str, Bytes>,
+    trained: &'a BTreeMap<String, Stored>,
+    retyping: &'a Retyping,
     /// The data file's name, and its content so far.
     location: &'a str,
     data: Rope,
     /// Whether initializers go to the data file even if the source held them itself.
     moves_all: bool,
+    /// A function has names of its own.
+    is_in_function: bool,
     /// How many of the main graph's nodes and initializers have been passed.
     nodes: usize,
     tensors: usize,
@@ -100,13 +143,17 @@ impl Editor<'_> {
         for (index, field) in fields.into_iter().enumerate() {
             match Kind::Model.child(field.tag) {
                 Some(Kind::Graph) => {
+                    self.is_in_function = false;
                     let mut graph = self.main_graph(&field.body)?;
                     if Some(index) == last_graph {
                         self.append_separated(&mut graph)?;
                     }
                     edited.push_field(field.tag, graph);
                 }
-                Some(kind) => edited.push_field(field.tag, self.nested(kind, &field.body)?),
+                Some(kind) => {
+                    self.is_in_function = kind == Kind::Function;
+                    edited.push_field(field.tag, self.nested(kind, &field.body)?);
+                }
                 None if field.tag == METADATA && self.is_outdated(&field.body)? => {}
                 None => edited.push(field.whole),
             }
@@ -131,6 +178,9 @@ impl Editor<'_> {
             let field = field?;
             match Kind::Graph.child(field.tag) {
                 Some(Kind::Node) => {
+                    if self.nodes == 0 {
+                        push_nodes(&mut edited, &self.retyping.leading);
+                    }
                     let node = &main.node[self.nodes];
                     self.nodes += 1;
                     // A parameter that was merged has its own initializer in place of this node.
@@ -145,10 +195,10 @@ impl Editor<'_> {
                     edited.push_field(field.tag, self.initializer(&field.body, tensor)?);
                 }
                 Some(Kind::ValueInfo) => {
-                    match self.model.head.redeclared(ValueInfoProto::decode(field.body)?) {
-                        Some(info) => edited.push_field(field.tag, encoded(&info).into()),
-                        None => edited.push(field.whole),
-                    }
+                    let info =
+                        self.model.head.redeclared(ValueInfoProto::decode(field.body.clone())?);
+                    let message = info.map_or(field.body, |info| encoded(&info));
+                    edited.push_field(field.tag, self.nested(Kind::ValueInfo, &message)?);
                 }
                 _ => edited.push(field.whole),
             }
@@ -156,49 +206,87 @@ impl Editor<'_> {
         Ok(edited)
     }
 
-    /// Adds the initializers that `merged.rs` and `head.rs` made, which follow the file's own.
+    /// Adds the initializers that `merged.rs` and `head.rs` made, and the last Casts.
     fn append_separated(&mut self, graph: &mut Rope) -> Result<()> {
         for tensor in &self.model.main.initializer[self.tensors..] {
             graph.push_field(INITIALIZER, self.new_initializer(tensor, tensor.is_external)?);
         }
+        push_nodes(graph, &self.retyping.trailing);
         Ok(())
     }
 
     /// One that the file lacks, or has in another shape.
     fn new_initializer(&mut self, tensor: &TensorProto, is_external: bool) -> Result<Rope> {
         let header = TensorProto { raw_data: Bytes::new(), ..tensor.clone() };
-        let values = self.values.get(&*tensor.name).unwrap_or(&tensor.raw_data).clone();
-        self.tensor(&encoded(&header), values, is_external)
+        let data_type = self.retyping.of_initializer(tensor);
+        let values = self.new_values(tensor)?.unwrap_or_else(|| tensor.raw_data.clone());
+        self.tensor(&encoded(&header), values, data_type, is_external)
     }
 
     fn initializer(&mut self, message: &Bytes, tensor: &TensorProto) -> Result<Rope> {
         let is_large = tensor.raw_data.len() >= SMALLEST_MOVED_BYTES;
         let is_external = tensor.is_external || (self.moves_all && is_large);
-        match self.values.get(&*tensor.name) {
-            _ if self.model.head.weights.contains(&tensor.name) => {
-                self.new_initializer(tensor, is_external)
-            }
-            Some(values) => self.tensor(message, values.clone(), is_external),
-            None if is_external => self.tensor(message, tensor.raw_data.clone(), true),
+        if self.model.head.weights.contains(&tensor.name) {
+            return self.new_initializer(tensor, is_external);
+        }
+        let data_type = self.retyping.of_initializer(tensor);
+        match self.new_values(tensor)? {
+            Some(values) => self.tensor(message, values, data_type, is_external),
+            None if is_external => self.tensor(message, tensor.raw_data.clone(), None, true),
             None => Ok(message.clone().into()),
         }
+    }
+
+    /// An initializer's bytes, if its values or its type have changed.
+    fn new_values(&self, tensor: &TensorProto) -> Result<Option<Bytes>> {
+        let data_type = self.retyping.of_initializer(tensor);
+        let values = match self.trained.get(&tensor.name) {
+            Some(trained) => trained.clone(),
+            None if data_type.is_some() => tensor.stored()?,
+            None => return Ok(None),
+        };
+        converted(&values, data_type.unwrap_or(tensor.data_type)).map(Some)
     }
 
     /// Any message below the main graph's nodes, or in a function.
     fn nested(&mut self, kind: Kind, message: &Bytes) -> Result<Rope> {
         match kind {
             Kind::Node => self.node(message, &NodeProto::decode(message.clone())?),
-            Kind::Tensor => match TensorProto::decode(message.clone())? {
-                tensor if tensor.is_external => {
-                    self.tensor(message, self.model.data.read(&tensor)?, true)
-                }
-                _ => Ok(message.clone().into()),
-            },
-            Kind::Graph | Kind::Function | Kind::Attribute => {
-                self.children(kind, message, Rope::default(), &[])
+            Kind::Tensor => self.constant(message),
+            Kind::Attribute => {
+                let attribute = AttributeProto::decode(message.clone())?;
+                let Some(data_type) = self.retyping.of_attribute(&attribute) else {
+                    return self.children(kind, message, Rope::default(), &[]);
+                };
+                let value = encoded(&AttributeProto { i: data_type.into(), ..Default::default() });
+                self.children(kind, message, value.into(), &[ATTRIBUTE_INT])
             }
+            Kind::ValueInfo => {
+                // Protobuf merges two messages that lie end to end, and the later one wins.
+                let change =
+                    self.retyping.of_declaration(&ValueInfoProto::decode(message.clone())?);
+                let mut edited = Rope::from(message.clone());
+                change.inspect(|change| edited.push(encoded(change)));
+                Ok(edited)
+            }
+            Kind::Graph | Kind::Function => self.children(kind, message, Rope::default(), &[]),
             _ => Ok(message.clone().into()),
         }
+    }
+
+    /// A tensor that is no initializer of the main graph.
+    fn constant(&mut self, message: &Bytes) -> Result<Rope> {
+        let mut tensor = TensorProto::decode(message.clone())?;
+        let data_type = self.retyping.of_constant(&tensor);
+        if !tensor.is_external && data_type.is_none() {
+            return Ok(message.clone().into());
+        }
+        self.model.data.fill(&mut tensor)?;
+        let values = match data_type {
+            Some(data_type) => converted(&tensor.stored()?, data_type)?,
+            None => tensor.raw_data,
+        };
+        self.tensor(message, values, data_type, tensor.is_external)
     }
 
     /// Appends the message's fields to `edited`, but for those with a `dropped` tag.
@@ -227,16 +315,25 @@ impl Editor<'_> {
         let kept = if node.is("Dropout") { 2 } else { usize::MAX };
         let mut edited = Rope::default();
         for name in node.input.iter().take(kept) {
-            edited.push_field(NODE_INPUT, Bytes::from(name.clone()).into());
+            edited.push_field(NODE_INPUT, self.value_name(name));
         }
-        if !self.is_training_norm(node) {
-            return self.children(Kind::Node, message, edited, &[NODE_INPUT]);
+        let is_training_norm = self.is_training_norm(node);
+        for name in node.output.iter().take(if is_training_norm { 1 } else { usize::MAX }) {
+            edited.push_field(NODE_OUTPUT, self.value_name(name));
         }
-        edited.push_field(NODE_OUTPUT, Bytes::from(node.output[0].clone()).into());
+        if !is_training_norm {
+            return self.children(Kind::Node, message, edited, &[NODE_INPUT, NODE_OUTPUT]);
+        }
         for attribute in node.attribute.iter().filter(|x| x.name != "training_mode") {
             edited.push_field(NODE_ATTRIBUTE, Bytes::from(attribute.encode_to_vec()).into());
         }
         self.children(Kind::Node, message, edited, &[NODE_INPUT, NODE_OUTPUT, NODE_ATTRIBUTE])
+    }
+
+    /// What a node calls a value.
+    fn value_name(&self, name: &str) -> Rope {
+        let name = if self.is_in_function { name } else { self.retyping.inner_name(name) };
+        Bytes::from(name.to_owned()).into()
     }
 
     fn is_training_norm(&self, node: &NodeProto) -> bool {
@@ -246,13 +343,23 @@ impl Editor<'_> {
             && node.output.len() > usize::from(!is_flagged)
     }
 
-    /// The tensor's message, with these values.
-    fn tensor(&mut self, message: &Bytes, values: Bytes, is_external: bool) -> Result<Rope> {
+    /// The tensor's message, with these values, and with a new `data_type` if one is given.
+    fn tensor(
+        &mut self,
+        message: &Bytes,
+        values: Bytes,
+        data_type: Option<i32>,
+        is_external: bool,
+    ) -> Result<Rope> {
         let mut edited = Rope::default();
         for field in fields(message) {
             let field = field?;
-            if !VALUE_TAGS.contains(&field.tag) {
-                edited.push(field.whole);
+            match data_type.filter(|_| field.tag == DATA_TYPE) {
+                Some(data_type) => {
+                    edited.push(encoded(&TensorProto { data_type, ..Default::default() }))
+                }
+                None if VALUE_TAGS.contains(&field.tag) => {}
+                None => edited.push(field.whole),
             }
         }
         if !is_external {
@@ -273,6 +380,10 @@ impl Editor<'_> {
         self.data.push(values);
         Ok(edited)
     }
+}
+
+fn push_nodes(graph: &mut Rope, nodes: &[NodeProto]) {
+    nodes.iter().for_each(|node| graph.push_field(NODE, encoded(node).into()));
 }
 
 /// Writes and syncs all the files under temporary names, then renames them in order.

@@ -136,7 +136,11 @@ impl Coordinator {
                             "warning: no step made an update, since the loss scale was still falling",
                         );
                     }
-                    recorder.model(&self.setup.problem.model, step)?;
+                    recorder.model(
+                        &self.setup.problem.model,
+                        self.setup.precision.dtype(),
+                        step,
+                    )?;
                 }
                 return Ok(outcome);
             }

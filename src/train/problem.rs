@@ -113,7 +113,8 @@ impl Problem {
         Task { model: &model, output: &output, data: &training, binding: &bindings[0], fixed_rows }
             .check(kind)?;
         (loss.kind, loss.output) = (Some(kind), Some(output.clone()));
-        lora.map(|lora| model.adapt(lora, probed.outputs()[&output])).transpose()?;
+        lora.map(|lora| model.adapt(lora, probed.outputs()[&output], &training, kind))
+            .transpose()?;
         model.source.describe(data.metadata());
         let (shuffle, frozen) = (data.shuffle, model.frozen()?);
         Ok(Self {

@@ -15,8 +15,9 @@ use super::shares::Shares;
 use super::state::{Fingerprints, Position, Saved, weights_of};
 use crate::checkpoint::{self, EvalRecord, Every, Run, Standings, StepRecord};
 use crate::cluster::ClusterError;
-use crate::model::Model;
+use crate::model::{Destination, Foreign, Ledger, Model};
 use crate::observe::{Progress, RunMetrics, TensorBoard, say};
+use crate::tensor::DType;
 
 type Result<T = ()> = std::result::Result<T, TrainError>;
 
@@ -203,7 +204,7 @@ impl Recorder {
 
     /// The model comes last of all, so a run that has one is finished. It has the weights of the
     /// `last` step's checkpoint, or of the best.
-    pub(super) fn model(&self, model: &Model, last: u64) -> Result {
+    pub(super) fn model(&self, model: &Model, precision: DType, last: u64) -> Result {
         self.writer.run.sync_logs()?;
         self.tensorboard.catch_up();
         let (folder, figure) = (self.writer.run.folder(), self.writer.standings.figure());
@@ -218,11 +219,17 @@ impl Recorder {
             say(format_args!("step {x} has the best {figure}, and becomes the model"))
         });
         let weights = &weights_of(&folder.open(best.or(Some(last)))?)?;
+        let ledger = Ledger::of(folder.path());
+        let to = |path| Destination { path, ledger: Some(&ledger), foreign: Foreign::SetAside };
+        let [file, merged, adapter] = &folder.outputs();
         if model.has_peft_adapter() {
-            model.write_adapter(weights, &folder.adapter())?;
+            model.write_adapter(weights, &to(adapter))?;
         }
-        let to = model.source.as_onnx().map_or(folder.model_folder(), |_| folder.model_file());
-        Ok(model.write(weights, &to)?)
+        if model.is_merged() {
+            let path = if model.source.as_onnx().is_some() { file } else { merged };
+            model.write(weights, precision, &to(path))?;
+        }
+        Ok(())
     }
 
     /// Waits for the checkpoint that is being written, if any.

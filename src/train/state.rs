@@ -13,7 +13,7 @@ use super::scale::LossScale;
 use super::{Setup, TrainError};
 use crate::checkpoint::{self, Checkpoint, CheckpointError};
 use crate::compile::{Arena, Place};
-use crate::model::{Adapters, Model};
+use crate::model::{Adapters, Model, ModelError};
 use crate::plan::{Held, Role, StagePlan, Store, overlap};
 use crate::tensor::file::Tensors;
 use crate::tensor::{Encoding, Stored};
@@ -145,11 +145,11 @@ pub struct Fingerprints {
 }
 
 /// Differs whenever the model's graph or first values do.
-pub fn model_fingerprint(model: &Model) -> checkpoint::Result<String> {
+pub fn model_fingerprint(model: &Model) -> Result<String, ModelError> {
+    let files = checkpoint::fingerprint_of(model.contents());
+    model.require_unchanged()?;
     let drawn = model.random_seed().map(|seed| format!(", drawn from seed {seed}"));
-    Ok(checkpoint::fingerprint(&model.source.files())?
-        + &drawn.unwrap_or_default()
-        + &model.alterations())
+    Ok(files + &drawn.unwrap_or_default() + &model.alterations())
 }
 
 /// Where a trainer starts: the model's own weights, under whatever a checkpoint holds.

@@ -198,6 +198,7 @@ impl Worker {
                 advanced();
             }
         }
+        model.require_unchanged()?;
         (0..plan.versions as u64).try_for_each(|step| self.routine(Routine::RoundAll, step))?;
         self.synchronize()?;
         // Loading is no part of any step.

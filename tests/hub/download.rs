@@ -177,7 +177,7 @@ fn a_template_in_a_folder_of_its_own_reaches_the_output() {
     mock.state().files.insert(TEMPLATE.into(), "{{ tools }}".into());
     let model = Model::open(&mock.fetch().unwrap().folder, Init::Pretrained).unwrap();
     let out = mock.home.path().join("out");
-    (0..2).for_each(|_| model.write(&|name| model.weight(name), &out).unwrap());
+    model.write_companions(&out).unwrap();
     assert_eq!(fs::read_to_string(out.join(TEMPLATE)).unwrap(), "{{ tools }}");
 }
 

@@ -3,7 +3,6 @@
 use std::fs;
 
 use serde_json::{Value, json};
-use troupe::hub::{Init, Model};
 use troupe::tensor::file::{self, Tensors};
 use troupe::tensor::{Encoding, Stored};
 
@@ -149,7 +148,7 @@ fn end_tokens_come_from_both_configs() {
 }
 
 #[test]
-fn an_output_has_the_source_types_and_its_other_files_unchanged() {
+fn an_output_has_copies_of_the_other_files() {
     let project = copy("llama3");
     project.write("blob", "{{ messages }}\r\n");
     #[cfg(unix)]
@@ -157,9 +156,8 @@ fn an_output_has_the_source_types_and_its_other_files_unchanged() {
     #[cfg(not(unix))]
     fs::copy(project.path("blob"), project.path("model/chat_template.jinja")).unwrap();
     let model = open(&project).unwrap();
-    model
-        .write(&|name| Stored::encode(&model.weight(name).decode()), &project.path("out"))
-        .unwrap();
+    fs::create_dir(project.path("out")).unwrap();
+    model.write(&|name| model.weight(name), Encoding::Bf16, &project.path("out")).unwrap();
 
     assert_eq!(
         listing(&project, "out"),
@@ -168,41 +166,4 @@ fn an_output_has_the_source_types_and_its_other_files_unchanged() {
     assert_eq!(tensors(&project.path("out")), tensors(&project.path("model")));
     assert_eq!(project.read("out/chat_template.jinja"), project.read("blob"));
     assert!(!project.path("out/chat_template.jinja").is_symlink());
-}
-
-#[test]
-fn a_random_start_is_saved_in_the_type_of_its_config() {
-    for (keys, encoding) in [
-        (json!({}), Encoding::F32),
-        (json!({"torch_dtype": "float16"}), Encoding::F16),
-        (json!({"dtype": "bfloat16"}), Encoding::Bf16),
-    ] {
-        let project = configured("qwen2", keys);
-        let model = Model::open(&project.path("model"), Init::Random { seed: 0 }).unwrap();
-        model.write(&|name| model.weight(name), &project.path("out")).unwrap();
-        assert!(tensors(&project.path("out")).values().all(|x| x.encoding() == encoding));
-    }
-}
-
-#[test]
-fn an_output_replaces_only_an_earlier_output_and_only_once_it_is_whole() {
-    let project = copy("mistral");
-    let model = open(&project).unwrap();
-    let write = |to| model.write(&|name| model.weight(name), &project.path(to));
-    project.write("notes/config.json", "{}");
-    assert_says(write("model"), &["the source model"]);
-    assert_says(write("notes/../model/"), &["the source model"]);
-    assert_says(write("notes"), &["config.json"]);
-    assert_says(write("job.toml"), &["a file"]);
-
-    write("out").unwrap();
-    let before = listing(&project, "");
-    project.write(".out.troupe-partial-killed/draft/config.json", "{}");
-    assert_says(model.write(&|_| zeros(Encoding::F32, 1), &project.path("out")), &["f32[1]"]);
-    assert_eq!(tensors(&project.path("out")), tensors(&project.path("model")));
-    write("out").unwrap();
-    assert_eq!(listing(&project, ""), before);
-
-    project.write("out/README.md", "mine");
-    assert_says(write("out"), &["README.md"]);
 }

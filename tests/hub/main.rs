@@ -4,6 +4,7 @@
 //! runs on a machine with a GPU and no Rust: `hub-… gpu --ignored`.
 
 mod case;
+mod chat;
 #[path = "../onnx/file.rs"]
 pub mod file;
 mod mock;
@@ -12,7 +13,10 @@ pub mod project;
 #[path = "../pipeline/tolerance.rs"]
 mod tolerance;
 
+mod adapters;
 mod download;
 mod folders;
 mod graphs;
+mod saving;
 mod training;
+mod users_files;

@@ -65,12 +65,9 @@ fn the_merged_model_the_adapter_and_eval_agree_with_peft_on_the_loss() {
             &[&all_rows[..], &["model.path=run/model"]].concat(),
         );
 
-        let is_rounded =
-            tensors(&project.path("model")).values().any(|x| x.encoding() == Encoding::Bf16);
-        let merged_limit = if is_rounded { f64::from(bf16::EPSILON) / 2.0 } else { 1e-4 };
-        for (run, limit) in [("adapted", 1e-4), ("merged", merged_limit)] {
+        for run in ["adapted", "merged"] {
             let step = &project.log(&format!("{run}/metrics.jsonl"))[0];
-            assert!(gap(&step["loss"]) < limit, "{run}: {step}");
+            assert!(gap(&step["loss"]) < 1e-4, "{run}: {step}");
         }
     });
 }
@@ -146,22 +143,29 @@ fn all_follow(cases: &[&str], variants: &[&[&str]]) {
         let tolerance = Tolerance::of(&project, settings.contains(&BF16));
         let steps = tolerance.of_steps(&project, &expected(&project));
         assert_within([steps, weight_shares(&tolerance, &project)].concat());
-        assert_eq!(project.read("run/model/config.json"), project.read("model/config.json"));
+        let [source, saved] = ["model", "run/model"].map(|folder| {
+            let mut config: Value = project.read(&format!("{folder}/config.json")).parse().unwrap();
+            config.as_object_mut().unwrap().retain(|key, _| !key.ends_with("dtype"));
+            config
+        });
+        assert_eq!(saved, source);
     });
 }
 
-/// For the model and any adapter. What does not train must keep its bits.
+/// For the model and any adapter. What does not train must keep its values.
 fn weight_shares(tolerance: &Tolerance, project: &Project) -> Shares {
     let model = open(project).unwrap();
     let weights = model.weight_shapes().into_keys().map(|name| (name.clone(), model.weight(&name)));
     let before: Tensors = weights.chain(tensors(&project.path("adapter"))).collect();
     let after = ["run/model", "run/adapter"].into_iter().flat_map(|x| tensors(&project.path(x)));
     let after: Tensors = after.collect();
-    assert_eq!(format!("{before:?}"), format!("{after:?}"), "names, types or shapes changed");
+    let shapes =
+        |all: &Tensors| Vec::from_iter(all.iter().map(|(k, x)| (k.clone(), x.shape().to_vec())));
+    assert_eq!(shapes(&before), shapes(&after));
 
     let trained = file::read(&project.path("expected.safetensors")).unwrap();
     for name in before.keys().filter(|name| !trained.contains_key(*name)) {
-        assert!(before[name] == after[name], "`{name}` must not change");
+        assert!(before[name].floats() == after[name].floats(), "`{name}` must not change");
     }
     let share = |name: &String| {
         let [old, want, new] = [&before, &trained, &after].map(|all| floats(&all[name]));

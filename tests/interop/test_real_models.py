@@ -111,23 +111,17 @@ class Project:
         )
 
     def assert_output_is(self, model, loss):
-        """The output loads, and is this float32 model but for its source's rounding."""
+        """The output loads, and is this float32 model."""
         source, output = self.source(), self.folder / "run/model"
-        for file in output.glob("*.json"):
+        for file in output.glob("token*.json"):
             assert file.read_bytes() == (source / file.name).read_bytes()
         ours, theirs = (AutoTokenizer.from_pretrained(x) for x in (output, self.name))
         assert ours.chat_template == theirs.chat_template
         assert ours(TEXTS) == theirs(TEXTS)
 
-        (dtype,) = {x.dtype for x in load_file(source / "model.safetensors").values()}
         stored = load_file(output / "model.safetensors")
         for name, weight in model.named_parameters():
-            assert stored[name].dtype == dtype
-            half_a_step = torch.finfo(dtype).eps / 2
-            assert stored[name].float().allclose(weight, half_a_step, atol=1e-6), name
-        # Many of one step's updates are too small for bfloat16 to hold.
-        if dtype != torch.float32:
-            loss = loss_of(model.to(dtype).float(), self.documents)
+            assert stored[name].allclose(weight, atol=1e-6), name
         assert loss_of(load(output), self.documents) == pytest.approx(loss, abs=1e-3)
 
 
@@ -206,6 +200,35 @@ def test_peft_loads_the_adapter_and_transformers_the_merged_model(project):
     assert set(stored) == set(get_peft_model_state_dict(model))
     assert loss_of(model, project.documents) == pytest.approx(last, abs=1e-4)
     project.assert_output_is(model.merge_and_unload(), last)
+
+
+@pytest.mark.parametrize(
+    "settings", [["optimizer.lr=2e-5"], ["optimizer.lr=2e-4", "lora.rank=16"]]
+)
+def test_the_saved_model_scores_what_the_run_reported(tmp_path, settings):
+    """Small steps on a bf16 source, and `from_pretrained` with no arguments."""
+    held_out = [("system", "Be brief."), ("user", "3+3?"), ("assistant", "6")]
+    for name, chats in [("rows", CHATS), ("held", [held_out])]:
+        rows = (json.dumps({"messages": messages(chat)}) for chat in chats)
+        (tmp_path / f"{name}.jsonl").write_text("\n".join(rows))
+    (tmp_path / "job.toml").write_text(f"""
+        model.hub = "{CHAT_MODEL}"
+        data = {{ train = "rows.jsonl", eval = "held.jsonl", cache = "tokens" }}
+        train = {{ steps = 4, batch_size = 1 }}
+        pipeline.devices = ["cpu"]
+        metrics.listen = "off"
+    """)
+    documents = [chat_document(AutoTokenizer.from_pretrained(CHAT_MODEL), held_out)]
+    project = Project(CHAT_MODEL, tmp_path, documents)
+    project.troupe("train job.toml --out run", "data.sequence_length=64", *settings)
+    reported = json.loads((tmp_path / "run/eval.jsonl").read_text())["loss"]
+
+    before = loss_of(load(CHAT_MODEL), documents)
+    saved = AutoModelForCausalLM.from_pretrained(tmp_path / "run/model")
+    after = loss_of(saved, documents)
+    shutil.rmtree(tmp_path)
+    print(f"before {before:.6f}, reported {reported:.6f}, saved {after:.6f}")
+    assert abs(after - reported) < 0.02 * (before - reported)
 
 
 def link(source, to):

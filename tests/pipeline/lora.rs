@@ -16,15 +16,50 @@ fn language() -> Project {
 }
 
 #[test]
-fn adapters_start_by_changing_nothing_and_are_all_that_trains() {
+fn adapters_start_by_changing_nothing_and_are_all_that_trains_without_the_head() {
     let project = Project::new(&tower(3).file(), &classified(8));
-    let (full, adapted) = (project.learn(&[]), project.learn(&["lora.rank=2"]));
+    let (full, adapted) =
+        (project.learn(&[]), project.learn(&["lora.rank=2", "lora.train_head=false"]));
     assert_close(adapted.steps[0].loss, full.steps[0].loss);
     let names =
         ["h.0.lora_A.weight", "h.0.lora_B.weight", "h.1.lora_A.weight", "h.1.lora_B.weight"];
     assert_eq!(Vec::from_iter(adapted.weights.keys()), names);
-    let with_head = project.plan(&["lora.targets=['h.1']", "model.unfreeze=['h.2.w']"]);
+    let with_head = project.plan(&[
+        "lora.targets=['h.1']",
+        "lora.train_head=false",
+        "model.unfreeze=['h.2.w']",
+    ]);
     assert_eq!(with_head["trained"], serde_json::json!([names[2], names[3], "h.2.w"]));
+}
+
+#[test]
+fn a_classifiers_fresh_head_trains_beside_the_adapters() {
+    let project = Project::empty();
+    for name in ["job.toml", "model.onnx", "train.safetensors"] {
+        project
+            .write(name, std::fs::read(format!("tests/fixtures/lora-frozen-head/{name}")).unwrap());
+    }
+    let project = project.with(&["metrics.listen=off", "pipeline.devices=['cpu']"]);
+    project.troupe("train job.toml --out run", &[]);
+    let last = project.log("run/metrics.jsonl").pop().unwrap();
+    assert!(last["loss"].as_f64().unwrap() < 0.1, "{last}");
+    let trained = project.plan(&[])["trained"].as_array().unwrap().clone();
+    let whole = trained.iter().filter_map(|x| x.as_str()).filter(|name| !name.contains(".lora_"));
+    let head =
+        ["classifier.bias", "classifier.weight", "pre_classifier.bias", "pre_classifier.weight"];
+    assert_eq!(Vec::from_iter(whole), head);
+}
+
+#[test]
+fn a_head_that_scores_tokens_or_is_frozen_by_name_stays() {
+    let classifier = Project::new(&tower(3).file(), &classified(8));
+    for project in [language(), classifier.with(&["lora.rank=2", "model.freeze=['h.2.*']"])] {
+        let trained = project.plan(&[])["trained"].as_array().unwrap().clone();
+        assert!(
+            trained.iter().all(|name| name.as_str().unwrap().contains(".lora_")),
+            "{trained:?}"
+        );
+    }
 }
 
 #[test]
