@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use miette::Diagnostic;
 use thiserror::Error;
 
+use crate::hub::HubError;
 use crate::tensor::file::FileError;
 use crate::tensor::{FileChanged, Shape};
 
@@ -95,10 +96,8 @@ pub enum DataError {
     NoTokenizer(PathBuf),
 
     #[error("`data.tokenizer` is not a local file, and fetching `{name}` failed: {cause}")]
-    #[diagnostic(help(
-        "check the name and the network; a private model needs `HF_TOKEN`, and a mirror `HF_ENDPOINT`"
-    ))]
-    Hub { name: String, cause: String },
+    #[diagnostic(forward(cause))]
+    Hub { name: String, cause: Box<HubError> },
 
     #[error("cannot load the tokenizer in {path}: {cause}")]
     #[diagnostic(help("`data.tokenizer` needs a tokenizer.json, as `save_pretrained` writes it"))]

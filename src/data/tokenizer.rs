@@ -27,7 +27,7 @@ pub fn tokenizer_file(name: &str) -> Result<PathBuf, DataError> {
         return Ok(name.into());
     }
     let file = Hub::from_env().file(name, FILE_NAME);
-    file.map_err(|error| DataError::Hub { name: name.into(), cause: error.to_string() })
+    file.map_err(|error| DataError::Hub { name: name.into(), cause: error.into() })
 }
 
 /// As [`tokenizer_file`], with the config and the templates that go with it downloaded beside it.
@@ -36,7 +36,7 @@ pub fn whole_tokenizer(name: &str) -> Result<PathBuf, DataError> {
         return Ok(name.into());
     }
     let file = hub::fetch(name, "main", false).map(|snapshot| snapshot.folder.join(FILE_NAME));
-    file.map_err(|error| DataError::Hub { name: name.into(), cause: error.to_string() })
+    file.map_err(|error| DataError::Hub { name: name.into(), cause: error.into() })
 }
 
 /// The tokenizer, less the stored options that would cut, pad or randomise a text.
