@@ -7,6 +7,7 @@ use miette::miette;
 use super::Result;
 use crate::checkpoint::{Checkpoint, RunAt, RunFolder};
 use crate::job::{Job, require_same_model};
+use crate::observe::say;
 use crate::train::{Fingerprints, Setup, Start};
 
 /// What `--from` or `--weights-from` asks for.
@@ -33,19 +34,29 @@ pub struct Asked<'a> {
     pub accepts_changes: bool,
 }
 
+impl Asked<'_> {
+    /// Fails if the job would evaluate on rows that the `earlier` one trained `checkpoint` on, unless
+    /// the command accepts that.
+    pub(super) fn check_evaluation(self, checkpoint: &Checkpoint, earlier: Option<&Job>) -> Result {
+        match self.job.require_unseen_evaluation(checkpoint, earlier, self.fingerprints) {
+            Err(leak) if self.accepts_changes => say(format_args!("warning: {leak}")),
+            outcome => outcome?,
+        }
+        Ok(())
+    }
+}
+
 impl Origin<'_> {
     /// The start of a new run, unless the job would not do with that checkpoint what it says.
     pub fn start(self, asked: Asked) -> Result<Start> {
-        let Asked { job, setup, fingerprints, accepts_changes } = asked;
+        let Asked { job, setup, fingerprints, .. } = asked;
         let checkpoint = self.run.open()?;
         let earlier = Job::load(&self.run.folder.job(), &[]).ok();
         require_same_model(&checkpoint, &setup.problem.model)?;
         if self.taken == Taken::Everything {
             job.require_known_length(&checkpoint, earlier.as_ref(), fingerprints)?;
         }
-        if !accepts_changes {
-            job.require_unseen_evaluation(&checkpoint, earlier.as_ref(), fingerprints)?;
-        }
+        asked.check_evaluation(&checkpoint, earlier.as_ref())?;
         let mut start = self.taken.start_at(&checkpoint)?;
         start.position.bad_steps = 0;
         Ok(start)

@@ -130,6 +130,9 @@ impl Train {
         if resumed.is_none() || changes != Changed::Nothing {
             setup.optimizer.schedule.check_length(setup.steps)?;
         }
+        if let Some(own) = resumed.filter(|_| changes == Changed::Evaluation) {
+            asked.check_evaluation(own, Some(&Job::load(&folder.job(), &[])?))?;
+        }
         let job_record = job.to_record()?;
         let origin = self.origin().filter(|_| resumed.is_none());
         let start = starting_point(folder, resumed, origin, asked)?;

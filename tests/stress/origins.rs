@@ -115,5 +115,7 @@ fn rows_that_the_checkpoint_was_trained_on_are_not_evaluated_on_unasked() {
     }
     project.train("smaller --weights-from shared", &["data.eval=0.1"]);
     project.train("new --weights-from shared", &["data.eval=0.2", "data.train=new.safetensors"]);
-    project.train("asked --weights-from shared --accept-changes", &["data.eval=0.4"]);
+    for line in ["asked --weights-from shared --accept-changes", "shared --accept-changes"] {
+        project.train(line, &["data.eval=0.4"]).assert(0, &["warning: `data.eval`"]);
+    }
 }
