@@ -21,7 +21,7 @@ use crate::archive::Archivable;
 use crate::tensor::{FileChanged, map_file, require_unchanged};
 
 /// Raise it whenever the same input would give another file.
-const VERSION: u32 = 2;
+const VERSION: u32 = 3;
 
 /// A file is a checksum of the rest, the lengths of its parts, and the parts: a summary and two
 /// arrays. Each of those starts at a multiple of this.

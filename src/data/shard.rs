@@ -10,8 +10,7 @@ use rayon::prelude::*;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
 use super::cache::{self, Cache, Entry};
-use super::codec::Encoded;
-use super::example::Example;
+use super::example::{Encoded, Example, Remarks};
 use super::{DataError, TokenType};
 use crate::tensor::{Extent, FileChanged, map_file, require_unchanged};
 
@@ -57,6 +56,8 @@ pub struct Census {
     /// How many documents have each length, among those that have a target.
     pub lengths: Vec<(u32, u64)>,
     pub has_prompts: bool,
+    /// What the chat template left out of its examples.
+    pub remarks: Remarks,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -106,8 +107,9 @@ impl Shard {
         key: u128,
         examples: &[Sourced],
         encoded: Vec<Encoded>,
+        remarks: Remarks,
     ) -> Result<Self, DataError> {
-        let (mut census, mut lengths) = (Census::default(), BTreeMap::new());
+        let (mut census, mut lengths) = (Census { remarks, ..Census::default() }, BTreeMap::new());
         let (mut documents, mut tokens) = (Vec::new(), Vec::new());
         for (&(file, line, ref example), Encoded { ids, targets }) in examples.iter().zip(encoded) {
             let is_continued = matches!(example, Example::Passage(passage) if !passage.is_first);

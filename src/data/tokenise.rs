@@ -140,22 +140,15 @@ impl Work<'_> {
         let has_chats = examples.iter().any(|(.., example)| matches!(example, Example::Chat(_)));
         let codec = if has_chats { self.codec.chat_key() } else { self.codec.key };
         let key = cache::key((codec, hash.digest128()));
-        // Only a chat template adds remarks to those of the reading.
-        let remarks_key = has_chats.then(|| cache::key((key, "remarks")));
-        let remarks = remarks_key
-            .map_or(Some(Remarks::default()), |key| self.cache.get(key).map(|entry| entry.summary));
-        let (shard, remarks) = match self.cache.get(key).zip(remarks) {
-            Some((entry, remarks)) => (Shard::cached(entry), remarks),
+        let shard = match self.cache.get(key) {
+            Some(entry) => Shard::cached(entry),
             None => {
                 self.bar.set_message(self.progress());
                 let (encoded, remarks) = self.encode(&examples)?;
-                if let Some(key) = remarks_key {
-                    self.cache.put(key, &remarks, [&[], &[]])?;
-                }
-                (Shard::write(self.cache, key, &examples, encoded)?, remarks)
+                Shard::write(self.cache, key, &examples, encoded, remarks)?
             }
         };
-        self.remarks.add(&remarks);
+        self.remarks.add(&shard.census().remarks);
         self.done.push((key, shard));
         Ok(())
     }

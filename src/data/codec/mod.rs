@@ -20,8 +20,7 @@ use tokenizers::{Encoding, Tokenizer};
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::chat::{Answer, Options, Template, Transcript};
-pub(super) use super::example::Encoded;
-use super::example::{Chat, ColumnNames, Example, Flaw, Passage, Remarks};
+use super::example::{Chat, ColumnNames, Encoded, Example, Flaw, Passage, Remarks};
 use super::format::Format;
 use super::{DataError, Language, Settings, cache, read, tokenizer};
 

@@ -47,9 +47,9 @@ fn the_last_turn_may_be_rendered_differently() {
         {{ 'a:' if add_generation_prompt }}";
     assert_eq!(
         marked(template, chat(&["q", "why|one ", "r", " two", "s", "three"])),
-        "u:q<|end|>a:⟦one<|end|>⟧u:r<|end|>a:⟦two<|end|>⟧u:s<|end|>a:[]⟦three</s>⟧"
+        "u:q<|end|>a:⟦one<|end|>⟧u:r<|end|>a:⟦two<|end|>⟧u:s<|end|>a:⟦[]three</s>⟧"
     );
-    assert_eq!(marked(template, chat(&["q", "why|one"])), "u:q<|end|>a:[⟦why]one</s>⟧");
+    assert_eq!(marked(template, chat(&["q", "why|one"])), "u:q<|end|>a:⟦[why]one</s>⟧");
 }
 
 #[test]
@@ -213,7 +213,9 @@ fn a_template_comes_from_the_job_or_else_its_own_file_or_else_the_config() {
 fn a_template_that_refuses_a_row_is_quoted_with_the_rows_line() {
     let desk = Desk::new();
     desk.write_rows("a.jsonl", [chat(&["a", "b"]), chat(&["a", "b", "c"])]);
-    desk.configure(json!("{{ raise_exception('Too many!') if messages | length > 2 }}"));
+    desk.configure(json!(
+        "{{ raise_exception('Too many!') if messages | length > 2 }}{{ messages[1].content }}"
+    ));
     desk.assert_refused(desk.corpus("a.jsonl", ""), &["a.jsonl, line 2", "Too many!"]);
     desk.configure(json!("\n{% if %}"));
     desk.assert_refused(desk.corpus("a.jsonl", ""), &["chat template", "its line 2"]);
