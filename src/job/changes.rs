@@ -29,6 +29,8 @@ const FREE: &[&str] = &[
     "data.overlap",
     "data.tokenizer",
     "data.chat_template",
+    "data.accept_dropped_answers",
+    "data.columns",
     "data.cache",
     "train.steps",
     "train.epochs",
