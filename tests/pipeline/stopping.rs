@@ -44,7 +44,7 @@ fn a_run_stops_when_its_patience_ends_and_its_model_is_the_best() {
         assert_eq!(RunFolder::new(project.path(figure)).steps().unwrap(), [best, last]);
 
         let want = project.learn(&[&format!("train.steps={best}")]).weights;
-        project.troupe(&format!("export {figure} --to best.onnx"), &[]);
+        project.troupe(&format!("export {figure} --to best.onnx --overwrite"), &[]);
         for model in [&format!("{figure}/model.onnx"), "best.onnx"] {
             assert_eq!(crate::learn::weights(&project.weights(model)), want);
         }

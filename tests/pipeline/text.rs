@@ -253,6 +253,10 @@ fn the_output_has_the_tokenizer_and_the_template_that_it_trained_with() {
         ] {
             assert_eq!(project.read(&format!("{output}/{name}")), project.read(source));
         }
-        assert_eq!(project.path(output).read_dir().unwrap().count(), 5, "those, and the weights");
+        assert_eq!(
+            project.path(output).read_dir().unwrap().count(),
+            6,
+            "those, the weights and a generation config"
+        );
     }
 }
