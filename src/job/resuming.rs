@@ -25,6 +25,8 @@ impl Job {
     pub fn inherit(&mut self, earlier: &Job) {
         self.model.keep_commit_of(&earlier.model);
         self.inherit_model(earlier);
+        // A run that began with its weights apart keeps them so, whatever the default would tie.
+        self.model.tie = self.model.tie.take().or(earlier.model.tie.clone().filter(Vec::is_empty));
         self.data.date = self.data.date.take().or(earlier.data.date.clone());
         self.data.classes = self.data.classes.take().or(earlier.data.classes.clone());
         self.data.keep_rows_of(&earlier.data);

@@ -128,7 +128,8 @@ impl Model {
         match &mut source {
             Source::Onnx(model) => {
                 model.unfreeze(|name| any_matches(&settings.unfreeze, name));
-                model.hold_statistics(|name| any_matches(&settings.freeze, name));
+                model.freeze(|name| any_matches(&settings.freeze, name));
+                model.set_no_grad(settings.no_grad);
                 if let Some(classes) = settings.classes {
                     model.replace_head(&scores(model.outputs(), output), classes.get(), seed)?;
                 }
@@ -139,7 +140,9 @@ impl Model {
             }
             Source::Hub(_) => {}
         }
-        let (mut shapes, ties) = (source.weight_shapes(), Ties::new(&settings.tie, &source)?);
+        let groups = settings.tie.take().map_or_else(|| ties::of_export(&source), Ok)?;
+        let ties = Ties::new(settings.tie.insert(groups), &source)?;
+        let mut shapes = source.weight_shapes();
         let tied_head = source.as_hub().filter(|model| model.is_tied()).map(hub::Model::head);
         let names = Vec::from_iter(shapes.keys().chain(&tied_head));
         require_matches("model.unfreeze", &settings.unfreeze, &names)?;
@@ -190,7 +193,7 @@ impl Model {
         let Settings { classes, tie, new_tokens, .. } = &self.settings;
         let classes = classes.iter().map(|count| format!(", with {count} classes"));
         classes
-            .chain(tie.iter().map(|group| format!(", with {} tied", group.join(" and "))))
+            .chain(tie.iter().flatten().map(|group| format!(", with {} tied", group.join(" and "))))
             .chain(new_tokens.iter().map(|token| format!(", with the token {token:?}")))
             .collect()
     }

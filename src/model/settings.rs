@@ -27,9 +27,11 @@ pub struct Settings {
     /// Globs over the tensors to train that would otherwise stay constant.
     #[serde(default)]
     pub unfreeze: Vec<String>,
-    /// Groups of weights that train as one, from the values of the first.
-    #[serde(default)]
-    pub tie: Vec<Vec<String>>,
+    /// Groups of weights that train as one, from the values of the first. By default, those that
+    /// an exporter untied.
+    pub tie: Option<Vec<Vec<String>>>,
+    /// Whether the blocks that PyTorch's exporter traced apart ran under `torch.no_grad()`.
+    pub no_grad: Option<bool>,
     /// The size of a fresh output layer.
     pub classes: Option<NonZeroUsize>,
     /// Tokens to add to a Hugging Face model's tokenizer.

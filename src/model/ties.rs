@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{ModelError, Source, unfit};
 use crate::graph::{Graph, Op};
+use crate::onnx::Merged;
 use crate::spelling::nearest;
 use crate::tensor::{Shape, Stored, Tensor};
 
@@ -73,6 +74,31 @@ impl Ties {
             values
         })))
     }
+}
+
+/// The groups for a job that names none: what was one weight before an exporter took it apart.
+pub(super) fn of_export(source: &Source) -> Result<Vec<Vec<String>>, ModelError> {
+    let Some(model) = source.as_onnx() else { return Ok(Vec::new()) };
+    let known = model.ties();
+    let Some(Merged { survivor, lost }) = model.perhaps_tied().first() else { return Ok(known) };
+    let mut all = known.clone();
+    for Merged { survivor, lost } in model.perhaps_tied() {
+        match all.iter_mut().find(|group| group.contains(survivor)) {
+            Some(group) if group.contains(lost) => {}
+            Some(group) => group.push(lost.clone()),
+            None => all.push(vec![survivor.clone(), lost.clone()]),
+        }
+    }
+    Err(unfit(
+        format!(
+            "the exporter stored `{survivor}` and `{lost}` as one, and the file does not say \
+             whether they were tied or only equal"
+        ),
+        format!(
+            "set `model.tie = {all:?}` to train them as one, or `model.tie = {known:?}` to train \
+             them apart"
+        ),
+    ))
 }
 
 /// Whether the second weight is the first one transposed. Of square matrices, only the values can say.

@@ -50,7 +50,6 @@ pub struct Model {
     /// values in `raw_data`.
     main: GraphProto,
     /// For each of the file's nodes, its place in `main`.
-    #[expect(dead_code, reason = "the writer is about to read it")]
     places: Vec<usize>,
     functions: Vec<FunctionProto>,
     /// The version of the standard operators.

@@ -181,7 +181,7 @@ impl Editor<'_> {
                     if self.nodes == 0 {
                         push_nodes(&mut edited, &self.retyping.leading);
                     }
-                    let node = &main.node[self.nodes];
+                    let node = &main.node[self.model.places[self.nodes]];
                     self.nodes += 1;
                     // A parameter that was merged has its own initializer in place of this node.
                     let is_replaced = |name: &String| self.stored.contains_key(&**name);

@@ -12,7 +12,7 @@ use crate::onnx::proto::{
     AttributeKind, AttributeProto, NodeProto, TensorProto, TensorTypeProto, TypeProto,
     ValueInfoProto,
 };
-use crate::tensor::Encoding;
+use crate::tensor::{Encoding, Stored};
 
 /// Numbers of `TensorProto.DataType`.
 const FLOAT: i32 = 1;
@@ -47,7 +47,10 @@ struct Boundary {
 impl Retyping {
     pub fn new(model: &Model, encoding: Encoding) -> Result<Self> {
         let main = &model.main;
-        let weights = main.initializer.iter().filter(|x| model.weights.contains_key(&x.name));
+        // A counter is a weight too, and keeps its type.
+        let is_float = |values: &Stored| values.encoding().dtype().is_float();
+        let weights =
+            main.initializer.iter().filter(|x| model.weights.get(&x.name).is_some_and(is_float));
         let mut retyping = Self { nodes: main.node.len(), ..Self::default() };
         if encoding != Encoding::F32 {
             let narrow = if encoding == Encoding::F16 { FLOAT16 } else { BFLOAT16 };
