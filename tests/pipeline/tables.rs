@@ -37,7 +37,7 @@ fn a_table_as_spreadsheets_save_it_gives_the_clean_ones_rows() {
         ",age,mass,kind\n0,1,2.5,owl\n1,-3,1.25E3,cat\n2,.125,4,emu\n3,7,8, cat \n".into(),
     ] {
         project.write("a.csv", &content);
-        assert_eq!(project.column(&[], "x"), FEATURES, "{content}");
+        assert_eq!(project.column(&["loss.target=kind"], "x"), FEATURES, "{content}");
         assert_eq!(
             project.column(&["loss.target=kind"], "kind"),
             [2.0, 0.0, 1.0, 0.0],
