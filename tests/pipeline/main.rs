@@ -28,6 +28,7 @@ mod lora;
 mod losses;
 mod next_token;
 mod optimizers;
+mod outputs;
 mod planner;
 mod precision;
 mod rates;

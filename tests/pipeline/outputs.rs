@@ -26,7 +26,8 @@ fn updates_that_a_file_of_16_bit_weights_would_lose_are_saved() {
             assert_eq!(narrow[&name], values.converted(encoding));
         }
 
-        project.troupe("train job.toml --out tuned", &["model.path=narrow.onnx", "optimizer.lr=1e-4"]);
+        project
+            .troupe("train job.toml --out tuned", &["model.path=narrow.onnx", "optimizer.lr=1e-4"]);
         let checkpoint = project.checkpoint("tuned");
         for (name, values) in project.weights("tuned/model.onnx") {
             assert_eq!(values, checkpoint[&format!("weights/{name}")]);
@@ -41,7 +42,9 @@ fn updates_that_a_file_of_16_bit_weights_would_lose_are_saved() {
 fn an_export_replaces_only_what_its_run_wrote_unless_told_to() {
     let project = finished();
     project.write("theirs.onnx", "another model");
-    project.attempt("export run --to theirs.onnx", &[]).assert_refusal(&["theirs.onnx", "--overwrite"]);
+    project
+        .attempt("export run --to theirs.onnx", &[])
+        .assert_refusal(&["theirs.onnx", "--overwrite"]);
     assert_eq!(project.read("theirs.onnx"), "another model");
 
     project.write("theirs.onnx.data", "not needed");
@@ -54,7 +57,9 @@ fn an_export_replaces_only_what_its_run_wrote_unless_told_to() {
 #[test]
 fn a_path_that_names_another_format_is_refused() {
     let project = finished();
-    for command in ["export run --to out.safetensors", "export run --to out.pt", "report run --to out.pdf"] {
+    for command in
+        ["export run --to out.safetensors", "export run --to out.pt", "report run --to out.pdf"]
+    {
         project.attempt(command, &[]).assert_refusal(&["another format"]);
     }
 }
@@ -63,7 +68,9 @@ fn a_path_that_names_another_format_is_refused() {
 fn a_report_replaces_only_a_report() {
     let project = finished();
     project.write("index.html", "mine");
-    project.attempt("report run --to index.html", &[]).assert_refusal(&["index.html", "--overwrite"]);
+    project
+        .attempt("report run --to index.html", &[])
+        .assert_refusal(&["index.html", "--overwrite"]);
     assert_eq!(project.read("index.html"), "mine");
     project.troupe("report run --to index.html --overwrite", &[]);
     project.troupe("report run --to index.html", &[]);
@@ -85,6 +92,7 @@ fn a_run_goes_on_after_the_run_that_it_started_from_is_extended() {
     project.troupe("train job.toml --out second --stop-after 1", &[start]);
     project.troupe(TRAIN, &["train.steps=5"]);
     project.troupe("train job.toml --out second", &[start]);
-    let [second, whole] = ["second", "whole"].map(|run| fs::read(project.path(run).join("model.onnx")));
+    let [second, whole] =
+        ["second", "whole"].map(|run| fs::read(project.path(run).join("model.onnx")));
     assert_eq!(second.unwrap(), whole.unwrap());
 }
