@@ -1,6 +1,6 @@
 //! `troupe sample`.
 
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 
@@ -15,6 +15,7 @@ use crate::job::{Job, Override, adopt_adapters};
 use crate::observe::say;
 use crate::optimizer::Optimizer;
 use crate::train::{Sampler, Sampling, TextInputs, weights_of};
+use crate::words::printable;
 
 #[derive(Args)]
 pub struct Sample {
@@ -123,6 +124,8 @@ fn show(text: &str, shown: &mut String) -> Result<bool> {
 /// Says whether stdout still has a reader.
 fn write(text: &str) -> Result<bool> {
     let mut out = io::stdout();
+    // A program that reads the text gets it as the model wrote it.
+    let text = if out.is_terminal() { printable(text) } else { text.to_owned() };
     match out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
             Err(failed(miette!("cannot write to stdout: {error}")))
