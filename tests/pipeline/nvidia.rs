@@ -106,7 +106,8 @@ fn a_dead_route_is_not_proved_by_an_earlier_proofs_pattern() {
 
 #[test]
 fn a_proof_that_hangs_ends_the_job_and_names_the_way_round() {
-    let tokens = [("input_ids", integers("ids", &[4, 5], 7)), ("labels", integers("ids", &[4, 5], 7))];
+    let tokens =
+        [("input_ids", integers("ids", &[4, 5], 7)), ("labels", integers("ids", &[4, 5], 7))];
     let project = Project::new(&transformer(7, Layout::BatchFirst).file(), &tokens);
     let settings =
         ["pipeline.devices=['cuda:0','cuda:1']", "pipeline.stages=2", "pipeline.timeout=1s"];
