@@ -171,7 +171,7 @@ fn a_broken_row_is_named_by_file_and_line() {
         ("a.csv", "prompt,completion\na,[{'role': 'assistant'}]".into(), &["line 2", "JSON array"]),
         ("a.csv", "Title\nq;a\nb;c\n".into(), &["line 2", "`q`, `a`"]),
         ("a.csv", "id, text\n1, \"a\"".into(), &["line 2", "starts with a space"]),
-        ("a.csv", "text,id\ra,1\r".into(), &["line 1", "CR alone"]),
+        ("a.csv", "text,id\ra,1\rb,2,3\r".into(), &["line 3", "3 cell(s)"]),
         ("a.txt", b"a\nb\xe9\nc".into(), &["a.txt, line 2", "UTF-8"]),
         ("a.parquet", "PAR1".into(), &["a.parquet", "Snappy"]),
     ];
