@@ -166,7 +166,7 @@ def test_onnxruntime_runs_a_file_that_is_saved_in_another_type(tmp_path, source,
     # One step of Adam moves each weight by the rate: too little for f16, or exact in bf16.
     rate = 1e-4 if dtype == "auto" else 2**-7
     settings = ["train.steps=1", "optimizer.kind=adam", f"optimizer.lr={rate}"]
-    reported = train(tmp_path, *settings, f"output.dtype={dtype}")
+    reported = train(tmp_path, *settings, "data.overlap=keep", f"output.dtype={dtype}")
     saved = tmp_path / "run/model.onnx"
     onnx.checker.check_model(saved, full_check=True)
     (weight,) = onnx.load(saved).graph.initializer
