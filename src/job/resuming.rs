@@ -97,17 +97,19 @@ impl Job {
             BTreeSet::from_iter(earlier.iter().flat_map(|job| job.data.train.iter()));
         let evaluated_files = self.data.files().last().expect("every job has data");
         let shares_a_file = evaluated_files.iter().any(|file| trained_files.contains(file));
-        let was_held_out = match self.held_out_share() {
-            // Under one seed, a smaller share is a part of a larger one.
-            Some(share) => {
-                is_same_content
-                    && earlier.is_some_and(|earlier| {
-                        earlier.held_out_share().is_some_and(|theirs| share <= theirs)
-                            && earlier.train.seed_of_share() == self.train.seed_of_share()
-                            && self.cuts_rows_like(earlier)
-                    })
+        let is_same_set = theirs.data.get("data.eval") == fingerprints.data.get("data.eval");
+        let was_held_out = match (self.held_out_share(), earlier) {
+            (None, _) => is_same_set,
+            (Some(_), None) => false,
+            (Some(share), Some(earlier)) => {
+                // Under one seed, a smaller share is a part of a larger one.
+                let is_part = is_same_content
+                    && earlier.held_out_share().is_some_and(|theirs| share <= theirs)
+                    && earlier.data.overlap == self.data.overlap
+                    && self.cuts_rows_like(earlier);
+                (is_same_set || is_part)
+                    && earlier.train.seed_of_share() == self.train.seed_of_share()
             }
-            None => theirs.data.get("data.eval") == fingerprints.data.get("data.eval"),
         };
         if was_held_out || !(is_same_content || shares_a_file) {
             return Ok(());
