@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use jiff::civil::Date;
 use minijinja::syntax::SyntaxConfig;
-use minijinja::{AutoEscape, Environment, State, Value};
+use minijinja::{AutoEscape, Environment, ErrorKind, State, Value};
 
 use super::python::{self, invalid};
 use crate::data::example::{Chat, Flaw};
@@ -95,7 +95,8 @@ impl Engine {
         // Compiled here, a template is shared by every copy of the environment.
         self.environment.get_template(name).map_err(stopped)?;
         let bytes = serde_json::to_vec(chat).expect("a conversation is plain data").len();
-        let environment = self.environment.clone();
+        let mut environment = self.environment.clone();
+        environment.set_fuel(Some(fuel(bytes, chat.messages.len())));
         let most_text_bytes = SPARE_TEXT_BYTES + source.len() + MOST_GROWTH * bytes;
         Ok(Renderer { environment, name, source, most_text_bytes })
     }
@@ -123,7 +124,19 @@ impl Renderer<'_> {
     }
 }
 
+/// The work that one rendering may do. A unit of fuel pays for an instruction or for 64 bytes of
+/// data, so it bounds both time and memory.
+fn fuel(bytes: usize, messages: usize) -> u64 {
+    const LEAST: usize = 1 << 19;
+    const MOST: usize = 1 << 24;
+    // Some templates look through all the messages for each of them.
+    (LEAST + 4 * bytes + 16 * messages * messages).min(MOST) as u64
+}
+
 fn stopped(error: minijinja::Error) -> Flaw {
+    if error.kind() == ErrorKind::OutOfFuel {
+        return runaway();
+    }
     let cause = error.detail().map_or_else(|| error.kind().to_string(), String::from);
     let cause = &cause[..cause.floor_char_boundary(1000)];
     let line = error.line().map(|line| format!(" at its line {line}")).unwrap_or_default();

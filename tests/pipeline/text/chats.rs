@@ -283,6 +283,23 @@ fn a_template_that_writes_far_more_than_it_is_given_is_refused() {
     project.assert_refused(&[], &["line 1", "chat template passed its limit"]);
 }
 
+#[test]
+fn a_template_that_runs_away_is_stopped() {
+    for body in [
+        "{% for i in range(99999) %}{% for j in range(99999) %}xxxxxxxx{% endfor %}{% endfor %}",
+        "{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}",
+        "{% set n = namespace(s='ab') %}{% for i in range(64) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
+        "{% macro f(x) %}{% if x %}{{ f(x - 1) }}{{ f(x - 1) }}{% endif %}{% endmacro %}{{ f(50) }}",
+        "{{ 'x' * 99999999 }}",
+        "{{ ('x' * 999999).replace('x', 'y' * 999999) }}",
+        "{{ (['a'] * 99999) | tojson(indent='x' * 999999) }}",
+    ] {
+        let project = project([exchange()]);
+        project.write("model/chat_template.jinja", body);
+        project.assert_refused(&[], &["line 1", "chat template passed its limit"]);
+    }
+}
+
 /// A run resumes only on the tokens and targets that it began with. Version 0.1.0 stored this hash.
 #[test]
 fn ordinary_conversations_keep_the_fingerprint_that_released_runs_hold() {
