@@ -22,6 +22,8 @@ impl Job {
     /// that it names, unless the `overrides` name others.
     pub(super) fn follow_run(&mut self, folder: &RunFolder, overrides: &[Override]) {
         self.lora.iter_mut().for_each(|lora| lora.settle_as_stored());
+        // A run that records no ties has none, whatever the default would tie.
+        self.model.tie.get_or_insert_default();
         if folder.steps().unwrap_or_default().is_empty() {
             return;
         }

@@ -9,7 +9,7 @@ use std::sync::LazyLock;
 
 use serde_json::Value;
 
-use crate::net::{Layout, integers, transformer};
+use crate::net::{classified, integers, tower};
 use crate::project::{Finished, Project};
 
 const LIBRARIES: [&str; 6] = [
@@ -106,9 +106,7 @@ fn a_dead_route_is_not_proved_by_an_earlier_proofs_pattern() {
 
 #[test]
 fn a_proof_that_hangs_ends_the_job_and_names_the_way_round() {
-    let tokens =
-        [("input_ids", integers("ids", &[4, 5], 7)), ("labels", integers("ids", &[4, 5], 7))];
-    let project = Project::new(&transformer(7, Layout::BatchFirst).file(), &tokens);
+    let project = Project::new(&tower(2).file(), &classified(4));
     let settings =
         ["pipeline.devices=['cuda:0','cuda:1']", "pipeline.stages=2", "pipeline.timeout=1s"];
     let ended =

@@ -54,10 +54,12 @@ fn sgd_in_bf16_follows_f32(device: &str) {
         let error = (dot(&errors, &errors) / squares).sqrt();
         assert!(error < 0.3, "the update is off by {error:.2}");
         // Rounding is mostly at right angles to the update, so its length along that is tighter.
-        // A tensor whose true gradient is about zero has nothing else, and is left out.
+        let length = dot(&all_got, &all_wanted) / squares;
+        assert!((length - 1.0).abs() < 0.05, "the model moved {length:.2} times as far");
+        // A tensor whose true gradient is about zero has only rounding, and is left out.
         for (name, want) in want.iter().filter(|(_, x)| dot(x, x) > 1e-8 * squares) {
             let length = dot(&got[name], want) / dot(want, want);
-            assert!((length - 1.0).abs() < 0.15, "`{name}` moved {length:.2} times as far");
+            assert!((length - 1.0).abs() < 0.3, "`{name}` moved {length:.2} times as far");
         }
     });
 }
