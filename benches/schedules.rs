@@ -13,7 +13,8 @@ use troupe::device::{
 use troupe::job::Job;
 use troupe::observe::Metrics;
 use troupe::plan::{Plan, Schedule, ScheduleKind, Simulator, StagePlan};
-use troupe::train::{Engine, Start};
+use troupe::runtime::Start;
+use troupe::train::Engine;
 
 const STAGES: usize = 8;
 const MICRO_BATCHES: usize = 32;

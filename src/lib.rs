@@ -24,22 +24,27 @@
 // `docs/architecture.md` is the map. The hidden ones are public only for tests and benchmarks.
 
 mod archive;
+
 mod panics;
-mod spelling;
+
+mod names;
+
+mod format;
+
 #[doc(hidden)]
 pub mod tensor;
-mod words;
 
 #[doc(hidden)]
 pub mod graph;
 
 #[doc(hidden)]
-pub mod loss;
+pub mod objective;
+
 #[doc(hidden)]
 pub mod optimizer;
 
 #[doc(hidden)]
-pub mod onnx;
+pub mod signature;
 
 #[doc(hidden)]
 pub mod hub;
@@ -57,29 +62,38 @@ pub mod compile;
 pub mod device;
 
 #[doc(hidden)]
+pub mod problem;
+
+#[doc(hidden)]
 pub mod plan;
 
 #[doc(hidden)]
 pub mod cluster;
 
 #[doc(hidden)]
-pub mod checkpoint;
+pub mod run;
 
 #[doc(hidden)]
 pub mod observe;
 
 #[doc(hidden)]
+pub mod runtime;
+
+#[doc(hidden)]
 pub mod train;
+
+#[doc(hidden)]
+pub mod generate;
 
 #[doc(hidden)]
 pub mod job;
 
-mod library;
+mod api;
 
 #[doc(hidden)]
 pub mod cli;
 
-#[doc(inline)]
-pub use checkpoint::{EvalRecord, StepRecord};
-pub use library::{Batch, Element, Error, Options, Result, Trainer};
+pub use api::{Batch, Element, Error, Options, Result, Trainer};
 pub use ndarray;
+#[doc(inline)]
+pub use run::{EvalRecord, StepRecord};

@@ -6,8 +6,12 @@
 // Only the importer and what it stands on, which builds much sooner than the whole crate.
 #[path = "../../src/graph/mod.rs"]
 pub mod graph;
-#[path = "../../src/onnx/mod.rs"]
-pub mod onnx;
+#[path = "../../src/model"]
+pub mod model {
+    pub mod onnx;
+}
+#[path = "../../src/signature.rs"]
+pub mod signature;
 #[path = "../../src/tensor/mod.rs"]
 pub mod tensor;
 
@@ -15,7 +19,8 @@ use std::collections::BTreeMap;
 use std::fs;
 
 use graph::Mode;
-use onnx::{Dimension, Input, Model};
+use model::onnx::Model;
+use signature::{Dimension, Input};
 use tempfile::TempDir;
 use tensor::Shape;
 

@@ -6,7 +6,7 @@ use super::{Result, print};
 use crate::device::cuda::{self, Gpu, Library};
 use crate::device::{DeviceId, Route, cpu};
 use crate::plan;
-use crate::train::proven_route;
+use crate::runtime::proven_route;
 
 /// Fails only if there is a GPU that cannot be used.
 pub fn run() -> Result {

@@ -7,12 +7,12 @@ use clap::Args;
 use miette::miette;
 
 use super::{Result, failed, open_run, print};
-use crate::checkpoint::RunAt;
+use crate::api::Trainer;
 use crate::data::{Dataset, Evaluation, Files};
 use crate::job::{Override, require_same_model};
-use crate::library::Trainer;
 use crate::observe::say;
-use crate::train::Start;
+use crate::run::RunAt;
+use crate::runtime::Start;
 
 #[derive(Args)]
 pub struct Eval {

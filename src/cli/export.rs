@@ -7,11 +7,12 @@ use clap::Args;
 use serde::Deserialize;
 
 use super::{Result, open_run};
-use crate::checkpoint::{RunAt, RunFolder};
 use crate::job::{Job, Override, adopt_adapters, open_ledger};
 use crate::model::{Destination, Foreign, Ledger};
 use crate::observe::say;
-use crate::train::{Precision, weights_of};
+use crate::run::{RunAt, RunFolder};
+use crate::runtime::weights_of;
+use crate::train::Precision;
 
 #[derive(Args)]
 pub struct Export {

@@ -7,7 +7,7 @@ use clap::Args;
 use miette::miette;
 
 use super::{Result, print};
-use crate::checkpoint::{Inspection, RunAt, Statistics};
+use crate::run::{Inspection, RunAt, Statistics};
 
 #[derive(Args)]
 pub struct Inspect {

@@ -20,13 +20,14 @@ use rkyv::{Archive, Deserialize, Serialize};
 
 use super::origin::{Origin, Taken};
 use super::{Exit, JobArguments, Result, failed};
-use crate::checkpoint::{Checkpoint, RunFolder};
 use crate::cluster::{Cluster, ClusterError, Ending, Launch};
 use crate::device::cpu;
 use crate::job::Job;
 use crate::observe::{Metrics, Scope, say};
 use crate::plan::{Choice, Placement, Resources};
-use crate::train::{Fingerprints, Setup, Start, Stop, TrainError, follow};
+use crate::run::{Checkpoint, RunFolder};
+use crate::runtime::{Fingerprints, Start, Stop, TrainError};
+use crate::train::{Setup, follow};
 
 /// How long a process may take to leave a job that has ended. It may be stuck in a driver.
 const LAST_WORDS: Duration = Duration::from_secs(3);

@@ -24,13 +24,13 @@ use std::path::PathBuf;
 use clap::{Args, Parser};
 use miette::miette;
 
-use crate::checkpoint::{Checkpoint, RunAt};
+use crate::api::Error;
+use crate::format::printable;
 use crate::job::{Job, Override};
-use crate::library::Error;
 use crate::observe::say;
 use crate::plan::Placement;
+use crate::run::{Checkpoint, RunAt};
 use crate::train::Setup;
-use crate::words::printable;
 
 /// Trains an ONNX or Hugging Face model through a pipeline of stages, on CPUs or GPUs.
 #[derive(Parser)]

@@ -5,10 +5,11 @@ use std::{fmt, fs};
 use miette::miette;
 
 use super::Result;
-use crate::checkpoint::{Checkpoint, RunAt, RunFolder};
 use crate::job::{Job, require_same_model};
 use crate::observe::say;
-use crate::train::{Fingerprints, Setup, Start};
+use crate::run::{Checkpoint, RunAt, RunFolder};
+use crate::runtime::{Fingerprints, Start};
+use crate::train::Setup;
 
 /// What `--from` or `--weights-from` asks for.
 #[derive(Clone, Copy)]

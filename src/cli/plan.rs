@@ -5,12 +5,12 @@ use indicatif::BinaryBytes;
 use serde::Serialize;
 
 use super::{JobArguments, Result, notes, print};
-use crate::checkpoint::{OnDisk, RunFolder};
+use crate::format::duration;
 use crate::job::Job;
 use crate::observe::say;
 use crate::plan::{Choice, Imagined, Placement, Report};
+use crate::run::{OnDisk, RunFolder};
 use crate::train::{Precision, Setup};
-use crate::words::duration;
 
 #[derive(Args)]
 pub struct Plan {

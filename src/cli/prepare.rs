@@ -6,7 +6,7 @@ use super::{JobArguments, Result, print};
 use crate::data::Dataset;
 use crate::job::Job;
 use crate::model::Init;
-use crate::train::Problem;
+use crate::problem::Problem;
 
 #[derive(Args)]
 pub struct Prepare {

@@ -7,8 +7,8 @@ use clap::Args;
 use miette::miette;
 
 use super::{Result, failed, print};
-use crate::checkpoint::{RunFolder, write_atomically};
 use crate::observe::Page;
+use crate::run::{RunFolder, write_atomically};
 
 #[derive(Args)]
 pub struct Report {

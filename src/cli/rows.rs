@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::{JobArguments, Result, prepare, print};
 use crate::data::{Codec, Dataset};
-use crate::loss::IGNORED;
+use crate::objective::IGNORED;
 use crate::observe::say;
 use crate::tensor::Tensor;
 

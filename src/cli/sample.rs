@@ -8,14 +8,15 @@ use clap::Args;
 use miette::miette;
 
 use super::{Result, failed, open_run};
-use crate::checkpoint::RunAt;
 use crate::data::Codec;
+use crate::format::printable;
+use crate::generate::{Sampler, Sampling, TextInputs};
 use crate::hub::LOGITS;
 use crate::job::{Job, Override, adopt_adapters};
 use crate::observe::say;
 use crate::optimizer::Optimizer;
-use crate::train::{Sampler, Sampling, TextInputs, weights_of};
-use crate::words::printable;
+use crate::run::RunAt;
+use crate::runtime::weights_of;
 
 #[derive(Args)]
 pub struct Sample {

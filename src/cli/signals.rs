@@ -8,7 +8,7 @@ use std::{fs, io};
 use signal_hook::consts::signal;
 use signal_hook::flag;
 
-use crate::train::Stop;
+use crate::runtime::Stop;
 
 /// A signal leaves at once while the flag that this returns is set. After that it saves a
 /// checkpoint, and only a second SIGINT leaves at once.

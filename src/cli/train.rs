@@ -12,17 +12,18 @@ use miette::{IntoDiagnostic, miette};
 use super::origin::{Asked, Origin, Taken};
 use super::plan::{Overview, disk_bytes};
 use super::{Exit, JobArguments, Result, failed, launched, notes, signals};
-use crate::checkpoint::{
-    self, Checkpoint, Claim, Locked, OnDisk, RunAt, RunFolder, Standings, State, Status, check_room,
-};
+use crate::api::{Error, Trainer};
 use crate::cluster::{Cluster, Launch};
+use crate::format;
 use crate::job::Job;
-use crate::library::{Error, Trainer};
+use crate::names::listed;
 use crate::observe::{Metrics, Scope, Watcher, say, targets, unix_seconds};
 use crate::plan::Report;
-use crate::spelling::listed;
-use crate::train::{Outcome, Setup, Start, Stop, catch_panic};
-use crate::words;
+use crate::run::{
+    self, Checkpoint, Claim, Locked, OnDisk, RunAt, RunFolder, Standings, State, Status, check_room,
+};
+use crate::runtime::{Start, Stop};
+use crate::train::{Outcome, Setup, catch_panic};
 
 const AFTER_A_PANIC: &str = "this is a bug in troupe; the same command resumes";
 
@@ -334,7 +335,7 @@ fn has_stopped_early(folder: &RunFolder, job: &Job, step: u64) -> Result<bool> {
 
 /// A kill just after the model was written leaves a finished run's status at `running`. It stays so
 /// if the folder is read-only, or its trainer is still there to write the last status itself.
-fn settle_status(folder: &RunFolder, claim: impl FnOnce() -> checkpoint::Result<Claim>, step: u64) {
+fn settle_status(folder: &RunFolder, claim: impl FnOnce() -> run::Result<Claim>, step: u64) {
     if let Ok(status @ Status { state: State::Running, .. }) = folder.read_status()
         && let Ok(run) = claim().and_then(Claim::begin)
     {
@@ -370,7 +371,7 @@ fn describe(setup: &Setup) {
     let tally = |names: &BTreeSet<String>| {
         let sizes =
             names.iter().filter_map(|name| Some(shapes.get(name)?.iter().product::<usize>()));
-        words::count(sizes.sum::<usize>() as u64)
+        format::count(sizes.sum::<usize>() as u64)
     };
     let Report { trained, frozen, .. } = &plan.report();
     say(format_args!(

@@ -7,11 +7,12 @@ use miette::miette;
 use ndarray::ArrayD;
 
 use super::{JobArguments, Result, failed, print};
-use crate::checkpoint::StepRecord;
+use crate::api::Trainer;
 use crate::job::Job;
-use crate::library::Trainer;
 use crate::plan::ScheduleKind;
-use crate::train::{Setup, Start};
+use crate::run::StepRecord;
+use crate::runtime::Start;
+use crate::train::Setup;
 
 #[derive(Args)]
 pub struct Verify {

@@ -8,11 +8,11 @@ use std::time::{Duration, Instant};
 
 use tokio::net::TcpStream;
 
-use super::door::{self, Door, Greeting};
+use super::listener::{self, Door, Greeting};
 use super::rendezvous::{Invitation, Knock, Reception};
 use super::secret::Secret;
 use super::{Cluster, ClusterError, Company, Member, Result};
-use crate::spelling::listed;
+use crate::names::listed;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
@@ -74,7 +74,7 @@ impl Cluster {
         let member = Member { port: door.port, ..self.0.me.clone() };
         let greeting =
             Greeting::Join { version: VERSION.into(), processes: self.processes(), member };
-        let stream = self.block_on(door::call((&host, port), secret, &greeting, waited));
+        let stream = self.block_on(listener::call((&host, port), secret, &greeting, waited));
         let stream = stream.map_err(|cause| ClusterError::Unreachable {
             member: "rank 0".into(),
             address: format!("{host}, port {port}"),
@@ -171,7 +171,7 @@ mod tests {
             };
             let member = Member { host: "elsewhere".into(), ..Member::this_process(1) };
             let greeting = Greeting::Join { version: "0.0.0".into(), processes: 2, member };
-            let call = door::call((&host, port), secret, &greeting, cluster.start_up());
+            let call = listener::call((&host, port), secret, &greeting, cluster.start_up());
             let _line = cluster.block_on(call).unwrap();
             assert_eq!(
                 convening.join().unwrap().unwrap_err().to_string(),

@@ -4,15 +4,15 @@
 //! Rank 0 has a *line* to each other process, for messages. Two stages in different processes have
 //! a *lane* for their parcels. Nothing here knows what either carries.
 
-mod door;
+mod control_plane;
 mod error;
 pub mod frame;
 mod joining;
 mod launch;
+mod listener;
 mod member;
 mod rendezvous;
 mod secret;
-mod switchboard;
 
 use std::any::type_name;
 use std::collections::BTreeMap;
@@ -21,14 +21,14 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 use std::{net, thread};
 
+pub use control_plane::Ending;
+use control_plane::{Letter, Switchboard};
 use crossbeam::channel::{Receiver, RecvError, after, select_biased};
-use door::{Door, Greeting};
 pub use error::{ClusterError, Result};
 pub use launch::Launch;
+use listener::{Door, Greeting};
 pub use member::{Member, host_name};
 use secret::Secret;
-pub use switchboard::Ending;
-use switchboard::{Letter, Switchboard};
 use tokio::runtime::{self, Handle};
 
 use crate::archive::Archivable;
@@ -193,7 +193,7 @@ impl Cluster {
         for &Lane { stages, ranks: [_, to] } in lanes.iter().filter(|x| x.ranks[0] == self.rank()) {
             let (address, greeting) =
                 ((self.address_of(to), members[to].port), Greeting::Lane(stages));
-            let stream = self.block_on(door::call(address, *secret, &greeting, waited));
+            let stream = self.block_on(listener::call(address, *secret, &greeting, waited));
             streams.insert(stages, stream.map_err(|cause| unreachable(to, cause))?);
         }
         let deadline = after(waited);

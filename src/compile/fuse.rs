@@ -9,7 +9,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::group::{Group, Role, Root};
 use super::layout::{Destination, Layout, is_full_load, is_in_memory};
 use super::memory::{BufferId, Draft, Memory};
-use super::{Extent, Pass, Ports, emit, library};
+use super::{Extent, Pass, Ports, calls, emit};
 use crate::graph::{Graph, Op, Value};
 
 /// How many of the latest tasks are searched for a kernel that loads the same value.
@@ -71,7 +71,7 @@ fn order<'g>(graph: &'g Graph, ports: &Ports, layout: &Layout<'g>) -> [Vec<Value
     let can_wait = |value: &mut Value<'g>| {
         let is_weight_gradient =
             layout.placed(*value).is_some_and(|to| to.pass == Pass::WeightGradient);
-        is_weight_gradient && library::is_call(&value.op())
+        is_weight_gradient && calls::is_call(&value.op())
     };
     let put_off = rest.extract_if(.., can_wait).collect();
     [forward, rest, put_off]
@@ -107,8 +107,8 @@ impl<'g> Fuser<'_, 'g> {
             let buffer = self.buffer(value.input(0));
             self.buffers.insert(value, buffer);
             self.read_again_at.insert(value, self.steps.len());
-        } else if library::is_call(&value.op()) {
-            let (draft, written) = library::call(self, value);
+        } else if calls::is_call(&value.op()) {
+            let (draft, written) = calls::call(self, value);
             self.steps.push(Step::Call(Box::new(draft)));
             self.ready.extend(written.into_iter().map(|buffer| (buffer, self.steps.len())));
         } else if layout.is_kernel_root(value) {

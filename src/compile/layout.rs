@@ -9,10 +9,9 @@ use std::collections::BTreeSet;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::library;
 use super::lower::Sweep;
 use super::memory::{BufferId, Memory};
-use super::{Pass, Ports, Write};
+use super::{Pass, Ports, Write, calls};
 use crate::graph::{Binary, Graph, Move, Op, Value};
 use crate::tensor::{DType, View, inverse_permutation};
 
@@ -177,7 +176,7 @@ impl<'g> Layout<'g> {
             self.bypassed.insert(value);
             parts.into_iter().for_each(|(part, to)| self.route(part, to, owner));
         } else if is_private
-            && (op.is_elementwise() || matches!(op, Op::Reduce(..)) || library::writes(value, &to))
+            && (op.is_elementwise() || matches!(op, Op::Reduce(..)) || calls::writes(value, &to))
         {
             self.placed.insert(value, to);
         } else {
@@ -194,7 +193,7 @@ impl<'g> Layout<'g> {
         let needs_memory = match &op {
             Op::Move(Move::Reshape(_)) => false,
             Op::Move(_) => !self.bypassed.contains(&value),
-            _ => op == Op::Again || library::is_call(&op),
+            _ => op == Op::Again || calls::is_call(&op),
         };
         for input in value.inputs().into_iter().filter(|_| needs_memory) {
             self.anchors.insert(self.view(input).0);

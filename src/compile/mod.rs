@@ -12,13 +12,13 @@
 //! | `emit`, `library` | each task's work |
 //! | `memory` | each buffer's place |
 
+mod calls;
 mod effort;
 mod emit;
 mod fuse;
 mod group;
 mod kernel;
 mod layout;
-mod library;
 mod lower;
 mod memory;
 mod print;

@@ -4,7 +4,7 @@ use rustc_hash::FxHashMap;
 use tokenizers::NormalizedString;
 
 use super::example::{Flaw, canonical, quoted};
-use crate::spelling::{listed, nearest};
+use crate::names::{listed, nearest};
 use crate::tensor::{Encoding, Stored, inverse_permutation};
 
 /// What programs write where they have no value.

@@ -69,7 +69,7 @@ pub use text::Report;
 use text::Text;
 pub use tokenizer::{tokenizer_file, whole_tokenizer};
 
-use crate::spelling::listed;
+use crate::names::listed;
 use crate::tensor::file::Tensors;
 use crate::tensor::{DType, Shape, Stored, Tensor};
 

@@ -5,8 +5,8 @@ use std::path::Path;
 use super::columns::Columns;
 use super::example::canonical;
 use super::{DataError, Dataset};
-use crate::onnx::{Dimension, Input};
-use crate::spelling::listed;
+use crate::names::listed;
+use crate::signature::{Dimension, Input};
 use crate::tensor::{DType, Shape, Stored};
 
 /// What a column of targets is usually called, the likeliest first.

@@ -9,7 +9,7 @@ use super::corpus::Corpus;
 use super::packing::{Packing, Piece, Tally};
 use super::shard::widen;
 use super::{Chance, Column, Content, DataError, Occurrence, Place, Starts, counted};
-use crate::loss::IGNORED;
+use crate::objective::IGNORED;
 use crate::tensor::{DType, FileChanged, Tensor};
 
 /// Every vocabulary has this id. Padding is told by its position, so what it means is no matter.

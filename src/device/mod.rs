@@ -5,17 +5,17 @@
 
 pub mod cpu;
 pub mod cuda;
-mod parcel;
+mod transfer;
 
 use std::ops::Range;
 use std::time::Instant;
 use std::{fmt, vec};
 
 use miette::Diagnostic;
-pub use parcel::{Parcel, Route};
 use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
 use thiserror::Error;
+pub use transfer::{Parcel, Route};
 
 use crate::compile::{Arena, Program};
 use crate::graph::Value;

@@ -15,7 +15,7 @@ use super::error::Refusal;
 use super::proxy::Proxies;
 use super::token::{Credentials, Grant};
 use super::variables::Variables;
-use crate::words::printable;
+use crate::format::printable;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long the hub may stay silent, unless `HF_HUB_DOWNLOAD_TIMEOUT` allows more.

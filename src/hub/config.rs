@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use serde_json::{Map, Value as Json};
 
 use super::error::{HubError, Result, unreadable};
-use crate::spelling::listed;
+use crate::names::listed;
 use crate::tensor::Encoding;
 
 /// Far above any real size, and low enough that a product of three cannot overflow.

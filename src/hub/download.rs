@@ -16,7 +16,7 @@ use super::family::Architecture;
 use super::variables::Variables;
 use super::weights::{INDEX, PICKLES, SINGLE, shards};
 use super::{COMPANIONS, CONFIG};
-use crate::words::printable;
+use crate::format::printable;
 
 /// Where there is no terminal for a bar, a file this large gets a line.
 const ANNOUNCED_BYTES: u64 = 20_000_000;

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use miette::Diagnostic;
 use thiserror::Error;
 
-use crate::spelling::listed;
+use crate::names::listed;
 use crate::tensor::Shape;
 use crate::tensor::file::FileError;
 

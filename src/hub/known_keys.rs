@@ -7,7 +7,7 @@ use serde_json::Value as Json;
 
 use super::config::Config;
 use super::error::Result;
-use crate::spelling::any_matches;
+use crate::names::any_matches;
 
 /// What `generate` reads.
 pub const GENERATION_KEYS: &[&str] = &[

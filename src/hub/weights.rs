@@ -7,7 +7,7 @@ use super::blocks::Parameter;
 use super::config::Config;
 use super::error::{HubError, Result};
 use super::family::{Architecture, HEAD};
-use crate::spelling::any_matches;
+use crate::names::any_matches;
 use crate::tensor::file::{self, Tensors};
 use crate::tensor::{DType, Stored};
 

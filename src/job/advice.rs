@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::Job;
 use crate::plan::{Placement, PlanError, ScheduleKind, micro_batch_sizes};
-use crate::train::{Problem, ProblemError};
+use crate::problem::{Problem, ProblemError};
 
 /// Rows shorter than this are no use to anyone.
 const LEAST_TOKENS: usize = 16;

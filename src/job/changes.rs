@@ -9,7 +9,8 @@ use miette::{Result, ensure};
 
 use super::Job;
 use crate::plan::ScheduleKind;
-use crate::train::{Fingerprints, Setup};
+use crate::runtime::Fingerprints;
+use crate::train::Setup;
 
 /// Keys that cannot change a result. Files are compared by content, and the length in steps.
 const FREE: &[&str] = &[

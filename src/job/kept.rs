@@ -5,9 +5,9 @@ use std::path::Path;
 use miette::{IntoDiagnostic, Result, WrapErr};
 
 use super::{Job, Override};
-use crate::checkpoint::RunFolder;
 use crate::hub::{TEMPLATE, TOKENIZER};
 use crate::model::{Kept, Ledger, Model};
+use crate::run::RunFolder;
 
 impl Job {
     /// Has the run in `folder` keep what could change under it. Call it before the run removes or

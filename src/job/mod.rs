@@ -18,11 +18,13 @@ pub use parse::{JobError, Override};
 pub use resuming::{adopt_adapters, require_same_model};
 use serde::{Deserialize, Serialize};
 
-use crate::model::{LoraSettings, Model, OutputSettings};
-use crate::optimizer::Optimizer;
-use crate::plan::{Placement, StageSettings};
-use crate::train::{Fingerprints, Problem, ProblemError, Setup, model_fingerprint};
-use crate::{checkpoint, data, loss, model, observe, optimizer, plan, train};
+use crate::model::{self, LoraSettings, Model, OutputSettings};
+use crate::optimizer::{self, Optimizer};
+use crate::plan::{self, Placement, StageSettings};
+use crate::problem::{Problem, ProblemError};
+use crate::runtime::{Fingerprints, model_fingerprint};
+use crate::train::{self, Setup};
+use crate::{data, objective, observe, run};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -31,7 +33,7 @@ pub struct Job {
     pub lora: Option<LoraSettings>,
     pub data: data::Settings,
     #[serde(default)]
-    pub loss: loss::Settings,
+    pub loss: objective::Settings,
     pub train: train::Settings,
     #[serde(default)]
     pub optimizer: optimizer::Settings,
@@ -40,7 +42,7 @@ pub struct Job {
     #[serde(default, rename = "stage", skip_serializing_if = "Vec::is_empty")]
     pub stages: Vec<StageSettings>,
     #[serde(default)]
-    pub checkpoint: checkpoint::Settings,
+    pub checkpoint: run::Settings,
     #[serde(default)]
     pub metrics: observe::Settings,
     #[serde(default)]
@@ -141,14 +143,14 @@ impl Job {
         let tokenizer = self.data.tokenizer.as_deref().map(data::tokenizer_file).transpose()?;
         let mut data = BTreeMap::new();
         if let Some(file) = tokenizer {
-            data.insert("data.tokenizer".to_owned(), checkpoint::fingerprint(&[file])?);
+            data.insert("data.tokenizer".to_owned(), run::fingerprint(&[file])?);
         }
         let datasets = [&problem.training].into_iter().chain(&problem.evaluation);
         for (key, dataset) in ["data.train", "data.eval"].into_iter().zip(datasets) {
             // A program's own rows may well differ from one start to the next.
             let of_files = |files: &[PathBuf]| match self.data.arrays {
                 Some(_) if files == &*self.data.train => Ok("in memory".into()),
-                _ => checkpoint::fingerprint(files),
+                _ => run::fingerprint(files),
             };
             data.insert(key.to_owned(), dataset.fingerprint(of_files)?);
         }

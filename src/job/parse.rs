@@ -9,8 +9,8 @@ use thiserror::Error;
 use toml::{Table, Value};
 
 use super::Job;
-use crate::checkpoint::RunFolder;
-use crate::spelling::{listed, nearest};
+use crate::names::{listed, nearest};
+use crate::run::RunFolder;
 
 /// How large a job file may be.
 #[derive(Clone, Copy)]

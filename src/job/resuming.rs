@@ -7,12 +7,13 @@ use std::path::PathBuf;
 use miette::{Result, bail, miette};
 
 use super::{Change, Job};
-use crate::checkpoint::{Checkpoint, RunFolder};
 use crate::data::Evaluation;
 use crate::model::{Adapters, Model};
-use crate::spelling::listed;
+use crate::names::listed;
+use crate::run::{Checkpoint, RunFolder};
+use crate::runtime::{Fingerprints, Saved, model_fingerprint};
 use crate::tensor::file::Tensors;
-use crate::train::{Fingerprints, Saved, Setup, model_fingerprint};
+use crate::train::Setup;
 
 /// The ways in which a job differs from that of the run in a folder. There is at least one.
 pub struct Changes {

@@ -8,8 +8,8 @@ use super::token_rows::TokenRows;
 use super::{Adapters, LoraSettings, Model, ModelError, Source, peft, unfit};
 use crate::data::Dataset;
 use crate::graph::Value;
-use crate::loss::Kind;
-use crate::spelling::any_matches;
+use crate::names::any_matches;
+use crate::objective::Kind;
 use crate::tensor::file::Tensors;
 
 impl Model {

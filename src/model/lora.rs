@@ -17,7 +17,7 @@ use super::layers::as_linear;
 use super::token_rows::TokenRows;
 use super::{ModelError, unfit};
 use crate::graph::{Graph, Value, random};
-use crate::spelling::{any_matches, listed, nearest};
+use crate::names::{any_matches, listed, nearest};
 use crate::tensor::{Shape, Stored, Tensor};
 
 /// Far above any use; a larger one is a slip of the keyboard.

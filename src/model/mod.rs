@@ -9,6 +9,7 @@ mod kept;
 mod layers;
 mod ledger;
 mod lora;
+pub mod onnx;
 mod output;
 mod peft;
 mod saving;
@@ -37,10 +38,10 @@ use ties::Ties;
 use vocabulary::Vocabulary;
 
 use crate::graph::{Graph, Mode};
-use crate::spelling::{Unmatched, any_matches, require_matches};
+use crate::names::{Unmatched, any_matches, require_matches};
 use crate::tensor::file::{Fault, FileError};
 use crate::tensor::{FileChanged, Shape, Stored, map_file, require_unchanged};
-use crate::{data, hub, onnx};
+use crate::{data, hub};
 
 pub struct Model {
     pub source: Source,

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Kept, ModelError, Source, unfit};
-use crate::{hub, onnx};
+use super::{Kept, ModelError, Source, onnx, unfit};
+use crate::hub;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]

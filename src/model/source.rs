@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use super::{ModelError, unfit};
+use super::{ModelError, onnx, unfit};
 use crate::data::{Dataset, Language};
 use crate::graph::{Graph, Mode};
 use crate::hub::{self, ATTENTION_MASK, INPUT_IDS, LOGITS, Layout, POSITION_IDS, Tokens};
-use crate::onnx::{self, Dimension, Input};
+use crate::signature::{Dimension, Input};
 use crate::tensor::{DType, Encoding, Shape, Stored};
 
 pub enum Source {

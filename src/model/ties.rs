@@ -3,10 +3,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::onnx::Merged;
 use super::{ModelError, Source, unfit};
 use crate::graph::{Graph, Op};
-use crate::onnx::Merged;
-use crate::spelling::nearest;
+use crate::names::nearest;
 use crate::tensor::{Shape, Stored, Tensor};
 
 /// By the name of each weight that has become a view.

@@ -7,8 +7,8 @@ use crossbeam::channel::{Receiver, Sender};
 use metrics::{Counter, Gauge, Histogram};
 
 use super::span::{Seconds, Span, add_up};
-use crate::checkpoint::{EvalRecord, Occupation, Status, StepRecord};
 use crate::plan::Memory;
+use crate::run::{EvalRecord, Occupation, Status, StepRecord};
 
 #[derive(Clone, Debug)]
 pub struct RunMetrics {

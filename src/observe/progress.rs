@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use indicatif::{HumanCount, ProgressBar, ProgressStyle, WeakProgressBar};
 
-use crate::checkpoint::{EvalRecord, StepRecord};
-use crate::words::printable;
+use crate::format::printable;
+use crate::run::{EvalRecord, StepRecord};
 
 /// The least training time between two plain lines, but for the last.
 const LINE_INTERVAL_SECONDS: f64 = 10.0;

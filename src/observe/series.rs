@@ -10,9 +10,9 @@ use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle, Prometheu
 use super::handles::{LinkMetrics, News, PaceMetrics, RunMetrics, SpanFeed, StageMetrics, Wire};
 use super::server::{self, Server};
 use super::{ListenError, Outline, Scope, Settings, unix_seconds};
-use crate::checkpoint::{Occupation, RunFolder};
 use crate::cluster::host_name;
 use crate::plan::{Memory, Plan};
+use crate::run::{Occupation, RunFolder};
 
 /// The upper bounds of both histograms' buckets, in seconds.
 const BUCKETS: [f64; 18] = [
@@ -249,10 +249,10 @@ mod tests {
     use std::time::{Duration, Instant};
 
     use super::*;
-    use crate::checkpoint::StepRecord;
     use crate::device::DeviceId;
     use crate::observe::scope::Subject;
     use crate::observe::{Purpose, Span};
+    use crate::run::StepRecord;
 
     fn start(run: &str) -> Metrics {
         let stage = |stage| Subject { stage, replica: None, device: DeviceId::Cpu, is_here: true };

@@ -20,7 +20,7 @@ use tokio::time::{sleep, timeout};
 
 use super::series::render;
 use super::{Listen, Page};
-use crate::checkpoint::RunFolder;
+use crate::run::RunFolder;
 
 const DEFAULT_ADDRESS: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 9464));
 const CONNECTION_LIMIT: usize = 64;

@@ -2,8 +2,8 @@
 
 use std::time::Instant;
 
-use crate::checkpoint::Occupation;
 use crate::plan::Action;
+use crate::run::Occupation;
 
 /// A stage's spans lie end to end.
 #[derive(Clone, Copy, Debug)]

@@ -16,7 +16,7 @@ use prost::Message;
 
 use super::tail::{EvalLine, StepLine, Tail};
 use super::{say, unix_seconds};
-use crate::checkpoint::RunFolder;
+use crate::run::RunFolder;
 
 const FLUSH_INTERVAL: Duration = Duration::from_secs(1);
 

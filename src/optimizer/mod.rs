@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use thiserror::Error;
 
 use crate::graph::{Graph, Value};
-use crate::spelling::{Unmatched, any_matches, require_matches};
+use crate::names::{Unmatched, any_matches, require_matches};
 use crate::tensor::DType;
 
 /// `[optimizer]`.

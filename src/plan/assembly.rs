@@ -6,24 +6,22 @@ use std::sync::Arc;
 
 use rayon::prelude::*;
 
-use super::chunks::{Chunks, GRADIENT};
-use super::placement::Placement;
-use super::ring::{self, Exchange, Ring};
-use super::routines;
-use super::schedule::Schedule;
-use super::seating::{Layout, Seating};
+use super::Planner;
+use super::devices::{Choice, Layout, Placement, Seating};
+use super::instrument::{Probes, Taps};
+use super::link::{Cargo, Link};
+use super::memory::Store;
+use super::result::{ChunkPlan, Plan, StageName, StagePlan};
+use super::schedule::{Schedule, Simulator};
 use super::settings::Recompute;
-use super::simulator::Simulator;
-use super::store::Store;
-use super::{
-    Cargo, Choice, ChunkPlan, Link, Plan, Planner, Probes, Routine, StageName, StagePlan, Taps,
-    Variant,
-};
+use super::split::{Chunks, GRADIENT};
+use super::update::{self, Exchange, Ring, Routine};
+use super::workload::Variant;
 use crate::compile::{Compiled, Pass, compile};
 use crate::device::Priority;
 use crate::graph::Graph;
 
-pub(super) struct Assembly<'a> {
+pub struct Assembly<'a> {
     planner: &'a Planner<'a>,
     placement: &'a Placement,
     seating: &'a Seating<'a>,
@@ -147,7 +145,7 @@ impl<'a> Assembly<'a> {
                 cargo: Cargo::Shards,
                 sources: vec![largest],
                 targets: vec![largest],
-                capacity: ring::CAPACITY,
+                capacity: update::CAPACITY,
             }));
             self.stores.push(store);
             self.routines.push(routines);
@@ -395,7 +393,7 @@ impl<'a> Assembly<'a> {
         }
         assert!(Simulator::new(schedule, &rooms).is_some(), "{} would deadlock", schedule.kind);
         let pipeline = ..self.seating.layout.stages;
-        links.extend(routines::links(
+        links.extend(update::links(
             &self.stores[pipeline],
             &self.routines[pipeline],
             schedule.kind,

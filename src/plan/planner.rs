@@ -1,82 +1,28 @@
-//! Makes the choices that the job leaves open: the stages and replicas, the micro-batch size, the cuts
-//! and the recomputation.
+//! A workload, with its graph in the form that the stages hold it, ready to be cut.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
-use indicatif::BinaryBytes;
-use miette::Diagnostic;
-use thiserror::Error;
-
-use super::assembly::Assembly;
-use super::chunks::Chunks;
-use super::clock::{Clock, Processor};
-use super::cuts::Cuts;
-use super::outline::Outline;
-use super::placement::{Placement, Split};
-use super::schedule::Kind;
-use super::search::{Estimate, Search};
-use super::seating::{Seating, Site};
-use super::store::Store;
-use super::{Plan, Workload, ring};
+use super::cost::{Clock, Outline, Processor};
+use super::memory::Store;
+use super::split::{Chunks, Cuts};
+use super::workload::Workload;
 use crate::compile::{Pass, compile};
 use crate::device::Priority;
 use crate::graph::{Graph, Siblings};
-use crate::loss::TOTALS;
-
-/// A larger micro-batch takes more memory, so it must be faster by more than this.
-const WORTH_THE_MEMORY: f64 = 1.02;
-/// A step's schedule and inputs are held in memory, so it may have no more micro-batches than this.
-pub const MOST_MICRO_BATCHES: usize = 1 << 16;
-/// More micro-batches than this gain nothing but memory, and are slow to simulate.
-const MANY_MICRO_BATCHES: usize = 128;
-
-/// So many choices in a row that are slower than the best by this factor end a search, since times
-/// fall and then rise.
-const FAR_OFF: (usize, f64) = (2, 1.1);
+use crate::objective::TOTALS;
 
 pub struct Planner<'a> {
-    pub(super) workload: &'a Workload<'a>,
-    pub(super) clock: &'a Clock,
-    pub(super) siblings: Siblings,
+    pub(crate) workload: &'a Workload<'a>,
+    pub(crate) clock: &'a Clock,
+    pub(crate) siblings: Siblings,
     /// The frozen weights of which only the narrow values are needed.
     narrow: BTreeSet<String>,
     /// The training graph, with its weights as the stages hold them.
-    pub(super) whole: Graph,
-    pub(super) cuts: Cuts,
+    pub(crate) whole: Graph,
+    pub(crate) cuts: Cuts,
     outlines: RefCell<BTreeMap<Processor, Rc<Outline>>>,
-}
-
-#[derive(Debug, Error, Diagnostic)]
-pub enum PlanError {
-    #[error("the job asks for {asked}, but the model can be cut into at most {most}")]
-    #[diagnostic(help("lower `pipeline.stages`"))]
-    TooMany { asked: String, most: usize },
-    #[error("`stage.starts_at`: the model has no layer or node named `{name}` that does any work")]
-    #[diagnostic(help(
-        "the nearest is `{nearest}`; `troupe plan --json` lists every place to cut"
-    ))]
-    UnknownCut { name: String, nearest: String },
-    #[error("`stage.starts_at`: starting at `{name}` leaves nothing for the stage before it")]
-    #[diagnostic(help(
-        "list the stages in the order of the model's layers, as `troupe plan --json` does"
-    ))]
-    OutOfOrder { name: String },
-    #[error("the job needs {} on {place}, and may use {} there", BinaryBytes(*needed_bytes), BinaryBytes(*limit_bytes))]
-    #[diagnostic(help("any one of these would fit:\n    {}", changes.join("\n    ")))]
-    DoesNotFit {
-        place: String,
-        needed_bytes: u64,
-        limit_bytes: u64,
-        micro_batch_size: usize,
-        changes: Vec<String>,
-    },
-    #[error("the replicas of a stage would run on different kinds of device")]
-    #[diagnostic(help("list devices so that each stage gets only GPUs, or only the CPU"))]
-    Uneven,
-    #[error("the run's earlier plan does not suit this model")]
-    Outdated,
 }
 
 impl<'a> Planner<'a> {
@@ -98,180 +44,11 @@ impl<'a> Planner<'a> {
     }
 
     /// Another of the workload's graphs, with its weights as the stages hold them.
-    pub(super) fn as_held(&self, graph: &Graph) -> Graph {
+    pub(crate) fn as_held(&self, graph: &Graph) -> Graph {
         self.siblings.merge(graph).with_narrow_weights(&self.narrow, self.workload.dtype)
     }
 
-    /// The plan for the workload's own micro-batch size.
-    pub fn plan(&self, placement: &Placement) -> Result<Plan, PlanError> {
-        let mut shortfall = None;
-        // Estimates put the choices in order, and the buffer plans have the last word.
-        for (seating, starts) in self.choices(placement)? {
-            let mut assembly = Assembly::new(self, placement, &seating, starts);
-            let plan = assembly.fitted();
-            match assembly.overfull(&plan).max_by_key(|&(_, bytes)| bytes) {
-                Some((index, bytes)) => shortfall = Some((seating.sites[index], bytes)),
-                None => return Ok(plan),
-            }
-        }
-        // The last choice is the same under any limit, so a limit that covers it is enough.
-        let (site @ Site { rank, device }, needed_bytes) = shortfall.expect("it tried one");
-        Err(PlanError::DoesNotFit {
-            place: match placement.processes.len() {
-                1 => device.to_string(),
-                _ => format!("{device} of rank {rank}"),
-            },
-            needed_bytes,
-            limit_bytes: placement.limit_bytes(site),
-            micro_batch_size: self.workload.rows,
-            changes: vec![format!(
-                "`pipeline.memory_limit = \"{}\"`, if the device has that much",
-                rounded_up(needed_bytes)
-            )],
-        })
-    }
-
-    /// The micro-batch size with the shortest step that fits, or else the smallest. It is estimated
-    /// from the workload's own size.
-    pub fn best_rows(&self, placement: &Placement) -> Result<usize, PlanError> {
-        let counts = placement.stage_counts(self.cuts.positions.len())?;
-        let fitting = until_far_off(counts, |stages| self.best_rows_on(placement, stages))?;
-        Ok(fitting.into_iter().min_by(|a, b| a.1.total_cmp(&b.1)).map_or(1, |x| x.0))
-    }
-
-    /// That size for so many stages, if any fits, and its step's seconds.
-    fn best_rows_on(
-        &self,
-        placement: &Placement,
-        stages: usize,
-    ) -> Result<Option<(usize, f64)>, PlanError> {
-        let replicas = self.seating(placement, stages, 1)?.layout.replicas;
-        let (share, mut has_fitted) = (self.workload.batch_rows.div_ceil(replicas), false);
-        let fitting = until_far_off(micro_batch_sizes(share), |rows| {
-            if has_fitted && share.div_ceil(rows) > MANY_MICRO_BATCHES {
-                return Ok(None);
-            }
-            let estimate =
-                self.estimate(placement, &self.seating(placement, stages, rows)?, rows)?;
-            has_fitted |= estimate.fits;
-            Ok(estimate.fits.then_some((rows, estimate.step_seconds)))
-        })?;
-        let best = fitting.iter().map(|x| x.1).fold(f64::INFINITY, f64::min);
-        Ok(fitting.into_iter().rfind(|x| x.1 <= WORTH_THE_MEMORY * best))
-    }
-
-    /// For each schedule that the model has layers enough for: the estimated seconds of a step, the
-    /// idle share, and whether it fits. `placement` must have its layout settled.
-    pub fn schedules(&self, placement: &Placement) -> Vec<(Kind, f64, f64, bool)> {
-        let estimate = |kind| {
-            let x = self.estimate_settled(&placement.with_schedule(kind), self.workload.rows)?;
-            Some((kind, x.step_seconds, x.idle_share, x.fits))
-        };
-        Kind::ALL.into_iter().filter_map(estimate).collect()
-    }
-
-    /// Seatings with their chunks' first points: those that seem to fit, fastest first; then the
-    /// one with the most stages; and last that one cut so as to need the least memory.
-    fn choices<'p>(
-        &self,
-        placement: &'p Placement,
-    ) -> Result<Vec<(Seating<'p>, Vec<usize>)>, PlanError> {
-        let rows = self.workload.rows;
-        let cut = |seating: Seating<'p>| {
-            let search = || Search::new(self, placement, &seating, rows).run(None).starts;
-            let starts = self.fixed_starts(placement, &seating)?.unwrap_or_else(search);
-            Ok((seating, starts))
-        };
-        if let Some(kept) = &placement.kept {
-            let is_sound = kept.layout.stages.min(kept.layout.replicas) > 0;
-            is_sound.then_some(()).ok_or(PlanError::Outdated)?;
-            return Ok(vec![cut(placement.seating(kept.layout))?]);
-        }
-        let counts = placement.stage_counts(self.cuts.positions.len())?;
-        let most = counts[counts.len() - 1];
-        let mut fitting = until_far_off(counts.iter().filter(|_| counts.len() > 1), |&stages| {
-            let seating = self.seating(placement, stages, rows)?;
-            let Estimate { starts, step_seconds, fits, .. } =
-                self.estimate(placement, &seating, rows)?;
-            Ok(fits.then_some(((seating, starts), step_seconds)))
-        })?;
-        fitting.sort_by(|a, b| a.1.total_cmp(&b.1));
-        let mut choices = Vec::from_iter(fitting.into_iter().map(|(choice, _)| choice));
-        if choices.iter().all(|(seating, _)| seating.layout.stages != most) {
-            choices.push(cut(self.seating(placement, most, rows)?)?);
-        }
-        let seating = self.seating(placement, most, rows)?;
-        let leanest = || Search::new(self, placement, &seating, rows).leanest_starts();
-        let starts = self.fixed_starts(placement, &seating)?.unwrap_or_else(leanest);
-        if choices.last().is_none_or(|last| last.0.layout != seating.layout || last.1 != starts) {
-            choices.push((seating, starts));
-        }
-        Ok(choices)
-    }
-
-    /// Of the ways to seat so many stages, the one in which the fewest bytes leave their machine.
-    fn seating<'p>(
-        &self,
-        placement: &'p Placement,
-        stages: usize,
-        rows: usize,
-    ) -> Result<Seating<'p>, PlanError> {
-        let Workload { batch_rows, weights, frozen, .. } = *self.workload;
-        let trained = weights.iter().filter(|(name, _)| !frozen.contains(*name));
-        let trained: usize = trained.map(|(_, shape)| shape.iter().product::<usize>()).sum();
-        let blocks = self.cuts.blocks();
-        let middle =
-            blocks.get(blocks.len() / 2).map(|block| self.cuts.crossing_bytes[block.start]);
-        let row_bytes = middle.unwrap_or(0) as f64 / self.workload.rows as f64;
-        let crossing = |seating: &Seating| {
-            let replicas = seating.layout.replicas;
-            let crossings = 2 * placement.chunks_per_stage * batch_rows.div_ceil(replicas);
-            let owned = (trained / stages) as f64;
-            let around = ring::estimated_bytes(owned, replicas, placement.reduction);
-            seating.crossing_bytes(crossings as f64 * row_bytes, around).map(|bytes| bytes as u64)
-        };
-        let seatings = placement.seatings(stages, batch_rows.div_ceil(rows));
-        seatings.into_iter().min_by_key(crossing).ok_or(PlanError::Uneven)
-    }
-
-    fn estimate(
-        &self,
-        placement: &Placement,
-        seating: &Seating,
-        rows: usize,
-    ) -> Result<Estimate, PlanError> {
-        Ok(Search::new(self, placement, seating, rows).run(self.fixed_starts(placement, seating)?))
-    }
-
-    /// `None` if the model cannot be cut so.
-    fn estimate_settled(&self, placement: &Placement, rows: usize) -> Option<Estimate> {
-        let stages = *placement.stage_counts(self.cuts.positions.len()).ok()?.last()?;
-        self.estimate(placement, &self.seating(placement, stages, rows).ok()?, rows).ok()
-    }
-
-    /// Each chunk's first point, if that is not the planner's to choose.
-    fn fixed_starts(
-        &self,
-        placement: &Placement,
-        seating: &Seating,
-    ) -> Result<Option<Vec<usize>>, PlanError> {
-        let chunks = seating.layout.stages * placement.chunks_per_stage;
-        match (&placement.kept, &placement.split) {
-            (Some(kept), _) => {
-                let starts: Vec<_> =
-                    kept.starts.iter().map(|&position| self.cuts.point_at(position)).collect();
-                let is_sound = starts.first() == Some(&0) && starts.is_sorted_by(|a, b| a < b);
-                let counts = [starts.len(), kept.recomputed.len()];
-                (is_sound && counts == [chunks; 2])
-                    .then_some(Some(starts))
-                    .ok_or(PlanError::Outdated)
-            }
-            (None, Split::At(names)) => self.cuts.named(names).map(Some),
-            (None, _) => Ok((chunks == 1).then(|| vec![0])),
-        }
-    }
-
-    pub(super) fn outline(&self, on: Processor) -> Rc<Outline> {
+    pub(crate) fn outline(&self, on: Processor) -> Rc<Outline> {
         let make = || {
             let mut whole = Chunks::split(&self.whole, &[0]);
             whole.expand_refused_attention(&[on.device], Priority::of(self.workload.deterministic));
@@ -288,39 +65,4 @@ impl<'a> Planner<'a> {
         };
         self.outlines.borrow_mut().entry(self.clock.class_of(on)).or_insert_with(make).clone()
     }
-}
-
-/// As a job file takes it, and no less than `bytes`.
-fn rounded_up(bytes: u64) -> String {
-    let units = ["B", "KiB", "MiB", "GiB"];
-    let power = (bytes.max(1).ilog(1024) as usize).min(units.len() - 1);
-    let hundredths = (100 * u128::from(bytes) + 1).div_ceil(1 << (10 * power));
-    format!("{}.{:02} {}", hundredths / 100, hundredths % 100, units[power])
-}
-
-/// What `estimate` gives for the `options` that fit, each with its seconds, as far as [`FAR_OFF`].
-fn until_far_off<T, U>(
-    options: impl IntoIterator<Item = T>,
-    mut estimate: impl FnMut(T) -> Result<Option<(U, f64)>, PlanError>,
-) -> Result<Vec<(U, f64)>, PlanError> {
-    let (mut fitting, (count, factor)) = (Vec::new(), FAR_OFF);
-    for option in options {
-        fitting.extend(estimate(option)?);
-        let best = fitting.iter().map(|x| x.1).fold(f64::INFINITY, f64::min);
-        if fitting.iter().rev().take_while(|x| x.1 > factor * best).count() >= count {
-            break;
-        }
-    }
-    Ok(fitting)
-}
-
-/// The sizes worth trying, largest first: those that divide the batch, and its halvings.
-pub fn micro_batch_sizes(batch_rows: usize) -> Vec<usize> {
-    let halvings =
-        (0..=batch_rows.next_power_of_two().ilog2()).map(|n| batch_rows.div_ceil(1 << n));
-    let divisors = (1..=batch_rows.isqrt())
-        .filter(|&n| batch_rows.is_multiple_of(n))
-        .flat_map(|n| [n, batch_rows / n]);
-    let sizes = halvings.chain(divisors).filter(|&n| batch_rows.div_ceil(n) <= MOST_MICRO_BATCHES);
-    BTreeSet::from_iter(sizes).into_iter().rev().collect()
 }

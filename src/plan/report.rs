@@ -7,11 +7,13 @@ use std::sync::Arc;
 use indicatif::{BinaryBytes, HumanCount};
 use serde::Serialize;
 
-use super::schedule::Kind;
-use super::{Choice, Memory, Plan, Role, Simulator, Site, StagePlan};
+use super::devices::{Choice, Site};
+use super::memory::Role;
+use super::result::{Memory, Plan, StagePlan};
+use super::schedule::{Kind, Simulator};
 use crate::device::DeviceId;
-use crate::spelling::listed;
-use crate::words::duration;
+use crate::format::duration;
+use crate::names::listed;
 
 const DRAWING_WIDTH: usize = 92;
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
 
-use super::placement::PlacementError;
+use super::error::PlacementError;
 use super::schedule::Kind;
 use crate::device::DeviceId;
 use crate::tensor::DType;
@@ -57,7 +57,7 @@ impl Default for Settings {
 
 impl Settings {
     /// The devices that the job deals to its stages; `None` is any.
-    pub(super) fn named_devices(
+    pub(crate) fn named_devices(
         &self,
         by_hand: &[StageSettings],
     ) -> Result<Vec<Option<DeviceId>>, PlacementError> {
@@ -108,7 +108,7 @@ pub enum Starts {
 }
 
 impl StageSettings {
-    pub(super) fn starts(&self) -> &[String] {
+    pub(crate) fn starts(&self) -> &[String] {
         match &self.starts_at {
             None => &[],
             Some(Starts::One(name)) => std::slice::from_ref(name),

@@ -8,30 +8,25 @@ use std::time::Instant;
 
 use actix::{Actor, Context, Handler, Message};
 
-use super::feed::Batch;
-use super::inspector::Inspector;
-use super::messages::Order;
-use super::pipeline::Pipeline;
-use super::recorder::{Recorder, Stop};
-use super::scale::LossScale;
+use super::diagnose;
+use super::recorder::Recorder;
 use super::setup::Setup;
-use super::shares::{OwnShares, Shares};
-use super::stage::{Command, Reply, Verdict};
-use super::state::{Fingerprints, Position, Saved, Start, weight_named};
-use super::tickets::Ticket;
-use super::worker::Totals;
-use super::{TrainError, culprit};
-use crate::checkpoint::{EvalRecord, Run, Standings, StepRecord};
 use crate::data::{self, Dataset};
-use crate::loss::Kind;
+use crate::objective::Kind;
 use crate::observe::{Delay, Metrics, RunMetrics, say};
 use crate::plan::ScheduleKind;
+use crate::problem::{Batch, Ticket};
+use crate::run::{EvalRecord, Run, Standings, StepRecord};
+use crate::runtime::{
+    Command, Fingerprints, Inspector, LossScale, Order, OwnShares, Pipeline, Position, Reply,
+    Saved, Shares, Start, Stop, Totals, TrainError, Verdict, weight_named,
+};
 use crate::tensor::file::Tensors;
 
 /// So many steps in a row with numbers that are not finite end the run.
 const PATIENCE: u32 = 10;
 
-pub(super) struct Coordinator {
+pub struct Coordinator {
     setup: Setup,
     pipeline: Pipeline,
     order: data::Order,
@@ -271,7 +266,7 @@ impl Coordinator {
         let found = self.shares().map_err(miette::Report::new).and_then(|shares| {
             self.pipeline.close();
             let start = Start { weights: shares.own.weights(), ..Start::default() };
-            culprit::find(
+            diagnose::find(
                 &self.setup,
                 start,
                 position.step + 1,
@@ -432,12 +427,12 @@ impl Actor for Coordinator {
     type Context = Context<Self>;
 }
 
-pub(super) struct Steps(pub u64);
-pub(super) struct StepOn(pub Dataset);
-pub(super) struct Evaluate(pub Dataset);
-pub(super) struct Save(pub Run, pub Fingerprints);
-pub(super) struct Weights;
-pub(super) struct Train {
+pub struct Steps(pub u64);
+pub struct StepOn(pub Dataset);
+pub struct Evaluate(pub Dataset);
+pub struct Save(pub Run, pub Fingerprints);
+pub struct Weights;
+pub struct Train {
     pub recorder: Recorder,
     pub stop: Stop,
 }

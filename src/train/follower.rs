@@ -9,19 +9,16 @@ use std::time::Duration;
 use actix::System;
 use crossbeam::channel::{Receiver, Sender, select_biased, tick, unbounded};
 
-use super::crew::Crew;
-use super::feed::Batch;
-use super::messages::{Examined, Offsets, Order, Report, Reports, Written};
-use super::post::Status;
-use super::shares::OwnShares;
-use super::snapshot::Snapshot;
-use super::stage::{Command, Event};
-use super::tickets::Ticket;
-use super::{Setup, Start, TrainError};
-use crate::checkpoint::RunFolder;
+use super::Setup;
 use crate::cluster::Cluster;
 use crate::observe::{Metrics, SpanFeed};
 use crate::panics::catch_panic;
+use crate::problem::{Batch, Ticket};
+use crate::run::RunFolder;
+use crate::runtime::{
+    Command, Crew, Event, Examined, Offsets, Order, OwnShares, Report, Reports, Snapshot, Start,
+    Status, TrainError, Written,
+};
 use crate::tensor::file::Tensors;
 
 /// A stage's status changes with every action, but the coordinator needs only a sign of progress.

@@ -2,24 +2,19 @@
 
 use std::num::{NonZeroU64, NonZeroUsize};
 
-use super::binding::TARGET;
-use super::error::{ProblemError, unfit};
-use super::feed::Counts;
-use super::lengths::Length;
-use super::problem::{Built, Problem};
-use super::ranges;
-use super::setup::Precision;
+use super::settings::Precision;
 use crate::data::Dataset;
 use crate::graph::{Mode, Origin};
-use crate::loss::Kind;
+use crate::objective::Kind;
 use crate::optimizer::Optimizer;
 use crate::plan::{
     Clock, MOST_MICRO_BATCHES, Placement, Plan, PlanError, Planner, Workload, micro_batch_sizes,
 };
+use crate::problem::{self, Built, Counts, Length, Problem, ProblemError, TARGET, unfit};
 
 type Result<T> = std::result::Result<T, ProblemError>;
 
-pub(super) struct Planning<'a> {
+pub struct Planning<'a> {
     pub problem: &'a Problem,
     pub batch_size: usize,
     pub optimizer: &'a Optimizer,
@@ -31,7 +26,7 @@ pub(super) struct Planning<'a> {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Purpose {
+pub enum Purpose {
     Training,
     /// Needs no evaluation.
     Estimate,
@@ -40,7 +35,7 @@ pub(super) enum Purpose {
 }
 
 /// In f32, for micro-batches of `rows`.
-pub(super) struct Graphs {
+pub struct Graphs {
     pub rows: usize,
     training: Built,
     /// The same for shorter rows, longest first.
@@ -244,9 +239,9 @@ impl Graphs {
                 "evaluate on a multiple of `train.micro_batch_size` rows, or end the loss in a sum or a mean over rows",
             ));
         }
-        ranges::check(built, self.rows, data, binding)?;
+        problem::check(built, self.rows, data, binding)?;
         if problem.kind == Kind::BceWithLogits {
-            ranges::check_probabilities(data, binding)?;
+            problem::check_probabilities(data, binding)?;
         }
         Ok(())
     }

@@ -3,20 +3,16 @@
 use std::cell::LazyCell;
 use std::num::NonZeroU64;
 use std::ops::Range;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
 use crossbeam::channel::{Receiver, Sender, bounded};
 
-use super::TrainError;
-use super::shares::Shares;
-use super::state::{Fingerprints, Position, Saved, weights_of};
-use crate::checkpoint::{self, EvalRecord, Every, Run, Standings, StepRecord};
 use crate::cluster::ClusterError;
 use crate::model::{Destination, Foreign, Ledger, Model};
 use crate::observe::{Progress, RunMetrics, TensorBoard, say};
+use crate::run::{self, EvalRecord, Every, Run, Standings, StepRecord};
+use crate::runtime::{Fingerprints, Position, Saved, Shares, TrainError, weights_of};
 use crate::tensor::DType;
 
 type Result<T = ()> = std::result::Result<T, TrainError>;
@@ -44,36 +40,18 @@ struct Saving {
 #[derive(Clone)]
 struct Writer {
     run: Run,
-    settings: checkpoint::Settings,
+    settings: run::Settings,
     fingerprints: Fingerprints,
     steps: Range<u64>,
     standings: Standings,
     metrics: RunMetrics,
 }
 
-/// When to stop before the job's last step.
-#[derive(Clone, Default)]
-pub struct Stop {
-    pub after_step: Option<u64>,
-    /// The number of a signal that has arrived, or 0.
-    pub signal: Arc<AtomicUsize>,
-}
-
-impl Stop {
-    pub fn signal(&self) -> Option<i32> {
-        Some(self.signal.load(Ordering::Relaxed) as i32).filter(|&signal| signal != 0)
-    }
-
-    pub fn is_reached(&self, step: u64) -> bool {
-        self.after_step.is_some_and(|last| step >= last)
-    }
-}
-
 impl Recorder {
     /// For a run that has done `steps.start` of `steps.end` steps.
     pub fn new(
         run: Run,
-        settings: checkpoint::Settings,
+        settings: run::Settings,
         fingerprints: Fingerprints,
         steps: Range<u64>,
         patience: Option<NonZeroU64>,
@@ -98,7 +76,7 @@ impl Recorder {
     }
 
     /// Also brings up the failure of a checkpoint that was being written meanwhile.
-    pub(super) fn step(&mut self, record: &StepRecord) -> Result {
+    pub(crate) fn step(&mut self, record: &StepRecord) -> Result {
         self.writer.run.log_step(record)?;
         self.writer.metrics.step(record);
         self.progress.step(record);
@@ -109,7 +87,7 @@ impl Recorder {
         if thread.is_finished() { self.join() } else { Ok(()) }
     }
 
-    pub(super) fn evaluation(&mut self, record: &EvalRecord) -> Result {
+    pub(crate) fn evaluation(&mut self, record: &EvalRecord) -> Result {
         self.writer.metrics.evaluation(record);
         self.writer.standings.add(record);
         if self.is_out_of_patience() {
@@ -127,29 +105,29 @@ impl Recorder {
         Ok(())
     }
 
-    pub(super) fn is_out_of_patience(&self) -> bool {
+    pub(crate) fn is_out_of_patience(&self) -> bool {
         self.writer.standings.exhaust(self.patience)
     }
 
     /// Whether `step` has no checkpoint yet, and would be the best one that the job wants kept.
-    pub(super) fn is_new_best(&self, step: u64) -> bool {
+    pub(crate) fn is_new_best(&self, step: u64) -> bool {
         self.writer.ranking().is_some_and(|standings| standings.is_new_best(step))
     }
 
-    pub(super) fn has_checkpoint(&self) -> bool {
+    pub(crate) fn has_checkpoint(&self) -> bool {
         self.saved.is_some()
     }
 
-    pub(super) fn inspection(&self, record: &checkpoint::Inspection) -> Result {
+    pub(crate) fn inspection(&self, record: &run::Inspection) -> Result {
         Ok(self.writer.run.log_inspection(record)?)
     }
 
-    pub(super) fn has_evaluated(&self, step: u64) -> bool {
+    pub(crate) fn has_evaluated(&self, step: u64) -> bool {
         self.writer.standings.has_evaluated(step)
             && self.writer.run.last_evaluated_step() == Some(step)
     }
 
-    pub(super) fn is_checkpoint_due(&self, step: u64) -> bool {
+    pub(crate) fn is_checkpoint_due(&self, step: u64) -> bool {
         let every = self.writer.settings.every;
         // An interval shorter than a write would leave no time to train.
         let may_wait = matches!(every, Every::Time(_)) && self.background.is_some();
@@ -157,21 +135,21 @@ impl Recorder {
     }
 
     /// Whether the interval between checkpoints is a time, and has passed.
-    pub(super) fn is_overdue(&self) -> bool {
+    pub(crate) fn is_overdue(&self) -> bool {
         let has_passed =
             matches!(self.writer.settings.every, Every::Time(x) if x <= self.saved_at.elapsed());
         has_passed && self.background.is_none()
     }
 
     /// The first checkpoint after `step`, if they go by steps.
-    pub(super) fn next_counted_checkpoint(&self, step: u64) -> Option<u64> {
+    pub(crate) fn next_counted_checkpoint(&self, step: u64) -> Option<u64> {
         let Every::Steps(every) = self.writer.settings.every else { return None };
         Some((step + 1).next_multiple_of(every.get()))
     }
 
     /// Writes in the background. It takes the snapshot only once the last one is on disk, so that
     /// memory never holds two.
-    pub(super) fn checkpoint(
+    pub(crate) fn checkpoint(
         &mut self,
         position: Position,
         snapshot: impl FnOnce() -> Result<Shares>,
@@ -186,7 +164,7 @@ impl Recorder {
     }
 
     /// Saves the checkpoint that the trainer stops at, and waits until it is safe.
-    pub(super) fn last_checkpoint(&mut self, position: Position, shares: &Shares) -> Result {
+    pub(crate) fn last_checkpoint(&mut self, position: Position, shares: &Shares) -> Result {
         self.join()?;
         self.tensorboard.catch_up();
         let step = position.step;
@@ -204,7 +182,7 @@ impl Recorder {
 
     /// The model comes last of all, so a run that has one is finished. It has the weights of the
     /// `last` step's checkpoint, or of the best.
-    pub(super) fn model(&self, model: &Model, precision: DType, last: u64) -> Result {
+    pub(crate) fn model(&self, model: &Model, precision: DType, last: u64) -> Result {
         self.writer.run.sync_logs()?;
         self.tensorboard.catch_up();
         let (folder, figure) = (self.writer.run.folder(), self.writer.standings.figure());
@@ -233,7 +211,7 @@ impl Recorder {
     }
 
     /// Waits for the checkpoint that is being written, if any.
-    pub(super) fn join(&mut self) -> Result {
+    pub(crate) fn join(&mut self) -> Result {
         let Some(Saving { thread, proof }) = self.background.take() else { return Ok(()) };
         drop(proof);
         thread.join().expect("writing does not panic")
@@ -275,7 +253,7 @@ impl Writer {
         self.settings.best.map(|_| &self.standings)
     }
 
-    fn prune(&self) -> checkpoint::Result<()> {
+    fn prune(&self) -> run::Result<()> {
         for damage in self.run.prune(&self.settings, self.steps.end, &self.standings)? {
             say(format_args!("warning: {damage}; it was set aside"));
         }

@@ -6,7 +6,7 @@ use std::collections::{BTreeSet, HashSet};
 use troupe::compile::Arena;
 use troupe::device::DeviceId::{self, Cpu};
 use troupe::graph::{Graph, Mode, Op, Rows, evaluate};
-use troupe::onnx::operator_names;
+use troupe::model::onnx::operator_names;
 
 use crate::cases::{VALUES, cases};
 use crate::file::{Feed, File, header, import, message, node};

@@ -2,7 +2,8 @@
 
 use troupe::device::DeviceId::Cpu;
 use troupe::graph::{Array, Binary, Graph, Mode, Op, Unary, Value, evaluate};
-use troupe::onnx::{Dimension, Model};
+use troupe::model::onnx::Model;
+use troupe::signature::Dimension;
 use troupe::tensor::{DType, Scalar};
 
 use crate::harness::{Precision, relative_error, run, with_gradients};

@@ -3,7 +3,7 @@
 use std::fs;
 
 use tempfile::TempDir;
-use troupe::onnx::Model;
+use troupe::model::onnx::Model;
 
 use crate::file::{File, Message, assert_says, header, message, node};
 

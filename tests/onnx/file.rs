@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use ndarray::ArrayD;
 use tempfile::TempDir;
 use troupe::graph::{Array, Graph, Mode, evaluate};
-use troupe::onnx::{Model, ModelError};
+use troupe::model::onnx::{Model, ModelError};
 use troupe::tensor::{DType, Scalar, Stored, Tensor};
 
 #[derive(Clone, Default)]

@@ -1,7 +1,8 @@
 //! What a model says of itself, and which of its nodes are imported.
 
 use troupe::graph::Mode;
-use troupe::onnx::{Dimension, Input, Model};
+use troupe::model::onnx::Model;
+use troupe::signature::{Dimension, Input};
 use troupe::tensor::DType;
 
 use crate::file::{File, array, assert_says, header, message, node};

@@ -8,7 +8,7 @@ use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
 use tempfile::TempDir;
 use troupe::graph::Mode;
-use troupe::onnx::{Model, operator_names};
+use troupe::model::onnx::{Model, operator_names};
 
 use crate::cases::{Case, VALUES, cases};
 use crate::file::{Feed, File, import, run};
@@ -18,7 +18,7 @@ fn exercise(path: &Path, feed: &Feed) {
     let Ok(model) = Model::open(path) else { return };
     model.untied();
     let Ok(graph) = import(&model, feed, "y", Mode::Training) else { return };
-    let is_fed = |input: &troupe::onnx::Input| {
+    let is_fed = |input: &troupe::signature::Input| {
         feed.get(&input.name).is_some_and(|x| x.iter().all(|x| x.dtype() == input.dtype))
     };
     let is_small =

@@ -1,6 +1,6 @@
 //! `docs/operators.md`: the table of operators, and then the counts from `standard.rs`.
 
-use troupe::onnx::reference;
+use troupe::model::onnx::reference;
 
 const PATH: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/operators.md");
 const COUNTS: &str = "\n## ONNX's own tests\n\n";

@@ -15,7 +15,7 @@ use std::path::{Path, PathBuf};
 use half::f16;
 use rayon::prelude::*;
 use troupe::graph::Array;
-use troupe::onnx::{Model, ModelError, operator_names};
+use troupe::model::onnx::{Model, ModelError, operator_names};
 use troupe::tensor::{Encoding, Scalar, Stored, file};
 
 use crate::file::{Feed, agree, run};

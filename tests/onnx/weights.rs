@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use troupe::onnx::Model;
+use troupe::model::onnx::Model;
 
 use crate::file::{File, array, message, node, run, stored};
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 
 use tempfile::TempDir;
-use troupe::onnx::Model;
+use troupe::model::onnx::Model;
 use troupe::tensor::Stored;
 
 use crate::bad_files::external;

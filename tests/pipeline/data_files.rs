@@ -6,7 +6,7 @@ use std::process::Stdio;
 use std::thread;
 use std::time::Duration;
 
-use troupe::checkpoint::RunFolder;
+use troupe::run::RunFolder;
 
 use super::holdout::{table, table_project, text_project, texts};
 use crate::net::{classified, tower};

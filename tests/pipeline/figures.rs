@@ -4,10 +4,11 @@ use std::net::TcpListener;
 use std::time::Instant;
 
 use serde_json::Value;
-use troupe::checkpoint::{Occupation, RunFolder, State, Status};
 use troupe::observe::{Metrics, Scope, Settings};
 use troupe::plan::ScheduleKind;
-use troupe::train::{Engine, Setup, Start};
+use troupe::run::{Occupation, RunFolder, State, Status};
+use troupe::runtime::Start;
+use troupe::train::{Engine, Setup};
 
 use crate::learn::cut_at;
 use crate::net::{LENGTH, Net, classified, floats, integers, tokens, tower};

@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use troupe::checkpoint::{EvalRecord, StepRecord};
 use troupe::graph::{Array, Mode, evaluate};
 use troupe::job::{Job, Override};
+use troupe::model::onnx::Model;
 use troupe::observe::Metrics;
-use troupe::onnx::Model;
+use troupe::run::{EvalRecord, StepRecord};
+use troupe::runtime::Start;
 use troupe::tensor::{Scalar, Stored, file};
-use troupe::train::{Engine, Setup, Start};
+use troupe::train::{Engine, Setup};
 
 use crate::file::{Feed, import};
 use crate::project::Project;

@@ -6,8 +6,8 @@ use std::process::{Command, Output, Stdio};
 
 use serde_json::Value;
 use tempfile::TempDir;
-use troupe::checkpoint::RunFolder;
-use troupe::onnx::Model;
+use troupe::model::onnx::Model;
+use troupe::run::RunFolder;
 use troupe::tensor::Stored;
 use troupe::tensor::file::{self, Tensors};
 

@@ -3,7 +3,7 @@
 use proptest::collection::btree_map;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngAlgorithm, TestRng, TestRunner};
-use troupe::train::ProblemError;
+use troupe::problem::ProblemError;
 
 use crate::file::stored;
 use crate::learn::{Learned, assert_close, cut_at, numbers};

@@ -1,6 +1,6 @@
 //! Early stopping, and the best checkpoint.
 
-use troupe::checkpoint::RunFolder;
+use troupe::run::RunFolder;
 
 use crate::net::{classified, floats, integers, tower};
 use crate::project::Project;

@@ -40,7 +40,7 @@ impl Project {
         self.start(line, settings).end().assert(0, &[])
     }
 
-    /// `fault` is as `src/train/faults.rs` describes it.
+    /// `fault` is as `src/runtime/stage/faults.rs` describes it.
     pub fn start_with_fault(&self, fault: &str, line: &str, settings: &[&str]) -> Running {
         Running::new(self.trainer(line, settings).env("TROUPE_FAULT", fault))
     }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use serde_json::Value;
-use troupe::checkpoint::RunFolder;
+use troupe::run::RunFolder;
 use troupe::tensor::file::Tensors;
 use troupe::tensor::{Stored, Tensor};
 

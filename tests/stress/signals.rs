@@ -3,7 +3,7 @@
 use std::thread::sleep;
 use std::time::Duration;
 
-use troupe::checkpoint::{Figure, RunFolder};
+use troupe::run::{Figure, RunFolder};
 
 use crate::jobs::{columns, small};
 

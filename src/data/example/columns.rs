@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::cell::canonical;
 use super::flaw::{Flaw, quoted};
-use crate::spelling::listed;
+use crate::names::listed;
 
 /// A way to read a row.
 #[derive(Clone, Copy, PartialEq)]

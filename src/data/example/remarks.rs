@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::flaw::quoted;
-use crate::spelling::listed;
+use crate::names::listed;
 
 /// A file could give every row columns of its own.
 const MOST_NAMES: usize = 256;

@@ -7,7 +7,7 @@ use super::cell::flag;
 use super::columns::MASKS;
 use super::flaw::Flaw;
 use super::row::Row;
-use crate::loss::IGNORED;
+use crate::objective::IGNORED;
 
 const ADVICE: &str = "mend the column, or set `data.columns = { input_ids = \"\" }` to have the \
     row's text tokenised instead";

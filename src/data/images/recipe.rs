@@ -7,7 +7,7 @@ use super::resample::{Stretch, resample};
 use crate::data::example::Flaw;
 use crate::data::needs::row_sizes;
 use crate::data::order::mix;
-use crate::onnx::Input;
+use crate::signature::Input;
 use crate::tensor::Shape;
 
 const USUAL_SIZE: usize = 224;

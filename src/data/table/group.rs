@@ -9,8 +9,8 @@ use super::notation::Misread;
 use super::truth;
 use crate::data::example::{self, Flaw, is_blank, quoted};
 use crate::data::needs::row_sizes;
-use crate::onnx::Input;
-use crate::spelling::listed;
+use crate::names::listed;
+use crate::signature::Input;
 use crate::tensor::{DType, Encoding, Shape, Stored};
 
 pub const MIXED_LABELS: &str = "labels are all numbers or all names: correct the cell, or list the \

@@ -14,7 +14,7 @@ use crate::data::expansion::check_row_size;
 use crate::data::needs::{LABEL_NAMES, Needs};
 use crate::data::read::{self, Wanted};
 use crate::data::{DataError, Settings};
-use crate::spelling::{listed, nearest};
+use crate::names::{listed, nearest};
 
 pub struct Heading<'a> {
     pub path: &'a Path,

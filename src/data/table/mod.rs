@@ -19,7 +19,7 @@ use super::columns::Columns;
 use super::example::{self, quoted};
 use super::needs::Needs;
 use super::{Chance, Column, Content, DataError, Place, Settings};
-use crate::spelling::listed;
+use crate::names::listed;
 use crate::tensor::Tensor;
 
 pub struct Table {

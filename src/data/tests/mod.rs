@@ -14,7 +14,7 @@ use tempfile::TempDir;
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 
 use super::*;
-use crate::loss::IGNORED;
+use crate::objective::IGNORED;
 
 const BOS: i64 = 0;
 const EOS: i64 = 1;

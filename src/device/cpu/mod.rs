@@ -28,7 +28,8 @@ use rustc_hash::FxHashMap;
 
 use self::memory::{Pages, Span};
 use self::team::{Needs, Team, Worker};
-use super::{Arenas, Bound, Buffer, Device, Loaded, Parcel, Region, Result, Stretch, Stretches};
+use super::transfer::Parcel;
+use super::{Arenas, Bound, Buffer, Device, Loaded, Region, Result, Stretch, Stretches};
 use crate::compile::{Place, Program, Work};
 
 /// A program that costs less than this many cycles is over before another thread could wake.

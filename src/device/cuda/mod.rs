@@ -19,11 +19,11 @@ mod inventory;
 mod machine;
 mod nccl;
 mod nvrtc;
-mod parcel;
 mod prepared;
 mod search;
 mod staging;
 mod stopwatch;
+mod transfer;
 mod tuning;
 mod turns;
 
@@ -39,13 +39,13 @@ pub use gpus::{Gpu, describe, gpus, identities};
 pub use inventory::{Installed, Library, libraries};
 pub use machine::{gpu_count, has_driver};
 pub use nccl::Wire;
-pub use parcel::Parcel;
 pub use prepared::check_kernels;
 use prepared::{Prepared, in_layer};
 use rustc_hash::FxHashMap;
 use staging::Staging;
 pub(super) use staging::landing_bytes;
 use stopwatch::Stopwatch;
+pub use transfer::Parcel;
 use turns::Turns;
 
 use super::{Arenas, Bound, Buffer, Device, Loaded, Priority, Region, Result, Stretches};
@@ -232,12 +232,20 @@ impl Device for Cuda {
         self.staging.download(&self.stream, self.address(from), bytes)
     }
 
-    fn pack(&mut self, from: &[Region], parcel: &mut super::Parcel) -> Result<()> {
+    fn pack(
+        &mut self,
+        from: &[Region],
+        parcel: &mut crate::device::transfer::Parcel,
+    ) -> Result<()> {
         let parts = self.parts(from);
         on_gpu(parcel).pack(&self.stream, &parts, &mut self.stopwatch)
     }
 
-    fn unpack(&mut self, parcel: &mut super::Parcel, to: &[Region]) -> Result<()> {
+    fn unpack(
+        &mut self,
+        parcel: &mut crate::device::transfer::Parcel,
+        to: &[Region],
+    ) -> Result<()> {
         let parts = self.parts(to);
         on_gpu(parcel).unpack(&self.stream, &parts, &mut self.stopwatch)
     }
@@ -273,9 +281,9 @@ pub(super) fn workspace_bytes(work: &Work, priority: Priority) -> usize {
     }
 }
 
-fn on_gpu(parcel: &mut super::Parcel) -> &mut Parcel {
+fn on_gpu(parcel: &mut crate::device::transfer::Parcel) -> &mut Parcel {
     match parcel {
-        super::Parcel::Cuda(parcel) => parcel,
-        super::Parcel::Host(_) => panic!("the parcel was made for two CPUs"),
+        crate::device::transfer::Parcel::Cuda(parcel) => parcel,
+        crate::device::transfer::Parcel::Host(_) => panic!("the parcel was made for two CPUs"),
     }
 }

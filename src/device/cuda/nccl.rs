@@ -8,7 +8,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use super::api::{Nccl, Status, WireId};
 use super::driver::{Address, Memory, Stream};
 use super::{gpus, on_gpu};
-use crate::device::{DeviceError, Parcel, Result};
+use crate::device::transfer::Parcel;
+use crate::device::{DeviceError, Result};
 
 /// `ncclUint8`.
 const BYTES: c_int = 1;

@@ -10,7 +10,7 @@ use plotters::prelude::*;
 use serde::Serialize;
 
 use super::curve::{Bucket, Curve};
-use crate::words::{count, figure, percent, scientific, short};
+use crate::format::{count, figure, percent, scientific, short};
 
 /// A layer's grid. It is finer than any screen, since `plotters` rounds to whole units.
 const LAYER_SIZE: (u32, u32) = (4000, 2000);

@@ -7,8 +7,8 @@ use serde::Serialize;
 use super::ReadError;
 use super::chart::{Chart, Ink, Scale};
 use super::curve::{Curve, Trend};
-use crate::checkpoint::RunFolder;
 use crate::observe::tail::{EvalLine, StepLine, Tail};
+use crate::run::RunFolder;
 
 pub struct History {
     steps: Tail,

@@ -21,8 +21,8 @@ use self::chart::Chart;
 use self::curve::Trend;
 use self::history::{History, Summary};
 use super::unix_seconds;
-use crate::checkpoint::{Interval, RunFolder, State, Status};
-use crate::words;
+use crate::format;
+use crate::run::{Interval, RunFolder, State, Status};
 
 /// A running trainer that has written no status for this long, and for five steps, may be stuck.
 const SILENCE_SECONDS: f64 = 30.0;
@@ -155,7 +155,7 @@ impl Timeline {
         let track = |stage| status.timeline.iter().filter(|x| x.stage == stage).copied().collect();
         (1e-9..1e9).contains(&seconds).then(|| Self {
             seconds,
-            ticks: chart::ticks(0.0..seconds, words::duration),
+            ticks: chart::ticks(0.0..seconds, format::duration),
             tracks: (0..status.stages.len()).map(track).collect(),
         })
     }
@@ -163,12 +163,12 @@ impl Timeline {
 
 fn fill(view: &View) -> Result<String, minijinja::Error> {
     let mut templates = Environment::new();
-    templates.add_filter("bytes", words::bytes);
-    templates.add_filter("count", words::count);
-    templates.add_filter("duration", words::duration);
-    templates.add_filter("figure", words::figure);
-    templates.add_filter("flops", words::flops);
-    templates.add_filter("percent", words::percent);
+    templates.add_filter("bytes", format::bytes);
+    templates.add_filter("count", format::count);
+    templates.add_filter("duration", format::duration);
+    templates.add_filter("figure", format::figure);
+    templates.add_filter("flops", format::flops);
+    templates.add_filter("percent", format::percent);
     templates.add_global("style", include_str!("page.css"));
     templates.add_global("script", include_str!("page.js"));
     // The name's ending turns on the escaping.

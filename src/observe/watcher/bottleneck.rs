@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use super::percent;
 use super::tally::Tally;
-use crate::checkpoint::Occupation;
 use crate::device::DeviceId;
 use crate::observe::Delay;
 use crate::plan::{Plan, ScheduleKind, StageName};
+use crate::run::Occupation;
 
 /// What costs a smaller share of the time is not worth a word.
 const NOTABLE_SHARE: f64 = 0.1;

@@ -20,10 +20,10 @@ use self::trace::Trace;
 use super::handles::{News, PaceMetrics};
 use super::progress::throughput;
 use super::{Metrics, say, unix_seconds};
-use crate::checkpoint::{Run, StageStatus, State, Status};
+use crate::format;
 use crate::plan::{Memory, Plan, StagePlan};
+use crate::run::{Run, StageStatus, State, Status};
 use crate::tensor::DType;
-use crate::words;
 
 /// The thread looks for news this often. To be woken by each step would slow short ones, and a
 /// longer sleep would let their spans pile up.
@@ -198,12 +198,12 @@ impl Watch {
         let mut lines = Vec::new();
         if steps > 0 {
             let rate = throughput(status.rows_per_second, status.tokens_per_second);
-            let flops = words::flops(status.flops_per_second);
+            let flops = format::flops(status.flops_per_second);
             let peak = status.utilisation.map(|share| format!(" ({} of peak)", percent(share)));
             lines.push(format!(
                 "trained {steps} step{} in {}: {rate}, {flops}{}, stages idle {} of the time",
                 if steps == 1 { "" } else { "s" },
-                words::duration(step_seconds),
+                format::duration(step_seconds),
                 peak.unwrap_or_default(),
                 percent(status.idle_share),
             ));

@@ -2,9 +2,9 @@
 
 use std::array;
 
-use crate::checkpoint::Occupation;
 use crate::observe::handles::{Delay, News};
 use crate::observe::span::{Seconds, add_up};
+use crate::run::Occupation;
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Tally {

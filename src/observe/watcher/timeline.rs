@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use crate::checkpoint::{Interval, Occupation, State};
 use crate::observe::{Purpose, Span};
+use crate::run::{Interval, Occupation, State};
 
 /// A stage is never more steps ahead than this of the one that is shown.
 const STEPS_KEPT: u64 = 4;

@@ -7,9 +7,9 @@ use std::time::Instant;
 
 use serde_json::{Value, json};
 
-use crate::checkpoint::Occupation;
 use crate::observe::{Purpose, Span, say};
 use crate::plan::Plan;
+use crate::run::Occupation;
 
 /// Past this, nothing more is added.
 const MOST_BYTES: usize = 64 << 20;

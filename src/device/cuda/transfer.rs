@@ -1,0 +1,134 @@
+//! A parcel with a GPU at one end or both.
+
+use super::driver::{Event, Memory, Pinned, Stream};
+use super::driver_api::Address;
+use super::gpus::gpus;
+use super::stopwatch::Stopwatch;
+use crate::device::transfer::Route;
+use crate::device::{DeviceId, Result};
+
+/// Its two events order the copies, so that no host waits between two GPUs. A stream waits for an
+/// event's latest recording, which is the right one because the parcel has one owner at a time.
+pub struct Parcel {
+    contents: Contents,
+    /// Passes when a sending GPU has filled it.
+    ready: Option<Event>,
+    /// Passes when a receiving GPU has emptied it.
+    free: Option<Event>,
+}
+
+enum Contents {
+    Pinned(Pinned),
+    Peer(Memory),
+}
+
+impl Parcel {
+    pub fn new(route: Route, from: DeviceId, to: DeviceId, bytes: usize) -> Result<Self> {
+        let context = |device| match device {
+            DeviceId::Cpu => Ok(None),
+            DeviceId::Cuda(index) => gpus::open(index).map(Some),
+        };
+        let (sender, receiver) = (context(from)?, context(to)?);
+        let contents = match (route, sender, receiver) {
+            (Route::Peer, Some(sender), Some(receiver)) => {
+                sender.reach(receiver)?;
+                Contents::Peer(Memory::new(receiver, bytes)?)
+            }
+            (Route::Pinned, Some(gpu), _) | (Route::Pinned, _, Some(gpu)) => {
+                Contents::Pinned(Pinned::new(gpu, bytes)?)
+            }
+            _ => panic!("there is no {route:?} route from {from} to {to}"),
+        };
+        let [ready, free] = [sender, receiver].map(|gpu| gpu.map(Event::untimed).transpose());
+        Ok(Self { contents, ready: ready?, free: free? })
+    }
+
+    /// Waits until no GPU is using it. Panics unless it is pinned.
+    pub fn host_bytes(&mut self) -> Result<&mut [u8]> {
+        self.settle()?;
+        let Contents::Pinned(pinned) = &mut self.contents else {
+            panic!("a CPU cannot reach a GPU's memory")
+        };
+        // SAFETY: every copy has ended, and no other can start while `self` is borrowed.
+        Ok(unsafe { pinned.slice(0, pinned.bytes) })
+    }
+
+    /// Each part is an address and a length in bytes.
+    pub(super) fn pack(
+        &mut self,
+        stream: &Stream,
+        parts: &[(Address, usize)],
+        stopwatch: &mut Stopwatch,
+    ) -> Result<()> {
+        self.free.iter().try_for_each(|free| stream.wait_for(free))?;
+        stopwatch.time(stream, || {
+            for (from, offset, bytes) in end_to_end(parts) {
+                match &self.contents {
+                    Contents::Pinned(to) => stream.copy_out(from, to, offset, bytes)?,
+                    Contents::Peer(to) => {
+                        stream.copy(from, to.at(offset, bytes), to.context, bytes)?
+                    }
+                }
+            }
+            stream.record(self.ready.as_ref().expect("the parcel was made for a GPU to send"))
+        })
+    }
+
+    pub(super) fn unpack(
+        &mut self,
+        stream: &Stream,
+        parts: &[(Address, usize)],
+        stopwatch: &mut Stopwatch,
+    ) -> Result<()> {
+        self.ready.iter().try_for_each(|ready| stream.wait_for(ready))?;
+        stopwatch.time(stream, || {
+            for (to, offset, bytes) in end_to_end(parts) {
+                match &self.contents {
+                    Contents::Pinned(from) => stream.copy_in(from, offset, to, bytes)?,
+                    Contents::Peer(from) => {
+                        stream.copy(from.at(offset, bytes), to, stream.context, bytes)?;
+                    }
+                }
+            }
+            stream.record(self.free.as_ref().expect("the parcel was made for a GPU to receive"))
+        })
+    }
+
+    /// Has `transfer` put work on `stream` that `sends` the front of it, or else receives that. The
+    /// parcel must have been made for one GPU at both ends.
+    pub(super) fn hand_over(
+        &mut self,
+        stream: &Stream,
+        sends: bool,
+        bytes: usize,
+        transfer: impl FnOnce(Address) -> Result<()>,
+    ) -> Result<()> {
+        let (Contents::Peer(memory), Some(ready), Some(free)) =
+            (&self.contents, &self.ready, &self.free)
+        else {
+            panic!("the parcel does not lie on a GPU")
+        };
+        if sends { ready.synchronize() } else { stream.wait_for(free) }?;
+        transfer(memory.at(0, bytes))?;
+        stream.record(if sends { free } else { ready })
+    }
+
+    fn settle(&self) -> Result<()> {
+        self.ready.iter().chain(&self.free).try_for_each(Event::synchronize)
+    }
+}
+
+impl Drop for Parcel {
+    fn drop(&mut self) {
+        // An error means that the GPU has stopped, and its copies with it.
+        let _ = self.settle();
+    }
+}
+
+/// The address, offset in the parcel and length of each part that is not empty.
+fn end_to_end(parts: &[(Address, usize)]) -> impl Iterator<Item = (Address, usize, usize)> {
+    parts.iter().filter(|(_, bytes)| *bytes > 0).scan(0, |end, &(address, bytes)| {
+        *end += bytes;
+        Some((address, *end - bytes, bytes))
+    })
+}

@@ -1,0 +1,218 @@
+//! Generates tokens with the pipeline that trains: each is one evaluation pass over the text so far,
+//! of a graph whose "loss" is the next token's id. Nothing is kept from one pass to the next.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use actix::{System, SystemRunner};
+use miette::Result;
+use ndarray::{ArrayD, arr0};
+
+use crate::device::DeviceId;
+use crate::graph::{Binary, Graph, KEY, Mode, Move, Op, Origin, Value};
+use crate::hub::{ATTENTION_MASK, INPUT_IDS, POSITION_IDS};
+use crate::model::{Call, Model};
+use crate::objective::{self, TOTALS};
+use crate::observe::Metrics;
+use crate::optimizer::Optimizer;
+use crate::plan::{self, Clock, Placement, Planner, Workload};
+use crate::problem::{self, ProblemError, unfit};
+use crate::runtime::{Command, Deployment, Pipeline, Start, open_device};
+use crate::tensor::file::Tensors;
+use crate::tensor::{DType, Stored, Tensor};
+use crate::train::Precision;
+
+/// An integer input: the place of the last token, whose scores choose the next.
+const LAST: &str = "troupe/last";
+
+/// What a [`Sampler`] runs, where, and how it chooses.
+pub struct Sampling {
+    pub model: Arc<Model>,
+    /// The values that take the place of the model's own.
+    pub trained: Tensors,
+    pub inputs: TextInputs,
+    /// The model's scores: `[rows, length, vocabulary]`.
+    pub output: String,
+    /// The most tokens that will be given at once.
+    pub longest: usize,
+    /// Zero takes the likeliest token.
+    pub temperature: f64,
+    pub seed: u64,
+    pub precision: Precision,
+    pub optimizer: Optimizer,
+    pub pipeline: plan::Settings,
+    pub placement: Placement,
+}
+
+/// What a language model takes: token ids, and perhaps a mask and positions.
+pub struct TextInputs {
+    dtypes: BTreeMap<String, DType>,
+    /// The rows and length that it was exported for, where it takes no others.
+    fixed: [Option<usize>; 2],
+}
+
+pub struct Sampler {
+    sampling: Sampling,
+    /// With the length that it was built for.
+    running: Option<(Pipeline, usize)>,
+    drawn: u64,
+    _system: SystemRunner,
+}
+
+impl TextInputs {
+    pub fn of(model: &Model, output: &str) -> Result<Self, ProblemError> {
+        let declared = model.source.as_onnx().map(|file| file.inputs_of(output));
+        let fixed = [0, 1].map(|axis| problem::fixed_size(declared.as_ref()?, axis));
+        let dtypes: BTreeMap<_, _> = match declared {
+            Some(declared) => declared.iter().map(|x| (x.name.clone(), x.dtype)).collect(),
+            None => [(INPUT_IDS.into(), DType::I64)].into(),
+        };
+        let mut tokens = dtypes
+            .iter()
+            .filter(|(name, _)| ![ATTENTION_MASK, POSITION_IDS].contains(&name.as_str()));
+        if !matches!([tokens.next(), tokens.next()], [Some((_, DType::I64)), None]) {
+            return Err(not_a_language_model(model));
+        }
+        Ok(Self { dtypes, fixed })
+    }
+}
+
+impl Sampler {
+    /// It opens no device until a token is asked for.
+    pub fn new(sampling: Sampling) -> Self {
+        Self { sampling, running: None, drawn: 0, _system: System::new() }
+    }
+
+    /// The most tokens that [`Self::next`] takes.
+    pub fn longest(&self) -> usize {
+        self.sampling.inputs.fixed[1].unwrap_or(self.sampling.longest)
+    }
+
+    /// The token that follows these, of which there is at least one.
+    pub fn next(&mut self, tokens: &[u32]) -> Result<u32> {
+        if self.running.as_ref().is_none_or(|&(_, length)| length < tokens.len()) {
+            // The last pipeline frees its memory first.
+            self.running = None;
+            let length = self.length_for(tokens.len());
+            self.running = Some((self.start(length)?, length));
+        }
+        let (pipeline, length) = self.running.as_mut().expect("it was started");
+        let shape = [self.sampling.inputs.fixed[0].unwrap_or(1), *length];
+        // A causal model does not see what fills the row up.
+        let column = |(name, &dtype): (&String, _)| {
+            let at = |place: usize| match &**name {
+                ATTENTION_MASK => 1,
+                POSITION_IDS => place as i64,
+                _ => tokens.get(place).map_or(0, |&id| id.into()),
+            };
+            let values = ArrayD::from_shape_fn(&shape[..], |index| at(index[1]).into());
+            (name.clone(), Stored::encode(&Tensor::from_scalars(&values, dtype)))
+        };
+        self.drawn += 1;
+        let numbers =
+            [(KEY, problem::key(self.sampling.seed, self.drawn)), (LAST, tokens.len() as i64 - 1)]
+                .map(|(name, x)| (name.into(), Stored::encode(&Tensor::I64(arr0(x).into_dyn()))));
+        pipeline.feed(
+            vec![self.sampling.inputs.dtypes.iter().map(column).chain(numbers).collect()].into(),
+        );
+        pipeline.command(Command::Evaluate { step: 0 });
+        Ok(pipeline.replies()?.iter().map(|reply| reply.totals[0]).sum::<f64>() as u32)
+    }
+
+    /// A pass costs as much as its whole row, and a longer row means loading the weights again. A
+    /// GPU takes many tokens in the time that it needs to read its weights.
+    fn length_for(&self, tokens: usize) -> usize {
+        let on_cpu =
+            self.sampling.placement.sites().iter().any(|site| site.device == DeviceId::Cpu);
+        let roomy = (tokens + tokens / 4).next_multiple_of(if on_cpu { 32 } else { 1024 });
+        self.sampling.inputs.fixed[1].unwrap_or(roomy.min(self.longest()).max(2))
+    }
+
+    fn start(&self, length: usize) -> Result<Pipeline> {
+        let Sampling { model, trained, optimizer, pipeline, placement, .. } = &self.sampling;
+        let (rows, dtype) = (
+            self.sampling.inputs.fixed[0].unwrap_or(1),
+            self.sampling.precision.on(placement)?.dtype(),
+        );
+        let graph = &self.graph([rows, length], dtype)?;
+        let workload = Workload {
+            training: graph,
+            shorter: &[],
+            evaluation: Some(graph),
+            rows,
+            batch_rows: rows,
+            weights: model.weight_shapes(),
+            frozen: &BTreeSet::from_iter(model.weight_shapes().keys().cloned()),
+            optimizer,
+            dtype,
+            scale_divisor: None,
+            deterministic: false,
+            probed: false,
+            inspect_every: None,
+        };
+        let plan = Arc::new(Planner::new(&workload, &Clock::default()).plan(placement)?);
+        let metrics = Metrics::unobserved(&plan)?;
+        let deployment = Deployment { plan, model: model.clone(), open_device, cluster: None };
+        let start = Start { weights: trained.clone(), ..Start::default() };
+        Ok(Pipeline::start(&deployment, pipeline, start, &metrics)?)
+    }
+
+    fn graph(&self, shape: [usize; 2], dtype: DType) -> Result<Graph> {
+        let Sampling { model, output, temperature, .. } = &self.sampling;
+        let shapes =
+            &self.sampling.inputs.dtypes.keys().map(|name| (name.clone(), shape.into())).collect();
+        let graph =
+            model.graph(&Call { shapes, documents: None, output, mode: Mode::Evaluation })?;
+        let scores = objective::logits(graph.outputs()[output]);
+        if scores.rank() != 3 || scores.shape()[..2] != shape || !scores.dtype().is_float() {
+            return Err(not_a_language_model(model).into());
+        }
+        // Named as in training, since a stage may start there.
+        let enter =
+            |graph: &Graph| graph.enter(Origin { layer: "loss".into(), node: "loss".into() });
+        enter(&graph);
+        graph.set_output(output, of_token(scores, graph.input(LAST, &[], DType::I64)));
+        let graph =
+            graph.with_padded_weights().with_attention_recovered().with_cheaper_arithmetic();
+        let graph = graph.in_precision(dtype);
+
+        enter(&graph);
+        let scores = graph.take_output(output).expect("it was set").cast(DType::F32);
+        // The largest of the scores plus Gumbel noise is a draw from their softmax.
+        let uniform = graph.input(KEY, &[], DType::I64).binary(Binary::Random, scores.flat_index());
+        let noisy = if *temperature > 0.0 {
+            scores - (-uniform.log()).log() * *temperature
+        } else {
+            scores
+        };
+        graph.set_output(TOTALS[0], noisy.argmax(1).cast(DType::F32).total());
+        Ok(graph)
+    }
+}
+
+/// One token's row of `x`, as `[1, width]`. A final linear layer is applied to that row alone.
+fn of_token<'g>(x: Value<'g>, token: Value<'g>) -> Value<'g> {
+    let width = x.size(x.rank() - 1);
+    match (x.op(), &x.inputs()[..]) {
+        (Op::Move(Move::Reshape(_)), &[x]) if x.shape().last() == Some(&width) => {
+            of_token(x, token)
+        }
+        (Op::MatMul, &[x, matrix]) if matrix.rank() == 2 && !matrix.reads_input() => {
+            of_token(x, token).matmul(matrix)
+        }
+        (Op::Binary(Binary::Add), &[x, bias]) if !bias.reads_input() => {
+            of_token(x, token) + of_token(bias, token)
+        }
+        (Op::Move(Move::Expand(_)), &[row]) if row.shape().last() == Some(&row.elements()) => {
+            row.reshape(&[1, row.elements()]).expand(&[1, width])
+        }
+        _ => x.reshape(&[x.elements() / width, width]).gather(0, token.reshape(&[1])),
+    }
+}
+
+fn not_a_language_model(model: &Model) -> ProblemError {
+    unfit(
+        format!("{} is not a language model", model.name()),
+        "`troupe sample` needs one that takes token ids and gives `[rows, length, vocabulary]` scores",
+    )
+}

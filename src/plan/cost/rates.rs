@@ -1,0 +1,197 @@
+//! How long work takes: from its operation counts and a device's nominal rates, so that equal jobs
+//! get equal plans, or else as it was measured.
+
+use std::collections::BTreeMap;
+
+use rustc_hash::FxHashMap;
+
+use crate::compile::{Arena, Effort, Program, Task, Work};
+use crate::device::DeviceId;
+
+/// A device, with the share of it that one stage has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Processor {
+    pub device: DeviceId,
+    pub cpu_threads: usize,
+}
+
+/// What two stages have in common.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Reach {
+    Process,
+    Machine,
+    Network,
+}
+
+/// The default clock has measured nothing.
+#[derive(Default)]
+pub struct Clock {
+    devices: BTreeMap<DeviceId, Measured>,
+    /// The seconds that a byte takes from one device to another.
+    links: BTreeMap<[DeviceId; 2], f64>,
+}
+
+#[derive(Default)]
+struct Measured {
+    /// The sum of each work's times, and their count.
+    works: FxHashMap<Work, (f64, f64)>,
+    /// Of all that was measured. Their ratio corrects the estimates for other work.
+    seconds: f64,
+    nominal_seconds: f64,
+}
+
+impl Clock {
+    pub fn record_task(&mut self, on: Processor, task: &Task, seconds: f64) {
+        let measured = self.devices.entry(on.device).or_default();
+        let (sum, count) = measured.works.entry(task.work.clone()).or_default();
+        (*sum, *count) = (*sum + seconds, *count + 1.0);
+        measured.seconds += seconds;
+        measured.nominal_seconds += Rates::of(on).task(task).iter().sum::<f64>();
+    }
+
+    pub fn record_link(&mut self, devices: [DeviceId; 2], bytes: usize, seconds: f64) {
+        self.links.insert(devices, seconds / bytes.max(1) as f64);
+    }
+
+    /// The processor that stands for all that take the same time as `on`.
+    pub(crate) fn class_of(&self, on: Processor) -> Processor {
+        let is_like_any_gpu = on.device != DeviceId::Cpu && !self.devices.contains_key(&on.device);
+        if is_like_any_gpu {
+            Processor { device: DeviceId::Cuda(usize::MAX), cpu_threads: 1 }
+        } else {
+            on
+        }
+    }
+
+    /// The part of a task's time that is the same for any micro-batch size, and the rest.
+    pub(crate) fn task(&self, on: Processor, task: &Task) -> [f64; 2] {
+        let nominal = Rates::of(on).task(task);
+        let factor = self.devices.get(&on.device).map_or(1.0, |measured| {
+            match measured.works.get(&task.work) {
+                Some((sum, count)) => sum / count / (nominal[0] + nominal[1]),
+                None => measured.seconds / measured.nominal_seconds,
+            }
+        });
+        nominal.map(|seconds| seconds * factor)
+    }
+
+    pub(crate) fn program(&self, on: Processor, program: &Program) -> f64 {
+        program.tasks.iter().flat_map(|task| self.task(on, task)).sum()
+    }
+
+    /// The time that each of the two stages spends on a byte of a link.
+    pub(crate) fn link(&self, devices: [DeviceId; 2], reach: Reach) -> f64 {
+        let bytes_per_second = match (reach, devices) {
+            (Reach::Process, [DeviceId::Cpu, DeviceId::Cpu]) => 1e10,
+            (Reach::Process, [a, b]) if a == b => 1.5e12,
+            (Reach::Process | Reach::Machine, [DeviceId::Cuda(_), DeviceId::Cuda(_)]) => 5e10,
+            (Reach::Process, _) => 2.5e10,
+            (Reach::Machine, _) => 3e9,
+            // 200 Gbit/s for each GPU, and 10 Gbit/s for what goes by TCP.
+            (Reach::Network, [DeviceId::Cuda(_), DeviceId::Cuda(_)]) => 2.5e10,
+            (Reach::Network, _) => 1.25e9,
+        };
+        self.links.get(&devices).map_or(1.0 / bytes_per_second, |both| both / 2.0)
+    }
+
+    /// The time to pass so many bytes through memory.
+    pub(crate) fn traffic(&self, on: Processor, bytes: f64) -> f64 {
+        bytes / Rates::of(on).bytes
+    }
+}
+
+/// What a processor gets through in a second.
+struct Rates {
+    f32_flops: f64,
+    narrow_flops: f64,
+    /// The share of those that attention reaches, and that a convolution does.
+    attention_share: f64,
+    convolution_share: f64,
+    /// A query of one head in one document's slot, which costs time even when it is empty.
+    slot_queries: f64,
+    /// A kernel's instructions, counted for each element.
+    operations: f64,
+    bytes: f64,
+    /// The bytes of weights that a product reads in a second on top of its arithmetic.
+    weight_bytes: f64,
+    /// Not a rate: what any task costs.
+    task_seconds: f64,
+}
+
+impl Rates {
+    /// Those of an H100, and of a recent core with this machine's vector width.
+    fn of(on: Processor) -> Self {
+        if on.device != DeviceId::Cpu {
+            return Self {
+                f32_flops: 4.5e13,
+                narrow_flops: 7.2e14,
+                attention_share: 0.33,
+                convolution_share: 0.6,
+                slot_queries: 1.9e11,
+                operations: 2e13,
+                bytes: 2.8e12,
+                weight_bytes: 5e12,
+                task_seconds: 2e-6,
+            };
+        }
+        let cores = (on.cpu_threads as f64).powf(0.9);
+        let flops = cores * core_flops();
+        Self {
+            f32_flops: flops,
+            narrow_flops: flops,
+            attention_share: 0.5,
+            convolution_share: 0.85,
+            slot_queries: f64::INFINITY,
+            operations: 0.14 * flops,
+            bytes: cores * 1.2e10,
+            weight_bytes: cores * 2e10,
+            task_seconds: 1e-6,
+        }
+    }
+
+    fn task(&self, task: &Task) -> [f64; 2] {
+        let Effort { flops, dtype, operations, bytes } = task.work.effort();
+        if flops == 0 {
+            return [
+                self.task_seconds,
+                (operations as f64 / self.operations).max(bytes as f64 / self.bytes),
+            ];
+        }
+        let rate = if dtype.is_narrow() { self.narrow_flops } else { self.f32_flops };
+        let seconds = match &task.work {
+            Work::Attention(work) => {
+                let queries =
+                    work.statistics.view.elements() * work.settings.documents.unwrap_or(0);
+                flops as f64 / (rate * self.attention_share) + queries as f64 / self.slot_queries
+            }
+            // A depthwise one is bound by memory.
+            Work::Convolution(_) => {
+                (flops as f64 / (rate * self.convolution_share)).max(bytes as f64 / self.bytes)
+            }
+            _ => flops as f64 / rate,
+        };
+        let weights = task
+            .arguments
+            .iter()
+            .filter(|place| !matches!(place.arena, Arena::Slot | Arena::Scratch));
+        let weight_bytes: usize = weights.map(|place| place.bytes).sum();
+        [self.task_seconds + weight_bytes as f64 / self.weight_bytes, seconds]
+    }
+}
+
+/// What a core's matrix products reach in a second, by the width of its vector units.
+fn core_flops() -> f64 {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx2") {
+        let signature = std::arch::x86_64::__cpuid(1).eax;
+        let family = (signature >> 8 & 0xf) + (signature >> 20 & 0xff);
+        // Zen 4 takes a 512-bit vector in two halves. Zen 5 takes it whole, and keeps its clock.
+        const ZEN_4: u32 = 0x19;
+        return match (is_x86_feature_detected!("avx512f"), family) {
+            (false, _) | (true, ZEN_4) => 8.5e10,
+            (true, ..ZEN_4) => 1.15e11,
+            (true, _) => 2.2e11,
+        };
+    }
+    4e10
+}

@@ -1,0 +1,197 @@
+//! Where each stage of each replica runs, and what that means for their speed.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::resources::Resources;
+use crate::device::DeviceId;
+use crate::plan::cost::{Clock, Processor, Reach};
+use crate::plan::schedule::{Schedule, Simulator};
+
+/// The shape of a job, and the order in which its stages are dealt to the devices.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Serialize,
+    Deserialize,
+    rkyv::Archive,
+    rkyv::Serialize,
+    rkyv::Deserialize,
+)]
+pub struct Layout {
+    pub stages: usize,
+    pub replicas: usize,
+    /// Whether neighbouring devices hold one stage's replicas, rather than one replica's stages.
+    pub(crate) is_by_stage: bool,
+}
+
+/// A device of one process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub struct Site {
+    pub rank: usize,
+    pub device: DeviceId,
+}
+
+/// Stages are numbered on through the replicas, so the first replica's keep their own numbers.
+pub struct Seating<'a> {
+    processes: &'a [Resources],
+    pub layout: Layout,
+    pub sites: Vec<Site>,
+    /// How many stages each site has.
+    crowds: BTreeMap<Site, usize>,
+}
+
+impl<'a> Seating<'a> {
+    /// Each process gets a run of the stages, as long as its share of the devices; those to spare
+    /// are the last. `named` holds the device of any stage that does not take the next in turn.
+    pub fn new(processes: &'a [Resources], layout: Layout, named: &[Option<DeviceId>]) -> Self {
+        let Layout { stages, replicas, is_by_stage } = layout;
+        let (count, mut all) = (stages * replicas, processes.iter().map(|x| x.devices.len()).sum());
+        // Stages that name their devices would crowd on them.
+        if named.iter().all(Option::is_none) {
+            all = count.min(all);
+        }
+        let (mut dealt, mut offered) = (Vec::new(), 0);
+        for (rank, Resources { devices, .. }) in processes.iter().enumerate() {
+            offered += devices.len();
+            let own = (count * offered).div_ceil(all).min(count) - dealt.len();
+            dealt.extend(devices.iter().cycle().take(own).map(|&device| Site { rank, device }));
+        }
+        let site = |index: usize| {
+            let (replica, stage) = (index / stages, index % stages);
+            let site = dealt[if is_by_stage { stage * replicas + replica } else { index }];
+            Site { device: named.get(stage).copied().flatten().unwrap_or(site.device), ..site }
+        };
+        let (sites, mut crowds) = (Vec::from_iter((0..dealt.len()).map(site)), BTreeMap::new());
+        sites.iter().for_each(|&site| *crowds.entry(site).or_default() += 1);
+        Self { processes, layout, sites, crowds }
+    }
+
+    /// Whether each stage has one kind of device in all replicas, which share its programs.
+    pub fn is_even(&self) -> bool {
+        let is_gpu = |index: usize| self.sites[index].device.gpu().is_some();
+        (0..self.sites.len()).all(|index| is_gpu(index) == is_gpu(index % self.layout.stages))
+    }
+
+    /// A process's CPU stages share its cores equally.
+    pub fn processor(&self, index: usize) -> Processor {
+        let Site { rank, device } = self.sites[index];
+        let on_cpu = self.crowds.get(&Site { rank, device: DeviceId::Cpu }).unwrap_or(&1);
+        Processor { device, cpu_threads: (self.processes[rank].cores / on_cpu).max(1) }
+    }
+
+    /// How many stages share the site of this one.
+    pub fn crowd(&self, index: usize) -> usize {
+        self.crowds[&self.sites[index]]
+    }
+
+    /// This stage in each replica.
+    pub fn replicas_of(&self, stage: usize) -> impl Iterator<Item = usize> + use<> {
+        (stage..self.sites.len()).step_by(self.layout.stages)
+    }
+
+    /// The same stage in the next replica, round the ring.
+    pub fn next_in_ring(&self, index: usize) -> usize {
+        (index + self.layout.stages) % self.sites.len()
+    }
+
+    /// The seconds that a byte takes between two stages, in the replica where that is slowest.
+    pub fn link_seconds(&self, clock: &Clock, [from, to]: [usize; 2]) -> f64 {
+        let pairs = self.replicas_of(from).zip(self.replicas_of(to));
+        pairs.map(|pair| self.seconds(clock, pair.into())).fold(0.0, f64::max)
+    }
+
+    /// The same between a stage's replicas.
+    pub fn ring_seconds(&self, clock: &Clock, stage: usize) -> f64 {
+        let hop = |index| self.seconds(clock, [index, self.next_in_ring(index)]);
+        self.replicas_of(stage).map(hop).fold(0.0, f64::max)
+    }
+
+    /// The bytes that cross between machines in a step, and then between processes, if each stage
+    /// exchanges `along` with the next and sends `around` its ring.
+    pub fn crossing_bytes(&self, along: f64, around: f64) -> [f64; 2] {
+        let mut crossing = [0.0; 2];
+        for index in 0..self.sites.len() {
+            let next = Some(index + 1).filter(|next| !next.is_multiple_of(self.layout.stages));
+            for (to, bytes) in [(next.unwrap_or(index), along), (self.next_in_ring(index), around)]
+            {
+                match self.reach([index, to]) {
+                    Reach::Network => crossing[0] += bytes,
+                    Reach::Machine => crossing[1] += bytes,
+                    Reach::Process => {}
+                }
+            }
+        }
+        crossing
+    }
+
+    /// The length of a step, and the share of it that stages spend idle, given the seconds of each
+    /// chunk's passes and of each stage's update. Stages that share a GPU or a core take turns.
+    pub fn pace(
+        &self,
+        schedule: &Schedule,
+        simulator: &Simulator,
+        passes: &[[f64; 3]],
+        updates: &[f64],
+    ) -> (f64, f64) {
+        let (mut own, mut busy) = (updates.to_vec(), BTreeMap::<Site, f64>::new());
+        for (chunk, seconds) in passes.iter().enumerate() {
+            own[schedule.stage_of(chunk)] +=
+                schedule.micro_batches as f64 * seconds.iter().sum::<f64>();
+        }
+        for (&site, seconds) in self.sites.iter().zip(own.iter().cycle()) {
+            *busy.entry(site).or_default() += seconds;
+        }
+        let lanes = |site: Site| match site.device {
+            DeviceId::Cpu => self.crowds[&site].min(self.processes[site.rank].cores),
+            DeviceId::Cuda(_) => 1,
+        };
+        let apart =
+            simulator.play(passes).step_seconds() + updates.iter().copied().fold(0.0, f64::max);
+        let step =
+            busy.iter().map(|(&site, seconds)| seconds / lanes(site) as f64).fold(apart, f64::max);
+        (step, (1.0 - busy.values().sum::<f64>() / (step * self.sites.len() as f64)).max(0.0))
+    }
+
+    fn seconds(&self, clock: &Clock, ends: [usize; 2]) -> f64 {
+        clock.link(ends.map(|index| self.sites[index].device), self.reach(ends))
+    }
+
+    fn reach(&self, ends: [usize; 2]) -> Reach {
+        match ends.map(|index| self.sites[index].rank) {
+            [a, b] if a == b => Reach::Process,
+            [a, b] if self.processes[a].host == self.processes[b].host => Reach::Machine,
+            _ => Reach::Network,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_order_of_dealing_decides_what_crosses_between_machines() {
+        let machines = Resources::of_gpus(16, 0);
+        let crossing = |is_by_stage| {
+            let layout = Layout { stages: 2, replicas: 8, is_by_stage };
+            Seating::new(&machines, layout, &[]).crossing_bytes(1.0, 100.0)
+        };
+        assert_eq!(crossing(true), [8.0, 0.0]);
+        assert_eq!(crossing(false), [400.0, 0.0]);
+    }
+
+    #[test]
+    fn few_stages_keep_to_few_machines_unless_they_name_their_devices() {
+        let machines = Resources::of_gpus(32, 0);
+        let ranks = |named: &[_]| {
+            let layout = Layout { stages: 2, replicas: 2, is_by_stage: false };
+            Vec::from_iter(Seating::new(&machines, layout, named).sites.iter().map(|x| x.rank))
+        };
+        assert_eq!(ranks(&[]), [0; 4]);
+        assert_eq!(ranks(&[Some(DeviceId::Cuda(0)); 2]), [0, 1, 2, 3]);
+    }
+}

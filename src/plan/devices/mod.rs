@@ -1,0 +1,9 @@
+//! The devices that a job may use, and the ways to lay its stages out on them.
+
+mod map;
+mod placement;
+mod resources;
+
+pub use map::{Layout, Seating, Site};
+pub use placement::{Choice, Placement, Split};
+pub use resources::{Imagined, Portion, Portions, Resources};

@@ -1,0 +1,324 @@
+//! What the job and its processes fix before any planning, and the layouts that this leaves open.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::map::{Layout, Seating, Site};
+use super::resources::{Imagined, Portions, Resources};
+use crate::device::DeviceId;
+use crate::plan::error::{MOST_STAGES, PlacementError, PlanError};
+use crate::plan::schedule::{Kind, Schedule};
+use crate::plan::settings::{Recompute, Settings, StageSettings};
+use crate::tensor::DType;
+
+/// The devices, and the job's wishes for the plan.
+#[derive(Clone, Debug)]
+pub struct Placement {
+    /// By rank.
+    pub processes: Arc<[Resources]>,
+    /// The device of each stage that is split off by hand; `None` is any.
+    named: Vec<Option<DeviceId>>,
+    pub(crate) split: Split,
+    replicas: Option<usize>,
+    pub(crate) kind: Kind,
+    pub(crate) chunks_per_stage: usize,
+    pub(crate) recompute: Recompute,
+    /// The type in which gradients travel between replicas.
+    pub(crate) reduction: DType,
+    /// Whether a plan may take any amount of memory.
+    is_unlimited: bool,
+    /// An earlier plan's choices, to be used as they are.
+    pub kept: Option<Choice>,
+}
+
+/// What is known of one replica's stages.
+#[derive(Clone, Debug)]
+pub enum Split {
+    /// The second and later chunks start at these names.
+    At(Vec<String>),
+    Exactly(usize),
+    /// Nobody asked for this many, so a small model may have fewer.
+    AtMost(usize),
+    /// Any number that shares the devices out among equal replicas.
+    Any,
+}
+
+impl Placement {
+    /// For a job that runs in this process alone.
+    pub fn new(settings: &Settings, by_hand: &[StageSettings]) -> Result<Self, PlacementError> {
+        let here = Resources::here(settings, by_hand, "", Portions::default())?;
+        Self::among(vec![here], settings, by_hand)
+    }
+
+    /// On these GPUs, in place of the devices that the job names. Its stages and replicas stay if
+    /// there are GPUs enough for them.
+    pub fn imagined(
+        settings: &Settings,
+        by_hand: &[StageSettings],
+        gpus: Imagined,
+    ) -> Result<Self, PlacementError> {
+        if gpus.count > MOST_STAGES {
+            return Err(PlacementError::TooMany(gpus.count));
+        }
+        let [stages, replicas] =
+            [settings.stages, settings.replicas].map(|x| x.map_or(1, usize::from));
+        let are_enough = stages.max(by_hand.len()).saturating_mul(replicas) <= gpus.count;
+        let settings = Settings {
+            devices: None,
+            stages: settings.stages.filter(|_| are_enough),
+            replicas: settings.replicas.filter(|_| are_enough),
+            ..settings.clone()
+        };
+        let unplaced = |stage: &StageSettings| StageSettings { device: None, ..stage.clone() };
+        let by_hand = Vec::from_iter(by_hand.iter().filter(|_| are_enough).map(unplaced));
+        Self::among(
+            Resources::of_gpus(gpus.count, gpus.limit_bytes(&settings)),
+            &settings,
+            &by_hand,
+        )
+    }
+
+    /// For a job whose `processes` have these resources.
+    pub fn among(
+        processes: Vec<Resources>,
+        settings: &Settings,
+        by_hand: &[StageSettings],
+    ) -> Result<Self, PlacementError> {
+        settings.named_devices(by_hand)?;
+        let kind = settings.schedule;
+        let chunks_per_stage = match settings.chunks_per_stage {
+            Some(_) if kind != Kind::Interleaved => {
+                return Err(PlacementError::NotInterleaved(kind));
+            }
+            chunks => chunks.map_or(usual_chunks(kind), usize::from),
+        };
+        let sites = sites_of(&processes);
+        // Only a wish for a stage on each explains a list that mixes kinds, or repeats a device.
+        let kinds = BTreeSet::from_iter(sites.iter().map(|site| site.device.gpu().is_some()));
+        let are_peers = kinds.len() == 1 && BTreeSet::from_iter(&sites).len() == sites.len();
+        let replicas = settings.replicas.map(usize::from);
+        let split = match (by_hand, settings.stages, replicas) {
+            ([], Some(stages), _) => Split::Exactly(stages.get()),
+            ([], None, Some(replicas)) => Split::AtMost((sites.len() / replicas).max(1)),
+            ([], None, None) if are_peers => Split::Any,
+            ([], None, None) => Split::Exactly(sites.len()),
+            _ => Split::At(starts_by_chunk(by_hand, kind, chunks_per_stage)?),
+        };
+        let placement = Self {
+            processes: processes.into(),
+            named: by_hand.iter().map(|stage| stage.device).collect(),
+            split,
+            replicas,
+            kind,
+            chunks_per_stage,
+            recompute: settings.recompute,
+            reduction: settings.reduce_in.dtype(),
+            is_unlimited: false,
+            kept: None,
+        };
+        match placement.most_stages().saturating_mul(replicas.unwrap_or(1)) {
+            count if count > MOST_STAGES => Err(PlacementError::TooMany(count)),
+            _ => Ok(placement),
+        }
+    }
+
+    /// One replica of at most `count` stages on the same devices, cut automatically.
+    pub fn with_stages(&self, count: usize) -> Self {
+        Self { split: Split::AtMost(count), replicas: Some(1), kept: None, ..self.clone() }
+    }
+
+    /// The same devices under another schedule, cut automatically.
+    pub fn with_schedule(&self, kind: Kind) -> Self {
+        let chunks_per_stage =
+            if kind == self.kind { self.chunks_per_stage } else { usual_chunks(kind) };
+        let split = match self.split {
+            Split::At(_) => Split::Exactly(self.named.len()),
+            ref split => split.clone(),
+        };
+        Self { kind, chunks_per_stage, split, kept: None, ..self.clone() }
+    }
+
+    /// The same, with as much recomputation as it takes, unless that is allowed already.
+    pub fn recomputing(&self) -> Option<Self> {
+        let allowed = Self { recompute: Recompute::Auto, ..self.clone() };
+        (self.recompute == Recompute::Never).then_some(allowed)
+    }
+
+    /// The same, with its numbers of stages and replicas settled.
+    pub fn with_layout(&self, Layout { stages, replicas, .. }: Layout) -> Self {
+        let is_by_hand = matches!(self.split, Split::At(_));
+        let split = if is_by_hand { self.split.clone() } else { Split::Exactly(stages) };
+        Self { split, replicas: Some(replicas), ..self.clone() }
+    }
+
+    /// A stage on each of `count` GPUs that have as much memory as the smallest of these devices.
+    pub fn with_gpus(&self, count: usize) -> Self {
+        let limit = self.widest().sites.into_iter().map(|site| self.limit_bytes(site)).min();
+        Self {
+            processes: Resources::of_gpus(count, limit.unwrap_or(0)).into(),
+            named: Vec::new(),
+            split: Split::Exactly(count),
+            replicas: Some(1),
+            kept: None,
+            ..self.clone()
+        }
+    }
+
+    /// The same stages with this plan's choices, and whatever memory those take.
+    pub fn repeating(&self, choice: &Choice) -> Self {
+        Self { kept: Some(choice.clone()), is_unlimited: true, ..self.clone() }
+    }
+
+    /// The same, with no earlier plan to keep.
+    pub fn afresh(&self) -> Self {
+        Self { kept: None, ..self.clone() }
+    }
+
+    /// Each process's devices.
+    pub fn offered(&self) -> Vec<Site> {
+        sites_of(&self.processes)
+    }
+
+    /// The devices that a stage may get.
+    pub fn sites(&self) -> Vec<Site> {
+        self.widest().sites
+    }
+
+    /// Whether they are all GPUs that have bf16.
+    pub fn prefers_bf16(&self) -> bool {
+        self.sites().iter().all(|site| site.device.gpu().is_some()) && self.without_bf16().is_none()
+    }
+
+    /// A GPU among them that is too old for bf16.
+    pub fn without_bf16(&self) -> Option<&str> {
+        let offer = |site: Site| self.processes[site.rank].offer(site.device);
+        self.sites().into_iter().find_map(|site| offer(site).without_bf16.as_deref())
+    }
+
+    /// The numbers of stages to choose among, fewest first, for a model with so many `points` to cut at.
+    pub(crate) fn stage_counts(&self, points: usize) -> Result<Vec<usize>, PlanError> {
+        let (asked, most) = (self.most_stages(), points / self.chunks_per_stage);
+        let mut counts = match self.split {
+            Split::At(_) => vec![asked],
+            Split::Exactly(_) if asked <= most => vec![asked],
+            Split::AtMost(_) if most > 0 => vec![asked.min(most)],
+            Split::Any if most > 0 => {
+                (1..=asked).filter(|&x| asked.is_multiple_of(x)).map(|x| x.min(most)).collect()
+            }
+            _ => {
+                let held = self.chunks_per_stage;
+                let each = if held > 1 { format!(" of {held} chunks each") } else { String::new() };
+                let asked = format!("{asked} stages{each}");
+                return Err(PlanError::TooMany { asked, most: points });
+            }
+        };
+        counts.dedup();
+        Ok(counts)
+    }
+
+    /// The ways to seat so many stages, for a batch of so many micro-batches. Unless the job says
+    /// how many replicas there are, they use up the devices, as far as each gets some work.
+    pub(crate) fn seatings(&self, stages: usize, micro_batches: usize) -> Vec<Seating<'_>> {
+        let seatings = |replicas| {
+            let layout = |is_by_stage| self.seating(Layout { stages, replicas, is_by_stage });
+            Vec::from_iter([false, true].map(layout).into_iter().filter(Seating::is_even))
+        };
+        let is_named = self.named.iter().any(Option::is_some);
+        let room = if is_named { self.processes.len() } else { self.device_count() } / stages;
+        match seatings(self.replicas.unwrap_or(room.clamp(1, micro_batches))) {
+            none if none.is_empty() && self.replicas.is_none() => seatings(1),
+            found => found,
+        }
+    }
+
+    pub(crate) fn seating(&self, layout: Layout) -> Seating<'_> {
+        Seating::new(&self.processes, layout, &self.named)
+    }
+
+    /// That of one replica, for a batch of so many micro-batches in all.
+    pub(crate) fn schedule(&self, layout: Layout, micro_batches: usize) -> Schedule {
+        let own = micro_batches.div_ceil(layout.replicas);
+        Schedule::new(self.kind, layout.stages, self.chunks_per_stage, own)
+    }
+
+    pub(crate) fn limit_bytes(&self, Site { rank, device }: Site) -> u64 {
+        if self.is_unlimited { u64::MAX } else { self.processes[rank].offer(device).limit_bytes }
+    }
+
+    fn most_stages(&self) -> usize {
+        match self.split {
+            Split::At(_) => self.named.len(),
+            Split::Exactly(count) | Split::AtMost(count) => count,
+            Split::Any => self.device_count(),
+        }
+    }
+
+    fn device_count(&self) -> usize {
+        self.processes.iter().map(|process| process.devices.len()).sum()
+    }
+
+    /// One that takes every device that any would.
+    fn widest(&self) -> Seating<'_> {
+        let stages = self.most_stages();
+        let uneven = || {
+            let replicas = self.replicas.unwrap_or(1);
+            self.seating(Layout { stages, replicas, is_by_stage: false })
+        };
+        self.seatings(stages, usize::MAX).into_iter().next().unwrap_or_else(uneven)
+    }
+}
+
+fn sites_of(processes: &[Resources]) -> Vec<Site> {
+    let own = |(rank, process): (usize, &Resources)| {
+        Vec::from_iter(process.devices.iter().map(|&device| Site { rank, device }))
+    };
+    processes.iter().enumerate().flat_map(own).collect()
+}
+
+fn usual_chunks(kind: Kind) -> usize {
+    if matches!(kind, Kind::Interleaved | Kind::Zbv) { 2 } else { 1 }
+}
+
+/// The names at which the second and later chunks start.
+fn starts_by_chunk(
+    stages: &[StageSettings],
+    kind: Kind,
+    chunks: usize,
+) -> Result<Vec<String>, PlacementError> {
+    if (0..)
+        .zip(stages)
+        .any(|(index, stage)| stage.starts().len() + usize::from(index == 0) != chunks)
+    {
+        return Err(if chunks == 1 {
+            PlacementError::Starts
+        } else {
+            PlacementError::ChunkStarts { kind, chunks }
+        });
+    }
+    let mut names: Vec<_> = stages.iter().map(|stage| stage.starts().iter().cloned()).collect();
+    Ok((1..stages.len() * chunks)
+        .filter_map(|chunk| names[kind.stage_of(chunk, stages.len())].next())
+        .collect())
+}
+
+/// All that the planner chose, from which the same plan can be made again.
+#[derive(
+    Clone,
+    Debug,
+    PartialEq,
+    Serialize,
+    Deserialize,
+    rkyv::Archive,
+    rkyv::Serialize,
+    rkyv::Deserialize,
+)]
+pub struct Choice {
+    pub layout: Layout,
+    pub micro_batch_size: usize,
+    /// For each chunk: the position in the model at which it starts,
+    pub(crate) starts: Vec<usize>,
+    /// and how many of its blocks are recomputed.
+    pub(crate) recomputed: Vec<usize>,
+}

@@ -1,0 +1,182 @@
+//! What one process may use of its machine: cores, devices and their memory.
+
+use std::collections::BTreeSet;
+use std::str::FromStr;
+
+use bytesize::ByteSize;
+
+use crate::device::cuda::{self, Gpu};
+use crate::device::{DeviceId, cpu};
+use crate::plan::error::PlacementError;
+use crate::plan::settings::{Settings, StageSettings};
+
+/// The share of a device's free memory that a job takes unless told otherwise.
+const USUAL_SHARE: f64 = 0.9;
+
+/// How many imagined GPUs make a machine.
+const GPUS_TO_A_MACHINE: usize = 8;
+
+#[derive(Clone, Debug, PartialEq, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
+pub struct Resources {
+    pub(crate) host: String,
+    pub(crate) cores: usize,
+    /// Dealt to its stages in turn.
+    pub(crate) devices: Vec<DeviceId>,
+    /// For those, and for any that a `[[stage]]` names.
+    offers: Vec<Offer>,
+}
+
+#[derive(Clone, Debug, PartialEq, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
+pub struct Offer {
+    device: DeviceId,
+    pub limit_bytes: u64,
+    /// Its name, if it is a GPU that is too old for bf16.
+    pub without_bf16: Option<String>,
+}
+
+/// A process's place among those that share something.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Portion {
+    pub index: usize,
+    pub of: usize,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Portions {
+    pub memory: Portion,
+    pub cores: Portion,
+    pub devices: Portion,
+}
+
+/// GPUs that are not here, such as `8x80GiB`.
+#[derive(Clone, Copy, Debug)]
+pub struct Imagined {
+    pub count: usize,
+    memory: ByteSize,
+}
+
+impl Resources {
+    /// Those of this process. It looks for GPUs only if the job does not keep to the CPU, and then
+    /// only at its own.
+    pub fn here(
+        settings: &Settings,
+        by_hand: &[StageSettings],
+        host: &str,
+        portions: Portions,
+    ) -> Result<Self, PlacementError> {
+        let named = settings.named_devices(by_hand)?;
+        let keeps_to_cpu = !named.is_empty() && named.iter().all(|&d| d == Some(DeviceId::Cpu));
+        let found = if keeps_to_cpu { 0 } else { cuda::gpu_count()? };
+        let is_absent = |device: &&DeviceId| device.gpu().is_some_and(|index| index >= found);
+        if let Some(&device) = named.iter().flatten().find(is_absent) {
+            return Err(PlacementError::Absent { device, found });
+        }
+
+        let all = settings.devices.clone().unwrap_or((0..found).map(DeviceId::Cuda).collect());
+        let own = portions.devices.among(&all);
+        let wanted = own.iter().copied().chain(by_hand.iter().filter_map(|stage| stage.device));
+        let gpus = cuda::describe(BTreeSet::from_iter(wanted.filter_map(DeviceId::gpu)))?;
+        let offer = |device, free_bytes: u64, without_bf16| {
+            let usual = (USUAL_SHARE * free_bytes as f64) as u64;
+            let limit_bytes = settings.memory_limit.map_or(usual, |limit| limit.as_u64());
+            Offer { device, limit_bytes, without_bf16 }
+        };
+        let on_gpu = |gpu: &Gpu| {
+            let free_bytes = gpu.free_bytes / portions.devices.of.div_ceil(all.len().max(1));
+            let name = (!gpu.has_bf16()).then(|| gpu.name.clone());
+            offer(DeviceId::Cuda(gpu.index), free_bytes as u64, name)
+        };
+        let on_cpu = offer(DeviceId::Cpu, cpu::free_bytes() / portions.memory.of as u64, None);
+        let own_gpus = gpus.iter().filter(|gpu| own.contains(&DeviceId::Cuda(gpu.index)));
+        Ok(Self {
+            host: host.into(),
+            cores: (cpu::cores() / portions.cores.of).max(1),
+            devices: if settings.devices.is_some() { own.into() } else { free_devices(own_gpus) },
+            offers: gpus.iter().map(on_gpu).chain([on_cpu]).collect(),
+        })
+    }
+
+    /// A process for each machine, of `count` GPUs in all that may each use so much.
+    pub(crate) fn of_gpus(count: usize, limit_bytes: u64) -> Vec<Self> {
+        let machine = |first: usize| {
+            let devices = (0..GPUS_TO_A_MACHINE.min(count - first)).map(DeviceId::Cuda);
+            let offer = |device| Offer { device, limit_bytes, without_bf16: None };
+            let (offers, host) = (devices.clone().map(offer).collect(), first.to_string());
+            Self { host, cores: cpu::cores(), devices: devices.collect(), offers }
+        };
+        (0..count).step_by(GPUS_TO_A_MACHINE).map(machine).collect()
+    }
+
+    pub(crate) fn offer(&self, device: DeviceId) -> &Offer {
+        self.offers.iter().find(|offer| offer.device == device).expect("it has the device")
+    }
+}
+
+/// The GPUs that are mostly free, or else the freest, or else the CPU.
+fn free_devices<'a>(gpus: impl Iterator<Item = &'a Gpu> + Clone) -> Vec<DeviceId> {
+    let id = |gpu: &Gpu| DeviceId::Cuda(gpu.index);
+    let free = Vec::from_iter(gpus.clone().filter(|x| 2 * x.free_bytes > x.memory_bytes).map(id));
+    if !free.is_empty() {
+        return free;
+    }
+    vec![gpus.max_by_key(|gpu| gpu.free_bytes).map_or(DeviceId::Cpu, id)]
+}
+
+impl Portion {
+    /// An equal run of the `items`, or one of them in turn if there are too few.
+    fn among<T>(self, items: &[T]) -> &[T] {
+        match items.len() {
+            count if count >= self.of || count == 0 => {
+                &items[count * self.index / self.of..count * (self.index + 1) / self.of]
+            }
+            count => std::slice::from_ref(&items[self.index % count]),
+        }
+    }
+}
+
+/// All of it.
+impl Default for Portion {
+    fn default() -> Self {
+        Self { index: 0, of: 1 }
+    }
+}
+
+impl Imagined {
+    /// What a stage may use of each.
+    pub(crate) fn limit_bytes(self, settings: &Settings) -> u64 {
+        let usual = (USUAL_SHARE * self.memory.as_u64() as f64) as u64;
+        settings.memory_limit.map_or(usual, |limit| limit.min(self.memory).as_u64())
+    }
+}
+
+impl FromStr for Imagined {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let parse = || {
+            let (count, memory) = text.split_once(['x', 'X', '×'])?;
+            Some(Self { count: count.trim().parse().ok()?, memory: memory.trim().parse().ok()? })
+        };
+        let is_sound = |gpus: &Self| gpus.count > 0 && gpus.memory >= ByteSize::mib(1);
+        parse()
+            .filter(is_sound)
+            .ok_or("write the number of GPUs and the memory of each, as in 8x80GiB")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn processes_divide_their_devices_or_else_take_turns() {
+        let parts = |count: usize, of| {
+            let items = Vec::from_iter(0..count);
+            Vec::from_iter((0..of).map(|index| Portion { index, of }.among(&items).to_vec()))
+        };
+        assert_eq!(parts(4, 2), [[0, 1], [2, 3]]);
+        assert_eq!(parts(3, 2), [vec![0], vec![1, 2]]);
+        assert_eq!(parts(2, 3), [[0], [1], [0]]);
+        assert!(parts(0, 2).concat().is_empty());
+    }
+}

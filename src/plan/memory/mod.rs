@@ -1,0 +1,5 @@
+//! Where a stage keeps what outlives a pass.
+
+mod store;
+
+pub use store::{GRANULE, Held, Role, STATISTICS, Store, added_to, at, overlap};

@@ -1,0 +1,311 @@
+//! Where a stage keeps its weights, their gradients and the optimizer's state.
+//!
+//! A trained weight lies at the same element offset in every arena. Owned weights come first, by the
+//! optimizer's groups, and then borrowed ones, so that each routine is one kernel over one range.
+//! A frozen weight is held just once, in an arena of its own. Replicas differ only in their shard,
+//! so they share their passes' programs.
+//!
+//! ```text
+//! weights, narrow copy, gradients │      owned      │ borrowed │
+//! each optimizer state                 │ shard │       (or only its front, if later groups keep less)
+//! frozen weights                  │ f32 │ narrow │
+//! ```
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+use crate::compile::{ALIGNMENT_BYTES, Arena, Pass, Place, Port, Ports, Write};
+use crate::graph::{Graph, OBSERVED, Op, Running, Siblings, Value, padded_shape};
+use crate::objective::TOTALS;
+use crate::optimizer::{Coefficients, Optimizer};
+use crate::plan::split::{Chunks, GRADIENT, gradient_name};
+use crate::plan::workload::Workload;
+use crate::tensor::{DType, Shape};
+
+/// Each weight, or run of siblings, takes a whole number of granules of this many elements. So one
+/// kernel can sum the squares of all gradients, in pieces that do not depend on the split.
+pub const GRANULE: usize = 4096;
+/// The group of the running statistics, which comes after all the optimizer's.
+pub const STATISTICS: usize = usize::MAX;
+
+#[derive(Clone, Debug)]
+pub struct Store {
+    /// In the order of their places.
+    pub weights: Vec<Held>,
+    /// Each of the graph's weights, which may be several siblings end to end.
+    pub(crate) blocks: BTreeMap<String, Held>,
+    /// The owned elements that this replica updates, in whole granules.
+    pub shard: Range<usize>,
+    /// The names of the optimizer's state.
+    pub state: &'static [&'static str],
+    /// The type of its narrow copy of the trained weights, if it needs one.
+    pub(crate) narrow: Option<DType>,
+    pub(crate) running: Vec<Running>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Held {
+    pub name: String,
+    pub role: Role,
+    /// As the model has it.
+    pub shape: Shape,
+    /// As the stage has it, with zeros after the end of each axis.
+    pub padded_shape: Shape,
+    /// The elements of its type that it takes in each arena.
+    pub span: Range<usize>,
+    /// Narrow for a frozen weight that is read in no other type.
+    pub dtype: DType,
+    /// How many of the optimizer's states it has, if it is owned.
+    pub states: usize,
+    pub(crate) group: usize,
+}
+
+impl Held {
+    /// Whether it is a running statistic that moves. Such has sums in place of a gradient.
+    pub fn is_statistic(&self) -> bool {
+        self.group == STATISTICS
+    }
+
+    /// Where its values lie.
+    pub fn place(&self) -> Place {
+        let arena = if self.role == Role::Frozen { Arena::FrozenWeights } else { Arena::Weights };
+        let size = self.dtype.bytes();
+        Place { arena, offset_bytes: self.span.start * size, bytes: self.span.len() * size }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Role {
+    Owned,
+    /// Trained by the stage of an earlier chunk, whose backward pass ends later.
+    Borrowed {
+        owner: usize,
+    },
+    Frozen,
+}
+
+impl Store {
+    /// `modes` holds the training chunks, and then any others; `stages` has each chunk's stage.
+    /// A weight that gets a gradient in no chunk counts as frozen, so that it does not decay.
+    pub(crate) fn for_stages(
+        modes: &[&Chunks],
+        stages: &[usize],
+        siblings: &Siblings,
+        workload: &Workload,
+    ) -> Vec<Self> {
+        let outputs: BTreeSet<_> =
+            modes[0].graphs.iter().flat_map(|graph| graph.outputs().into_keys()).collect();
+        // With dropout off, a chunk may read a weight of which training sent it a dropped copy.
+        let live_in =
+            |chunk: usize| modes.iter().flat_map(move |chunks| chunks.graphs[chunk].live());
+        let mut owners = BTreeMap::new();
+        for (chunk, &stage) in stages.iter().enumerate() {
+            live_in(chunk)
+                .filter_map(Value::leaf)
+                .for_each(|leaf| _ = owners.entry(leaf.name).or_insert(stage));
+        }
+        let store = |stage: usize| {
+            let live: Vec<_> = (0..stages.len())
+                .filter(|&chunk| stages[chunk] == stage)
+                .flat_map(live_in)
+                .collect();
+            let mut roles = BTreeSet::new();
+            for value in &live {
+                let Op::Weight(leaf) = value.op() else { continue };
+                let is_statistic = outputs.contains(&format!("{OBSERVED}{}", leaf.name));
+                let is_trained = is_statistic || outputs.contains(&gradient_name(&leaf.name));
+                let role = match owners[&leaf.name] {
+                    _ if !is_trained => Role::Frozen,
+                    owner if owner == stage => Role::Owned,
+                    owner => Role::Borrowed { owner },
+                };
+                let group =
+                    if is_statistic { STATISTICS } else { workload.optimizer.group_of(&leaf.name) };
+                roles.insert((role, leaf.dtype.is_narrow(), group, leaf.name.to_string()));
+            }
+            let (mut weights, mut blocks, mut ends) = (Vec::new(), BTreeMap::new(), [0; 2]);
+            for (role, is_narrow, group, block) in roles {
+                let dtype = if is_narrow { workload.dtype } else { DType::F32 };
+                let end_bytes = &mut ends[usize::from(role == Role::Frozen)];
+                let (start, first) = (*end_bytes / dtype.bytes(), weights.len());
+                let (mut end, members) = (start, siblings.members(&block));
+                for (index, name) in (1..).zip(&members) {
+                    let (shape, start) = (workload.weights[name].clone(), end);
+                    let padded_shape = padded_shape(&shape);
+                    end += padded_shape.iter().product::<usize>();
+                    if index == members.len() {
+                        end = end.next_multiple_of(GRANULE);
+                    }
+                    let (name, span) = (name.clone(), start..end);
+                    let states =
+                        if group == STATISTICS { 0 } else { workload.optimizer.states_in(group) };
+                    weights.push(Held {
+                        name,
+                        role,
+                        shape,
+                        padded_shape,
+                        span,
+                        dtype,
+                        states,
+                        group,
+                    });
+                }
+                *end_bytes = end * dtype.bytes();
+                blocks.insert(block, Held { span: start..end, ..weights[first].clone() });
+            }
+            let owned = weights.iter().filter(|held| held.role == Role::Owned);
+            Self {
+                shard: 0..owned.map(|held| held.span.len()).sum(),
+                weights,
+                blocks,
+                state: workload.optimizer.state(),
+                narrow: live.iter().map(|value| value.dtype()).find(|dtype| dtype.is_narrow()),
+                running: workload.training.running(),
+            }
+        };
+        (0..=stages.iter().copied().max().unwrap_or(0)).map(store).collect()
+    }
+
+    /// One of the graph's weights, with the span of all its siblings.
+    pub(crate) fn block(&self, name: &str) -> &Held {
+        &self.blocks[name]
+    }
+
+    pub fn with_role(&self, role: Role) -> impl Iterator<Item = &Held> {
+        self.weights.iter().filter(move |held| held.role == role)
+    }
+
+    /// The owned weights that the optimizer trains.
+    pub fn parameters(&self) -> impl Iterator<Item = &Held> {
+        self.with_role(Role::Owned).filter(|held| !held.is_statistic())
+    }
+
+    /// The elements before the first weight whose role is `role` or later.
+    fn before(&self, role: Role) -> usize {
+        self.weights.iter().filter(|held| held.role < role).map(|held| held.span.len()).sum()
+    }
+
+    pub(crate) fn owned(&self) -> Range<usize> {
+        0..self.before(Role::Borrowed { owner: 0 })
+    }
+
+    /// The front of the shard that has at least so many of the optimizer's states.
+    pub fn shard_with(&self, states: usize) -> Range<usize> {
+        let owned = self.with_role(Role::Owned).filter(|held| held.states >= states);
+        overlap(&(0..owned.last().map_or(0, |held| held.span.end)), &self.shard)
+    }
+
+    /// The owned elements, cut into runs that have about equal shares of the optimizer's state. A
+    /// tensor stays whole if its update needs it so, and the running statistics stay together.
+    pub(crate) fn shards(&self, replicas: usize, optimizer: &Optimizer) -> Vec<Range<usize>> {
+        let mut blocks = Vec::from_iter(self.blocks.values());
+        blocks.retain(|block| block.role == Role::Owned && !block.is_statistic());
+        blocks.sort_by_key(|block| block.span.start);
+        let load = |block: &Held| block.span.len() * block.states.max(1);
+        let all: usize = blocks.iter().map(|block| load(block)).sum();
+        let start = |replica: usize| {
+            let mut left = all * replica / replicas;
+            for Held { span, states, group, .. } in blocks.iter().copied() {
+                let elements = left / states.max(&1);
+                if elements < span.len() {
+                    let unit = if optimizer.finishes(*group) { span.len() } else { GRANULE };
+                    return span.start + (elements + unit / 2) / unit * unit;
+                }
+                left -= span.len() * states.max(&1);
+            }
+            0
+        };
+        let end = |next| if next < replicas { start(next) } else { self.owned().end };
+        (0..replicas).map(|replica| start(replica)..end(replica + 1)).collect()
+    }
+
+    pub(crate) fn trained(&self) -> Range<usize> {
+        0..self.before(Role::Frozen)
+    }
+
+    /// A span of the trained weights, their narrow copy or their gradients.
+    pub fn place(&self, arena: Arena, span: &Range<usize>) -> Place {
+        let size = if arena == Arena::NarrowWeights { 2 } else { 4 };
+        Place { arena, offset_bytes: span.start * size, bytes: span.len() * size }
+    }
+
+    /// The state arena opens with the optimizer's coefficients, which the stage writes.
+    pub fn coefficients(&self) -> Place {
+        Place { arena: Arena::State, offset_bytes: 0, bytes: size_of::<Coefficients>() }
+    }
+
+    /// Then come the sums of the loss's [`TOTALS`], which the stage reads,
+    pub fn total(&self, index: usize) -> Place {
+        Place { arena: Arena::State, offset_bytes: (1 + index) * ALIGNMENT_BYTES, bytes: 4 }
+    }
+
+    /// the sum of squared gradients of each granule of the shard,
+    pub fn squares(&self) -> Place {
+        Place { bytes: self.shard.len() / GRANULE * 4, ..self.total(TOTALS.len()) }
+    }
+
+    /// and the optimizer's states, for a span of the shard.
+    pub fn state_place(&self, index: usize, span: &Range<usize>) -> Place {
+        let first = self.squares().end().next_multiple_of(ALIGNMENT_BYTES);
+        let earlier: usize = (1..=index).map(|states| self.shard_with(states).len()).sum();
+        let offset_bytes = first + (earlier + span.start - self.shard.start) * 4;
+        Place { offset_bytes, ..self.place(Arena::State, span) }
+    }
+
+    pub(crate) fn bytes(&self, arena: Arena) -> usize {
+        match arena {
+            Arena::NarrowWeights if self.narrow.is_none() => 0,
+            Arena::Weights | Arena::LatestWeights | Arena::NarrowWeights | Arena::Gradients => {
+                self.place(arena, &self.trained()).bytes
+            }
+            Arena::FrozenWeights => self.with_role(Role::Frozen).map(|x| x.place().bytes).sum(),
+            Arena::State => self.state_place(self.state.len(), &self.shard).offset_bytes,
+            Arena::Slot | Arena::Scratch | Arena::Constants => 0,
+        }
+    }
+
+    pub(crate) fn checkpoint_bytes(&self, versions: usize) -> usize {
+        let elements =
+            |held: &Held| held.shape.iter().product::<usize>() * (versions + held.states);
+        4 * self.with_role(Role::Owned).map(elements).sum::<usize>()
+    }
+
+    /// How a chunk's graph meets these arenas. `last_pass` adds the products to the gradients.
+    pub(crate) fn ports(&self, chunk: &Graph, last_pass: Pass) -> Ports {
+        let inputs =
+            chunk.live().into_iter().filter_map(|value| Some(value.leaf()?.name.to_string()));
+        let gradients =
+            inputs.chain(chunk.outputs().into_keys()).filter(|n| n.starts_with(GRADIENT));
+        let backward = Port { pass: Pass::Backward, ..Port::default() };
+        let mut ports: Ports = gradients.map(|name| (name, backward)).collect();
+        for (index, name) in TOTALS.into_iter().enumerate() {
+            ports.insert(name.into(), added_to(self.total(index)));
+        }
+        for (name, block @ Held { span, .. }) in &self.blocks {
+            if block.role == Role::Frozen {
+                ports.insert(name.clone(), at(block.place()));
+                continue;
+            }
+            let narrow_place = self.narrow.map(|_| self.place(Arena::NarrowWeights, span));
+            ports.insert(name.clone(), Port { narrow_place, ..at(block.place()) });
+            let gradient = added_to(self.place(Arena::Gradients, span));
+            ports.insert(format!("{OBSERVED}{name}"), gradient);
+            ports.insert(gradient_name(name), Port { pass: last_pass, ..gradient });
+        }
+        ports
+    }
+}
+
+/// The part of `span` that lies `within` another. If there is none, it is empty and still within.
+pub fn overlap(span: &Range<usize>, within: &Range<usize>) -> Range<usize> {
+    let [start, end] = [span.start, span.end].map(|at| at.clamp(within.start, within.end));
+    start..end
+}
+
+pub fn at(place: Place) -> Port {
+    Port { place: Some(place), ..Port::default() }
+}
+
+pub fn added_to(place: Place) -> Port {
+    Port { write: Write::Add, ..at(place) }
+}

@@ -1,0 +1,291 @@
+//! The result of planning: what each stage runs, and the memory that it takes.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::num::NonZeroU64;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::cost::Processor;
+use super::devices::{Choice, Site};
+use super::instrument::{Probes, Taps};
+use super::link::Link;
+use super::memory::{Role, Store};
+use super::schedule::Schedule;
+use super::update::{Exchange, Routine};
+use super::workload::Variant;
+use crate::compile::{Arena, Compiled, Pass, Program, Work};
+use crate::graph::Mode;
+
+pub struct Plan {
+    /// Those of every replica, one replica after another. An index here is a stage's number.
+    pub stages: Vec<Arc<StagePlan>>,
+    pub links: Vec<Link>,
+    /// That of each replica. Micro-batches are dealt to them in turn, so some may get one fewer.
+    pub schedule: Schedule,
+    /// In the whole batch.
+    pub micro_batches: usize,
+    /// Those that it was made for, of which some may have no stage.
+    pub processes: usize,
+    pub choice: Choice,
+    /// The layers that a stage may start at, in order.
+    pub cuts: Vec<String>,
+    /// The layers whose attention misses its fused kernel, and why.
+    pub unfused: Vec<(String, String)>,
+    pub probes: Arc<Probes>,
+    /// For each length of row, if steps are inspected.
+    pub taps: Vec<Arc<Taps>>,
+    /// For each length of row, the share of the steps that it could run.
+    pub(crate) fits: Vec<f64>,
+    /// Estimates: the time of a step, and the share of it that stages spend waiting.
+    pub step_seconds: f64,
+    pub idle_share: f64,
+}
+
+/// A stage, as users know it.
+#[derive(Clone, Copy, Debug, PartialEq, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
+pub struct StageName {
+    /// Its place in its pipeline.
+    pub stage: usize,
+    /// `None` if there is only one.
+    pub replica: Option<usize>,
+}
+
+pub struct StagePlan {
+    pub name: StageName,
+    /// That of its process.
+    pub rank: usize,
+    pub processor: Processor,
+    pub deterministic: bool,
+    pub inspect_every: Option<NonZeroU64>,
+    pub store: Store,
+    /// How many copies it holds of the weights and of their gradients.
+    pub versions: usize,
+    /// By their numbers in the whole model.
+    pub chunks: BTreeMap<usize, ChunkPlan>,
+    /// The programs that work on whole arenas, between the passes of one step and the next.
+    pub routines: BTreeMap<Routine, Arc<Compiled>>,
+    pub update_seconds: f64,
+    pub exchange: Exchange,
+    /// The memory of the parcels that travel to it, and of those that leave its process.
+    pub(crate) parcel_bytes: usize,
+}
+
+#[derive(Clone)]
+pub struct ChunkPlan {
+    /// The layer or node that it starts at.
+    pub starts_at: String,
+    /// The blocks that its backward pass computes again.
+    pub recomputed: Vec<String>,
+    pub training: Arc<Compiled>,
+    pub evaluation: Option<Arc<Compiled>>,
+    /// The variants for shorter rows and for inspection.
+    pub(crate) others: BTreeMap<Variant, Arc<Compiled>>,
+    /// How many micro-batches may be between their first and last passes at once.
+    pub slots: usize,
+    /// The estimated time of each pass, with its share of the links.
+    pub pass_seconds: [f64; 3],
+}
+
+/// A stage's bytes, by kind. All but the libraries' workspace is read from the buffer plans.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Serialize,
+    Deserialize,
+    rkyv::Archive,
+    rkyv::Serialize,
+    rkyv::Deserialize,
+)]
+pub struct Memory {
+    pub weights: usize,
+    pub gradients: usize,
+    pub optimizer: usize,
+    pub activations: usize,
+    pub workspace: usize,
+}
+
+impl Plan {
+    /// The stages of the first replica.
+    pub fn pipeline(&self) -> &[Arc<StagePlan>] {
+        &self.stages[..self.choice.layout.stages]
+    }
+
+    pub fn replicas(&self) -> usize {
+        self.choice.layout.replicas
+    }
+
+    /// The numbers of the stages in one process.
+    pub fn stages_of(&self, rank: usize) -> impl Iterator<Item = usize> {
+        (0..self.stages.len()).filter(move |&index| self.stages[index].rank == rank)
+    }
+
+    /// The number in the whole batch of one of this stage's micro-batches.
+    pub fn micro_batch_of(&self, index: usize, own: usize) -> usize {
+        own * self.replicas() + index / self.pipeline().len()
+    }
+
+    /// The stages of the replica that takes this micro-batch of the whole batch.
+    pub fn takers_of(&self, micro_batch: usize) -> &[Arc<StagePlan>] {
+        let count = self.pipeline().len();
+        &self.stages[micro_batch % self.replicas() * count..][..count]
+    }
+
+    /// Equal in all the processes whose stages fit together.
+    pub fn digest(&self) -> u64 {
+        let links = self.links.iter().map(|link| (link.stages, link.cargo, link.bytes()));
+        let stages = self.stages.iter().map(|stage| (stage.rank, &stage.store.shard));
+        let all = (&self.choice, Vec::from_iter(links), Vec::from_iter(stages));
+        xxhash_rust::xxh3::xxh3_64(format!("{all:?}").as_bytes())
+    }
+
+    /// The names of the weights that the optimizer trains.
+    pub fn trained(&self) -> BTreeSet<&str> {
+        let parameters = self.pipeline().iter().flat_map(|stage| stage.store.parameters());
+        parameters.map(|held| held.name.as_str()).collect()
+    }
+
+    /// Those, and the running statistics that move.
+    pub fn changed(&self) -> BTreeSet<&str> {
+        let owned = self.pipeline().iter().flat_map(|stage| stage.store.with_role(Role::Owned));
+        owned.map(|held| held.name.as_str()).collect()
+    }
+
+    /// The bytes of one checkpoint's tensors.
+    pub fn checkpoint_bytes(&self) -> u64 {
+        self.pipeline()
+            .iter()
+            .map(|stage| stage.store.checkpoint_bytes(stage.versions) as u64)
+            .sum()
+    }
+
+    /// The FLOPs of an average step's matrix products, with those that are recomputed.
+    pub fn step_flops(&self) -> f64 {
+        let at_length = |(length, fits): (usize, &f64)| {
+            let chunks = self.pipeline().iter().flat_map(|stage| stage.chunks.values());
+            let compiled = chunks.map(|chunk| chunk.compiled(Variant::Training(length)));
+            let tasks =
+                compiled.flat_map(|x| Pass::ALL.map(|pass| &x.program(pass).tasks)).flatten();
+            let flops: f64 = tasks.map(|task| task.work.effort().flops as f64).sum();
+            flops * (fits - self.fits.get(length + 1).unwrap_or(&0.0))
+        };
+        self.fits.iter().enumerate().map(at_length).sum::<f64>() * self.micro_batches as f64
+    }
+
+    pub fn chunk(&self, chunk: usize) -> &ChunkPlan {
+        &self.stages[self.schedule.stage_of(chunk)].chunks[&chunk]
+    }
+}
+
+impl fmt::Display for StageName {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "stage {}", self.stage)?;
+        self.replica.map_or(Ok(()), |replica| write!(f, " of replica {replica}"))
+    }
+}
+
+impl StagePlan {
+    pub fn site(&self) -> Site {
+        Site { rank: self.rank, device: self.processor.device }
+    }
+
+    /// Whether any of its passes takes this input.
+    pub fn reads(&self, input: &str) -> bool {
+        let mut variants = self.chunks.values().flat_map(ChunkPlan::variants);
+        variants.any(|(_, compiled)| compiled.places.contains_key(input))
+    }
+
+    /// The programs that run in this mode and step, for rows of the length with this number.
+    pub fn variant(&self, mode: Mode, step: u64, length: usize) -> Variant {
+        match mode {
+            Mode::Evaluation => Variant::Evaluation,
+            Mode::Training if self.inspects(step) => Variant::Inspection(length),
+            Mode::Training => Variant::Training(length),
+        }
+    }
+
+    pub fn inspects(&self, step: u64) -> bool {
+        step > 0 && self.inspect_every.is_some_and(|every| step.is_multiple_of(every.get()))
+    }
+
+    /// The first layer of each of its chunks.
+    pub fn starts_at(&self) -> String {
+        Vec::from_iter(self.chunks.values().map(|chunk| &*chunk.starts_at)).join(" and ")
+    }
+
+    /// The size of each buffer for an arena that its chunks share.
+    pub fn arena_bytes(&self, arena: Arena) -> usize {
+        self.all_compiled()
+            .map(|compiled| compiled.bytes_used(arena))
+            .fold(self.store.bytes(arena), usize::max)
+    }
+
+    /// The most data that one of its convolutional passes is fed. Those do little for each byte.
+    pub fn image_bytes(&self) -> usize {
+        let convolves = |x: &&Compiled| {
+            x.forward.tasks.iter().any(|task| matches!(task.work, Work::Convolution(_)))
+        };
+        let fed = |compiled: &Compiled| {
+            let data = compiled.places.iter().filter(|(name, _)| !name.starts_with("troupe/"));
+            data.map(|(_, place)| place.bytes).sum()
+        };
+        self.all_compiled().filter(convolves).map(fed).max().unwrap_or(0)
+    }
+
+    pub fn programs(&self) -> Vec<&Program> {
+        self.all_compiled()
+            .flat_map(|compiled| Pass::ALL.map(|pass| compiled.program(pass)))
+            .collect()
+    }
+
+    /// The chunks' programs, in each of their variants, and then the routines.
+    fn all_compiled(&self) -> impl Iterator<Item = &Compiled> {
+        let chunks = self.chunks.values().flat_map(ChunkPlan::variants).map(|(_, x)| x);
+        chunks.chain(self.routines.values().map(|compiled| &**compiled))
+    }
+
+    pub fn memory(&self) -> Memory {
+        let slots = self.chunks.values().map(|chunk| chunk.slots * chunk.slot_bytes());
+        let constants = self.all_compiled().map(|compiled| compiled.constants.len());
+        let Processor { device, cpu_threads } = self.processor;
+        Memory {
+            weights: self.versions
+                * (self.store.bytes(Arena::Weights) + self.store.bytes(Arena::NarrowWeights))
+                + self.store.bytes(Arena::FrozenWeights),
+            gradients: self.versions * self.store.bytes(Arena::Gradients),
+            optimizer: self.store.bytes(Arena::State),
+            activations: slots.chain(constants).sum::<usize>()
+                + self.arena_bytes(Arena::Scratch)
+                + self.parcel_bytes,
+            workspace: device.workspace_bytes(&self.programs(), cpu_threads, self.deterministic)
+                + device.landing_bytes(self.image_bytes()),
+        }
+    }
+}
+
+impl ChunkPlan {
+    pub fn variants(&self) -> impl Iterator<Item = (Variant, &Compiled)> {
+        let evaluation = self.evaluation.iter().map(|x| (Variant::Evaluation, &**x));
+        let others = self.others.iter().map(|(&variant, x)| (variant, &**x));
+        [(Variant::Training(0), &*self.training)].into_iter().chain(evaluation).chain(others)
+    }
+
+    /// The plan must have this variant.
+    pub fn compiled(&self, variant: Variant) -> &Compiled {
+        self.variants().find(|(own, _)| *own == variant).expect("the variant was compiled").1
+    }
+
+    pub fn slot_bytes(&self) -> usize {
+        self.variants().map(|(_, compiled)| compiled.bytes_used(Arena::Slot)).max().unwrap_or(0)
+    }
+}
+
+impl Memory {
+    pub fn total(self) -> u64 {
+        (self.weights + self.gradients + self.optimizer + self.activations + self.workspace) as u64
+    }
+}

@@ -1,0 +1,6 @@
+//! The choice of layout, micro-batch size and cuts.
+
+mod choices;
+mod partition;
+
+pub use choices::{MOST_MICRO_BATCHES, micro_batch_sizes};

@@ -1,0 +1,281 @@
+//! The programs that work on a stage's arenas whole, between the passes of one step and the next.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::compile::{Arena, Compiled, Place, Port, Ports, compile};
+use crate::graph::{Graph, Moments, Value};
+use crate::optimizer::{Optimizer, Update};
+use crate::plan::link::{Cargo, Link};
+use crate::plan::memory::{GRANULE, Held, Role, STATISTICS, Store, added_to, at, overlap};
+use crate::plan::schedule::Kind;
+use crate::plan::workload::Workload;
+use crate::tensor::DType;
+
+impl Store {
+    /// The routines of stage number `stage`, leaving out those that have nothing to do.
+    pub(crate) fn routines(
+        &self,
+        workload: &Workload,
+        stage: usize,
+        stores: &[Store],
+        schedule: Kind,
+    ) -> BTreeMap<Routine, Arc<Compiled>> {
+        let (optimizer, shard, trained) = (workload.optimizer, &self.shard, self.trained());
+        let mut routines = BTreeMap::from([
+            (
+                Routine::Measure,
+                routine(|r| {
+                    let g = r
+                        .read(self.place(Arena::Gradients, shard))
+                        .reshape(&[shard.len() / GRANULE, GRANULE]);
+                    // A statistic adds nothing to the norm, unless it is not finite.
+                    let factor = match self.weights.iter().find(|held| held.is_statistic()) {
+                        Some(first) => g
+                            .flat_index()
+                            .less((first.span.start - shard.start) as i64)
+                            .select(g, 0.0),
+                        None => g,
+                    };
+                    r.write(at(self.squares()), (g * factor).sum(&[1]));
+                }),
+            ),
+            (
+                Routine::Clear,
+                routine(|r| {
+                    r.write(
+                        at(self.place(Arena::Gradients, &trained)),
+                        r.graph.full(&[trained.len()], 0.0),
+                    );
+                }),
+            ),
+            (Routine::RoundAll, routine(|r| self.round(r, &trained, None))),
+            (
+                Routine::RoundReceived,
+                routine(|r| {
+                    let received = [0..shard.start, shard.end..trained.end];
+                    received
+                        .iter()
+                        .filter(|x| !x.is_empty())
+                        .for_each(|span| self.round(r, span, None));
+                }),
+            ),
+        ]);
+        routines.insert(
+            Routine::Apply(STATISTICS),
+            routine(|r| self.follow(r, workload.micro_batches())),
+        );
+        let updated =
+            Vec::from_iter(self.parameters().filter(|x| !overlap(&x.span, shard).is_empty()));
+        for run in updated.chunk_by(|a, b| a.group == b.group) {
+            let (group, span) = (run[0].group, run[0].span.start..run[run.len() - 1].span.end);
+            let apply = routine(|r| self.apply(r, optimizer, group, overlap(&span, shard)));
+            assert!(apply.forward.tasks.len() <= 1, "an update in place is one kernel");
+            routines.insert(Routine::Apply(group), apply);
+            if optimizer.finishes(group) {
+                let finish = routine(|r| {
+                    let blocks = run.split_inclusive(|held| held.span.end.is_multiple_of(GRANULE));
+                    blocks.for_each(|block| self.finish(r, optimizer, block));
+                });
+                routines.insert(Routine::Finish(group), finish);
+            }
+        }
+        for (borrower, store) in stores.iter().enumerate() {
+            let merge = routine(|r| {
+                for Held { name, span, .. } in store.with_role(Role::Borrowed { owner: stage }) {
+                    let sent = r.graph.input(name, &[span.len()], DType::F32);
+                    r.write(added_to(self.place(Arena::Gradients, &self.find(name).span)), sent);
+                }
+            });
+            routines.insert(Routine::Merge(borrower), merge);
+        }
+        if schedule.versions() > 1 {
+            routines.insert(
+                Routine::Carry,
+                routine(|r| {
+                    let latest = r.read(self.place(Arena::LatestWeights, &trained));
+                    r.write(at(self.place(Arena::Weights, &trained)), latest);
+                    self.round(r, &trained, Some(latest));
+                }),
+            );
+        }
+        routines.retain(|_, compiled| !compiled.forward.tasks.is_empty());
+        routines
+    }
+
+    /// A direction takes the place of the gradients.
+    fn apply(&self, r: &mut Builder, optimizer: &Optimizer, group: usize, owned: Range<usize>) {
+        let states = 0..optimizer.states_in(group);
+        let places: Vec<_> = states.map(|i| self.state_place(i, &owned)).collect();
+        let state: Vec<_> = places.iter().map(|&place| r.read(place)).collect();
+        let gradients = r.read(self.place(Arena::Gradients, &owned));
+        let latest = r.read(self.place(Arena::LatestWeights, &owned));
+        let (update, state) =
+            optimizer.update(group, latest, gradients, &state, r.read(self.coefficients()));
+        let (arena, values) = match update {
+            Update::Weights(weights) => (Arena::Weights, weights),
+            Update::Direction(direction) => (Arena::Gradients, direction),
+        };
+        r.write(at(self.place(arena, &owned)), values);
+        places.into_iter().zip(state).for_each(|(place, state)| r.write(at(place), state));
+        if arena == Arena::Weights {
+            self.round(r, &owned, Some(values));
+        }
+    }
+
+    /// Moves each weight of a `block` along its direction. A block starts on a granule, as a port must.
+    fn finish(&self, r: &mut Builder, optimizer: &Optimizer, block: &[&Held]) {
+        let span = block[0].span.start..block[block.len() - 1].span.end;
+        let wholes = [Arena::LatestWeights, Arena::Gradients].map(|x| r.read(self.place(x, &span)));
+        let coefficients = r.read(self.coefficients());
+        let dtype = self.narrow.unwrap_or(DType::F32);
+        let moved = |held: &&Held| {
+            let start = held.span.start - span.start;
+            let own = start..start + held.padded_shape.iter().product::<usize>();
+            let values = wholes.map(|x| x.slice(0, own.clone()).reshape(&held.padded_shape));
+            let weights = optimizer.finish(held.group, values, (&held.shape, dtype), coefficients);
+            weights.reshape(&[own.len()])
+        };
+        let weights = Value::concat(&Vec::from_iter(block.iter().map(moved)), 0);
+        r.write(at(self.place(Arena::Weights, &span)), weights);
+        self.round(r, &span, Some(weights));
+    }
+
+    /// Moves the shard's running statistics and buffers by what a step of so many micro-batches saw.
+    fn follow(&self, r: &mut Builder, micro_batches: usize) {
+        let is_own =
+            |held: &&Held| held.role == Role::Owned && self.shard.contains(&held.span.start);
+        let is_buffer = |held: &&Held| {
+            held.is_statistic() && !self.running.iter().any(|running| running.holds(&held.name))
+        };
+        for Held { span, .. } in self.weights.iter().filter(is_own).filter(is_buffer) {
+            let [latest, gaps] =
+                [Arena::LatestWeights, Arena::Gradients].map(|x| r.read(self.place(x, span)));
+            let moved = latest + gaps / micro_batches as f64;
+            r.write(at(self.place(Arena::Weights, span)), moved);
+            self.round(r, span, Some(moved));
+        }
+        for running in &self.running {
+            let owned = |name: &str| self.blocks.get(name).filter(is_own);
+            let Some((mean, variance)) = owned(&running.mean).zip(owned(&running.variance)) else {
+                continue;
+            };
+            let places = |arena| [mean, variance].map(|held| self.place(arena, &held.span));
+            let read = [Arena::LatestWeights, Arena::Weights, Arena::Gradients].map(|arena| {
+                let [mean, variance] = places(arena).map(|place| r.read(place));
+                Moments { mean, variance }
+            });
+            let (moved, [mean, variance]) =
+                (running.update(read, micro_batches), places(Arena::Weights));
+            r.write(at(mean), moved.mean);
+            r.write(at(variance), moved.variance);
+        }
+    }
+
+    /// Writes the narrow copy of a span of the weights, which are `updated` or else as they lie.
+    fn round<'g>(&self, r: &mut Builder<'g>, span: &Range<usize>, updated: Option<Value<'g>>) {
+        if let Some(narrow) = self.narrow {
+            let weights = updated.unwrap_or_else(|| r.read(self.place(Arena::Weights, span)));
+            r.write(at(self.place(Arena::NarrowWeights, span)), weights.cast(narrow));
+        }
+    }
+
+    fn find(&self, name: &str) -> &Held {
+        self.weights.iter().find(|held| held.name == name).expect("an owner holds its weight")
+    }
+}
+
+/// For each stage that borrows weights from another: a link for the gradients, and one back.
+pub fn links(
+    stores: &[Store],
+    routines: &[BTreeMap<Routine, Arc<Compiled>>],
+    schedule: Kind,
+) -> Vec<Link> {
+    let mut links = Vec::new();
+    for (owner, routines) in routines.iter().enumerate() {
+        for (routine, merge) in routines {
+            let Routine::Merge(borrower) = *routine else { continue };
+            let (ours, theirs) = (&stores[owner], &stores[borrower]);
+            let places = |place: &dyn Fn(&Held) -> Place| {
+                theirs.with_role(Role::Borrowed { owner }).map(place).collect()
+            };
+            links.push(Link {
+                stages: [borrower, owner],
+                chunks: [0; 2],
+                cargo: Cargo::WeightGradients,
+                sources: places(&|held| theirs.place(Arena::Gradients, &held.span)),
+                targets: places(&|held| merge.places[&held.name]),
+                capacity: schedule.versions(),
+            });
+            links.push(Link {
+                stages: [owner, borrower],
+                chunks: [0; 2],
+                cargo: Cargo::Weights,
+                sources: places(&|held| ours.place(Arena::Weights, &ours.find(&held.name).span)),
+                targets: places(&|held| theirs.place(Arena::Weights, &held.span)),
+                capacity: schedule.versions(),
+            });
+        }
+    }
+    links
+}
+
+/// Compiles what `build` reads from and writes to fixed places.
+pub fn routine(build: impl FnOnce(&mut Builder)) -> Arc<Compiled> {
+    let graph = Graph::new();
+    let mut builder = Builder { graph: &graph, ports: Ports::new() };
+    build(&mut builder);
+    Arc::new(compile(&graph, &builder.ports))
+}
+
+pub struct Builder<'g> {
+    pub graph: &'g Graph,
+    ports: Ports,
+}
+
+impl<'g> Builder<'g> {
+    pub fn read(&mut self, place: Place) -> Value<'g> {
+        self.graph.input(&self.name(at(place)), &[place.bytes / 4], DType::F32)
+    }
+
+    pub fn write(&mut self, port: Port, value: Value<'g>) {
+        self.graph.set_output(&self.name(port), value);
+    }
+
+    fn name(&mut self, port: Port) -> String {
+        let name = format!("troupe/port/{}", self.ports.len());
+        self.ports.insert(name.clone(), port);
+        name
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Routine {
+    /// Adds the gradients that this stage sent for the weights that it borrows.
+    Merge(usize),
+    /// Rounds the piece of the gradients that starts at this element, for the next replica.
+    Narrow(usize),
+    /// Adds the last replica's sum for that piece.
+    Join(usize),
+    /// Sums the squares of each granule of the shard's gradients.
+    Measure,
+    /// The optimizer's update of the shard's weights in one of its groups, or that of the statistics.
+    Apply(usize),
+    /// The rest of that update, if it goes tensor by tensor.
+    Finish(usize),
+    /// In place of an update that is skipped: copies the latest version of the weights.
+    Carry,
+    /// Zeroes all gradients.
+    Clear,
+    /// Renews the narrow copy of every trained weight.
+    RoundAll,
+    /// That of the weights that other stages or replicas have updated.
+    RoundReceived,
+}
+
+impl Routine {
+    pub fn runs_each_step(self) -> bool {
+        !matches!(self, Self::RoundAll | Self::Carry)
+    }
+}

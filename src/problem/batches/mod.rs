@@ -1,0 +1,7 @@
+//! Rows to the values of a graph's inputs.
+
+mod buckets;
+mod build;
+
+pub use buckets::{Length, shorter};
+pub use build::{Batch, Counts, Cursor, Tally, Ticket, key};

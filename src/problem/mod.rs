@@ -1,0 +1,19 @@
+//! A model, its data and an objective, checked against each other, and their rows as batches.
+//!
+//! It holds all that a job says of *what* is to be learned, and nothing of where or how fast.
+
+mod batches;
+mod datasets;
+mod definition;
+mod error;
+mod inference;
+mod inputs;
+mod next_token;
+mod standalone;
+mod validate;
+
+pub use batches::{Batch, Counts, Cursor, Length, Tally, Ticket, key};
+pub use definition::{Built, Problem};
+pub use error::{ProblemError, unfit};
+pub use inputs::{TARGET, fixed_size};
+pub use validate::{check, check_probabilities};

@@ -1,0 +1,153 @@
+//! File operations that are safe against a crash at any moment, and questions about the disk.
+//!
+//! Whatever is unfinished, be it half written or half deleted, has a name that starts with
+//! [`PARTIAL`]. Readers ignore such names, and the next trainer sweeps them away.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::path::{Path, PathBuf};
+
+use bytes::Bytes;
+use rayon::prelude::*;
+use tempfile::NamedTempFile;
+use xxhash_rust::xxh3::{Xxh3, xxh3_128};
+
+use super::crash::crash_point;
+use super::error::{CheckpointError, Result, cannot};
+pub(super) use crate::model::sync_folder;
+use crate::tensor::map_file;
+
+pub(super) const PARTIAL: &str = ".partial-";
+
+/// Checkpoints hold fingerprints, so the size of the blocks that are hashed is part of their format.
+const BLOCK_BYTES: u64 = 4 << 20;
+
+/// Gives the file this content, durably. A reader sees the old content or the new, never a mix.
+/// A file that already has it is left untouched.
+pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
+    if map_file(path).is_ok_and(|old| old == bytes) {
+        return Ok(());
+    }
+    write_by_way_of(&path.with_file_name("."), path, bytes)
+}
+
+/// As [`write_atomically`], with the unfinished file in the folder `scratch`.
+pub(super) fn write_by_way_of(scratch: &Path, path: &Path, bytes: &[u8]) -> Result<()> {
+    let replace = || {
+        partial_file(scratch, bytes)?.persist(path)?;
+        crash_point();
+        sync_folder(&path.with_file_name("."))
+    };
+    replace().map_err(cannot("write", path))
+}
+
+/// As [`write_atomically`], but without waiting for the disk, so a power cut may lose the content.
+pub(super) fn write_hastily(path: &Path, bytes: &[u8]) -> Result<()> {
+    let replace = || {
+        let mut file = empty_partial_file(&path.with_file_name("."))?;
+        file.as_file_mut().write_all(bytes)?;
+        Ok(file.persist(path).map(drop)?)
+    };
+    replace().map_err(cannot("write", path))
+}
+
+/// Fails unless the disk that holds `folder`, or would hold it, has `needed_bytes` free.
+pub fn check_room(folder: &Path, needed_bytes: u64) -> Result<()> {
+    let existing = folder.ancestors().find(|path| path.exists()).unwrap_or(Path::new("."));
+    let free = fs4::available_space(existing).map_err(cannot("measure the disk of", existing))?;
+    if free < needed_bytes {
+        return Err(CheckpointError::NoRoom { path: folder.into(), needed: needed_bytes, free });
+    }
+    Ok(())
+}
+
+/// 32 hex digits that depend on the files' contents and order, and not on their names.
+pub fn fingerprint(files: &[PathBuf]) -> Result<String> {
+    // Blocks are read, and not mapped, so that a large file takes none of the process's memory.
+    let of_block = |path: &Path, index: u64, block: &mut Vec<u8>| {
+        let mut file = File::open(path)?;
+        file.seek(SeekFrom::Start(index * BLOCK_BYTES))?;
+        block.clear();
+        file.take(BLOCK_BYTES).read_to_end(block)?;
+        Ok(xxh3_128(block))
+    };
+    let of_file = |path: &PathBuf| {
+        let blocks = path.metadata().map_err(cannot("read", path))?.len().div_ceil(BLOCK_BYTES);
+        let hash = |block: &mut Vec<u8>, index| of_block(path, index, block);
+        let hashes: io::Result<_> = (0..blocks).into_par_iter().map_init(Vec::new, hash).collect();
+        Ok(combine(hashes.map_err(cannot("read", path))?))
+    };
+    let hashes: Vec<_> = files.par_iter().map(of_file).collect();
+    Ok(format!("{:032x}", combine(hashes.into_iter().collect::<Result<_>>()?)))
+}
+
+/// The [`fingerprint`] of files with these contents.
+pub fn fingerprint_of(contents: &[Bytes]) -> String {
+    let of_file = |x: &Bytes| combine(x.par_chunks(BLOCK_BYTES as usize).map(xxh3_128).collect());
+    format!("{:032x}", combine(contents.par_iter().map(of_file).collect()))
+}
+
+fn combine(hashes: Vec<u128>) -> u128 {
+    let mut hasher = Xxh3::new();
+    hashes.iter().for_each(|hash| hasher.update(&hash.to_le_bytes()));
+    hasher.digest128()
+}
+
+/// A synced file with this content, which removes itself unless it is persisted.
+pub(super) fn partial_file(folder: &Path, bytes: &[u8]) -> io::Result<NamedTempFile> {
+    let mut file = empty_partial_file(folder)?;
+    crash_point();
+    file.as_file_mut().write_all(bytes)?;
+    file.as_file().sync_all()?;
+    crash_point();
+    Ok(file)
+}
+
+fn empty_partial_file(folder: &Path) -> io::Result<NamedTempFile> {
+    // A plain `create_new` follows the umask, where a temporary file would be private.
+    let create = |path: &Path| File::create_new(path);
+    tempfile::Builder::new().prefix(PARTIAL).make_in(folder, create)
+}
+
+/// Renames within one folder, durably.
+pub(super) fn rename(from: &Path, to: &Path) -> Result<()> {
+    let renamed = fs::rename(from, to).and_then(|()| sync_folder(&to.with_file_name(".")));
+    crash_point();
+    renamed.map_err(cannot("create", to))
+}
+
+/// Removes a file, or a folder, which is never seen under its own name with files missing.
+pub(super) fn remove_atomically(path: &Path) -> Result<()> {
+    let name = path.file_name().expect("it has a name");
+    let doomed = path.with_file_name(format!("{PARTIAL}{}", name.display()));
+    rename(path, &doomed)?;
+    remove_partial(&doomed)
+}
+
+/// Removes what a trainer that died left unfinished in `folder`.
+pub(super) fn sweep(folder: &Path) -> Result<()> {
+    let mut partial = names_in(folder)?.into_iter().filter(|name| name.starts_with(PARTIAL));
+    partial.try_for_each(|name| remove_partial(&folder.join(name)))
+}
+
+fn remove_partial(path: &Path) -> Result<()> {
+    use io::ErrorKind::{DirectoryNotEmpty, NotFound, ResourceBusy};
+    let removed = if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) };
+    crash_point();
+    match removed {
+        // NFS keeps a file for as long as a reader has it open. A later sweep will get it.
+        Err(error) if matches!(error.kind(), DirectoryNotEmpty | ResourceBusy | NotFound) => Ok(()),
+        other => other.map_err(cannot("remove", path)),
+    }
+}
+
+/// The names in a folder; none if it does not exist.
+pub(super) fn names_in(folder: &Path) -> Result<Vec<String>> {
+    let names = fs::read_dir(folder).and_then(|entries| {
+        entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
+    });
+    match names {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+        other => other.map_err(cannot("list", folder)),
+    }
+}

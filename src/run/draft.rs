@@ -1,0 +1,113 @@
+//! Writing a checkpoint.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::OnceLock;
+
+use serde::Serialize;
+use tempfile::TempDir;
+
+use super::crash::crash_point;
+use super::disk::{PARTIAL, write_atomically};
+use super::error::{CheckpointError, Result, cannot};
+use super::folder::RunFolder;
+use super::manifest::{self, Entry, FORMAT, Manifest};
+use super::owned::Run;
+use super::standings::Standing;
+use crate::tensor::file::{self, Tensors};
+
+/// A checkpoint that no reader can see yet. Threads share it, by reference or in an `Arc`.
+/// Dropping it before a successful commit removes all that was written.
+pub struct Draft {
+    temporary: TempDir,
+    folder: DraftFolder,
+    step: u64,
+    shares: Vec<OnceLock<BTreeMap<String, Entry>>>,
+    run: Run,
+}
+
+/// Where a draft's shares go. Any process of the job may write there.
+pub struct DraftFolder {
+    path: PathBuf,
+    /// What it will be called. An error names that, since the draft is about to vanish.
+    destination: PathBuf,
+}
+
+/// A share that has been written, and what the manifest will say of it.
+#[derive(rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
+pub struct Share {
+    number: usize,
+    entries: BTreeMap<String, Entry>,
+}
+
+impl RunFolder {
+    /// The folder of the draft that has this [`Draft::name`].
+    pub fn draft(&self, name: &str, step: u64) -> DraftFolder {
+        DraftFolder { path: self.checkpoints().join(name), destination: self.checkpoint(step) }
+    }
+}
+
+impl DraftFolder {
+    /// Writes and syncs a share, which may be empty. Each is written once, and no name is in two.
+    pub fn write(&self, number: usize, tensors: &Tensors) -> Result<Share> {
+        let file = format!("share-{number}.safetensors");
+        crash_point();
+        if !tensors.is_empty() {
+            let written = file::write(&self.path.join(&file), tensors);
+            written.map_err(cannot("write", &self.destination.join(&file)))?;
+        }
+        let entries =
+            tensors.iter().map(|(name, tensor)| (name.clone(), Entry::new(&file, tensor)));
+        Ok(Share { number, entries: entries.collect() })
+    }
+}
+
+impl Draft {
+    pub(super) fn new(run: Run, step: u64, shares: usize) -> Result<Self> {
+        let parent = run.folder().checkpoints();
+        let temporary = tempfile::Builder::new().prefix(PARTIAL).tempdir_in(&parent);
+        let temporary = temporary.map_err(cannot("write in", &parent))?;
+        let (path, destination) = (temporary.path().into(), run.folder().checkpoint(step));
+        let folder = DraftFolder { path, destination };
+        Ok(Self { temporary, folder, step, shares: vec![OnceLock::new(); shares], run })
+    }
+
+    /// By which another process finds it, wherever that has mounted the run.
+    pub fn name(&self) -> String {
+        self.temporary.path().file_name().unwrap_or_default().to_string_lossy().into()
+    }
+
+    pub fn folder(&self) -> &DraftFolder {
+        &self.folder
+    }
+
+    pub fn add(&self, Share { number, entries }: Share) {
+        self.shares[number].set(entries).expect("each share is written once");
+    }
+
+    /// Makes the checkpoint visible and durable, along with every line logged so far. It fails
+    /// unless every share has been written, and the step must not have a checkpoint yet.
+    ///
+    /// `state` is kept as JSON. An `f64` that must come back exactly should go in as its bits.
+    pub fn commit(&self, state: &impl Serialize, standing: Standing) -> Result<()> {
+        let step = self.step;
+        let mut tensors = BTreeMap::new();
+        for (share, entries) in self.shares.iter().enumerate() {
+            for (name, entry) in entries.get().ok_or(CheckpointError::Incomplete { step, share })? {
+                let earlier = tensors.insert(name.clone(), entry.clone());
+                assert!(earlier.is_none(), "`{name}` is in two shares");
+            }
+        }
+        let state = serde_json::to_value(state).expect("the state has a JSON form");
+        let standing = Some(standing);
+        let manifest =
+            Manifest { format: FORMAT, step, state, standing, may_retire: true, tensors };
+        let bytes = manifest.to_bytes();
+        if bytes.len() > manifest::LIMIT_BYTES {
+            return Err(CheckpointError::TooManyTensors { step, count: manifest.tensors.len() });
+        }
+        // This also syncs the draft's folder, and so the names of the shares.
+        write_atomically(&self.folder.path.join(manifest::FILE_NAME), &bytes)?;
+        self.run.publish(&self.folder.path, step)
+    }
+}

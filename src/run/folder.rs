@@ -1,0 +1,257 @@
+//! The layout of a run folder, and reading one. All of this is safe while a trainer writes there.
+
+use std::convert::Infallible;
+use std::fs;
+use std::io::{self, BufRead, BufReader};
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use super::disk::names_in;
+use super::error::{CheckpointError, Result, cannot};
+use super::lock;
+use super::owned::{Claim, Locked};
+use super::saved::{Checkpoint, read_manifest};
+use super::standings::{Figure, Standings};
+use super::status::Status;
+use crate::hub;
+use crate::model::ADAPTER_CONFIG;
+
+/// A run folder, which need not exist.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct RunFolder(PathBuf);
+
+impl RunFolder {
+    pub fn new(path: impl Into<PathBuf>) -> Self {
+        Self(path.into())
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    pub fn job(&self) -> PathBuf {
+        self.0.join("job.toml")
+    }
+
+    /// The option that named the checkpoint which the run started from, if there was one.
+    pub fn origin(&self) -> PathBuf {
+        self.0.join("origin.txt")
+    }
+
+    pub fn plan(&self) -> PathBuf {
+        self.0.join("plan.json")
+    }
+
+    pub fn metrics(&self) -> PathBuf {
+        self.0.join("metrics.jsonl")
+    }
+
+    pub fn evaluations(&self) -> PathBuf {
+        self.0.join("eval.jsonl")
+    }
+
+    pub fn inspections(&self) -> PathBuf {
+        self.0.join("inspect.jsonl")
+    }
+
+    pub fn status(&self) -> PathBuf {
+        self.0.join("status.json")
+    }
+
+    pub fn trace(&self) -> PathBuf {
+        self.0.join("trace.json")
+    }
+
+    pub fn targets(&self) -> PathBuf {
+        self.0.join("targets.json")
+    }
+
+    /// Where the processes of a job find each other. It exists only while they do so.
+    pub fn rendezvous(&self) -> PathBuf {
+        self.0.join("rendezvous")
+    }
+
+    /// The trained model in either form, or the adapter of a job that asks for no more. Only a
+    /// finished run has one. A folder without its config holds just the user's files.
+    pub fn model(&self) -> Option<PathBuf> {
+        if self.model_file().exists() {
+            Some(self.model_file())
+        } else if self.model_folder().join(hub::CONFIG).exists() {
+            Some(self.model_folder())
+        } else {
+            (self.has_adapter() && self.writes_only_adapter()).then(|| self.adapter())
+        }
+    }
+
+    pub fn has_adapter(&self) -> bool {
+        self.adapter().join(ADAPTER_CONFIG).exists()
+    }
+
+    /// The places that a trained model and its adapter may take, the model's first.
+    pub fn outputs(&self) -> [PathBuf; 3] {
+        [self.model_file(), self.model_folder(), self.adapter()]
+    }
+
+    fn writes_only_adapter(&self) -> bool {
+        let job = fs::read_to_string(self.job()).ok().and_then(|x| x.parse::<toml::Table>().ok());
+        job.and_then(|job| job.get("output")?.get("merge")?.as_bool()) == Some(false)
+    }
+
+    pub fn model_file(&self) -> PathBuf {
+        self.0.join("model.onnx")
+    }
+
+    pub fn model_folder(&self) -> PathBuf {
+        self.0.join("model")
+    }
+
+    pub fn adapter(&self) -> PathBuf {
+        self.0.join("adapter")
+    }
+
+    pub fn checkpoints(&self) -> PathBuf {
+        self.0.join("checkpoints")
+    }
+
+    pub fn checkpoint(&self, step: u64) -> PathBuf {
+        self.checkpoints().join(checkpoint_name(step))
+    }
+
+    /// Fails unless the folder is missing, empty or a run.
+    pub fn check(&self) -> Result<()> {
+        if self.0.is_file() {
+            return Err(CheckpointError::NotARun(self.0.clone()));
+        }
+        let names = names_in(&self.0)?;
+        let is_empty = names.iter().all(|name| name == "lost+found");
+        if is_empty || self.is_run() {
+            Ok(())
+        } else {
+            Err(CheckpointError::NotARun(self.0.clone()))
+        }
+    }
+
+    /// Whether a trainer has written here. A job.toml is no sign of that: a user's project has one.
+    pub fn is_run(&self) -> bool {
+        // The lock file is the first that a trainer makes; the plan vouches for a run whose lock
+        // someone removed.
+        self.0.join(lock::FILE_NAME).exists()
+            || (self.plan().is_file() && self.metrics().is_file() && self.checkpoints().is_dir())
+    }
+
+    /// Whether a trainer has held the folder, and none does now.
+    pub fn is_vacated(&self) -> bool {
+        lock::is_vacated(&self.0)
+    }
+
+    /// The text of the run's job.toml, if a run has begun here. Fails where [`Self::check`] does.
+    pub fn read_job(&self) -> Result<Option<String>> {
+        self.check()?;
+        match fs::read_to_string(self.job()) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            text => text.map(Some).map_err(cannot("read", &self.job())),
+        }
+    }
+
+    /// The steps that have a checkpoint, sound or not, in rising order.
+    pub fn steps(&self) -> Result<Vec<u64>> {
+        let step_of = |name: &String| {
+            let step = name.strip_prefix("step-")?.parse().ok()?;
+            (*name == checkpoint_name(step)).then_some(step)
+        };
+        let mut steps: Vec<_> = names_in(&self.checkpoints())?.iter().filter_map(step_of).collect();
+        steps.sort_unstable();
+        Ok(steps)
+    }
+
+    /// How many of its checkpoints later ones may take the place of.
+    pub fn retirable_checkpoints(&self) -> Result<u64> {
+        let may_retire =
+            |step: &u64| read_manifest(&self.checkpoint(*step)).is_ok_and(|x| x.may_retire);
+        Ok(self.steps()?.into_iter().filter(may_retire).count() as u64)
+    }
+
+    /// The checkpoint at `step`, or else the newest. Takes no lock and changes nothing.
+    pub fn open(&self, step: Option<u64>) -> Result<Checkpoint> {
+        loop {
+            let (path, kept) = (self.0.clone(), self.steps()?);
+            let Some(&newest) = kept.last() else {
+                return Err(CheckpointError::NoCheckpoint(path));
+            };
+            let step = step.unwrap_or(newest);
+            if !kept.contains(&step) {
+                return Err(CheckpointError::NoSuchStep { path, step, kept });
+            }
+            let opened = Checkpoint::open(self.checkpoint(step), step);
+            // A live trainer may have retired it since the listing.
+            if opened.is_ok() || self.steps()?.contains(&step) {
+                return opened;
+            }
+        }
+    }
+
+    /// The step of the checkpoint whose evaluation is best by `figure`, if any has been evaluated.
+    pub fn best_step(&self, figure: Figure) -> Result<Option<u64>> {
+        Ok(Standings::read(self, Some(figure), u64::MAX)?.best_among(&self.steps()?))
+    }
+
+    /// Creates the folder if need be, and takes its lock.
+    ///
+    /// If the lock was last held on another machine, this watches it for a few seconds first.
+    pub fn lock(&self) -> Result<Locked> {
+        Locked::new(self.clone())
+    }
+
+    /// Takes its lock, and finds the newest sound checkpoint.
+    pub fn claim(&self) -> Result<Claim> {
+        self.lock()?.claim()
+    }
+
+    /// What the page and the series call the run. A path such as `.` does not end in it.
+    pub fn name(&self) -> String {
+        let real = self.0.canonicalize().unwrap_or_else(|_| self.0.clone());
+        real.file_name().unwrap_or_default().to_string_lossy().into()
+    }
+
+    /// The step of the first line of metrics.jsonl.
+    pub fn first_logged_step(&self) -> Option<u64> {
+        let line = BufReader::new(fs::File::open(self.metrics()).ok()?).lines().next()?.ok()?;
+        serde_json::from_str::<serde_json::Value>(&line).ok()?["step"].as_u64()
+    }
+
+    pub fn read_status(&self) -> io::Result<Status> {
+        Ok(serde_json::from_slice(&fs::read(self.status())?)?)
+    }
+}
+
+fn checkpoint_name(step: u64) -> String {
+    format!("step-{step:08}")
+}
+
+/// `RUN` or `RUN@STEP`, as commands take it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct RunAt {
+    pub folder: RunFolder,
+    /// `None` means the newest checkpoint.
+    pub step: Option<u64>,
+}
+
+impl RunAt {
+    pub fn open(&self) -> Result<Checkpoint> {
+        self.folder.open(self.step)
+    }
+}
+
+impl FromStr for RunAt {
+    type Err = Infallible;
+
+    /// A folder whose own name ends like a step is taken as that folder.
+    fn from_str(text: &str) -> Result<Self, Infallible> {
+        let (folder, step) = text
+            .rsplit_once('@')
+            .filter(|_| !Path::new(text).is_dir())
+            .and_then(|(folder, step)| Some((folder, Some(step.parse().ok()?))))
+            .unwrap_or((text, None));
+        Ok(Self { folder: RunFolder::new(folder), step })
+    }
+}

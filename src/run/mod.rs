@@ -1,0 +1,52 @@
+//! The run folder: its lock, its logs and its checkpoints.
+//!
+//! Whenever the process dies, the folder holds what the same command needs to carry on. Anyone may
+//! read it through a [`RunFolder`]; only the holder of its lock writes, through a [`Run`]:
+//!
+//! ```no_run
+//! # use troupe::checkpoint::{Result, RunFolder, Settings, Standings};
+//! # fn train(weights: troupe::tensor::file::Tensors) -> Result<()> {
+//! let claim = RunFolder::new("runs/digits").claim()?;
+//! let resumed = claim.checkpoint().cloned(); // The job may still be refused: nothing has changed.
+//! let run = claim.begin()?;
+//!
+//! let draft = run.draft(500, 1)?;
+//! draft.add(draft.folder().write(0, &weights)?);
+//! let standings = Standings::default();
+//! draft.commit(&"any serde value", standings.latest())?;
+//! run.prune(&Settings::default(), 2000, &standings)?;
+//! # Ok(()) }
+//! ```
+//!
+//! Tensors are known only by name, so nothing here depends on how a model was split.
+
+mod crash;
+mod disk;
+mod draft;
+mod error;
+mod folder;
+mod inspection;
+mod lock;
+mod log;
+mod manifest;
+mod owned;
+mod retention;
+mod saved;
+mod settings;
+mod standings;
+mod status;
+#[cfg(test)]
+mod tests;
+
+pub use disk::{check_room, fingerprint, fingerprint_of, write_atomically};
+pub use draft::{Draft, DraftFolder, Share};
+pub use error::{CheckpointError, Damage, Result};
+pub use folder::{RunAt, RunFolder};
+pub use inspection::{Inspection, LayerRecord, Statistics, WeightRecord};
+pub use log::{EvalRecord, StepRecord};
+pub use manifest::FORMAT;
+pub use owned::{Claim, Locked, Run};
+pub use saved::Checkpoint;
+pub use settings::{Every, OnDisk, Settings};
+pub use standings::{Figure, Standing, Standings};
+pub use status::{Interval, Occupation, StageStatus, State, Status};

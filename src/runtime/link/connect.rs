@@ -1,0 +1,202 @@
+//! Sets up the links between processes: a lane for each pair of stages, with NCCL if both are on
+//! GPUs, and a courier at each end.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use crossbeam::channel::{Sender, select_biased, unbounded};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::local::{End, Envelope};
+use super::proof::{Pattern, Prover};
+use super::remote::Courier;
+use crate::cluster::{Cluster, ClusterError, Lane};
+use crate::device::cuda::{Wire, WireId};
+use crate::device::{self, DeviceError, DeviceId, Parcel, Route};
+use crate::observe::Metrics;
+use crate::plan::{Link, Plan};
+use crate::runtime::error::TrainError;
+
+/// A process that dies breaks its lanes too. So long is left for that better news to arrive.
+const SECOND_OPINION: Duration = Duration::from_millis(500);
+
+/// How often NCCL is asked whether it has met an error.
+const HEALTH_INTERVAL: Duration = Duration::from_millis(250);
+
+struct Builder<'a> {
+    plan: &'a Plan,
+    cluster: &'a Cluster,
+    /// Takes the name of the link that is being worked on, or `None` between two.
+    watchdog: Sender<Option<String>>,
+}
+
+/// The ends that this process's stages have of links to other processes, each tried with a known
+/// pattern. It returns once every process has come so far.
+pub fn connect_remote(
+    plan: &Plan,
+    cluster: &Cluster,
+    may_use_nccl: bool,
+    metrics: &Metrics,
+) -> Result<Vec<End>, TrainError> {
+    let mut links = BTreeMap::<_, Vec<_>>::new();
+    for link @ &Link { stages, .. } in &plan.links {
+        let ranks = stages.map(|stage| plan.stages[stage].rank);
+        if ranks[0] != ranks[1] && ranks.contains(&cluster.rank()) {
+            links.entry(Lane { stages, ranks }).or_default().push(link);
+        }
+    }
+    // Setting NCCL up blocks both ends, so all take their lanes in one order. In this one
+    // neighbours lie far apart, and a long pipeline or ring takes few rounds.
+    let mut lanes = Vec::from_iter(links.keys().copied());
+    lanes.sort_by_key(|lane| (lane.stages[0].reverse_bits(), lane.stages[1]));
+    let streams = cluster.open_lanes(&lanes)?;
+
+    let builder = Builder { plan, cluster, watchdog: start_watchdog(cluster)? };
+    let wire = |(&lane, stream): (&Lane, _)| match may_use_nccl {
+        true => builder.on(lane.stages, || builder.join_wire(lane, stream)),
+        false => Ok(None),
+    };
+    let wires = lanes.iter().zip(&streams).map(wire).collect::<device::Result<Vec<_>>>()?;
+    let mut ends = Vec::new();
+    for ((&lane, stream), wire) in lanes.iter().zip(streams).zip(wires) {
+        let open = || builder.open(lane, &links[&lane], stream, wire, metrics);
+        ends.extend(builder.on(lane.stages, open)?);
+    }
+    builder.prove(&ends)?;
+    Ok(ends)
+}
+
+impl Builder<'_> {
+    /// `None` unless the lane joins two GPUs. Its sender names the wire.
+    fn join_wire(&self, lane: Lane, mut stream: &TcpStream) -> device::Result<Option<Wire>> {
+        let sends = lane.ranks[0] == self.cluster.rank();
+        let [Some(from), Some(to)] = lane.stages.map(|stage| self.device(stage).gpu()) else {
+            return Ok(None);
+        };
+        let mut id = if sends { WireId::fresh()? } else { WireId::default() };
+        let mut share = || {
+            stream.set_nonblocking(false)?;
+            if sends { stream.write_all(&id.0) } else { stream.read_exact(&mut id.0) }?;
+            stream.set_nonblocking(true)
+        };
+        share().map_err(DeviceError::new)?;
+        Wire::join(if sends { from } else { to }, id, sends).map(Some)
+    }
+
+    /// Starts a lane's courier.
+    fn open(
+        &self,
+        lane: Lane,
+        links: &[&Link],
+        stream: TcpStream,
+        wire: Option<Wire>,
+        metrics: &Metrics,
+    ) -> device::Result<Vec<End>> {
+        let (sends, wire) = (lane.ranks[0] == self.cluster.rank(), wire.map(Arc::new));
+        let own = self.device(lane.stages[usize::from(!sends)]);
+        // The courier stands in for the far stage: as the same GPU with a wire, and else as a CPU.
+        let stand_in = if wire.is_some() { own } else { DeviceId::Cpu };
+        let (from, to) = if sends { (own, stand_in) } else { (stand_in, own) };
+        let (mut courier, mut ends) = (Courier::new(sends, wire.clone()), Vec::new());
+        for &link in links {
+            let parcel = |_| Parcel::new(Route::between(from, to)[0], from, to, link.bytes());
+            let parcels = (0..link.capacity).map(parcel).collect::<device::Result<_>>()?;
+            let (take, give) = courier.take_on(parcels, link.bytes());
+            ends.push(End::new((self.plan, link), sends, take, give, metrics));
+        }
+
+        let (cluster, name) = (self.cluster.clone(), self.name(lane.stages));
+        let report = move |error: &dyn std::error::Error| {
+            if cluster.ending_within(SECOND_OPINION).is_none() {
+                cluster.fail(&format!("{name} broke: {error}"));
+            }
+        };
+        if let Some(wire) = wire {
+            let (cluster, report) = (self.cluster.clone(), report.clone());
+            spawn(move || {
+                while cluster.ending_within(HEALTH_INTERVAL).is_none() {
+                    _ = wire.check().inspect_err(|error| report(error));
+                }
+                wire.abort();
+            })?;
+        }
+        spawn(move || report(&courier.serve(stream)))?;
+        Ok(ends)
+    }
+
+    /// Sends a known pattern down every link, as its stages will send their tensors.
+    fn prove(&self, ends: &[End]) -> Result<(), TrainError> {
+        // A GPU cannot load or free anything while NCCL waits on it, so these come first and go last.
+        let devices = BTreeSet::from_iter(ends.iter().map(|end| self.device(end.stage())));
+        let provers = devices.into_iter().map(|device| Ok((device, Prover::on(device)?)));
+        let mut provers = provers.collect::<device::Result<BTreeMap<_, _>>>()?;
+        self.cluster.meet()?;
+        let (sending, receiving): (Vec<_>, Vec<_>) = ends.iter().partition(|end| end.sends);
+        for end in sending.into_iter().chain(receiving) {
+            let prover = provers.get_mut(&self.device(end.stage())).expect("it was opened");
+            self.on(end.link.stages, || {
+                let envelope = select_biased! {
+                    recv(end.take) -> envelope => envelope.ok(),
+                    recv(self.cluster.ended()) -> _ => None,
+                };
+                let mut envelope = envelope.ok_or_else(|| DeviceError::new(ClusterError::Ended))?;
+                let Link { stages, chunks, cargo, .. } = end.link;
+                let salt = xxh3_64(format!("{stages:?} {chunks:?} {cargo:?}").as_bytes());
+                let bytes = end.link.bytes().min(Prover::BYTES);
+                let step = if end.sends { Prover::pack } else { Prover::check };
+                step(prover, &mut envelope.parcel, Pattern { salt, bytes })?;
+                Ok((end.give)(Envelope { bytes, ..envelope }))
+            })?;
+        }
+        Ok(self.cluster.meet()?)
+    }
+
+    /// Does `work` for the link between these stages, which an error or a hang then names.
+    fn on<T>(
+        &self,
+        stages: [usize; 2],
+        work: impl FnOnce() -> device::Result<T>,
+    ) -> device::Result<T> {
+        _ = self.watchdog.send(Some(self.name(stages)));
+        let outcome = work();
+        _ = self.watchdog.send(None);
+        outcome.map_err(|error| {
+            self.cluster.ending_within(SECOND_OPINION);
+            DeviceError { cause: format!("{} does not work: {error}", self.name(stages)), ..error }
+        })
+    }
+
+    fn device(&self, stage: usize) -> DeviceId {
+        self.plan.stages[stage].processor.device
+    }
+
+    fn name(&self, stages: [usize; 2]) -> String {
+        let [from, to] = stages.map(|stage| &self.plan.stages[stage]);
+        let [sender, receiver] = [from, to].map(|stage| &self.cluster.members()[stage.rank]);
+        format!("the link from {} ({sender}) to {} ({receiver})", from.name, to.name)
+    }
+}
+
+/// NCCL waits for ever on a network that drops its packets, and the heartbeats go on meanwhile.
+fn start_watchdog(cluster: &Cluster) -> device::Result<Sender<Option<String>>> {
+    let ((tell, news), cluster) = (unbounded(), cluster.clone());
+    let watch = move || {
+        while let Ok(Some(name)) = news.recv() {
+            if news.recv_timeout(cluster.start_up()).is_err_and(|error| error.is_timeout()) {
+                let waited = humantime::format_duration(cluster.start_up());
+                let help = "if it joins GPUs, NCCL_SOCKET_IFNAME chooses the network, and \
+                            NCCL_DEBUG=INFO says more";
+                cluster.fail(&format!("{name} did not come up within {waited}\n  help: {help}"));
+            }
+        }
+    };
+    spawn(watch).map(|()| tell)
+}
+
+fn spawn(work: impl FnOnce() + Send + 'static) -> device::Result<()> {
+    thread::Builder::new().name("lane".into()).spawn(work).map(drop).map_err(DeviceError::new)
+}

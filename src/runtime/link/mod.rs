@@ -1,0 +1,10 @@
+//! Links: the bounded channels on which tensors travel between stages, in one process or two.
+
+mod connect;
+mod local;
+mod proof;
+mod remote;
+
+pub use connect::connect_remote;
+pub use local::{End, Envelope, connect_local};
+pub use proof::proven_route;

@@ -1,0 +1,38 @@
+//! A running plan: the stage actors, the links between them, and their supervision.
+//!
+//! ```text
+//!            ┌──────────── Supervisor ─────────────┐     actix mailboxes: what to do next
+//!   batches  │  decisions ▼           ▲ events     │
+//!            Stage 0  ⇄  Stage 1  ⇄  …  ⇄  Stage p−1     crossbeam channels: tensors
+//! ```
+//!
+//! Start at `protocol`, which has every message. The runtime knows no job, loss or optimizer.
+
+mod deadline;
+mod deployment;
+mod error;
+mod link;
+mod local_stages;
+mod protocol;
+mod save;
+mod stage;
+mod state;
+mod stop;
+mod supervisor;
+
+pub use deployment::{Deployment, open_device};
+pub use error::TrainError;
+pub use link::proven_route;
+pub use local_stages::Crew;
+pub use protocol::{
+    Command, Event, Examined, Offsets, Order, Reply, Report, Reports, Status, Totals, Turn,
+    Verdict, Written,
+};
+pub use save::{OwnShares, Shares};
+pub use stage::{Inspector, Worker};
+pub use state::{
+    Fingerprints, LossScale, Position, Saved, Snapshot, Start, model_fingerprint, weight_named,
+    weights_of,
+};
+pub use stop::Stop;
+pub use supervisor::Pipeline;

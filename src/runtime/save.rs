@@ -1,0 +1,115 @@
+//! The state of a run after some step, as a share for each stage. Each process keeps its own
+//! stages' shares, and writes them itself.
+
+use std::collections::BTreeMap;
+use std::sync::OnceLock;
+use std::thread;
+
+use super::error::TrainError;
+use super::protocol::{Examined, Order, Written};
+use super::state::{Saved, Snapshot, weight_named};
+use crate::cluster::Cluster;
+use crate::run::{self, DraftFolder, Run, Share, Standing};
+use crate::tensor::Stored;
+use crate::tensor::file::Tensors;
+
+type Result<T> = std::result::Result<T, TrainError>;
+
+/// Those of the whole run, as the coordinator holds them. There is only one at a time.
+pub struct Shares {
+    pub own: OwnShares,
+    /// How many there are, in all processes.
+    pub count: usize,
+    pub others: Option<Cluster>,
+}
+
+/// Those of one process.
+#[derive(Default)]
+pub struct OwnShares {
+    /// By stage.
+    snapshots: BTreeMap<usize, Snapshot>,
+    /// What no stage holds. It joins the first share.
+    inherited: Tensors,
+    /// Made by the first reader, since training should not wait for that.
+    tensors: OnceLock<BTreeMap<usize, Tensors>>,
+}
+
+impl Shares {
+    /// The name of a tensor that holds a NaN or an infinity.
+    pub fn first_not_finite(&self) -> Result<Option<String>> {
+        self.order(Order::Examine);
+        let own = self.own.first_not_finite();
+        let others = self.others.as_ref().map(Cluster::gather::<Examined>).transpose()?;
+        Ok(own.or(others.into_iter().flatten().find_map(|examined| examined.0)))
+    }
+
+    /// Fails unless they are fit to be saved as the checkpoint of `step`.
+    pub fn require_finite(&self, step: u64) -> Result<()> {
+        self.first_not_finite()?.map_or(Ok(()), |name| Err(TrainError::Overflowed { step, name }))
+    }
+
+    /// Writes the checkpoint that has this `state`.
+    pub fn write(&self, run: &Run, state: &Saved, standing: Standing) -> Result<()> {
+        let step = state.position.step;
+        let draft = run.draft(step, self.count)?;
+        self.order(Order::Write { draft: draft.name(), step });
+        let own = self.own.write(draft.folder());
+        // Also after a failure, since they write in the draft that it would remove.
+        let others = self.others.as_ref().map(Cluster::gather::<Written>).transpose();
+        let (own, others) = (own?, others?.into_iter().flatten().flat_map(|written| written.0));
+        own.into_iter().chain(others).for_each(|share| draft.add(share));
+        Ok(draft.commit(state, standing)?)
+    }
+
+    fn order(&self, order: Order) {
+        self.others.iter().for_each(|cluster| cluster.send(&order));
+    }
+}
+
+impl Drop for Shares {
+    fn drop(&mut self) {
+        self.order(Order::Release);
+    }
+}
+
+impl OwnShares {
+    pub fn new(snapshots: BTreeMap<usize, Snapshot>, inherited: Tensors) -> Self {
+        Self { snapshots, inherited, tensors: OnceLock::new() }
+    }
+
+    /// The trained weights, by their names in the model.
+    pub fn weights(&self) -> Tensors {
+        let weight = |(name, values): (&String, &Stored)| {
+            Some((weight_named(name)?.to_owned(), values.clone()))
+        };
+        self.tensors().values().flatten().filter_map(weight).collect()
+    }
+
+    pub fn first_not_finite(&self) -> Option<String> {
+        let is_finite = |values: &Stored| {
+            // With no early exit, the loop is vectorised.
+            let floats = values.bytes().as_chunks().0.iter().map(|&x| f32::from_le_bytes(x));
+            floats.fold(true, |all, x| all & x.is_finite())
+        };
+        let mut tensors = self.tensors().values().flatten();
+        tensors.find(|(_, values)| !is_finite(values)).map(|(name, _)| name.clone())
+    }
+
+    /// With a thread for each.
+    pub fn write(&self, draft: &DraftFolder) -> run::Result<Vec<Share>> {
+        thread::scope(|scope| {
+            let spawn = |(&stage, tensors)| scope.spawn(move || draft.write(stage, tensors));
+            let threads = Vec::from_iter(self.tensors().iter().map(spawn));
+            threads.into_iter().map(|x| x.join().expect("writing does not panic")).collect()
+        })
+    }
+
+    fn tensors(&self) -> &BTreeMap<usize, Tensors> {
+        self.tensors.get_or_init(|| {
+            let share = |(&stage, snapshot): (&usize, &Snapshot)| (stage, snapshot.tensors());
+            let mut shares = BTreeMap::from_iter(self.snapshots.iter().map(share));
+            shares.entry(0).and_modify(|first| first.extend(self.inherited.clone()));
+            shares
+        })
+    }
+}

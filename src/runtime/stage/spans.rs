@@ -1,0 +1,48 @@
+//! Accounts for every moment of a stage's time.
+//!
+//! A device says only when it worked. This remembers what for, and counts the gaps as waiting. A
+//! host's own waits would not do, since it runs far ahead of a GPU.
+
+use std::collections::VecDeque;
+use std::time::Instant;
+
+use crate::device::Stretch;
+use crate::observe::{Purpose, Span};
+use crate::run::Occupation;
+
+pub struct Timesheet {
+    /// Of the work that the device has been given and has not yet reported, oldest first.
+    purposes: VecDeque<Purpose>,
+    accounted_until: Instant,
+}
+
+impl Timesheet {
+    pub fn new() -> Self {
+        Self { purposes: VecDeque::new(), accounted_until: Instant::now() }
+    }
+
+    /// Must follow each call that gives the device a stretch.
+    pub fn note(&mut self, purpose: Purpose) {
+        self.purposes.push_back(purpose);
+    }
+
+    /// The time so far is not to count as waiting.
+    pub fn start_now(&mut self) {
+        self.accounted_until = Instant::now();
+    }
+
+    /// Each stretch, after the wait that led up to it.
+    pub fn spans(&mut self, stretches: impl ExactSizeIterator<Item = Stretch>) -> Vec<Span> {
+        let mut spans = Vec::with_capacity(2 * stretches.len());
+        for Stretch { start, end } in stretches {
+            let purpose = self.purposes.pop_front().expect("it was noted");
+            let since = std::mem::replace(&mut self.accounted_until, end);
+            if since < start {
+                let purpose = Purpose { kind: Occupation::Wait, ..purpose };
+                spans.push(Span { purpose, start: since, end: start });
+            }
+            spans.push(Span { purpose, start, end });
+        }
+        spans
+    }
+}

@@ -1,0 +1,13 @@
+//! What a run must remember, and how that gets into and out of the stages.
+
+mod loss_scale;
+mod position;
+mod restore;
+mod snapshot;
+mod tensors;
+
+pub use loss_scale::LossScale;
+pub use position::{Fingerprints, Position, Saved, model_fingerprint};
+pub use restore::Start;
+pub use snapshot::{Snapshot, Vault};
+pub use tensors::{Kind, weight_named, weights_of};
