@@ -1,11 +1,11 @@
-//! A parcel's trip from one device to another, by each route: `cargo bench --bench links`.
+//! A transfer buffer's trip from one device to another, by each route: `cargo bench --bench links`.
 //!
 //! A trip is packing, unpacking and waiting for the receiver, so nothing overlaps as it would in a
 //! pipeline. Both ends are on one thread. GPUs take part if there are any.
 
 use criterion::{BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
 use troupe::device::DeviceId::{self, Cpu, Cuda};
-use troupe::device::{Parcel, Region, Route, cuda};
+use troupe::device::{Region, Route, TransferBuffer, cuda};
 
 const SIZES_KIB: [usize; 3] = [4, 1024, 32 * 1024];
 
@@ -36,10 +36,10 @@ fn trip(route: Route, from: DeviceId, to: DeviceId, bytes: usize) -> impl FnMut(
         device.upload(&vec![1; bytes], region).unwrap();
         (device, region)
     });
-    let mut parcel = Parcel::new(route, from, to, bytes).unwrap();
+    let mut transfer_buffer = TransferBuffer::new(route, from, to, bytes).unwrap();
     move || {
-        sender.pack(&[source], &mut parcel).unwrap();
-        receiver.unpack(&mut parcel, &[destination]).unwrap();
+        sender.pack(&[source], &mut transfer_buffer).unwrap();
+        receiver.unpack(&mut transfer_buffer, &[destination]).unwrap();
         receiver.synchronize().unwrap();
     }
 }

@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 
 use troupe::compile::{Pass, Program};
 use troupe::device::{
-    Arenas, Bound, Buffer, Device, DeviceId, Loaded, Parcel, Region, Result, Stretch, Stretches,
+    Arenas, Bound, Buffer, Device, DeviceId, Loaded, Region, Result, Stretch, Stretches,
+    TransferBuffer,
 };
 use troupe::job::Job;
 use troupe::observe::Metrics;
@@ -146,12 +147,12 @@ impl Device for StandIn {
         self.cpu.download(from, bytes)
     }
 
-    fn pack(&mut self, from: &[Region], parcel: &mut Parcel) -> Result<()> {
-        self.cpu.pack(from, parcel)
+    fn pack(&mut self, from: &[Region], transfer_buffer: &mut TransferBuffer) -> Result<()> {
+        self.cpu.pack(from, transfer_buffer)
     }
 
-    fn unpack(&mut self, parcel: &mut Parcel, to: &[Region]) -> Result<()> {
-        self.cpu.unpack(parcel, to)
+    fn unpack(&mut self, transfer_buffer: &mut TransferBuffer, to: &[Region]) -> Result<()> {
+        self.cpu.unpack(transfer_buffer, to)
     }
 
     fn synchronize(&mut self) -> Result<()> {

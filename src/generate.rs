@@ -15,9 +15,9 @@ use crate::model::{Call, Model};
 use crate::objective::{self, TOTALS};
 use crate::observe::Metrics;
 use crate::optimizer::Optimizer;
-use crate::plan::{self, Clock, Placement, Planner, Workload};
+use crate::plan::{self, CostModel, Placement, Planner, Workload};
 use crate::problem::{self, ProblemError, unfit};
-use crate::runtime::{Command, Deployment, Pipeline, Start, open_device};
+use crate::runtime::{Command, Deployment, Start, Supervisor, open_device};
 use crate::tensor::file::Tensors;
 use crate::tensor::{DType, Stored, Tensor};
 use crate::train::Precision;
@@ -54,7 +54,7 @@ pub struct TextInputs {
 pub struct Sampler {
     sampling: Sampling,
     /// With the length that it was built for.
-    running: Option<(Pipeline, usize)>,
+    running: Option<(Supervisor, usize)>,
     drawn: u64,
     _system: SystemRunner,
 }
@@ -128,7 +128,7 @@ impl Sampler {
         self.sampling.inputs.fixed[1].unwrap_or(roomy.min(self.longest()).max(2))
     }
 
-    fn start(&self, length: usize) -> Result<Pipeline> {
+    fn start(&self, length: usize) -> Result<Supervisor> {
         let Sampling { model, trained, optimizer, pipeline, placement, .. } = &self.sampling;
         let (rows, dtype) = (
             self.sampling.inputs.fixed[0].unwrap_or(1),
@@ -150,11 +150,11 @@ impl Sampler {
             probed: false,
             inspect_every: None,
         };
-        let plan = Arc::new(Planner::new(&workload, &Clock::default()).plan(placement)?);
+        let plan = Arc::new(Planner::new(&workload, &CostModel::default()).plan(placement)?);
         let metrics = Metrics::unobserved(&plan)?;
         let deployment = Deployment { plan, model: model.clone(), open_device, cluster: None };
         let start = Start { weights: trained.clone(), ..Start::default() };
-        Ok(Pipeline::start(&deployment, pipeline, start, &metrics)?)
+        Ok(Supervisor::start(&deployment, pipeline, start, &metrics)?)
     }
 
     fn graph(&self, shape: [usize; 2], dtype: DType) -> Result<Graph> {

@@ -22,7 +22,7 @@ use crate::model::{Destination, Foreign};
 use crate::observe::Metrics;
 use crate::run::{Claim, EvalRecord, Run, RunFolder, Standings, StepRecord};
 use crate::runtime::{Fingerprints, Start, Stop, TrainError};
-use crate::train::{Engine, Intake, Outcome, Recorder, Setup};
+use crate::train::{BatchValidator, Engine, Outcome, Recorder, Setup};
 
 /// A job whose stages are running, each on its own thread and device. Dropping it stops them.
 ///
@@ -37,7 +37,7 @@ pub struct Trainer {
     saved: Option<PathBuf>,
     unsaved: Vec<StepRecord>,
     /// Both take time to make, and many programs need neither.
-    intake: OnceCell<Intake>,
+    validator: OnceCell<BatchValidator>,
     fingerprints: Option<Fingerprints>,
 }
 
@@ -140,8 +140,8 @@ impl Trainer {
         let saved = start.checkpoint.as_ref().and_then(|saved| saved.path().canonicalize().ok());
         let (steps_done, engine) =
             (start.position.step, Engine::start(setup.clone(), start, metrics)?);
-        let (unsaved, intake, fingerprints) = Default::default();
-        Ok(Self { job, setup, engine, steps_done, saved, unsaved, intake, fingerprints })
+        let (unsaved, validator, fingerprints) = Default::default();
+        Ok(Self { job, setup, engine, steps_done, saved, unsaved, validator, fingerprints })
     }
 
     /// One that serves no metrics.
@@ -182,11 +182,12 @@ impl Trainer {
     }
 
     fn admit(&self, mode: Mode, batch: &Batch) -> Result<Dataset> {
-        let intake = match self.intake.get() {
-            Some(intake) => intake,
-            None => Intake::new(&self.setup).map(|intake| self.intake.get_or_init(|| intake))?,
+        let validator = match self.validator.get() {
+            Some(validator) => validator,
+            None => BatchValidator::new(&self.setup)
+                .map(|validator| self.validator.get_or_init(|| validator))?,
         };
-        Ok(intake.admit(mode, batch.0.clone())?)
+        Ok(validator.admit(mode, batch.0.clone())?)
     }
 
     /// Fails if saving in `folder` would write into another run.

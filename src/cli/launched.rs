@@ -244,7 +244,7 @@ fn widen_gpu_queues() {
     }
 }
 
-/// With no exit handlers, since couriers and NCCL's own threads are still running.
+/// With no exit handlers, since remote links and NCCL's own threads are still running.
 fn exit(Ending { status, failure }: &Ending) -> ! {
     static SAID: Once = Once::new();
     SAID.call_once(|| failure.iter().for_each(|failure| say(format_args!("error: {failure}"))));

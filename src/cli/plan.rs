@@ -8,7 +8,7 @@ use super::{JobArguments, Result, notes, print};
 use crate::format::duration;
 use crate::job::Job;
 use crate::observe::say;
-use crate::plan::{Choice, Imagined, Placement, Report};
+use crate::plan::{Choice, HypotheticalGpus, Placement, Report};
 use crate::run::{OnDisk, RunFolder};
 use crate::train::{Precision, Setup};
 
@@ -21,7 +21,7 @@ pub struct Plan {
     json: bool,
     /// Plans for GPUs that are not here, such as 8x80GiB.
     #[arg(long, value_name = "COUNTxMEMORY")]
-    devices: Option<Imagined>,
+    devices: Option<HypotheticalGpus>,
     /// Prints the first rows of text that training reads, as the model sees them, and no plan.
     #[arg(long, value_name = "N")]
     show_rows: Option<usize>,
@@ -52,7 +52,7 @@ impl Plan {
         let (job, setup) = self.job.prepare_on(|job| {
             job.pipeline.measure &= self.devices.is_none();
             let placement = match self.devices {
-                Some(gpus) => Placement::imagined(&job.pipeline, &job.stages, gpus)?,
+                Some(gpus) => Placement::hypothetical(&job.pipeline, &job.stages, gpus)?,
                 None => job.placement()?,
             };
             basis = job.plan_basis(&placement);

@@ -52,7 +52,7 @@ pub(super) type Letter = (usize, AlignedVec);
 
 type Queue = (Sender<Letter>, Receiver<Letter>);
 
-pub(super) struct Switchboard {
+pub(super) struct ControlPlane {
     is_rank_0: bool,
     /// Where this process's signals land, and on rank 0 everyone's.
     signal: Arc<AtomicUsize>,
@@ -72,7 +72,7 @@ struct Line {
     silent_beats: Arc<AtomicU32>,
 }
 
-impl Switchboard {
+impl ControlPlane {
     pub fn new(is_rank_0: bool, signal: Arc<AtomicUsize>) -> Self {
         let ((going_on, ended), (lines, inboxes, ending)) = (bounded(0), Default::default());
         Self { is_rank_0, signal, lines, inboxes, ending, ended, going_on: Some(going_on).into() }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use tokio::net::TcpStream;
 
-use super::listener::{self, Door, Greeting};
+use super::listener::{self, Greeting, Listener};
 use super::rendezvous::{Invitation, Knock, Reception};
 use super::secret::Secret;
 use super::{Cluster, ClusterError, Company, Member, Result};
@@ -82,7 +82,7 @@ impl Cluster {
         })?;
         self.connect(0, format!("rank 0 on {host}"), stream);
         let (_, Roll(members)) = self.receive()?;
-        self.0.switchboard.rename(0, members[0].to_string());
+        self.0.control_plane.rename(0, members[0].to_string());
         self.settle(members, host, secret, door);
         Ok(())
     }
@@ -119,15 +119,15 @@ impl Cluster {
 
     fn connect(&self, rank: usize, name: String, stream: TcpStream) {
         let _inside = self.0.runtime.enter();
-        self.0.switchboard.connect(rank, name, stream);
+        self.0.control_plane.connect(rank, name, stream);
     }
 
-    fn open_door(&self, first_host: &str, secret: Secret) -> Result<Door> {
-        let open = || self.block_on(Door::open(interface_for(first_host)?, secret));
+    fn open_door(&self, first_host: &str, secret: Secret) -> Result<Listener> {
+        let open = || self.block_on(Listener::open(interface_for(first_host)?, secret));
         open().map_err(|cause| ClusterError::Listen { host: first_host.into(), cause })
     }
 
-    fn settle(&self, members: Vec<Member>, first_host: String, secret: Secret, door: Door) {
+    fn settle(&self, members: Vec<Member>, first_host: String, secret: Secret, door: Listener) {
         let (epoch, door) = (Instant::now(), Some(door).into());
         let company = Company { members, first_host, secret, epoch, door };
         assert!(self.0.company.set(company).is_ok(), "a process joins once");

@@ -33,19 +33,19 @@ const BACKLOG: u32 = 4096;
 pub(super) enum Greeting {
     /// To rank 0, from a process that wants to join.
     Join { version: String, processes: usize, member: Member },
-    /// For the parcels from one stage to another.
+    /// For the transfer buffers from one stage to another.
     Lane([usize; 2]),
 }
 
 /// It closes when this is dropped.
-pub(super) struct Door {
+pub(super) struct Listener {
     pub port: u16,
     /// Those that have proved the secret.
     pub callers: Receiver<(Greeting, TcpStream)>,
     porter: AbortHandle,
 }
 
-impl Door {
+impl Listener {
     /// On any free port.
     pub async fn open(address: IpAddr, secret: Secret) -> io::Result<Self> {
         let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
@@ -57,7 +57,7 @@ impl Door {
     }
 }
 
-impl Drop for Door {
+impl Drop for Listener {
     fn drop(&mut self) {
         self.porter.abort();
     }
@@ -129,7 +129,7 @@ mod tests {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         runtime.block_on(async {
             let (secret, greeting) = (Secret::fresh(), Greeting::Lane([0, 1]));
-            let door = Door::open(Ipv4Addr::LOCALHOST.into(), secret).await.unwrap();
+            let door = Listener::open(Ipv4Addr::LOCALHOST.into(), secret).await.unwrap();
             let address = ("127.0.0.1", door.port);
             let connect = async || TcpStream::connect(address).await.unwrap();
             // What the door says before it hangs up.

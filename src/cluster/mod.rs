@@ -2,7 +2,7 @@
 //! together. `docs/clusters.md` is the guide.
 //!
 //! Rank 0 has a *line* to each other process, for messages. Two stages in different processes have
-//! a *lane* for their parcels. Nothing here knows what either carries.
+//! a *lane* for their transfer buffers. Nothing here knows what either carries.
 
 mod control_plane;
 mod error;
@@ -22,11 +22,11 @@ use std::time::{Duration, Instant};
 use std::{net, thread};
 
 pub use control_plane::Ending;
-use control_plane::{Letter, Switchboard};
+use control_plane::{ControlPlane, Letter};
 use crossbeam::channel::{Receiver, RecvError, after, select_biased};
 pub use error::{ClusterError, Result};
 pub use launch::Launch;
-use listener::{Door, Greeting};
+use listener::{Greeting, Listener};
 pub use member::{Member, host_name};
 use secret::Secret;
 use tokio::runtime::{self, Handle};
@@ -53,7 +53,7 @@ struct Shared {
     me: Member,
     start_up: Duration,
     runtime: Handle,
-    switchboard: Arc<Switchboard>,
+    control_plane: Arc<ControlPlane>,
     company: OnceLock<Company>,
 }
 
@@ -65,10 +65,10 @@ struct Company {
     /// When they had, which is nearly one moment for all.
     epoch: Instant,
     /// `None` once the lanes are up.
-    door: Mutex<Option<Door>>,
+    door: Mutex<Option<Listener>>,
 }
 
-/// The parcels from one stage to another, of which one is in this process.
+/// The transfer buffers from one stage to another, of which one is in this process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Lane {
     pub stages: [usize; 2],
@@ -79,10 +79,10 @@ impl Cluster {
     /// It is alone until it has convened the others or joined them. A signal that lands in any
     /// process's `signal` reaches all the others'.
     pub fn new(launch: Launch, timeout: Duration, signal: Arc<AtomicUsize>) -> Result<Self> {
-        let switchboard = Arc::new(Switchboard::new(launch.rank == 0, signal));
+        let control_plane = Arc::new(ControlPlane::new(launch.rank == 0, signal));
         let start = || {
             let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
-            let beat = switchboard.clone().beat(timeout.mul_f64(SILENT_SHARE).max(LEAST_SILENCE));
+            let beat = control_plane.clone().beat(timeout.mul_f64(SILENT_SHARE).max(LEAST_SILENCE));
             let handle = runtime.handle().clone();
             thread::Builder::new().name("cluster".into()).spawn(move || runtime.block_on(beat))?;
             Ok(handle)
@@ -92,7 +92,7 @@ impl Cluster {
             me: Member::this_process(launch.rank),
             start_up: timeout.max(LEAST_START_UP),
             launch,
-            switchboard,
+            control_plane,
             company: OnceLock::new(),
         })))
     }
@@ -124,7 +124,7 @@ impl Cluster {
 
     /// Whether it is for this process to say how the job ends: it is rank 0, or has no line to that.
     pub fn decides(&self) -> bool {
-        self.rank() == 0 || self.0.switchboard.is_quiet()
+        self.rank() == 0 || self.0.control_plane.is_quiet()
     }
 
     /// By rank. All must have joined.
@@ -144,7 +144,7 @@ impl Cluster {
 
     /// To all the others from rank 0, and to rank 0 from any other. It never waits.
     pub fn send<M: Archivable>(&self, message: &M) {
-        self.0.switchboard.send(type_name::<M>(), message);
+        self.0.control_plane.send(type_name::<M>(), message);
     }
 
     /// The next message of this type, after its sender's rank. Each type has a queue of its own.
@@ -177,7 +177,7 @@ impl Cluster {
 
     /// For a thread that waits for other things too.
     pub fn inbox<M: Archivable>(&self) -> Inbox<M> {
-        Inbox { letters: self.0.switchboard.inbox(type_name::<M>()), decode: M::decode }
+        Inbox { letters: self.0.control_plane.inbox(type_name::<M>()), decode: M::decode }
     }
 
     /// A connection for each of this process's lanes. After that it accepts no other.
@@ -216,18 +216,18 @@ impl Cluster {
 
     /// It never carries a message, and is closed once the job has ended.
     pub fn ended(&self) -> &Receiver<()> {
-        &self.0.switchboard.ended
+        &self.0.control_plane.ended
     }
 
     /// Waits until the job has ended, for at most `patience`.
     pub fn ending_within(&self, patience: Duration) -> Option<&Ending> {
         _ = self.ended().recv_timeout(patience);
-        self.0.switchboard.ending.get()
+        self.0.control_plane.ending.get()
     }
 
     /// Fails once the job has ended.
     pub fn check(&self) -> Result<()> {
-        self.0.switchboard.ending.get().map_or(Ok(()), |_| Err(ClusterError::Ended))
+        self.0.control_plane.ending.get().map_or(Ok(()), |_| Err(ClusterError::Ended))
     }
 
     /// Ends the job for a failure of this process, unless it has ended already.
@@ -239,16 +239,16 @@ impl Cluster {
     /// cause of any here, so it prevails.
     pub fn leave(&self, ending: Ending) -> Ending {
         let (own, began) = (self.propose(ending), Instant::now());
-        while !self.0.switchboard.is_quiet() && began.elapsed() < FAREWELL {
+        while !self.0.control_plane.is_quiet() && began.elapsed() < FAREWELL {
             thread::sleep(FAREWELL / 1000);
         }
-        self.0.switchboard.ending.get().cloned().unwrap_or(own)
+        self.0.control_plane.ending.get().cloned().unwrap_or(own)
     }
 
     /// Under this process's name, and returns it so.
     fn propose(&self, Ending { status, failure }: Ending) -> Ending {
         let own = Ending { status, failure: failure.map(|what| format!("{}: {what}", self.me())) };
-        self.0.switchboard.propose(own.clone());
+        self.0.control_plane.propose(own.clone());
         own
     }
 

@@ -94,7 +94,7 @@ pub(super) struct Fuser<'a, 'g> {
     kernel_of: FxHashMap<Value<'g>, usize>,
     /// The first step that may read a buffer.
     ready: FxHashMap<BufferId, usize>,
-    /// The first step that may read each `Op::Again`.
+    /// The first step that may read each `Op::RecomputeBarrier`.
     read_again_at: FxHashMap<Value<'g>, usize>,
 }
 
@@ -103,7 +103,7 @@ impl<'g> Fuser<'_, 'g> {
         let layout = self.layout;
         if let Op::Input(_) = value.op() {
             self.ready.extend(layout.resident(value).map(|buffer| (buffer, self.pass_start)));
-        } else if value.op() == Op::Again {
+        } else if value.op() == Op::RecomputeBarrier {
             let buffer = self.buffer(value.input(0));
             self.buffers.insert(value, buffer);
             self.read_again_at.insert(value, self.steps.len());

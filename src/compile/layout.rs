@@ -193,7 +193,7 @@ impl<'g> Layout<'g> {
         let needs_memory = match &op {
             Op::Move(Move::Reshape(_)) => false,
             Op::Move(_) => !self.bypassed.contains(&value),
-            _ => op == Op::Again || calls::is_call(&op),
+            _ => op == Op::RecomputeBarrier || calls::is_call(&op),
         };
         for input in value.inputs().into_iter().filter(|_| needs_memory) {
             self.anchors.insert(self.view(input).0);

@@ -52,7 +52,7 @@ enum Role {
 
 /// Buffers that take turns in one piece of memory, and the ticks during which it is in use.
 /// A tick is a task, or the start or end of a pass.
-struct Tenancy {
+struct LiveRange {
     buffers: Vec<BufferId>,
     bytes: usize,
     ticks: Range<usize>,
@@ -111,20 +111,20 @@ impl Memory {
             ticks.iter().zip(&passes).flat_map(|(ticks, drafts)| (ticks.start + 1..).zip(drafts))
         };
         let lifetimes = self.lifetimes(timed(), &ticks);
-        let outlives_a_pass = |x: &Tenancy| {
+        let outlives_a_pass = |x: &LiveRange| {
             ticks.iter().any(|pass| x.ticks.start < pass.end && pass.end < x.ticks.end)
         };
         let (kept, passing): (Vec<_>, _) =
             self.tenancies(timed(), &lifetimes).into_iter().partition(outlives_a_pass);
         let filler =
-            |x: &Tenancy| Some((passes[0].get(x.ticks.start.checked_sub(1)?)?.position, x.bytes));
+            |x: &LiveRange| Some((passes[0].get(x.ticks.start.checked_sub(1)?)?.position, x.bytes));
         let fillers = kept.iter().filter_map(filler).collect();
 
         let fixed =
             |buffer: &Buffer| if let Role::Fixed(at) = buffer.role { Some(at) } else { None };
         let mut places: Vec<_> = self.buffers.iter().map(fixed).collect();
         for (arena, tenancies) in [(Arena::Slot, kept), (Arena::Scratch, passing)] {
-            for (offset_bytes, Tenancy { buffers, bytes, .. }) in pack(tenancies) {
+            for (offset_bytes, LiveRange { buffers, bytes, .. }) in pack(tenancies) {
                 let place = Place { arena, offset_bytes, bytes };
                 buffers.into_iter().for_each(|buffer| places[buffer] = Some(place));
             }
@@ -181,10 +181,10 @@ impl Memory {
         &self,
         drafts: impl Iterator<Item = (usize, &'a Draft)>,
         lifetimes: &[Option<Range<usize>>],
-    ) -> Vec<Tenancy> {
+    ) -> Vec<LiveRange> {
         let own = |(id, buffer): (BufferId, &Buffer)| {
             let ticks = lifetimes[id].clone().filter(|_| !matches!(buffer.role, Role::Fixed(_)))?;
-            Some(Tenancy { buffers: vec![id], bytes: buffer.bytes, ticks })
+            Some(LiveRange { buffers: vec![id], bytes: buffer.bytes, ticks })
         };
         // Indexed by each tenancy's latest buffer.
         let mut tenancies: Vec<_> = self.buffers.iter().enumerate().map(own).collect();
@@ -200,7 +200,7 @@ impl Memory {
                 let Some(new) = temporary(result).filter(|new| new.ticks.start == tick) else {
                     continue;
                 };
-                let dies = |old: &Tenancy| old.ticks.end == tick + 1 && old.bytes == new.bytes;
+                let dies = |old: &LiveRange| old.ticks.end == tick + 1 && old.bytes == new.bytes;
                 let mut inputs = overwritable(kernel, store).map(|argument| buffers[argument]);
                 if let Some(input) = inputs.find(|&id| temporary(id).is_some_and(dies)) {
                     let old = tenancies[input].take().expect("it was just seen");
@@ -262,9 +262,9 @@ fn skip_unused_starts(kernel: &mut Kernel, places: &mut [Place]) {
 }
 
 /// Offsets for the tenancies: largest first, each at the lowest gap that is free while it lasts.
-fn pack(mut tenancies: Vec<Tenancy>) -> Vec<(usize, Tenancy)> {
+fn pack(mut tenancies: Vec<LiveRange>) -> Vec<(usize, LiveRange)> {
     tenancies.sort_by_key(|tenancy| Reverse(tenancy.bytes));
-    let mut packed: Vec<(usize, Tenancy)> = Vec::new();
+    let mut packed: Vec<(usize, LiveRange)> = Vec::new();
     for tenancy in tenancies {
         let Range { start, end } = tenancy.ticks;
         let mut offset = 0;

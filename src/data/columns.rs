@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use bytes::Bytes;
 
 use super::spare::Spare;
-use super::{Chance, Column, Content, DataError, Place, Starts};
+use super::{AugmentationSeed, Column, Content, DataError, Place, Starts};
 use crate::tensor::file::{self, Tensors};
 use crate::tensor::{Encoding, Extent, Shape, Stored, Tensor};
 
@@ -190,7 +190,12 @@ impl Content for Columns {
         encoding.map(|encoding| self.copy(column, &requests, encoding)).transpose()
     }
 
-    fn gather(&self, column: &str, rows: &[usize], _: Option<Chance>) -> Result<Tensor, DataError> {
+    fn gather(
+        &self,
+        column: &str,
+        rows: &[usize],
+        _: Option<AugmentationSeed>,
+    ) -> Result<Tensor, DataError> {
         let requests = self.requests(rows);
         let widest = self.schema[column].dtype.into();
         let encoding = self.encoding_of(column, &requests).unwrap_or(widest);

@@ -10,7 +10,9 @@ use rayon::prelude::*;
 use super::codec::{Framer, Token};
 use super::needs::Needs;
 use super::table::{Heading, Scan, Table};
-use super::{Chance, Column, Content, DataError, Dataset, Place, Settings, TooLong, counted};
+use super::{
+    AugmentationSeed, Column, Content, DataError, Dataset, Place, Settings, TooLong, counted,
+};
 use crate::tensor::{DType, Tensor};
 
 /// What the columns of text are usually called, the likeliest first.
@@ -187,7 +189,12 @@ impl Content for Padded {
         inputs.chain(self.labelled.targets.schema()).collect()
     }
 
-    fn gather(&self, column: &str, rows: &[usize], _: Option<Chance>) -> Result<Tensor, DataError> {
+    fn gather(
+        &self,
+        column: &str,
+        rows: &[usize],
+        _: Option<AugmentationSeed>,
+    ) -> Result<Tensor, DataError> {
         let Labelled { targets, framer, texts, inputs, .. } = &self.labelled;
         let rows = Vec::from_iter(rows.iter().map(|&row| self.kept[row]));
         let Some(&(formula, dtype)) = inputs.get(column) else {

@@ -100,7 +100,12 @@ trait Content: Send + Sync {
 
     fn schema(&self) -> BTreeMap<String, Column>;
 
-    fn gather(&self, column: &str, rows: &[usize], _: Option<Chance>) -> Result<Tensor, DataError>;
+    fn gather(
+        &self,
+        column: &str,
+        rows: &[usize],
+        _: Option<AugmentationSeed>,
+    ) -> Result<Tensor, DataError>;
 
     fn place(&self, row: usize, offset: usize) -> Place<'_>;
 
@@ -141,14 +146,14 @@ trait Content: Send + Sync {
 /// What the random crops and flips of some rows are drawn from. It does not depend on how their
 /// batch is split.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Chance {
+pub struct AugmentationSeed {
     /// The step's.
     pub key: u64,
     /// How many rows of the batch come before these.
     pub first_row: usize,
 }
 
-impl Chance {
+impl AugmentationSeed {
     fn seed(self, index: usize) -> u64 {
         self.key ^ order::mix((self.first_row + index) as u64)
     }
@@ -379,7 +384,7 @@ impl Dataset {
         &self,
         column: &str,
         rows: &[usize],
-        chance: Option<Chance>,
+        chance: Option<AugmentationSeed>,
     ) -> Result<Tensor, DataError> {
         let rows = Vec::from_iter(rows.iter().map(|&row| self.selection.row(row)));
         self.content.gather(column, &rows, chance)

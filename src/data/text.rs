@@ -8,7 +8,7 @@ use ndarray::Array2;
 use super::corpus::Corpus;
 use super::packing::{Packing, Piece, Tally};
 use super::shard::widen;
-use super::{Chance, Column, Content, DataError, Occurrence, Place, Starts, counted};
+use super::{AugmentationSeed, Column, Content, DataError, Occurrence, Place, Starts, counted};
 use crate::objective::IGNORED;
 use crate::tensor::{DType, FileChanged, Tensor};
 
@@ -77,7 +77,12 @@ impl Content for Text {
         columns.iter().map(|&(name, _)| (name.into(), column.clone())).collect()
     }
 
-    fn gather(&self, column: &str, rows: &[usize], _: Option<Chance>) -> Result<Tensor, DataError> {
+    fn gather(
+        &self,
+        column: &str,
+        rows: &[usize],
+        _: Option<AugmentationSeed>,
+    ) -> Result<Tensor, DataError> {
         let known = COLUMNS.iter().find(|(name, _)| *name == column);
         let (_, formula) = known.unwrap_or_else(|| panic!("text has no column `{column}`"));
         let mut values = Vec::with_capacity(rows.len() * self.length);

@@ -15,7 +15,7 @@ use miette::Diagnostic;
 use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
 use thiserror::Error;
-pub use transfer::{Parcel, Route};
+pub use transfer::{Route, TransferBuffer};
 
 use crate::compile::{Arena, Program};
 use crate::graph::Value;
@@ -56,11 +56,11 @@ pub trait Device {
 
     fn download(&mut self, from: Region, bytes: &mut [u8]) -> Result<()>;
 
-    /// Copies the regions, end to end, into a parcel that was made for this device to send.
-    fn pack(&mut self, from: &[Region], parcel: &mut Parcel) -> Result<()>;
+    /// Copies the regions, end to end, into a transfer buffer that was made for this device to send.
+    fn pack(&mut self, from: &[Region], transfer_buffer: &mut TransferBuffer) -> Result<()>;
 
-    /// The reverse, on the receiving device. The parcel may go back to its sender on return.
-    fn unpack(&mut self, parcel: &mut Parcel, to: &[Region]) -> Result<()>;
+    /// The reverse, on the receiving device. The transfer buffer may go back to its sender on return.
+    fn unpack(&mut self, transfer_buffer: &mut TransferBuffer, to: &[Region]) -> Result<()>;
 
     fn synchronize(&mut self) -> Result<()>;
 

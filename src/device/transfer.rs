@@ -3,13 +3,13 @@
 use super::{DeviceId, Result, cuda};
 
 /// Owned by one side at a time: the sender packs it, and the receiver unpacks and returns it.
-pub enum Parcel {
+pub enum TransferBuffer {
     Host(Vec<u8>),
     /// At least one side is a GPU.
-    Cuda(cuda::Parcel),
+    Cuda(cuda::TransferBuffer),
 }
 
-/// Where a parcel lies.
+/// Where a transfer buffer lies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Route {
     /// Ordinary memory, between CPU stages.
@@ -31,13 +31,13 @@ impl Route {
     }
 }
 
-impl Parcel {
+impl TransferBuffer {
     /// `route` must be one of [`Route::between`] the devices.
     pub fn new(route: Route, from: DeviceId, to: DeviceId, bytes: usize) -> Result<Self> {
         match route {
             Route::Host => Ok(Self::Host(vec![0; bytes])),
             Route::Pinned | Route::Peer => {
-                cuda::Parcel::new(route, from, to, bytes).map(Self::Cuda)
+                cuda::TransferBuffer::new(route, from, to, bytes).map(Self::Cuda)
             }
         }
     }
@@ -46,7 +46,7 @@ impl Parcel {
     pub fn host_bytes(&mut self) -> Result<&mut [u8]> {
         match self {
             Self::Host(bytes) => Ok(bytes),
-            Self::Cuda(parcel) => parcel.host_bytes(),
+            Self::Cuda(transfer_buffer) => transfer_buffer.host_bytes(),
         }
     }
 }

@@ -70,7 +70,7 @@ pub(super) fn primitive(
             .and(&inputs[2])
             .map_collect(|condition, &a, &b| if condition.as_bool() { a } else { b }),
         Op::Cast(dtype) => x().mapv(|x| x.cast(*dtype)),
-        Op::Detach | Op::Again | Op::Within(_) => x().to_owned(),
+        Op::Detach | Op::RecomputeBarrier | Op::Within(_) => x().to_owned(),
         Op::Move(movement) => moved(movement, x(), shape),
         Op::Concat(axis) => ndarray::concatenate(Axis(*axis), inputs).expect("the parts fit"),
         Op::Reduce(reduction, axes) => axes.iter().fold(x().to_owned(), |x, &axis| {

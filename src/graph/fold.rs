@@ -35,8 +35,10 @@ pub(super) fn simpler<'g>(
             Some(graph.full(shape, zero))
         }
         (Op::Dropout(dropout), &[x, ..]) => (dropout.rate.as_f64() == 0.0).then_some(x),
-        (Op::Again, &[x]) => match x.as_move() {
-            Some((movement, source)) => Some(source.then(Op::Again).then(Op::Move(movement))),
+        (Op::RecomputeBarrier, &[x]) => match x.as_move() {
+            Some((movement, source)) => {
+                Some(source.then(Op::RecomputeBarrier).then(Op::Move(movement)))
+            }
             None => x.as_scalar().map(|_| x),
         },
         (Op::Detach, &[x]) => x.as_scalar().map(|_| x),

@@ -139,7 +139,7 @@ fn rule<'g>(y: Value<'g>, dy: Value<'g>) -> Vec<(Value<'g>, Value<'g>)> {
             vec![(inputs[2], y.less_or_equal(0.0).select(0.0, dy))]
         }
         Op::Select => vec![(inputs[1], x.select(dy, 0.0)), (inputs[2], x.select(0.0, dy))],
-        Op::Cast(_) | Op::Again | Op::Within(_) => vec![(x, dy)],
+        Op::Cast(_) | Op::RecomputeBarrier | Op::Within(_) => vec![(x, dy)],
         Op::Move(Move::Reshape(_)) => vec![(x, dy.reshape(&x.shape()))],
         Op::Move(Move::Permute(order)) => vec![(x, dy.permute(&inverse_permutation(&order)))],
         Op::Move(Move::Expand(_)) => {

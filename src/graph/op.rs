@@ -48,7 +48,7 @@ pub enum Op {
     /// Its input, with no gradient.
     Detach,
     /// Its input, but as a new value: what is computed from it is computed again, and no earlier.
-    Again,
+    RecomputeBarrier,
     /// Its input, which the data must keep within these bounds.
     Within(Bounds),
 
@@ -274,7 +274,7 @@ impl Op {
             Self::Part(index) => Attention::infer_part(inputs[0], *index),
             Self::Unary(_)
             | Self::Detach
-            | Self::Again
+            | Self::RecomputeBarrier
             | Self::Within(_)
             | Self::Softmax(_)
             | Self::Dropout(_)

@@ -85,7 +85,7 @@ impl<'g> Copier<'g> {
                     value.inputs().iter().map(|x| graph.value(self.again[x])).collect();
                 graph.apply(value.op(), &inputs)
             } else if self.activations.contains(&value) {
-                kept.then(Op::Again)
+                kept.then(Op::RecomputeBarrier)
             } else {
                 kept
             };

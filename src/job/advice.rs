@@ -7,7 +7,8 @@ use std::sync::Arc;
 
 use super::Job;
 use crate::plan::{Placement, PlanError, ScheduleKind, micro_batch_sizes};
-use crate::problem::{Problem, ProblemError};
+use crate::problem::Problem;
+use crate::train::SetupError;
 
 /// Rows shorter than this are no use to anyone.
 const LEAST_TOKENS: usize = 16;
@@ -16,11 +17,11 @@ impl Job {
     /// Adds to an error that says that the job does not fit. Any other error stays as it is.
     pub(super) fn with_advice(
         &self,
-        mut error: ProblemError,
+        mut error: SetupError,
         problem: &Arc<Problem>,
         placement: &Placement,
-    ) -> ProblemError {
-        if let ProblemError::Plan(PlanError::DoesNotFit { micro_batch_size, changes, .. }) =
+    ) -> SetupError {
+        if let SetupError::Plan(PlanError::DoesNotFit { micro_batch_size, changes, .. }) =
             &mut error
         {
             let mut job = self.clone();
@@ -82,7 +83,7 @@ impl Trial<'_> {
             let problem = Arc::new(job.problem().ok()?);
             match job.planned(problem, &self.placement) {
                 Ok(_) => return Some(format!("`data.sequence_length = {tokens}`")),
-                Err(ProblemError::Plan(PlanError::DoesNotFit { .. })) => {}
+                Err(SetupError::Plan(PlanError::DoesNotFit { .. })) => {}
                 Err(_) => break,
             }
         }

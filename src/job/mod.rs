@@ -21,7 +21,7 @@ use serde::{Deserialize, Serialize};
 use crate::model::{self, LoraSettings, Model, OutputSettings};
 use crate::optimizer::{self, Optimizer};
 use crate::plan::{self, Placement, StageSettings};
-use crate::problem::{Problem, ProblemError};
+use crate::problem::Problem;
 use crate::runtime::{Fingerprints, model_fingerprint};
 use crate::train::{self, Setup};
 use crate::{data, objective, observe, run};
@@ -116,12 +116,16 @@ impl Job {
     }
 
     pub fn setup(&self, problem: Arc<Problem>, placement: &Placement) -> Result<Setup> {
-        self.checkpoint.best.map(|figure| problem.check_figure(figure)).transpose()?;
+        self.checkpoint.best.map(|figure| train::check_figure(&problem, figure)).transpose()?;
         let setup = self.planned(problem.clone(), placement);
         Ok(setup.map_err(|error| self.with_advice(error, &problem, placement))?)
     }
 
-    fn planned(&self, problem: Arc<Problem>, placement: &Placement) -> Result<Setup, ProblemError> {
+    fn planned(
+        &self,
+        problem: Arc<Problem>,
+        placement: &Placement,
+    ) -> Result<Setup, train::SetupError> {
         let optimizer = Optimizer::new(&mut self.optimizer.clone())?;
         let inspect_every = self.metrics.inspect_every;
         Setup::new(problem, &self.train, optimizer, &self.pipeline, placement, inspect_every)

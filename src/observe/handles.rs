@@ -119,7 +119,7 @@ pub struct LinkMetrics {
 }
 
 impl LinkMetrics {
-    /// Before the parcel is on its way, so that the queue never seems to hold less than none.
+    /// Before the transfer buffer is on its way, so that the queue never seems to hold less than none.
     pub fn sending(&self, bytes: usize) {
         self.bytes.increment(bytes as u64);
         self.queued.increment(1);

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use rayon::prelude::*;
 
 use super::Planner;
-use super::devices::{Choice, Layout, Placement, Seating};
+use super::devices::{Choice, DeviceMap, Layout, Placement};
 use super::instrument::{Probes, Taps};
-use super::link::{Cargo, Link};
+use super::link::{Link, Payload};
 use super::memory::Store;
 use super::result::{ChunkPlan, Plan, StageName, StagePlan};
 use super::schedule::{Schedule, Simulator};
@@ -24,7 +24,7 @@ use crate::graph::Graph;
 pub struct Assembly<'a> {
     planner: &'a Planner<'a>,
     placement: &'a Placement,
-    seating: &'a Seating<'a>,
+    device_map: &'a DeviceMap<'a>,
     schedule: Schedule,
     /// Each chunk's first point.
     starts: Vec<usize>,
@@ -49,13 +49,13 @@ impl<'a> Assembly<'a> {
     pub fn new(
         planner: &'a Planner<'a>,
         placement: &'a Placement,
-        seating: &'a Seating<'a>,
+        device_map: &'a DeviceMap<'a>,
         starts: Vec<usize>,
     ) -> Self {
         let Planner { workload, whole, siblings, cuts, .. } = planner;
-        let schedule = placement.schedule(seating.layout, workload.micro_batches());
+        let schedule = placement.schedule(device_map.layout, workload.micro_batches());
         let stages: Vec<_> = (0..starts.len()).map(|chunk| schedule.stage_of(chunk)).collect();
-        let devices: Vec<_> = stages.iter().map(|&stage| seating.sites[stage].device).collect();
+        let devices: Vec<_> = stages.iter().map(|&stage| device_map.sites[stage].device).collect();
         let positions: Vec<_> = starts.iter().map(|&point| cuts.positions[point]).collect();
         let split = |graph: &Graph| {
             let mut chunks = Chunks::split(graph, &positions);
@@ -104,7 +104,7 @@ impl<'a> Assembly<'a> {
         let mut assembly = Self {
             planner,
             placement,
-            seating,
+            device_map,
             blocks: (0..starts.len()).map(blocks).collect(),
             probes: Arc::new(if workload.probed {
                 Probes::attach(&training[&Variant::Training(0)].graphs)
@@ -129,7 +129,7 @@ impl<'a> Assembly<'a> {
 
     /// Gives each replica of these stages its shard, and its part in the ring.
     fn replicate(&mut self, stores: &[Store]) {
-        let (workload, replicas) = (self.planner.workload, self.seating.layout.replicas);
+        let (workload, replicas) = (self.planner.workload, self.device_map.layout.replicas);
         let shards = Vec::from_iter(stores.iter().map(|x| x.shards(replicas, workload.optimizer)));
         let ring =
             |stage: usize| Ring::new(&stores[stage], &shards[stage], self.placement.reduction);
@@ -140,9 +140,9 @@ impl<'a> Assembly<'a> {
             let (exchange, mut routines) = rings[stage].exchange(replica);
             routines.extend(store.routines(workload, stage, stores, self.schedule.kind));
             self.ring_links.extend(rings[stage].largest().map(|largest| Link {
-                stages: [index, self.seating.next_in_ring(index)],
+                stages: [index, self.device_map.next_in_ring(index)],
                 chunks: [0; 2],
-                cargo: Cargo::Shards,
+                payload: Payload::Shards,
                 sources: vec![largest],
                 targets: vec![largest],
                 capacity: update::CAPACITY,
@@ -171,8 +171,8 @@ impl<'a> Assembly<'a> {
         // On each device that is overfull: the blocks in the order in which they are given up,
         // and the range of counts in which the least that fits must lie. All are bisected at once.
         // Replicas share their programs, so the first one's devices stand for the others'.
-        let seating = self.seating;
-        let site = |stage: usize| seating.sites[stage % seating.layout.stages];
+        let device_map = self.device_map;
+        let site = |stage: usize| device_map.sites[stage % device_map.layout.stages];
         let queue = |device| {
             let on_device = |chunk: &usize| site(self.schedule.stage_of(*chunk)) == device;
             let mut chunks: Vec<_> = (0..self.starts.len()).filter(on_device).collect();
@@ -219,7 +219,7 @@ impl<'a> Assembly<'a> {
         for stage in &plan.stages {
             *needs.entry(stage.site()).or_default() += stage.memory().total();
         }
-        let sites = self.seating.sites.iter().enumerate();
+        let sites = self.device_map.sites.iter().enumerate();
         sites.filter_map(move |(stage, &site)| {
             (needs[&site] > placement.limit_bytes(site)).then_some((stage, needs[&site]))
         })
@@ -228,7 +228,7 @@ impl<'a> Assembly<'a> {
     /// With the first `recomputed[chunk]` blocks of each chunk recomputed.
     fn plan(&mut self, recomputed: &[usize]) -> Plan {
         self.compile_missing(recomputed);
-        let (Planner { workload, clock, cuts, .. }, schedule) = (self.planner, &self.schedule);
+        let (Planner { workload, cost_model, cuts, .. }, schedule) = (self.planner, &self.schedule);
         let simulator = Simulator::new(schedule, &[]).expect("no schedule deadlocks");
         let compiled = |variant, chunk| self.compiled[&(variant, chunk, recomputed[chunk])].clone();
         let chunk = |chunk: usize| ChunkPlan {
@@ -246,16 +246,16 @@ impl<'a> Assembly<'a> {
         let mut chunks: Vec<_> = (0..self.starts.len()).map(chunk).collect();
         let links = self.links(&chunks, &simulator);
 
-        let (seating, layout @ Layout { stages: count, replicas, .. }) =
-            (self.seating, self.seating.layout);
+        let (device_map, layout @ Layout { stages: count, replicas, .. }) =
+            (self.device_map, self.device_map.layout);
         let around = |stage: usize| {
-            self.exchanges[stage].bytes() as f64 * seating.ring_seconds(clock, stage)
+            self.exchanges[stage].bytes() as f64 * device_map.ring_seconds(cost_model, stage)
         };
         let mut updates = Vec::from_iter((0..count).map(around));
         for link in &links {
-            let seconds = link.bytes() as f64 * seating.link_seconds(clock, link.stages);
-            match link.cargo.pass() {
-                Some(_) if link.cargo.variant() != Some(Variant::Training(0)) => {}
+            let seconds = link.bytes() as f64 * device_map.link_seconds(cost_model, link.stages);
+            match link.payload.pass() {
+                Some(_) if link.payload.variant() != Some(Variant::Training(0)) => {}
                 Some(pass) => link
                     .chunks
                     .iter()
@@ -264,19 +264,20 @@ impl<'a> Assembly<'a> {
             }
         }
         for (index, chunk) in chunks.iter_mut().enumerate() {
-            let on = seating.processor(schedule.stage_of(index));
+            let on = device_map.processor(schedule.stage_of(index));
             Pass::ALL.iter().for_each(|&pass| {
-                chunk.pass_seconds[pass as usize] += clock.program(on, chunk.training.program(pass))
+                chunk.pass_seconds[pass as usize] +=
+                    cost_model.program(on, chunk.training.program(pass))
             });
         }
         for (stage, routines) in self.routines[..count].iter().enumerate() {
             let each_step = routines.iter().filter(|(routine, _)| routine.runs_each_step());
             updates[stage] += each_step
-                .map(|(_, x)| clock.program(seating.processor(stage), &x.forward))
+                .map(|(_, x)| cost_model.program(device_map.processor(stage), &x.forward))
                 .sum::<f64>();
         }
         let passes: Vec<_> = chunks.iter().map(|chunk| chunk.pass_seconds).collect();
-        let (step_seconds, idle_share) = seating.pace(schedule, &simulator, &passes, &updates);
+        let (step_seconds, idle_share) = device_map.pace(schedule, &simulator, &passes, &updates);
 
         let in_replica = |replica: usize| {
             let moved = move |link: &Link| link.stages.map(|stage| replica * count + stage);
@@ -284,11 +285,11 @@ impl<'a> Assembly<'a> {
         };
         let links =
             Vec::from_iter((0..replicas).flat_map(in_replica).chain(self.ring_links.clone()));
-        let mut parcel_bytes = vec![0; seating.sites.len()];
+        let mut transfer_buffer_bytes = vec![0; device_map.sites.len()];
         for link @ Link { stages: [from, to], capacity, .. } in &links {
-            let leaves = seating.sites[*from].rank != seating.sites[*to].rank;
-            parcel_bytes[*to] += capacity * link.bytes();
-            parcel_bytes[*from] += usize::from(leaves) * capacity * link.bytes();
+            let leaves = device_map.sites[*from].rank != device_map.sites[*to].rank;
+            transfer_buffer_bytes[*to] += capacity * link.bytes();
+            transfer_buffer_bytes[*from] += usize::from(leaves) * capacity * link.bytes();
         }
         let stage = |index: usize| {
             let stage = index % count;
@@ -296,8 +297,8 @@ impl<'a> Assembly<'a> {
                 chunks.iter().enumerate().filter(|(chunk, _)| schedule.stage_of(*chunk) == stage);
             Arc::new(StagePlan {
                 name: StageName { stage, replica: (replicas > 1).then_some(index / count) },
-                rank: seating.sites[index].rank,
-                processor: seating.processor(index),
+                rank: device_map.sites[index].rank,
+                processor: device_map.processor(index),
                 deterministic: workload.deterministic,
                 inspect_every: workload.inspect_every,
                 store: self.stores[index].clone(),
@@ -306,7 +307,7 @@ impl<'a> Assembly<'a> {
                 routines: self.routines[index].clone(),
                 update_seconds: updates[stage],
                 exchange: self.exchanges[index].clone(),
-                parcel_bytes: parcel_bytes[index],
+                transfer_buffer_bytes: transfer_buffer_bytes[index],
             })
         };
         let starts = self.starts.iter().map(|&point| cuts.positions[point]).collect();
@@ -373,18 +374,18 @@ impl<'a> Assembly<'a> {
         let timeline = simulator.play(&vec![even; chunks.len()]);
         let crossings = self.variants().into_iter().flat_map(|(variant, x)| x.crossings(variant));
         let (mut links, mut rooms) = (Vec::new(), Vec::new());
-        for (cargo, ends @ [from, to], names) in crossings {
-            let variant = cargo.variant().expect("it crosses between chunks");
+        for (payload, ends @ [from, to], names) in crossings {
+            let variant = payload.variant().expect("it crosses between chunks");
             let [sources, targets] = ends.map(|chunk| {
                 let places = &chunks[chunk].compiled(variant).places;
                 names.iter().map(|name| places[name]).collect()
             });
-            let room = timeline.room(cargo.pass().expect("it crosses between chunks"), from, to);
+            let room = timeline.room(payload.pass().expect("it crosses between chunks"), from, to);
             let stages = ends.map(|chunk| schedule.stage_of(chunk));
             links.push(Link {
                 stages,
                 chunks: ends,
-                cargo,
+                payload,
                 sources,
                 targets,
                 capacity: room.capacity,
@@ -392,7 +393,7 @@ impl<'a> Assembly<'a> {
             rooms.push(room);
         }
         assert!(Simulator::new(schedule, &rooms).is_some(), "{} would deadlock", schedule.kind);
-        let pipeline = ..self.seating.layout.stages;
+        let pipeline = ..self.device_map.layout.stages;
         links.extend(update::links(
             &self.stores[pipeline],
             &self.routines[pipeline],

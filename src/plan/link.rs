@@ -8,9 +8,9 @@ use crate::compile::{Pass, Place};
 pub struct Link {
     /// The sender and the receiver, which may be one stage.
     pub stages: [usize; 2],
-    /// Their chunks, if the cargo belongs to a pass.
+    /// Their chunks, if the payload belongs to a pass.
     pub chunks: [usize; 2],
-    pub cargo: Cargo,
+    pub payload: Payload,
     pub sources: Vec<Place>,
     pub targets: Vec<Place>,
     /// How many messages may be under way.
@@ -18,7 +18,7 @@ pub struct Link {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Cargo {
+pub enum Payload {
     Activations(Variant),
     Gradients(Variant),
     /// From a stage that borrows weights to their owner, once a step.
@@ -35,7 +35,7 @@ impl Link {
     }
 }
 
-impl Cargo {
+impl Payload {
     /// What a pass receives and sends, if anything.
     pub fn of(variant: Variant, pass: Pass) -> Option<Self> {
         [Some(Self::Activations(variant)), Some(Self::Gradients(variant)), None][pass as usize]

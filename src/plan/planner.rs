@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
-use super::cost::{Clock, Outline, Processor};
+use super::cost::{CostModel, LayerCosts, Processor};
 use super::memory::Store;
 use super::split::{Chunks, Cuts};
 use super::workload::Workload;
@@ -15,18 +15,18 @@ use crate::objective::TOTALS;
 
 pub struct Planner<'a> {
     pub(crate) workload: &'a Workload<'a>,
-    pub(crate) clock: &'a Clock,
+    pub(crate) cost_model: &'a CostModel,
     pub(crate) siblings: Siblings,
     /// The frozen weights of which only the narrow values are needed.
     narrow: BTreeSet<String>,
     /// The training graph, with its weights as the stages hold them.
     pub(crate) whole: Graph,
     pub(crate) cuts: Cuts,
-    outlines: RefCell<BTreeMap<Processor, Rc<Outline>>>,
+    known_layer_costs: RefCell<BTreeMap<Processor, Rc<LayerCosts>>>,
 }
 
 impl<'a> Planner<'a> {
-    pub fn new(workload: &'a Workload<'a>, clock: &'a Clock) -> Self {
+    pub fn new(workload: &'a Workload<'a>, cost_model: &'a CostModel) -> Self {
         let loss = workload.training.outputs()[TOTALS[0]];
         let siblings = Siblings::find(loss, workload.frozen, |x| workload.optimizer.group_of(x));
         let merged = siblings.merge(workload.training);
@@ -34,12 +34,12 @@ impl<'a> Planner<'a> {
         let whole = merged.with_narrow_weights(&narrow, workload.dtype);
         Self {
             workload,
-            clock,
+            cost_model,
             siblings,
             narrow,
             cuts: Cuts::of(&whole),
             whole,
-            outlines: RefCell::default(),
+            known_layer_costs: RefCell::default(),
         }
     }
 
@@ -48,7 +48,7 @@ impl<'a> Planner<'a> {
         self.siblings.merge(graph).with_narrow_weights(&self.narrow, self.workload.dtype)
     }
 
-    pub(crate) fn outline(&self, on: Processor) -> Rc<Outline> {
+    pub(crate) fn layer_costs(&self, on: Processor) -> Rc<LayerCosts> {
         let make = || {
             let mut whole = Chunks::split(&self.whole, &[0]);
             whole.expand_refused_attention(&[on.device], Priority::of(self.workload.deterministic));
@@ -56,13 +56,17 @@ impl<'a> Planner<'a> {
             let store = Store::for_stages(&[&whole], &[0], &self.siblings, self.workload).remove(0);
             let compiled =
                 compile(&whole.graphs[0], &store.ports(&whole.graphs[0], Pass::Backward));
-            Rc::new(Outline::new(
+            Rc::new(LayerCosts::new(
                 (&self.whole, &compiled, &store),
                 self.workload.rows,
                 &self.cuts,
-                (self.clock, on),
+                (self.cost_model, on),
             ))
         };
-        self.outlines.borrow_mut().entry(self.clock.class_of(on)).or_insert_with(make).clone()
+        self.known_layer_costs
+            .borrow_mut()
+            .entry(self.cost_model.class_of(on))
+            .or_insert_with(make)
+            .clone()
     }
 }

@@ -83,10 +83,10 @@ impl Plan {
                     .values()
                     .flat_map(|chunk| chunk.recomputed.clone())
                     .collect(),
-                weights: weights.iter().map(|held| held.name.clone()).collect(),
+                weights: weights.iter().map(|slot| slot.name.clone()).collect(),
                 parameters: weights
                     .iter()
-                    .map(|held| held.shape.iter().product::<usize>() as u64)
+                    .map(|slot| slot.shape.iter().product::<usize>() as u64)
                     .sum(),
                 seconds: passes * micro_batches as f64 + plan.update_seconds,
                 memory_bytes: memory.total(),
@@ -95,12 +95,12 @@ impl Plan {
         };
         let stages: Vec<_> = self.pipeline().iter().map(stage).collect();
         let mut seen = BTreeSet::new();
-        let held = stages.iter().flat_map(|stage| &stage.weights);
+        let slot = stages.iter().flat_map(|stage| &stage.weights);
         let frozen = self.pipeline().iter().flat_map(|stage| stage.store.with_role(Role::Frozen));
         Report {
             trained: self.trained().into_iter().map(String::from).collect(),
-            frozen: frozen.map(|held| held.name.clone()).collect(),
-            shared: held.filter(|&name| !seen.insert(name)).cloned().collect(),
+            frozen: frozen.map(|slot| slot.name.clone()).collect(),
+            shared: slot.filter(|&name| !seen.insert(name)).cloned().collect(),
             cuts: self.cuts.clone(),
             unfused: self
                 .unfused

@@ -68,8 +68,8 @@ pub struct StagePlan {
     pub routines: BTreeMap<Routine, Arc<Compiled>>,
     pub update_seconds: f64,
     pub exchange: Exchange,
-    /// The memory of the parcels that travel to it, and of those that leave its process.
-    pub(crate) parcel_bytes: usize,
+    /// The memory of the transfer buffers that travel to it, and of those that leave its process.
+    pub(crate) transfer_buffer_bytes: usize,
 }
 
 #[derive(Clone)]
@@ -137,7 +137,7 @@ impl Plan {
 
     /// Equal in all the processes whose stages fit together.
     pub fn digest(&self) -> u64 {
-        let links = self.links.iter().map(|link| (link.stages, link.cargo, link.bytes()));
+        let links = self.links.iter().map(|link| (link.stages, link.payload, link.bytes()));
         let stages = self.stages.iter().map(|stage| (stage.rank, &stage.store.shard));
         let all = (&self.choice, Vec::from_iter(links), Vec::from_iter(stages));
         xxhash_rust::xxh3::xxh3_64(format!("{all:?}").as_bytes())
@@ -146,13 +146,13 @@ impl Plan {
     /// The names of the weights that the optimizer trains.
     pub fn trained(&self) -> BTreeSet<&str> {
         let parameters = self.pipeline().iter().flat_map(|stage| stage.store.parameters());
-        parameters.map(|held| held.name.as_str()).collect()
+        parameters.map(|slot| slot.name.as_str()).collect()
     }
 
     /// Those, and the running statistics that move.
     pub fn changed(&self) -> BTreeSet<&str> {
         let owned = self.pipeline().iter().flat_map(|stage| stage.store.with_role(Role::Owned));
-        owned.map(|held| held.name.as_str()).collect()
+        owned.map(|slot| slot.name.as_str()).collect()
     }
 
     /// The bytes of one checkpoint's tensors.
@@ -260,7 +260,7 @@ impl StagePlan {
             optimizer: self.store.bytes(Arena::State),
             activations: slots.chain(constants).sum::<usize>()
                 + self.arena_bytes(Arena::Scratch)
-                + self.parcel_bytes,
+                + self.transfer_buffer_bytes,
             workspace: device.workspace_bytes(&self.programs(), cpu_threads, self.deterministic)
                 + device.landing_bytes(self.image_bytes()),
         }

@@ -4,17 +4,16 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::batches::{self, Counts, Length};
+use super::batches::{self, Length};
 use super::datasets::{self, Consumer};
 use super::error::{ProblemError, unfit};
 use super::inference;
-use super::inputs::{self, Binding, TARGET};
+use super::inputs::{self, InputBinding, TARGET};
 use super::next_token::Task;
 use crate::data::{self, Dataset, Needs};
-use crate::graph::{Graph, Mode, Op, Origin, Rows, Value};
+use crate::graph::{Graph, Mode, Op, Value};
 use crate::model::{Call, LoraSettings, Model};
-use crate::objective::{self, Kind, Reading};
-use crate::run::Figure;
+use crate::objective::{self, Kind};
 use crate::signature::Input;
 
 pub struct Problem {
@@ -26,26 +25,16 @@ pub struct Problem {
     pub always_evaluates: bool,
     pub shuffle: bool,
     pub kind: Kind,
-    smoothing: f64,
+    pub(crate) smoothing: f64,
     /// The length of the training rows, if they are sequences of tokens.
     pub tokens_per_row: Option<usize>,
     /// The model's, for the training data.
     pub inputs: Vec<Input>,
-    output: String,
+    pub(crate) output: String,
     /// Evaluation rows may have another length, and so another binding.
-    bindings: [Binding; 2],
+    bindings: [InputBinding; 2],
     /// The batch size that the file was exported for, if it takes no other.
     pub(crate) fixed_rows: Option<usize>,
-}
-
-/// A graph for one micro-batch.
-pub struct Built {
-    pub graph: Graph,
-    /// The first node that makes one row's loss depend on another row.
-    pub mixer: Option<Origin>,
-    /// Whether the rows that fill up a micro-batch count in its loss.
-    pub counts_filler: bool,
-    pub counts: Counts,
 }
 
 impl Problem {
@@ -65,7 +54,7 @@ impl Problem {
         let declared = source.as_onnx().map(|file| file.inputs_of(&output)).unwrap_or_default();
         let [fixed_rows, fixed_length] = [0, 1].map(|axis| inputs::fixed_size(&declared, axis));
         let bind = |data: &Dataset, target: Option<&str>| {
-            Binding::new(&Vec::from_iter(&source.inputs_of(&output, data)?), target, data)
+            InputBinding::new(&Vec::from_iter(&source.inputs_of(&output, data)?), target, data)
         };
         // A bare `squeeze()` fails with one row, and a 1 left in a reshape fails with two.
         let probe = |data: &Dataset| -> Result<Graph, ProblemError> {
@@ -134,36 +123,12 @@ impl Problem {
         })
     }
 
-    /// Fails unless its evaluations give the figure that `checkpoint.best` names.
-    pub fn check_figure(&self, figure: Figure) -> Result<(), ProblemError> {
-        let is_given = match figure {
-            Figure::Loss => true,
-            Figure::Accuracy => self.kind.has_accuracy(),
-            Figure::Perplexity => self.kind == Kind::CausalLm,
-        };
-        match self.evaluation {
-            None => Err(unfit(
-                "`checkpoint.best` is set, but there is nothing to evaluate on",
-                "set `data.eval`",
-            )),
-            Some(_) if !is_given => Err(unfit(
-                format!("`checkpoint.best` is the {figure}, which `{}` does not give", self.kind),
-                match self.kind {
-                    Kind::CausalLm => "use \"loss\" or \"perplexity\"",
-                    kind if kind.has_accuracy() => "use \"loss\" or \"accuracy\"",
-                    _ => "use \"loss\"",
-                },
-            )),
-            Some(_) => Ok(()),
-        }
-    }
-
     pub fn evaluate_on_training_data(&mut self) {
         (self.evaluation, self.bindings[1]) =
             (Some(self.training.clone()), self.bindings[0].clone());
     }
 
-    pub(crate) fn data(&self, mode: Mode) -> Option<(&Dataset, &Binding)> {
+    pub(crate) fn data(&self, mode: Mode) -> Option<(&Dataset, &InputBinding)> {
         match mode {
             Mode::Training => Some((&self.training, &self.bindings[0])),
             Mode::Evaluation => match &self.evaluation {
@@ -181,76 +146,6 @@ impl Problem {
         };
         let tokens = (0..self.training.rows()).filter_map(|row| self.training.real_tokens(&[row]));
         batches::shorter(tokens.collect(), longest, batch_rows)
-    }
-
-    /// The model and its loss for `rows` of a batch of `batch_rows`, in f32, and ready to be cut.
-    /// The rows may be `shortened` to so many tokens.
-    pub(crate) fn build(
-        &self,
-        rows: usize,
-        batch_rows: usize,
-        mode: Mode,
-        shortened: Option<usize>,
-    ) -> Result<Built, ProblemError> {
-        let (data, binding) = self.data(mode).expect("the mode has data");
-        let binding =
-            &shortened.map_or_else(|| binding.clone(), |tokens| binding.shortened(tokens));
-        let import_in = |graph, rows| {
-            let (shapes, documents) = (&binding.shapes(rows), data.documents());
-            self.model.graph_in(graph, &Call { shapes, documents, output: &self.output, mode })
-        };
-        let import = |rows| import_in(Graph::new(), rows);
-        let with_sums = |rows| import_in(Graph::keeping_sums(), rows);
-        let is_own = self.kind == Kind::Output;
-        let graph = if is_own { with_sums(rows)? } else { import(rows)?.with_padded_weights() };
-        let needs_whole = is_own && self.fixed_rows.is_none() && rows != batch_rows;
-        let whole = needs_whole.then(|| with_sums(batch_rows).ok()).flatten();
-        let output = graph.take_output(&self.output).expect("the model gave its output");
-
-        let model = Value::ancestors([output]);
-        let tracked = Rows::follow(&model, rows);
-        let loses_rows = !tracked.mixers.is_empty() || output.shape().first() == Some(&1);
-        if let Some(reshape) = tracked.merged_by(&model).filter(|_| loses_rows) {
-            return Err(unfit(
-                format!(
-                    "the node `{}` reshapes {rows} rows into one, {:?}",
-                    reshape.origin().node,
-                    reshape.shape()
-                ),
-                "the export kept a batch size of 1 there: export from an example with two rows, or set \
-                 `train.micro_batch_size = 1`",
-            ));
-        }
-        let Reading { mixer, counts_filler, counts } = if is_own {
-            let whole = whole.as_ref().map(|graph| graph.outputs()[&self.output]);
-            objective::attach_own(output, &tracked, whole, batch_rows, mode)
-        } else {
-            let source = &binding.0[TARGET];
-            let target = graph.input(TARGET, &binding.shapes(rows)[TARGET], source.dtype);
-            objective::attach(self.kind, self.smoothing, output, target, &tracked, mode).map_err(|needs| {
-                let [gives, holds] = [output, target].map(|x| format!("{} {:?}", x.dtype(), x.shape()));
-                unfit(
-                    format!(
-                        "{}: `{}` cannot compare the column `{}` with the output `{}`: with {rows} to a \
-                         micro-batch, they are {holds} and {gives}",
-                        data.files()[0].display(),
-                        self.kind,
-                        source.column,
-                        self.output,
-                    ),
-                    format!("{needs}; `[loss]` chooses the kind, the output and the target column"),
-                )
-            })?;
-            Reading { mixer: tracked.mixers.first().copied(), ..Reading::default() }
-        };
-        let mixer = mixer.map(Value::origin);
-        // Counts stay in the graph until dropout has its keys, since they may read it.
-        counts.iter().for_each(|(name, part)| graph.set_output(name, *part));
-        let keyed = graph.with_keyed_dropout(rows, || import(rows + 1).ok());
-        let counts = Counts::take(&keyed, counts.iter().map(|(name, _)| name.as_str()));
-        let graph = if is_own { keyed.with_padded_weights() } else { keyed };
-        let graph = graph.with_attention_recovered().with_channels_last().with_cheaper_arithmetic();
-        Ok(Built { graph, mixer, counts_filler, counts })
     }
 }
 

@@ -6,9 +6,6 @@ use thiserror::Error;
 use crate::data::DataError;
 use crate::model::ModelError;
 use crate::names::Unmatched;
-use crate::optimizer;
-use crate::plan::PlanError;
-use crate::runtime::TrainError;
 
 #[derive(Debug, Error, Diagnostic)]
 pub enum ProblemError {
@@ -27,15 +24,7 @@ pub enum ProblemError {
     Data(#[from] DataError),
     #[error(transparent)]
     #[diagnostic(transparent)]
-    Optimizer(#[from] optimizer::SettingsError),
-    #[error(transparent)]
-    #[diagnostic(transparent)]
-    Plan(#[from] PlanError),
-    #[error(transparent)]
-    #[diagnostic(transparent)]
     Glob(#[from] Unmatched),
-    #[error("`pipeline.measure` could not time the job: {0}")]
-    Unmeasured(#[from] Box<TrainError>),
 }
 
 pub fn unfit(what: impl Into<String>, advice: impl Into<String>) -> ProblemError {

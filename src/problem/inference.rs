@@ -1,7 +1,7 @@
 //! Works out the output, the target and the kind of loss that a job leaves open.
 
 use super::error::{ProblemError, unfit};
-use super::inputs::Source;
+use super::inputs::ColumnSource;
 use crate::data::Dataset;
 use crate::names::listed;
 use crate::objective::{self, Kind};
@@ -91,7 +91,7 @@ pub fn kind_for_classes(
 /// The only kind of loss that an output of this shape and the target leave.
 pub fn implied_kind(
     output: &[usize],
-    target: &Source,
+    target: &ColumnSource,
     data: &Dataset,
 ) -> Result<Kind, ProblemError> {
     let size = |shape: &[usize]| shape.iter().product::<usize>();

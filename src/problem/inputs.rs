@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::error::{ProblemError, unfit};
-use crate::data::{Chance, Column, DataError, Dataset};
+use crate::data::{AugmentationSeed, Column, DataError, Dataset};
 use crate::names::{listed, nearest};
 use crate::signature::{Dimension, Input};
 use crate::tensor::{DType, Shape, Tensor};
@@ -15,17 +15,17 @@ const TOKENS: &str = "input_ids";
 
 /// Where each of a graph's inputs comes from, by the input's name.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Binding(pub BTreeMap<String, Source>);
+pub struct InputBinding(pub BTreeMap<String, ColumnSource>);
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Source {
+pub struct ColumnSource {
     pub column: String,
     /// As the graph takes it.
     pub dtype: DType,
     pub row_shape: Shape,
 }
 
-impl Binding {
+impl InputBinding {
     pub fn new(
         inputs: &[&Input],
         target: Option<&str>,
@@ -64,7 +64,7 @@ impl Binding {
                 );
                 return Err(unfit(what, advice));
             }
-            let source = Source {
+            let source = ColumnSource {
                 column: name.into(),
                 dtype: input.dtype,
                 row_shape: column.row_shape.clone(),
@@ -73,7 +73,7 @@ impl Binding {
         }
         if let Some(name) = target {
             let Column { dtype, row_shape } = find(name, "`loss.target` names")?.clone();
-            sources.insert(TARGET.into(), Source { column: name.into(), dtype, row_shape });
+            sources.insert(TARGET.into(), ColumnSource { column: name.into(), dtype, row_shape });
         }
         Ok(Self(sources))
     }
@@ -90,17 +90,17 @@ impl Binding {
 
     /// Each input's shape, for this many rows.
     pub fn shapes(&self, rows: usize) -> BTreeMap<String, Shape> {
-        let shape = |source: &Source| [&[rows], &source.row_shape[..]].concat();
+        let shape = |source: &ColumnSource| [&[rows], &source.row_shape[..]].concat();
         self.0.iter().map(|(name, source)| (name.clone(), shape(source))).collect()
     }
 }
 
-impl Source {
+impl ColumnSource {
     pub fn gather(
         &self,
         data: &Dataset,
         rows: &[usize],
-        chance: Option<Chance>,
+        chance: Option<AugmentationSeed>,
     ) -> Result<Tensor, DataError> {
         let mut tensor = data.gather(&self.column, rows, chance)?;
         if let [tokens] = self.row_shape[..] {

@@ -6,14 +6,16 @@ mod batches;
 mod datasets;
 mod definition;
 mod error;
+mod graphs;
 mod inference;
 mod inputs;
 mod next_token;
 mod standalone;
 mod validate;
 
-pub use batches::{Batch, Counts, Cursor, Length, Tally, Ticket, key};
-pub use definition::{Built, Problem};
+pub use batches::{Batch, BatchBuilder, BatchCounts, BatchSpec, CountGraph, Length, key};
+pub use definition::Problem;
 pub use error::{ProblemError, unfit};
+pub use graphs::ObjectiveGraph;
 pub use inputs::{TARGET, fixed_size};
 pub use validate::{check, check_probabilities};

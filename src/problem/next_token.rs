@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use ndarray::{Array2, ArrayD, Axis, Ix2, Slice};
 
 use super::error::{ProblemError, unfit};
-use super::inputs::{Binding, Source, TARGET};
+use super::inputs::{ColumnSource, InputBinding, TARGET};
 use super::standalone::Standalone;
 use crate::data::Dataset;
 use crate::device;
@@ -34,7 +34,7 @@ pub struct Task<'a> {
     pub model: &'a Model,
     pub output: &'a str,
     pub data: &'a Dataset,
-    pub binding: &'a Binding,
+    pub binding: &'a InputBinding,
     /// The batch size that the file was exported for, if it takes no other.
     pub fixed_rows: Option<usize>,
 }
@@ -116,8 +116,9 @@ impl Task<'_> {
     fn sample(&self) -> Result<Option<Sample<'_>>, ProblemError> {
         let rows = Vec::from_iter(0..self.data.rows().min(SAMPLED_ROWS));
         let target = &self.binding.0[TARGET];
-        let is_tokens =
-            |source: &Source| source.dtype == DType::I64 && source.row_shape == target.row_shape;
+        let is_tokens = |source: &ColumnSource| {
+            source.dtype == DType::I64 && source.row_shape == target.row_shape
+        };
         let mut inputs = BTreeMap::new();
         for (name, source) in self.binding.0.iter().filter(|(_, source)| is_tokens(source)) {
             if let Tensor::I64(ids) = source.gather(self.data, &rows, None)? {
@@ -167,7 +168,7 @@ impl Task<'_> {
     }
 
     /// The binding for rows of `length` tokens. Inputs of other lengths, an encoder's, stay whole.
-    fn shortened(&self, length: usize) -> Binding {
+    fn shortened(&self, length: usize) -> InputBinding {
         let mut binding = self.binding.clone();
         for source in binding.0.values_mut() {
             if source.row_shape == self.binding.0[TARGET].row_shape {

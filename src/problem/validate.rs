@@ -1,10 +1,10 @@
 //! Checks before the first step that the data's ids and labels are in range, and that there is a
 //! target at all. On a device, a stray id could only show as a skipped step, hours later.
 
-use super::batches::{Counts, Cursor};
-use super::definition::Built;
+use super::batches::{BatchBuilder, CountGraph};
 use super::error::{ProblemError, unfit};
-use super::inputs::{Binding, TARGET};
+use super::graphs::ObjectiveGraph;
+use super::inputs::{InputBinding, TARGET};
 use crate::data::{DataError, Dataset};
 use crate::graph::{Array, Bounds, Mode, Op, Rows, Value};
 use crate::names::listed;
@@ -20,10 +20,10 @@ const CHECKED_VALUES: usize = 1 << 16;
 
 /// The graph was built for micro-batches of `rows`.
 pub fn check(
-    Built { graph, counts, .. }: &Built,
+    ObjectiveGraph { graph, counts, .. }: &ObjectiveGraph,
     rows: usize,
     data: &Dataset,
-    binding: &Binding,
+    binding: &InputBinding,
 ) -> Result<(), ProblemError> {
     let scan = Scan { rows, data, binding, counts };
     for value in graph.live() {
@@ -50,7 +50,7 @@ pub fn check(
 }
 
 /// With a target outside 0 to 1, binary cross-entropy falls without limit.
-pub fn check_probabilities(data: &Dataset, binding: &Binding) -> Result<(), ProblemError> {
+pub fn check_probabilities(data: &Dataset, binding: &InputBinding) -> Result<(), ProblemError> {
     let target = &binding.0[TARGET];
     let row_values: usize = target.row_shape.iter().product();
     let block_rows = CHECKED_VALUES.div_ceil(row_values);
@@ -76,8 +76,8 @@ pub fn check_probabilities(data: &Dataset, binding: &Binding) -> Result<(), Prob
 struct Scan<'a> {
     rows: usize,
     data: &'a Dataset,
-    binding: &'a Binding,
-    counts: &'a Counts,
+    binding: &'a InputBinding,
+    counts: &'a CountGraph,
 }
 
 impl Scan<'_> {
@@ -158,9 +158,9 @@ impl Scan<'_> {
         self.first_rows().map(move |first| {
             let rows: Vec<_> = (first..self.data.rows().min(first + self.rows)).collect();
             let Self { data, binding, rows: size, .. } = *self;
-            let cursor = Cursor { data, binding, size, key: 0, mode: Mode::Evaluation };
-            let tally = self.counts.tally(cursor, &rows, rows.len())?;
-            let mut outputs = cursor.evaluate(&graph, &rows, 0, &tally)?;
+            let builder = BatchBuilder { data, binding, size, key: 0, mode: Mode::Evaluation };
+            let tally = self.counts.tally(builder, &rows, rows.len())?;
+            let mut outputs = builder.evaluate(&graph, &rows, 0, &tally)?;
             Ok((first, outputs.remove("value").expect("it is the output")))
         })
     }

@@ -29,7 +29,7 @@ struct Shared {
     evaluations: Log,
     /// Only a run that has been inspected has one.
     inspections: OnceLock<Log>,
-    /// Held while pruning.
+    /// WeightSlot while pruning.
     kept: Mutex<Kept>,
     lock: Lock,
 }

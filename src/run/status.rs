@@ -76,7 +76,7 @@ pub enum Occupation {
     WeightGradient,
     Update,
     Evaluate,
-    /// Packing or unpacking a parcel.
+    /// Packing or unpacking a transfer buffer.
     Transfer,
     Wait,
 }

@@ -10,20 +10,20 @@ use crossbeam::channel::{Receiver, RecvTimeoutError, Sender, bounded, unbounded}
 use super::deployment::Deployment;
 use super::error::TrainError;
 use super::link::{connect_local, connect_remote};
-use super::protocol::{Command, Event, Verdict};
+use super::protocol::{Command, Event, UpdateDecision};
 use super::stage::{Channels, Stage};
 use super::state::Start;
 use crate::observe::Metrics;
 use crate::plan::{self};
 use crate::problem::Batch;
 
-/// The most batches or verdicts that a stage may not yet have taken.
+/// The most batches or update decisions that a stage may not yet have taken.
 const AHEAD: usize = 3;
 
 /// How long healthy stages get to free their devices.
 const WINDING_DOWN: Duration = Duration::from_secs(10);
 
-pub struct Crew {
+pub struct LocalStages {
     stages: Vec<Handle>,
     /// Each after the number of its stage.
     pub events: Receiver<(usize, Event)>,
@@ -38,10 +38,10 @@ struct Handle {
     thread: Arbiter,
     mailbox: Addr<Stage>,
     batches: Sender<Arc<Batch>>,
-    verdicts: Sender<Verdict>,
+    decisions: Sender<UpdateDecision>,
 }
 
-impl Crew {
+impl LocalStages {
     /// Proves the links, and starts each stage's actor on a thread of its own. Needs a running
     /// actix system.
     pub fn start(
@@ -60,10 +60,10 @@ impl Crew {
         let ((cancel, cancelled), (tell, events)) = (bounded(0), unbounded());
         let skips_passes = Arc::<AtomicBool>::default();
         let spawn = |index| {
-            let ((batches, fed), (verdicts, decided)) = (bounded(AHEAD), bounded(AHEAD));
+            let ((batches, fed), (decisions, decided)) = (bounded(AHEAD), bounded(AHEAD));
             let channels = Channels {
                 batches: fed,
-                verdicts: decided,
+                decisions: decided,
                 events: tell.clone(),
                 cancel: cancelled.clone(),
                 skips_passes: skips_passes.clone(),
@@ -74,14 +74,14 @@ impl Crew {
             let stage =
                 move |_: &mut _| Stage::new(index, deployment, start, ends, channels, metrics);
             let mailbox = Stage::start_in_arbiter(&thread.handle(), stage);
-            Handle { thread, mailbox, batches, verdicts }
+            Handle { thread, mailbox, batches, decisions }
         };
         let stages = plan.stages_of(rank).map(spawn).collect();
         Ok(Self { stages, events, tell: Some(tell), cancel: Some(cancel), skips_passes })
     }
 
     /// What hands every stage the next batch, from any thread.
-    pub fn chute(&self) -> impl Fn(Batch) + use<> {
+    pub fn batch_sender(&self) -> impl Fn(Batch) + use<> {
         let stages = Vec::from_iter(self.stages.iter().map(|stage| stage.batches.clone()));
         move |batch| {
             let batch = Arc::new(batch);
@@ -94,11 +94,11 @@ impl Crew {
         self.stages.iter().for_each(|stage| stage.mailbox.do_send(command));
     }
 
-    pub fn announce(&self, verdict: Verdict) {
-        self.stages.iter().for_each(|stage| _ = stage.verdicts.try_send(verdict));
+    pub fn announce(&self, decision: UpdateDecision) {
+        self.stages.iter().for_each(|stage| _ = stage.decisions.try_send(decision));
     }
 
-    /// From now on the stages compute no passes. They still hand their parcels on, so that a step
+    /// From now on the stages compute no passes. They still hand their transfer buffers on, so that a step
     /// ends soon with every link in order, and with gradients that mean nothing.
     pub fn skip_passes(&self) {
         self.skips_passes.store(true, Ordering::SeqCst);
@@ -133,7 +133,7 @@ impl Crew {
     }
 }
 
-impl Drop for Crew {
+impl Drop for LocalStages {
     fn drop(&mut self) {
         self.close();
     }

@@ -23,16 +23,16 @@ mod supervisor;
 pub use deployment::{Deployment, open_device};
 pub use error::TrainError;
 pub use link::proven_route;
-pub use local_stages::Crew;
+pub use local_stages::LocalStages;
 pub use protocol::{
     Command, Event, Examined, Offsets, Order, Reply, Report, Reports, Status, Totals, Turn,
-    Verdict, Written,
+    UpdateDecision, Written,
 };
 pub use save::{OwnShares, Shares};
-pub use stage::{Inspector, Worker};
+pub use stage::{Executor, Inspector};
 pub use state::{
     Fingerprints, LossScale, Position, Saved, Snapshot, Start, model_fingerprint, weight_named,
     weights_of,
 };
 pub use stop::Stop;
-pub use supervisor::Pipeline;
+pub use supervisor::Supervisor;

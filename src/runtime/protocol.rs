@@ -15,20 +15,20 @@ use crate::graph::Mode;
 use crate::objective::TOTALS;
 use crate::observe::{Purpose, Span};
 use crate::optimizer::Coefficients;
-use crate::plan::{Action, Cargo, Memory, StageName};
-use crate::problem::Ticket;
+use crate::plan::{Action, Memory, Payload, StageName};
+use crate::problem::BatchSpec;
 use crate::run::{Occupation, Share};
 
 /// From the coordinator, to all.
 #[derive(Archive, Serialize, Deserialize)]
 pub enum Order {
     Command(Command),
-    Verdict(Verdict),
+    UpdateDecision(UpdateDecision),
     /// The step or the evaluation that is under way is being dropped.
     SkipPasses,
     /// This batch will probably be the next to train on.
-    Expect(Ticket),
-    Feed(Ticket),
+    Expect(BatchSpec),
+    Feed(BatchSpec),
     /// The rest are about the last snapshot. This one is answered by [`Examined`],
     Examine,
     /// this one by [`Written`], for the draft that has this name,
@@ -129,7 +129,7 @@ pub struct Reply {
 
 /// The coordinator's decision on a step, the same for every stage.
 #[derive(Clone, Copy, Default, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
-pub struct Verdict {
+pub struct UpdateDecision {
     /// `None` skips the update.
     pub update: Option<Coefficients>,
     /// If the loss is scaled: the scale of the next step that uses this one's version.
@@ -223,8 +223,8 @@ impl Turn {
         Purpose { kind, step, action: Some(self.action) }
     }
 
-    pub(crate) fn transfer(self, cargo: Cargo) -> Purpose {
-        let action = cargo.variant().map(|_| self.action);
+    pub(crate) fn transfer(self, payload: Payload) -> Purpose {
+        let action = payload.variant().map(|_| self.action);
         Purpose { action, ..self.purpose(Occupation::Transfer) }
     }
 }

@@ -10,8 +10,8 @@ use crossbeam::channel::{never, select};
 use super::deadline::Deadline;
 use super::deployment::Deployment;
 use super::error::TrainError;
-use super::local_stages::Crew;
-use super::protocol::{Command, Event, Order, Reply, Report, Reports, Status, Verdict};
+use super::local_stages::LocalStages;
+use super::protocol::{Command, Event, Order, Reply, Report, Reports, Status, UpdateDecision};
 use super::state::Start;
 use super::stop::Stop;
 use crate::cluster::{Cluster, ClusterError, Inbox};
@@ -26,10 +26,10 @@ const TICK: Duration = Duration::from_millis(50);
 /// of that time is kept for the checkpoint.
 const GRACE_AFTER_A_SIGNAL: Duration = Duration::from_secs(3);
 
-pub struct Pipeline {
+pub struct Supervisor {
     plan: Arc<Plan>,
-    crew: Crew,
-    chute: Box<dyn Fn(Batch)>,
+    local_stages: LocalStages,
+    batch_sender: Box<dyn Fn(Batch)>,
     /// The other processes, if there are any.
     others: Option<(Cluster, Inbox<Reports>)>,
     stages: Vec<Supervised>,
@@ -49,7 +49,7 @@ struct Supervised {
     metrics: StageMetrics,
 }
 
-impl Pipeline {
+impl Supervisor {
     /// Starts this process's stages, and has every stage load. Needs a running actix system.
     pub fn start(
         deployment: &Deployment,
@@ -57,7 +57,8 @@ impl Pipeline {
         start: Start,
         metrics: &Metrics,
     ) -> Result<Self, TrainError> {
-        let (plan, crew) = (&deployment.plan, Crew::start(deployment, settings, start, metrics)?);
+        let (plan, local_stages) =
+            (&deployment.plan, LocalStages::start(deployment, settings, start, metrics)?);
         let supervised = |index| Supervised {
             status: Status::default(),
             replies: VecDeque::new(),
@@ -65,8 +66,8 @@ impl Pipeline {
         };
         let mut pipeline = Self {
             plan: plan.clone(),
-            chute: Box::new(crew.chute()),
-            crew,
+            batch_sender: Box::new(local_stages.batch_sender()),
+            local_stages,
             others: deployment.cluster.as_ref().map(|cluster| (cluster.clone(), cluster.inbox())),
             stages: (0..plan.stages.len()).map(supervised).collect(),
             deadline: Deadline::new(plan, settings.timeout),
@@ -84,7 +85,7 @@ impl Pipeline {
 
     /// Hands this process's stages the next batch. The others' make their own.
     pub fn feed(&self, batch: Batch) {
-        (self.chute)(batch);
+        (self.batch_sender)(batch);
     }
 
     /// Tells the other processes, if there are any.
@@ -97,30 +98,30 @@ impl Pipeline {
     /// Each command needs one call of [`Self::replies`], in order.
     pub fn command(&self, command: Command) {
         self.order(|| Order::Command(command));
-        self.crew.command(command);
+        self.local_stages.command(command);
     }
 
-    pub fn announce(&self, verdict: Verdict) {
-        self.order(|| Order::Verdict(verdict));
-        self.crew.announce(verdict);
+    pub fn announce(&self, decision: UpdateDecision) {
+        self.order(|| Order::UpdateDecision(decision));
+        self.local_stages.announce(decision);
     }
 
     /// Each stage's reply to the oldest command not yet answered. A failure or a stall cancels all the stages.
     pub fn replies(&mut self) -> Result<Vec<Reply>, TrainError> {
-        if self.crew.is_cancelled() {
+        if self.local_stages.is_cancelled() {
             return Err(TrainError::Cancelled);
         }
-        self.gather().inspect_err(|_| self.crew.cancel())
+        self.gather().inspect_err(|_| self.local_stages.cancel())
     }
 
     /// Whether the stages have left passes out, so that their replies mean nothing.
     pub fn has_dropped_work(&self) -> bool {
-        self.crew.skips_passes()
+        self.local_stages.skips_passes()
     }
 
     /// Stops this process's stages, and waits for them to free their devices.
     pub fn close(&mut self) {
-        self.crew.close();
+        self.local_stages.close();
     }
 
     fn gather(&mut self) -> Result<Vec<Reply>, TrainError> {
@@ -147,7 +148,7 @@ impl Pipeline {
             && !self.has_dropped_work()
         {
             self.order(|| Order::SkipPasses);
-            self.crew.skip_passes();
+            self.local_stages.skip_passes();
         }
     }
 
@@ -159,7 +160,7 @@ impl Pipeline {
             .as_ref()
             .map_or((&no_letters, &no_end), |others| (&others.1.letters, others.0.ended()));
         select! {
-            recv(self.crew.events) -> event => match event.expect("the crew keeps it open") {
+            recv(self.local_stages.events) -> event => match event.expect("the crew keeps it open") {
                 (stage, Event::Status(status)) => Ok(vec![(stage, Report::Status(status))]),
                 (stage, Event::Reply(reply)) => Ok(vec![(stage, Report::Reply(reply))]),
                 (_, Event::Failed(error)) => Err(error),

@@ -11,12 +11,12 @@ use crate::problem::{ProblemError, unfit};
 use crate::tensor::DType;
 use crate::tensor::file::Tensors;
 
-pub struct Intake {
+pub struct BatchValidator {
     setup: Setup,
     graphs: Graphs,
 }
 
-impl Intake {
+impl BatchValidator {
     pub fn new(setup: &Setup) -> Result<Self, ProblemError> {
         if setup.problem.training.documents().is_some() {
             return Err(unfit(

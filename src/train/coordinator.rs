@@ -1,5 +1,5 @@
 //! The coordinator actor. It owns all that is global to a step: the order of the data, the count of
-//! targets, the gradient's norm, and the one verdict that every stage obeys.
+//! targets, the gradient's norm, and the one update decision that every stage obeys.
 
 use std::collections::VecDeque;
 use std::num::NonZeroU64;
@@ -15,11 +15,11 @@ use crate::data::{self, Dataset};
 use crate::objective::Kind;
 use crate::observe::{Delay, Metrics, RunMetrics, say};
 use crate::plan::ScheduleKind;
-use crate::problem::{Batch, Ticket};
+use crate::problem::{Batch, BatchSpec};
 use crate::run::{EvalRecord, Run, Standings, StepRecord};
 use crate::runtime::{
-    Command, Fingerprints, Inspector, LossScale, Order, OwnShares, Pipeline, Position, Reply,
-    Saved, Shares, Start, Stop, Totals, TrainError, Verdict, weight_named,
+    Command, Fingerprints, Inspector, LossScale, Order, OwnShares, Position, Reply, Saved, Shares,
+    Start, Stop, Supervisor, Totals, TrainError, UpdateDecision, weight_named,
 };
 use crate::tensor::file::Tensors;
 
@@ -28,7 +28,7 @@ const PATIENCE: u32 = 10;
 
 pub struct Coordinator {
     setup: Setup,
-    pipeline: Pipeline,
+    pipeline: Supervisor,
     order: data::Order,
     position: Position,
     /// The last step that the stages have been told to run, and the last whose batch they have.
@@ -36,7 +36,7 @@ pub struct Coordinator {
     commanded: u64,
     fed: u64,
     /// The batch after those, made while the stages were busy.
-    prefetched: Option<Result<(Ticket, Batch)>>,
+    prefetched: Option<Result<(BatchSpec, Batch)>>,
     /// When each such batch was made, after the last step that the stages had to get on with.
     prefetches: VecDeque<(u64, Range<Instant>)>,
     metrics: RunMetrics,
@@ -63,7 +63,7 @@ type Result<T> = std::result::Result<T, TrainError>;
 
 impl Coordinator {
     pub fn new(setup: Setup, start: Start, metrics: &Metrics) -> Result<Self> {
-        let (start, mut inherited) = (start.fitted_to(&setup), Tensors::new());
+        let (start, mut inherited) = (setup.fitted(start), Tensors::new());
         if let Some(checkpoint) = &start.checkpoint {
             let changed = setup.plan.changed();
             for name in
@@ -74,7 +74,7 @@ impl Coordinator {
         }
         let position = start.position;
         let began_at_checkpoint = start.checkpoint.is_some();
-        let pipeline = Pipeline::start(&setup.deployment(), &setup.pipeline, start, metrics)?;
+        let pipeline = Supervisor::start(&setup.deployment(), &setup.pipeline, start, metrics)?;
         let order = setup.problem.training.order(setup.seed, setup.problem.shuffle);
         let last_step_ended = Instant::now();
         Ok(Self {
@@ -232,9 +232,8 @@ impl Coordinator {
             while self.fed < step + u64::from(followed) {
                 self.fed += 1;
                 let made = self.prefetched.take();
-                let (ticket, batch) =
-                    made.unwrap_or_else(|| self.batch(self.position, self.fed))?;
-                self.pipeline.order(|| Order::Feed(ticket));
+                let (spec, batch) = made.unwrap_or_else(|| self.batch(self.position, self.fed))?;
+                self.pipeline.order(|| Order::Feed(spec));
                 self.pipeline.feed(batch);
             }
             self.pipeline.command(Command::Train { step, followed });
@@ -284,7 +283,7 @@ impl Coordinator {
         }
     }
 
-    /// Sees the next step to its verdict. The stages may run on as far as the step `pause`.
+    /// Sees the next step to its update decision. The stages may run on as far as the step `pause`.
     fn step(&mut self, pause: u64) -> Result<StepRecord> {
         self.command_steps(pause)?;
         if self.prefetched.is_none() {
@@ -306,7 +305,7 @@ impl Coordinator {
         Ok(StepRecord { tokens, ..self.judge()? })
     }
 
-    /// Waits for the stages' reports on the next step, and gives them the verdict.
+    /// Waits for the stages' reports on the next step, and gives them the update decision.
     fn judge(&mut self) -> Result<StepRecord> {
         let Position { step, updates, loss_scale, .. } = self.position;
         let pace =
@@ -338,7 +337,7 @@ impl Coordinator {
         }
         self.position.loss_scale = loss_scale.map(|scale| scale.after(overflowed, self.is_async()));
         let coefficients = || self.setup.optimizer.coefficients(updates + 1, pace, unit, grad_norm);
-        self.pipeline.announce(Verdict {
+        self.pipeline.announce(UpdateDecision {
             update: (!skipped).then(coefficients),
             loss_scale: self.position.loss_scale.map(|scale| scale.later),
         });
@@ -364,7 +363,7 @@ impl Coordinator {
         self.order.rows(first..first + size)
     }
 
-    fn batch(&self, position: Position, step: u64) -> Result<(Ticket, Batch)> {
+    fn batch(&self, position: Position, step: u64) -> Result<(BatchSpec, Batch)> {
         let rows = self.rows(position, step);
         let length = self.setup.length_for(&rows);
         self.batch_of(&self.setup.problem.training, rows, length, step)
@@ -377,21 +376,21 @@ impl Coordinator {
         rows: Vec<usize>,
         length: usize,
         step: u64,
-    ) -> Result<(Ticket, Batch)> {
-        let ticket = self.setup.ticket(data, rows, length, step)?;
-        self.pipeline.order(|| Order::Expect(ticket.clone()));
-        Ok(self.setup.batch(data, &ticket).map(|batch| (ticket, batch))?)
+    ) -> Result<(BatchSpec, Batch)> {
+        let spec = self.setup.spec(data, rows, length, step)?;
+        self.pipeline.order(|| Order::Expect(spec.clone()));
+        Ok(self.setup.batch(data, &spec).map(|batch| (spec, batch))?)
     }
 
-    /// Counts every row once. `None` if a signal cut it short.
+    /// CountGraph every row once. `None` if a signal cut it short.
     fn evaluate(&mut self, data: &Dataset, stop: &Stop) -> Result<Option<EvalRecord>> {
         let mut replies = Vec::new();
-        for ticket in self.setup.evaluation_tickets(data)? {
+        for spec in self.setup.evaluation_specs(data)? {
             if stop.signal().is_some() {
                 return Ok(None);
             }
-            self.pipeline.order(|| Order::Feed(ticket.clone()));
-            self.pipeline.feed(self.setup.batch(data, &ticket)?);
+            self.pipeline.order(|| Order::Feed(spec.clone()));
+            self.pipeline.feed(self.setup.batch(data, &spec)?);
             self.pipeline.command(Command::Evaluate { step: self.position.step });
             replies.extend(self.pipeline.replies()?);
         }

@@ -32,12 +32,12 @@ impl Engine {
         self.ask(coordinator::Steps(count))
     }
 
-    /// Takes one step on a batch that an [`Intake`] has admitted, and reads none of the job's rows.
+    /// Takes one step on a batch that an [`BatchValidator`] has admitted, and reads none of the job's rows.
     pub fn step_on(&self, batch: Dataset) -> Result<StepRecord, TrainError> {
         self.ask(coordinator::StepOn(batch))
     }
 
-    /// Over every row of the problem's evaluation data, or of what an [`Intake`] has admitted.
+    /// Over every row of the problem's evaluation data, or of what an [`BatchValidator`] has admitted.
     pub fn evaluate(&self, data: &Dataset) -> Result<EvalRecord, TrainError> {
         self.ask(coordinator::Evaluate(data.clone()))
     }

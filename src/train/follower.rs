@@ -13,11 +13,11 @@ use super::Setup;
 use crate::cluster::Cluster;
 use crate::observe::{Metrics, SpanFeed};
 use crate::panics::catch_panic;
-use crate::problem::{Batch, Ticket};
+use crate::problem::{Batch, BatchSpec};
 use crate::run::RunFolder;
 use crate::runtime::{
-    Command, Crew, Event, Examined, Offsets, Order, OwnShares, Report, Reports, Snapshot, Start,
-    Status, TrainError, Written,
+    Command, Event, Examined, LocalStages, Offsets, Order, OwnShares, Report, Reports, Snapshot,
+    Start, Status, TrainError, Written,
 };
 use crate::tensor::file::Tensors;
 
@@ -29,9 +29,9 @@ type Result<T = ()> = std::result::Result<T, TrainError>;
 struct Follower<'a> {
     cluster: &'a Cluster,
     folder: &'a RunFolder,
-    crew: Crew,
+    local_stages: LocalStages,
     /// To the thread that makes batches, each with whether it is wanted yet.
-    tickets: Sender<(Ticket, bool)>,
+    specs: Sender<(BatchSpec, bool)>,
     /// From the threads beside this one.
     failures: (Sender<TrainError>, Receiver<TrainError>),
     /// What the coordinator has yet to hear.
@@ -53,25 +53,25 @@ pub fn follow(
 ) -> Result {
     let cluster = setup.cluster.as_ref().expect("it has someone to follow");
     System::new().block_on(async {
-        let crew =
-            Crew::start(&setup.deployment(), &setup.pipeline, start.fitted_to(setup), metrics)?;
-        let (tickets, wanted) = unbounded();
+        let local_stages =
+            LocalStages::start(&setup.deployment(), &setup.pipeline, setup.fitted(start), metrics)?;
+        let (specs, wanted) = unbounded();
         let mut follower = Follower {
             cluster,
             folder,
-            tickets,
+            specs,
             failures: unbounded(),
             statuses: BTreeMap::new(),
             spans: metrics.span_feed(),
             snapshots: BTreeMap::new(),
             shares: None,
-            crew,
+            local_stages,
         };
-        let (setup, chute) = (setup.clone(), follower.crew.chute());
-        follower.beside(move || make_batches(&setup, &wanted, chute));
+        let (setup, batch_sender) = (setup.clone(), follower.local_stages.batch_sender());
+        follower.beside(move || make_batches(&setup, &wanted, batch_sender));
         let outcome = follower.serve(began);
         if cluster.ending_within(Duration::ZERO).is_none_or(|ending| ending.failure.is_some()) {
-            follower.crew.cancel();
+            follower.local_stages.cancel();
         }
         outcome
     })
@@ -92,7 +92,7 @@ impl Follower<'_> {
                     self.obey(order);
                 },
                 recv(ticks) -> _ => self.report(None),
-                recv(self.crew.events) -> event => match event.expect("the crew keeps it open") {
+                recv(self.local_stages.events) -> event => match event.expect("the crew keeps it open") {
                     (stage, Event::Status(status)) => _ = self.statuses.insert(stage, status),
                     (stage, Event::Reply(mut reply)) => {
                         self.snapshots.extend(reply.snapshot.take().map(|taken| (stage, taken)));
@@ -106,11 +106,11 @@ impl Follower<'_> {
 
     fn obey(&mut self, order: Order) {
         match order {
-            Order::Command(command) => self.crew.command(command),
-            Order::Verdict(verdict) => self.crew.announce(verdict),
-            Order::SkipPasses => self.crew.skip_passes(),
-            Order::Expect(ticket) => _ = self.tickets.send((ticket, false)),
-            Order::Feed(ticket) => _ = self.tickets.send((ticket, true)),
+            Order::Command(command) => self.local_stages.command(command),
+            Order::UpdateDecision(decision) => self.local_stages.announce(decision),
+            Order::SkipPasses => self.local_stages.skip_passes(),
+            Order::Expect(spec) => _ = self.specs.send((spec, false)),
+            Order::Feed(spec) => _ = self.specs.send((spec, true)),
             Order::Examine => {
                 let (cluster, shares) = (self.cluster.clone(), self.shares());
                 self.beside(move || {
@@ -166,18 +166,22 @@ impl Follower<'_> {
 }
 
 /// A batch that was made ahead waits, with any error, until it is wanted.
-fn make_batches(setup: &Setup, tickets: &Receiver<(Ticket, bool)>, feed: impl Fn(Batch)) -> Result {
-    let make = |ticket: &Ticket| {
-        let (data, _) = setup.problem.data(ticket.mode).expect("the mode has data");
-        setup.batch(data, ticket)
+fn make_batches(
+    setup: &Setup,
+    specs: &Receiver<(BatchSpec, bool)>,
+    feed: impl Fn(Batch),
+) -> Result {
+    let make = |spec: &BatchSpec| {
+        let (data, _) = setup.problem.data(spec.mode).expect("the mode has data");
+        setup.batch(data, spec)
     };
     let mut ahead = None;
-    for (ticket, is_wanted) in tickets {
-        let batch = ahead.take_if(|(expected, _)| *expected == ticket).map(|(_, batch)| batch);
-        let batch = batch.unwrap_or_else(|| make(&ticket));
+    for (spec, is_wanted) in specs {
+        let batch = ahead.take_if(|(expected, _)| *expected == spec).map(|(_, batch)| batch);
+        let batch = batch.unwrap_or_else(|| make(&spec));
         match is_wanted {
             true => feed(batch?),
-            false => ahead = Some((ticket, batch)),
+            false => ahead = Some((spec, batch)),
         }
     }
     Ok(())

@@ -2,8 +2,8 @@
 //!
 //! ```text
 //!            ┌──────────── Coordinator ────────────┐     actix mailboxes: what to do next
-//!   batches  │  verdicts ▼            ▲ events     │
-//!            Stage 0  ⇄  Stage 1  ⇄  …  ⇄  Stage p−1     crossbeam channels: parcels of tensors
+//!   batches  │  update decisions ▼            ▲ events     │
+//!            Stage 0  ⇄  Stage 1  ⇄  …  ⇄  Stage p−1     crossbeam channels: transfer buffers of tensors
 //! ```
 //!
 //! A [`Problem`] joins a model to its data and loss. A [`Setup`] adds the plan for running it, and an
@@ -15,19 +15,21 @@ mod batches;
 mod coordinator;
 mod diagnose;
 mod engine;
+mod error;
 mod follower;
 mod planning;
 mod recorder;
 mod settings;
 mod setup;
 
-pub use batch_validator::Intake;
+pub use batch_validator::BatchValidator;
 pub use coordinator::Outcome;
 pub use diagnose::{Timing, profile};
 pub use engine::Engine;
+pub use error::SetupError;
 pub use follower::follow;
 pub use recorder::Recorder;
-pub use settings::{Precision, Settings};
+pub use settings::{Precision, Settings, check_figure};
 pub use setup::Setup;
 
 pub use crate::panics::{catch_panic, quieten_caught_panics};

@@ -2,17 +2,20 @@
 
 use std::num::{NonZeroU64, NonZeroUsize};
 
+use super::error::SetupError;
 use super::settings::Precision;
 use crate::data::Dataset;
 use crate::graph::{Mode, Origin};
 use crate::objective::Kind;
 use crate::optimizer::Optimizer;
 use crate::plan::{
-    Clock, MOST_MICRO_BATCHES, Placement, Plan, PlanError, Planner, Workload, micro_batch_sizes,
+    CostModel, MOST_MICRO_BATCHES, Placement, Plan, PlanError, Planner, Workload, micro_batch_sizes,
 };
-use crate::problem::{self, Built, Counts, Length, Problem, ProblemError, TARGET, unfit};
+use crate::problem::{
+    self, CountGraph, Length, ObjectiveGraph, Problem, ProblemError, TARGET, unfit,
+};
 
-type Result<T> = std::result::Result<T, ProblemError>;
+type Result<T, E = ProblemError> = std::result::Result<T, E>;
 
 pub struct Planning<'a> {
     pub problem: &'a Problem,
@@ -37,10 +40,10 @@ pub enum Purpose {
 /// In f32, for micro-batches of `rows`.
 pub struct Graphs {
     pub rows: usize,
-    training: Built,
+    training: ObjectiveGraph,
     /// The same for shorter rows, longest first.
-    shorter: Vec<(Length, Built)>,
-    evaluation: Option<Built>,
+    shorter: Vec<(Length, ObjectiveGraph)>,
+    evaluation: Option<ObjectiveGraph>,
 }
 
 impl Planning<'_> {
@@ -49,7 +52,7 @@ impl Planning<'_> {
         &self,
         asked: Option<NonZeroUsize>,
         placement: &Placement,
-    ) -> Result<(Plan, Graphs)> {
+    ) -> Result<(Plan, Graphs), SetupError> {
         if let Some(found) = placement
             .kept
             .as_ref()
@@ -63,7 +66,7 @@ impl Planning<'_> {
         loop {
             let outcome = self.plan(rows, placement);
             if !(may_shrink
-                && matches!(outcome, Err(ProblemError::Plan(PlanError::DoesNotFit { .. }))))
+                && matches!(outcome, Err(SetupError::Plan(PlanError::DoesNotFit { .. }))))
             {
                 return outcome;
             }
@@ -81,7 +84,7 @@ impl Planning<'_> {
         if rows > 1 || takes_one() { rows } else { 2 }
     }
 
-    fn plan(&self, rows: usize, placement: &Placement) -> Result<(Plan, Graphs)> {
+    fn plan(&self, rows: usize, placement: &Placement) -> Result<(Plan, Graphs), SetupError> {
         let count = self.batch_size.div_ceil(rows);
         if count > MOST_MICRO_BATCHES {
             return Err(unfit(
@@ -89,16 +92,21 @@ impl Planning<'_> {
                     "`train.batch_size` makes {count} micro-batches of {rows}, and the limit is {MOST_MICRO_BATCHES}"
                 ),
                 "lower it, or raise `train.micro_batch_size`; both count rows, not tokens",
-            ));
+            ).into());
         }
         let graphs = self.graphs(rows, Purpose::Training)?;
-        let plan = self
-            .with_planner(&graphs, &Clock::default(), Purpose::Training, |x| x.plan(placement))?;
+        let plan = self.with_planner(&graphs, &CostModel::default(), Purpose::Training, |x| {
+            x.plan(placement)
+        })?;
         Ok((plan, graphs))
     }
 
     /// The micro-batch size, and whether a smaller one would give the same result and is allowed.
-    fn rows(&self, asked: Option<NonZeroUsize>, placement: &Placement) -> Result<(usize, bool)> {
+    fn rows(
+        &self,
+        asked: Option<NonZeroUsize>,
+        placement: &Placement,
+    ) -> Result<(usize, bool), SetupError> {
         let batch = self.batch_size;
         match (asked.map(|rows| rows.get().min(batch)), self.problem.fixed_rows) {
             (Some(rows), Some(fixed)) if rows != fixed.min(batch) => {
@@ -108,20 +116,22 @@ impl Planning<'_> {
                         "`train.micro_batch_size` is {rows}, but the model's input `{input}` has a fixed batch size of {fixed}"
                     ),
                     "leave `train.micro_batch_size` out, or export the model with a dynamic batch axis",
-                ))
+                ).into())
             }
             (_, Some(rows)) | (Some(rows), None) => Ok((rows, false)),
             // Two rows show whether rows mix. A model that cannot take two may still take one.
             (None, None) => match self.build(2, Mode::Training) {
-                Ok(Built { mixer: Some(_), .. }) => Ok((batch, false)),
+                Ok(ObjectiveGraph { mixer: Some(_), .. }) => Ok((batch, false)),
                 Ok(training) => {
                     let probe = Graphs { rows: 2, training, shorter: Vec::new(), evaluation: None };
                     let best = |planner: &Planner| planner.best_rows(placement);
                     let best =
-                        self.with_planner(&probe, &Clock::default(), Purpose::Estimate, best)?;
+                        self.with_planner(&probe, &CostModel::default(), Purpose::Estimate, best)?;
                     Ok((self.takeable(best), true))
                 }
-                Err(error) => self.build(1, Mode::Training).map(|_| (1, false)).map_err(|_| error),
+                Err(error) => {
+                    self.build(1, Mode::Training).map(|_| (1, false)).map_err(|_| error.into())
+                }
             },
         }
     }
@@ -161,12 +171,13 @@ impl Planning<'_> {
     pub fn with_planner<T>(
         &self,
         graphs: &Graphs,
-        clock: &Clock,
+        cost_model: &CostModel,
         purpose: Purpose,
         ask: impl FnOnce(&Planner) -> T,
     ) -> T {
         let dtype = self.precision.dtype();
-        let in_precision = |Built { graph, .. }: &Built| graph.in_precision(dtype);
+        let in_precision =
+            |ObjectiveGraph { graph, .. }: &ObjectiveGraph| graph.in_precision(dtype);
         let evaluation = graphs.evaluation.as_ref().map(in_precision);
         let shorter = graphs.shorter.iter().map(|(length, x)| (in_precision(x), length.fits));
         let workload = Workload {
@@ -184,7 +195,7 @@ impl Planning<'_> {
             probed: purpose == Purpose::Probing,
             inspect_every: self.inspect_every.filter(|_| purpose == Purpose::Training),
         };
-        ask(&Planner::new(&workload, clock))
+        ask(&Planner::new(&workload, cost_model))
     }
 
     /// A graph gives the sum of its losses, and the loss scale is meant for their mean. So in f16 it
@@ -196,7 +207,7 @@ impl Planning<'_> {
         (self.precision == Precision::F16).then_some(most as f64)
     }
 
-    fn build(&self, rows: usize, mode: Mode) -> Result<Built> {
+    fn build(&self, rows: usize, mode: Mode) -> Result<ObjectiveGraph> {
         self.problem.build(rows, self.batch_size, mode, self.shortened)
     }
 }
@@ -212,7 +223,7 @@ impl Graphs {
     }
 
     /// Those of training, and of evaluation.
-    pub fn counts(&self) -> (Counts, Option<Counts>) {
+    pub fn counts(&self) -> (CountGraph, Option<CountGraph>) {
         (self.training.counts.clone(), self.evaluation.as_ref().map(|built| built.counts.clone()))
     }
 

@@ -4,8 +4,10 @@ use std::num::{NonZeroU64, NonZeroUsize};
 
 use serde::{Deserialize, Serialize};
 
+use crate::objective::Kind;
 use crate::plan::Placement;
 use crate::problem::{Problem, ProblemError, unfit};
+use crate::run::Figure;
 use crate::tensor::DType;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -105,5 +107,29 @@ impl Settings {
                 "it sets the length of the run",
             )),
         }
+    }
+}
+
+/// Fails unless the problem's evaluations give the figure that `checkpoint.best` names.
+pub fn check_figure(problem: &Problem, figure: Figure) -> Result<(), ProblemError> {
+    let is_given = match figure {
+        Figure::Loss => true,
+        Figure::Accuracy => problem.kind.has_accuracy(),
+        Figure::Perplexity => problem.kind == Kind::CausalLm,
+    };
+    match problem.evaluation {
+        None => Err(unfit(
+            "`checkpoint.best` is set, but there is nothing to evaluate on",
+            "set `data.eval`",
+        )),
+        Some(_) if !is_given => Err(unfit(
+            format!("`checkpoint.best` is the {figure}, which `{}` does not give", problem.kind),
+            match problem.kind {
+                Kind::CausalLm => "use \"loss\" or \"perplexity\"",
+                kind if kind.has_accuracy() => "use \"loss\" or \"accuracy\"",
+                _ => "use \"loss\"",
+            },
+        )),
+        Some(_) => Ok(()),
     }
 }

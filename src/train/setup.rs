@@ -6,6 +6,7 @@ use std::num::NonZeroU64;
 use std::sync::Arc;
 
 use super::diagnose;
+use super::error::SetupError;
 use super::planning::{Planning, Purpose};
 use super::settings::{Precision, Settings};
 use crate::cluster::Cluster;
@@ -14,9 +15,9 @@ use crate::format;
 use crate::graph::{Mode, Origin};
 use crate::observe::Outline;
 use crate::optimizer::Optimizer;
-use crate::plan::{self, Clock, Placement, Plan, ScheduleKind, Site};
-use crate::problem::{Counts, Problem, ProblemError, unfit};
-use crate::runtime::{Deployment, open_device};
+use crate::plan::{self, CostModel, Placement, Plan, ScheduleKind, Site};
+use crate::problem::{CountGraph, Problem, ProblemError, unfit};
+use crate::runtime::{Deployment, Start, open_device};
 
 /// A batch's row numbers and schedule are held in memory; a larger one is a slip of the keyboard.
 const MOST_ROWS: usize = 1 << 24;
@@ -42,7 +43,7 @@ pub struct Setup {
     /// Opens a stage's device, on its own thread. A benchmark may put stand-ins here.
     pub open_device: fn(&Plan, usize) -> device::Result<Box<dyn Device>>,
     /// What the loss needs worked out before a step, and before an evaluation.
-    pub(crate) counts: (Counts, Option<Counts>),
+    pub(crate) counts: (CountGraph, Option<CountGraph>),
     /// The other processes, if the plan is for several.
     pub(crate) cluster: Option<Cluster>,
     placement: Placement,
@@ -57,26 +58,29 @@ impl Setup {
         pipeline: &plan::Settings,
         placement: &Placement,
         inspect_every: Option<NonZeroU64>,
-    ) -> Result<Self, ProblemError> {
+    ) -> Result<Self, SetupError> {
         let (steps, batch_size) = (settings.steps(&problem)?, settings.batch_size.get());
         if batch_size > MOST_ROWS {
             return Err(unfit(
                 format!("`train.batch_size` is past the limit of {MOST_ROWS}"),
                 "it counts rows, not tokens",
-            ));
+            )
+            .into());
         }
         check_batch_memory(&problem, batch_size)?;
         if settings.eval_every.is_some() && problem.evaluation.is_none() {
             return Err(unfit(
                 "`train.eval_every` is set, but there is nothing to evaluate on",
                 "set `data.eval`",
-            ));
+            )
+            .into());
         }
         if settings.patience.is_some() && settings.eval_every.is_none() {
             return Err(unfit(
                 "`train.patience` counts evaluations, but the run makes none on its way",
                 "set `train.eval_every` and `data.eval`",
-            ));
+            )
+            .into());
         }
         optimizer.check_groups(&Vec::from_iter(problem.model.weight_shapes().keys()))?;
         let precision = settings.precision.on(placement)?;
@@ -112,10 +116,10 @@ impl Setup {
             placement: placement.clone(),
         };
         if pipeline.measure && placement.kept.as_ref() != Some(&setup.plan.choice) {
-            let clock = diagnose::measure(&setup).map_err(Box::new)?;
+            let cost_model = diagnose::measure(&setup).map_err(Box::new)?;
             let placement = placement.afresh().with_layout(setup.plan.choice.layout);
             let plan = planning
-                .with_planner(&graphs, &clock, Purpose::Training, |x| x.plan(&placement))?;
+                .with_planner(&graphs, &cost_model, Purpose::Training, |x| x.plan(&placement))?;
             setup.plan = Arc::new(plan);
         }
         Ok(setup)
@@ -135,10 +139,11 @@ impl Setup {
 
     /// For each schedule: the estimated seconds of a step, the idle share, and whether it fits.
     pub fn schedules(&self) -> Result<Vec<(ScheduleKind, f64, f64, bool)>, ProblemError> {
-        let (planning, clock) = (self.planning(), Clock::default());
+        let (planning, cost_model) = (self.planning(), CostModel::default());
         let graphs = planning.graphs(self.micro_batch_size, Purpose::Estimate)?;
         let placement = self.placement.with_layout(self.plan.choice.layout);
-        Ok(planning.with_planner(&graphs, &clock, Purpose::Estimate, |x| x.schedules(&placement)))
+        Ok(planning
+            .with_planner(&graphs, &cost_model, Purpose::Estimate, |x| x.schedules(&placement)))
     }
 
     /// For the watcher of a run that has done `first_step` steps.
@@ -174,13 +179,20 @@ impl Setup {
     }
 
     /// The same split with probes, for steps of one micro-batch of the length with this number.
-    pub(crate) fn probed(&self, length: usize) -> Result<Self, ProblemError> {
+    pub(crate) fn probed(&self, length: usize) -> Result<Self, SetupError> {
         let planning = Planning { shortened: self.shorter(length), ..self.planning() };
         let placement = self.placement.repeating(&self.plan.choice);
         let graphs = planning.graphs(self.micro_batch_size, Purpose::Probing)?;
-        let plan = planning
-            .with_planner(&graphs, &Clock::default(), Purpose::Probing, |x| x.plan(&placement))?;
+        let plan =
+            planning.with_planner(&graphs, &CostModel::default(), Purpose::Probing, |x| {
+                x.plan(&placement)
+            })?;
         Ok(Self { plan: Arc::new(plan), ..self.clone() })
+    }
+
+    /// `start`, with the position that follows from this job's optimizer and precision.
+    pub(crate) fn fitted(&self, start: Start) -> Start {
+        start.fitted_to(self.optimizer.state(), self.scale_divisor().is_some())
     }
 
     pub(crate) fn scale_divisor(&self) -> Option<f64> {

@@ -62,7 +62,7 @@ class Job:
         return ["job.toml", "--out", "run", *(f"--set={x}" for x in settings)]
 
     def start(self, launcher, *settings, fault=None):
-        """`fault` is as src/train/faults.rs describes it."""
+        """`fault` is as src/runtime/stage/faults.rs describes it."""
         log = self.folder / f"log-{len(self.started)}"
         wrapper = [] if self.device == "cpu" else SHARING_A_GPU
         with log.open("w") as said:

@@ -7,7 +7,7 @@ use std::{iter, thread};
 
 use troupe::compile::{Arena, Place, Ports, Program, compile};
 use troupe::device::DeviceId::{self, Cpu};
-use troupe::device::{Device, Parcel, Priority, Region, Route, cuda};
+use troupe::device::{Device, Priority, Region, Route, TransferBuffer, cuda};
 use troupe::graph::{Array, Binary, Graph, Op, Unary, Value, evaluate};
 use troupe::tensor::DType::{Bf16, Bool, F32, I64};
 use troupe::tensor::Scalar;
@@ -390,24 +390,24 @@ fn a_parcel_is_refilled_only_once_it_has_been_emptied() {
     for (from, to) in [(GPU, GPU), (Cpu, GPU), (GPU, Cpu)] {
         for &route in Route::between(from, to) {
             let ((send, receive), (give_back, take_back)) = (mpsc::channel(), mpsc::channel());
-            give_back.send(Parcel::new(route, from, to, BYTES).unwrap()).unwrap();
+            give_back.send(TransferBuffer::new(route, from, to, BYTES).unwrap()).unwrap();
             let sender = thread::spawn(move || {
                 let mut device = from.open(1).unwrap();
                 let regions = [(); TRIPS].map(|()| allocate(&mut *device, BYTES));
                 for (trip, &region) in regions.iter().enumerate() {
                     device.upload(&pattern(trip, BYTES), region).unwrap();
                 }
-                for (region, mut parcel) in regions.into_iter().zip(&take_back) {
-                    device.pack(&halves(region), &mut parcel).unwrap();
-                    send.send(parcel).unwrap();
+                for (region, mut transfer_buffer) in regions.into_iter().zip(&take_back) {
+                    device.pack(&halves(region), &mut transfer_buffer).unwrap();
+                    send.send(transfer_buffer).unwrap();
                 }
                 take_back
             });
             let mut device = to.open(1).unwrap();
             let regions = [(); TRIPS].map(|()| allocate(&mut *device, BYTES));
-            for (region, mut parcel) in regions.into_iter().zip(receive) {
-                device.unpack(&mut parcel, &[region]).unwrap();
-                give_back.send(parcel).unwrap();
+            for (region, mut transfer_buffer) in regions.into_iter().zip(receive) {
+                device.unpack(&mut transfer_buffer, &[region]).unwrap();
+                give_back.send(transfer_buffer).unwrap();
             }
             for (trip, region) in regions.into_iter().enumerate() {
                 let arrived = read(&mut *device, region) == pattern(trip, BYTES);

@@ -3,7 +3,7 @@
 use std::io::Cursor;
 
 use image::{DynamicImage, GrayImage, ImageBuffer, ImageFormat, Luma, Rgb, RgbImage};
-use troupe::data::Chance;
+use troupe::data::AugmentationSeed;
 
 use crate::learn::assert_close;
 use crate::net::Net;
@@ -99,7 +99,7 @@ fn neither_the_split_nor_a_resume_changes_the_crops() {
             .setup
             .problem
             .training
-            .gather("x", &[0], Some(Chance { key: 1, first_row }))
+            .gather("x", &[0], Some(AugmentationSeed { key: 1, first_row }))
             .unwrap()
     };
     assert_ne!(draw(0), draw(1));

@@ -58,7 +58,7 @@ fn overflows_are_skipped_until_the_scale_fits(device: &str) {
         assert!(got.lr == want.lr && (got.grad_norm / want.grad_norm - 1.0).abs() < 0.01);
     }
 
-    // Under `async` each scale serves two steps, since the second has begun before the verdict.
+    // Under `async` each scale serves two steps, since the second has begun before the update decision.
     let ahead = project.learn(&[F16, ASYNC, &format!("train.steps={}", 2 * skips + 4)]);
     let want = (0..skips).flat_map(|halvings| [halvings - 16; 2]).chain([16 - skips; 4]);
     assert_eq!(scales(&ahead), Vec::from_iter(want));

@@ -3,7 +3,7 @@
 use proptest::collection::btree_map;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngAlgorithm, TestRng, TestRunner};
-use troupe::problem::ProblemError;
+use troupe::train::SetupError;
 
 use crate::file::stored;
 use crate::learn::{Learned, assert_close, cut_at, numbers};
@@ -35,7 +35,7 @@ fn any_split_agrees(net: &Net, project: Project, device: &str, cases: u32) {
         settings.push(format!("train.micro_batch_size={rows}"));
         match project.setup(&settings) {
             // Two names for one place, or a place with no work before or after it.
-            Err(error) if matches!(error.downcast_ref(), Some(ProblemError::Plan(_))) => {
+            Err(error) if matches!(error.downcast_ref(), Some(SetupError::Plan(_))) => {
                 return Err(TestCaseError::reject(error.to_string()));
             }
             setup => Learned::from(setup.unwrap()).assert_same_as(&whole),

@@ -259,7 +259,7 @@ fn floats(bytes: &[u8]) -> Vec<f32> {
     bytes.as_chunks().0.iter().map(|&x| f32::from_le_bytes(x)).collect()
 }
 
-// As much of ONNX as a verdict needs, so that troupe's own reader is not its own judge.
+// As much of ONNX as a update decision needs, so that troupe's own reader is not its own judge.
 
 #[derive(Message)]
 struct Model {

@@ -20,7 +20,9 @@ use xxhash_rust::xxh3::xxh3_128_with_seed;
 use super::classes::Classes;
 use super::needs::Needs;
 use super::shard::digest;
-use super::{Chance, Column, Content, DataError, Overlap, Place, Settings, counted, listed_files};
+use super::{
+    AugmentationSeed, Column, Content, DataError, Overlap, Place, Settings, counted, listed_files,
+};
 use crate::tensor::{DType, FileChanged, Tensor};
 
 /// Images that take no more than this in all are decoded before the first step. Of more, only the
@@ -138,7 +140,7 @@ impl Content for Images {
         &self,
         column: &str,
         rows: &[usize],
-        chance: Option<Chance>,
+        chance: Option<AugmentationSeed>,
     ) -> Result<Tensor, DataError> {
         if column == self.target {
             let labels = Array1::from_iter(rows.iter().map(|&row| self.labels[row]));

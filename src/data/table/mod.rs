@@ -18,7 +18,7 @@ pub use scan::Scan;
 use super::columns::Columns;
 use super::example::{self, quoted};
 use super::needs::Needs;
-use super::{Chance, Column, Content, DataError, Place, Settings};
+use super::{AugmentationSeed, Column, Content, DataError, Place, Settings};
 use crate::names::listed;
 use crate::tensor::Tensor;
 
@@ -96,7 +96,12 @@ impl Content for Table {
         self.columns.schema()
     }
 
-    fn gather(&self, column: &str, rows: &[usize], _: Option<Chance>) -> Result<Tensor, DataError> {
+    fn gather(
+        &self,
+        column: &str,
+        rows: &[usize],
+        _: Option<AugmentationSeed>,
+    ) -> Result<Tensor, DataError> {
         self.columns.gather(column, rows, None)
     }
 

@@ -28,7 +28,7 @@ use rustc_hash::FxHashMap;
 
 use self::memory::{Pages, Span};
 use self::team::{Needs, Team, Worker};
-use super::transfer::Parcel;
+use super::transfer::TransferBuffer;
 use super::{Arenas, Bound, Buffer, Device, Loaded, Region, Result, Stretch, Stretches};
 use crate::compile::{Place, Program, Work};
 
@@ -201,8 +201,8 @@ impl Device for Cpu {
         Ok(())
     }
 
-    fn pack(&mut self, from: &[Region], parcel: &mut Parcel) -> Result<()> {
-        let (mut rest, start) = (parcel.host_bytes()?, Instant::now());
+    fn pack(&mut self, from: &[Region], transfer_buffer: &mut TransferBuffer) -> Result<()> {
+        let (mut rest, start) = (transfer_buffer.host_bytes()?, Instant::now());
         for &region in from {
             let bytes = rest.split_off_mut(..region.bytes).expect("the parcel holds every region");
             self.download(region, bytes)?;
@@ -211,8 +211,8 @@ impl Device for Cpu {
         Ok(())
     }
 
-    fn unpack(&mut self, parcel: &mut Parcel, to: &[Region]) -> Result<()> {
-        let (mut rest, start) = (&*parcel.host_bytes()?, Instant::now());
+    fn unpack(&mut self, transfer_buffer: &mut TransferBuffer, to: &[Region]) -> Result<()> {
+        let (mut rest, start) = (&*transfer_buffer.host_bytes()?, Instant::now());
         for &region in to {
             let bytes = rest.split_off(..region.bytes).expect("the parcel holds every region");
             self.upload(bytes, region)?;

@@ -45,7 +45,7 @@ use rustc_hash::FxHashMap;
 use staging::Staging;
 pub(super) use staging::landing_bytes;
 use stopwatch::Stopwatch;
-pub use transfer::Parcel;
+pub use transfer::TransferBuffer;
 use turns::Turns;
 
 use super::{Arenas, Bound, Buffer, Device, Loaded, Priority, Region, Result, Stretches};
@@ -235,19 +235,19 @@ impl Device for Cuda {
     fn pack(
         &mut self,
         from: &[Region],
-        parcel: &mut crate::device::transfer::Parcel,
+        transfer_buffer: &mut crate::device::transfer::TransferBuffer,
     ) -> Result<()> {
         let parts = self.parts(from);
-        on_gpu(parcel).pack(&self.stream, &parts, &mut self.stopwatch)
+        on_gpu(transfer_buffer).pack(&self.stream, &parts, &mut self.stopwatch)
     }
 
     fn unpack(
         &mut self,
-        parcel: &mut crate::device::transfer::Parcel,
+        transfer_buffer: &mut crate::device::transfer::TransferBuffer,
         to: &[Region],
     ) -> Result<()> {
         let parts = self.parts(to);
-        on_gpu(parcel).unpack(&self.stream, &parts, &mut self.stopwatch)
+        on_gpu(transfer_buffer).unpack(&self.stream, &parts, &mut self.stopwatch)
     }
 
     fn synchronize(&mut self) -> Result<()> {
@@ -281,9 +281,11 @@ pub(super) fn workspace_bytes(work: &Work, priority: Priority) -> usize {
     }
 }
 
-fn on_gpu(parcel: &mut crate::device::transfer::Parcel) -> &mut Parcel {
-    match parcel {
-        crate::device::transfer::Parcel::Cuda(parcel) => parcel,
-        crate::device::transfer::Parcel::Host(_) => panic!("the parcel was made for two CPUs"),
+fn on_gpu(transfer_buffer: &mut crate::device::transfer::TransferBuffer) -> &mut TransferBuffer {
+    match transfer_buffer {
+        crate::device::transfer::TransferBuffer::Cuda(transfer_buffer) => transfer_buffer,
+        crate::device::transfer::TransferBuffer::Host(_) => {
+            panic!("the parcel was made for two CPUs")
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! Moves parcels from a GPU of one process to a GPU of another, by NCCL's send and receive.
+//! Moves transfer buffers from a GPU of one process to a GPU of another, by NCCL's send and receive.
 
 use std::ffi::{CStr, c_int, c_void};
 use std::ptr::null_mut;
@@ -8,7 +8,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use super::api::{Nccl, Status, WireId};
 use super::driver::{Address, Memory, Stream};
 use super::{gpus, on_gpu};
-use crate::device::transfer::Parcel;
+use crate::device::transfer::TransferBuffer;
 use crate::device::{DeviceError, Result};
 
 /// `ncclUint8`.
@@ -55,14 +55,14 @@ impl Wire {
         wire.stream.synchronize().map(|()| wire)
     }
 
-    /// Starts to send or to receive the front of a parcel that lies on its GPU. It sends only once
-    /// the parcel is full, so that the far GPU is not kept waiting in its receive.
-    pub fn carry(&self, parcel: &mut Parcel, bytes: usize) -> Result<()> {
+    /// Starts to send or to receive the front of a transfer buffer that lies on its GPU. It sends only once
+    /// the transfer buffer is full, so that the far GPU is not kept waiting in its receive.
+    pub fn carry(&self, transfer_buffer: &mut TransferBuffer, bytes: usize) -> Result<()> {
         let transfer = |address| {
             let _turn = take_turn();
             self.transfer(address, bytes)
         };
-        on_gpu(parcel).hand_over(&self.stream, self.sends, bytes, transfer)
+        on_gpu(transfer_buffer).hand_over(&self.stream, self.sends, bytes, transfer)
     }
 
     /// Fails if a transfer has. Such a transfer never ends by itself.
@@ -73,7 +73,7 @@ impl Wire {
         check(self.nccl, status)
     }
 
-    /// Ends its transfers, which leaves their parcels with any content.
+    /// Ends its transfers, which leaves their transfer buffers with any content.
     pub fn abort(&self) {
         let turn = take_turn();
         let raw = self.communicator.swap(null_mut(), Ordering::Relaxed);

@@ -1,15 +1,15 @@
-//! A parcel with a GPU at one end or both.
+//! A transfer buffer with a GPU at one end or both.
 
 use super::driver::{Event, Memory, Pinned, Stream};
 use super::driver_api::Address;
-use super::gpus::gpus;
+use super::gpus;
 use super::stopwatch::Stopwatch;
 use crate::device::transfer::Route;
 use crate::device::{DeviceId, Result};
 
 /// Its two events order the copies, so that no host waits between two GPUs. A stream waits for an
-/// event's latest recording, which is the right one because the parcel has one owner at a time.
-pub struct Parcel {
+/// event's latest recording, which is the right one because the transfer buffer has one owner at a time.
+pub struct TransferBuffer {
     contents: Contents,
     /// Passes when a sending GPU has filled it.
     ready: Option<Event>,
@@ -22,7 +22,7 @@ enum Contents {
     Peer(Memory),
 }
 
-impl Parcel {
+impl TransferBuffer {
     pub fn new(route: Route, from: DeviceId, to: DeviceId, bytes: usize) -> Result<Self> {
         let context = |device| match device {
             DeviceId::Cpu => Ok(None),
@@ -95,7 +95,7 @@ impl Parcel {
     }
 
     /// Has `transfer` put work on `stream` that `sends` the front of it, or else receives that. The
-    /// parcel must have been made for one GPU at both ends.
+    /// transfer buffer must have been made for one GPU at both ends.
     pub(super) fn hand_over(
         &mut self,
         stream: &Stream,
@@ -118,14 +118,14 @@ impl Parcel {
     }
 }
 
-impl Drop for Parcel {
+impl Drop for TransferBuffer {
     fn drop(&mut self) {
         // An error means that the GPU has stopped, and its copies with it.
         let _ = self.settle();
     }
 }
 
-/// The address, offset in the parcel and length of each part that is not empty.
+/// The address, offset in the transfer buffer and length of each part that is not empty.
 fn end_to_end(parts: &[(Address, usize)]) -> impl Iterator<Item = (Address, usize, usize)> {
     parts.iter().filter(|(_, bytes)| *bytes > 0).scan(0, |end, &(address, bytes)| {
         *end += bytes;

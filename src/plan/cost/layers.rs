@@ -7,13 +7,13 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use super::rates::{Clock, Processor};
+use super::rates::{CostModel, Processor};
 use crate::compile::{Arena, Compiled, Pass};
 use crate::graph::{Graph, Op};
 use crate::plan::memory::{Role, Store};
 use crate::plan::split::{Cuts, is_work};
 
-pub struct Outline {
+pub struct LayerCosts {
     /// For each point, and for the end: the sum over the points before it.
     before: Vec<Load>,
     /// The weights that several points read: those points, and the load of holding the weight.
@@ -33,19 +33,19 @@ pub struct Load {
     pub weights: [f64; 2],
 }
 
-impl Outline {
+impl LayerCosts {
     /// `whole` is the model as one chunk, for `rows` rows; `compiled` and `store` are its own.
     pub fn new(
         (whole, compiled, store): (&Graph, &Compiled, &Store),
         rows: usize,
         cuts: &Cuts,
-        (clock, on): (&Clock, Processor),
+        (cost_model, on): (&CostModel, Processor),
     ) -> Self {
         let (rows, mut loads) = (rows as f64, vec![Load::default(); cuts.positions.len()]);
         for pass in Pass::ALL {
             for task in &compiled.program(pass).tasks {
                 let (load, [fixed, rest]) =
-                    (&mut loads[cuts.point_at(task.position)], clock.task(on, task));
+                    (&mut loads[cuts.point_at(task.position)], cost_model.task(on, task));
                 let pass =
                     if task.adds_weight_gradient() { Pass::WeightGradient } else { pass } as usize;
                 load.fixed_seconds[pass] += fixed;

@@ -3,5 +3,5 @@
 mod layers;
 mod rates;
 
-pub use layers::Outline;
-pub use rates::{Clock, Processor, Reach};
+pub use layers::LayerCosts;
+pub use rates::{CostModel, Processor, Reach};

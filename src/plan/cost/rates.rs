@@ -25,7 +25,7 @@ pub enum Reach {
 
 /// The default clock has measured nothing.
 #[derive(Default)]
-pub struct Clock {
+pub struct CostModel {
     devices: BTreeMap<DeviceId, Measured>,
     /// The seconds that a byte takes from one device to another.
     links: BTreeMap<[DeviceId; 2], f64>,
@@ -40,7 +40,7 @@ struct Measured {
     nominal_seconds: f64,
 }
 
-impl Clock {
+impl CostModel {
     pub fn record_task(&mut self, on: Processor, task: &Task, seconds: f64) {
         let measured = self.devices.entry(on.device).or_default();
         let (sum, count) = measured.works.entry(task.work.clone()).or_default();

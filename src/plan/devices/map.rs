@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::resources::Resources;
 use crate::device::DeviceId;
-use crate::plan::cost::{Clock, Processor, Reach};
+use crate::plan::cost::{CostModel, Processor, Reach};
 use crate::plan::schedule::{Schedule, Simulator};
 
 /// The shape of a job, and the order in which its stages are dealt to the devices.
@@ -36,7 +36,7 @@ pub struct Site {
 }
 
 /// Stages are numbered on through the replicas, so the first replica's keep their own numbers.
-pub struct Seating<'a> {
+pub struct DeviceMap<'a> {
     processes: &'a [Resources],
     pub layout: Layout,
     pub sites: Vec<Site>,
@@ -44,7 +44,7 @@ pub struct Seating<'a> {
     crowds: BTreeMap<Site, usize>,
 }
 
-impl<'a> Seating<'a> {
+impl<'a> DeviceMap<'a> {
     /// Each process gets a run of the stages, as long as its share of the devices; those to spare
     /// are the last. `named` holds the device of any stage that does not take the next in turn.
     pub fn new(processes: &'a [Resources], layout: Layout, named: &[Option<DeviceId>]) -> Self {
@@ -84,7 +84,7 @@ impl<'a> Seating<'a> {
     }
 
     /// How many stages share the site of this one.
-    pub fn crowd(&self, index: usize) -> usize {
+    pub fn stages_on(&self, index: usize) -> usize {
         self.crowds[&self.sites[index]]
     }
 
@@ -99,14 +99,14 @@ impl<'a> Seating<'a> {
     }
 
     /// The seconds that a byte takes between two stages, in the replica where that is slowest.
-    pub fn link_seconds(&self, clock: &Clock, [from, to]: [usize; 2]) -> f64 {
+    pub fn link_seconds(&self, cost_model: &CostModel, [from, to]: [usize; 2]) -> f64 {
         let pairs = self.replicas_of(from).zip(self.replicas_of(to));
-        pairs.map(|pair| self.seconds(clock, pair.into())).fold(0.0, f64::max)
+        pairs.map(|pair| self.seconds(cost_model, pair.into())).fold(0.0, f64::max)
     }
 
     /// The same between a stage's replicas.
-    pub fn ring_seconds(&self, clock: &Clock, stage: usize) -> f64 {
-        let hop = |index| self.seconds(clock, [index, self.next_in_ring(index)]);
+    pub fn ring_seconds(&self, cost_model: &CostModel, stage: usize) -> f64 {
+        let hop = |index| self.seconds(cost_model, [index, self.next_in_ring(index)]);
         self.replicas_of(stage).map(hop).fold(0.0, f64::max)
     }
 
@@ -156,8 +156,8 @@ impl<'a> Seating<'a> {
         (step, (1.0 - busy.values().sum::<f64>() / (step * self.sites.len() as f64)).max(0.0))
     }
 
-    fn seconds(&self, clock: &Clock, ends: [usize; 2]) -> f64 {
-        clock.link(ends.map(|index| self.sites[index].device), self.reach(ends))
+    fn seconds(&self, cost_model: &CostModel, ends: [usize; 2]) -> f64 {
+        cost_model.link(ends.map(|index| self.sites[index].device), self.reach(ends))
     }
 
     fn reach(&self, ends: [usize; 2]) -> Reach {
@@ -178,7 +178,7 @@ mod tests {
         let machines = Resources::of_gpus(16, 0);
         let crossing = |is_by_stage| {
             let layout = Layout { stages: 2, replicas: 8, is_by_stage };
-            Seating::new(&machines, layout, &[]).crossing_bytes(1.0, 100.0)
+            DeviceMap::new(&machines, layout, &[]).crossing_bytes(1.0, 100.0)
         };
         assert_eq!(crossing(true), [8.0, 0.0]);
         assert_eq!(crossing(false), [400.0, 0.0]);
@@ -189,7 +189,7 @@ mod tests {
         let machines = Resources::of_gpus(32, 0);
         let ranks = |named: &[_]| {
             let layout = Layout { stages: 2, replicas: 2, is_by_stage: false };
-            Vec::from_iter(Seating::new(&machines, layout, named).sites.iter().map(|x| x.rank))
+            Vec::from_iter(DeviceMap::new(&machines, layout, named).sites.iter().map(|x| x.rank))
         };
         assert_eq!(ranks(&[]), [0; 4]);
         assert_eq!(ranks(&[Some(DeviceId::Cuda(0)); 2]), [0, 1, 2, 3]);

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::map::{Layout, Seating, Site};
-use super::resources::{Imagined, Portions, Resources};
+use super::map::{DeviceMap, Layout, Site};
+use super::resources::{HypotheticalGpus, Portions, Resources};
 use crate::device::DeviceId;
 use crate::plan::error::{MOST_STAGES, PlacementError, PlanError};
 use crate::plan::schedule::{Kind, Schedule};
@@ -54,10 +54,10 @@ impl Placement {
 
     /// On these GPUs, in place of the devices that the job names. Its stages and replicas stay if
     /// there are GPUs enough for them.
-    pub fn imagined(
+    pub fn hypothetical(
         settings: &Settings,
         by_hand: &[StageSettings],
-        gpus: Imagined,
+        gpus: HypotheticalGpus,
     ) -> Result<Self, PlacementError> {
         if gpus.count > MOST_STAGES {
             return Err(PlacementError::TooMany(gpus.count));
@@ -208,8 +208,8 @@ impl Placement {
                 (1..=asked).filter(|&x| asked.is_multiple_of(x)).map(|x| x.min(most)).collect()
             }
             _ => {
-                let held = self.chunks_per_stage;
-                let each = if held > 1 { format!(" of {held} chunks each") } else { String::new() };
+                let slot = self.chunks_per_stage;
+                let each = if slot > 1 { format!(" of {slot} chunks each") } else { String::new() };
                 let asked = format!("{asked} stages{each}");
                 return Err(PlanError::TooMany { asked, most: points });
             }
@@ -220,21 +220,21 @@ impl Placement {
 
     /// The ways to seat so many stages, for a batch of so many micro-batches. Unless the job says
     /// how many replicas there are, they use up the devices, as far as each gets some work.
-    pub(crate) fn seatings(&self, stages: usize, micro_batches: usize) -> Vec<Seating<'_>> {
-        let seatings = |replicas| {
-            let layout = |is_by_stage| self.seating(Layout { stages, replicas, is_by_stage });
-            Vec::from_iter([false, true].map(layout).into_iter().filter(Seating::is_even))
+    pub(crate) fn device_maps(&self, stages: usize, micro_batches: usize) -> Vec<DeviceMap<'_>> {
+        let device_maps = |replicas| {
+            let layout = |is_by_stage| self.device_map(Layout { stages, replicas, is_by_stage });
+            Vec::from_iter([false, true].map(layout).into_iter().filter(DeviceMap::is_even))
         };
         let is_named = self.named.iter().any(Option::is_some);
         let room = if is_named { self.processes.len() } else { self.device_count() } / stages;
-        match seatings(self.replicas.unwrap_or(room.clamp(1, micro_batches))) {
-            none if none.is_empty() && self.replicas.is_none() => seatings(1),
+        match device_maps(self.replicas.unwrap_or(room.clamp(1, micro_batches))) {
+            none if none.is_empty() && self.replicas.is_none() => device_maps(1),
             found => found,
         }
     }
 
-    pub(crate) fn seating(&self, layout: Layout) -> Seating<'_> {
-        Seating::new(&self.processes, layout, &self.named)
+    pub(crate) fn device_map(&self, layout: Layout) -> DeviceMap<'_> {
+        DeviceMap::new(&self.processes, layout, &self.named)
     }
 
     /// That of one replica, for a batch of so many micro-batches in all.
@@ -260,13 +260,13 @@ impl Placement {
     }
 
     /// One that takes every device that any would.
-    fn widest(&self) -> Seating<'_> {
+    fn widest(&self) -> DeviceMap<'_> {
         let stages = self.most_stages();
         let uneven = || {
             let replicas = self.replicas.unwrap_or(1);
-            self.seating(Layout { stages, replicas, is_by_stage: false })
+            self.device_map(Layout { stages, replicas, is_by_stage: false })
         };
-        self.seatings(stages, usize::MAX).into_iter().next().unwrap_or_else(uneven)
+        self.device_maps(stages, usize::MAX).into_iter().next().unwrap_or_else(uneven)
     }
 }
 

@@ -50,7 +50,7 @@ pub struct Portions {
 
 /// GPUs that are not here, such as `8x80GiB`.
 #[derive(Clone, Copy, Debug)]
-pub struct Imagined {
+pub struct HypotheticalGpus {
     pub count: usize,
     memory: ByteSize,
 }
@@ -141,7 +141,7 @@ impl Default for Portion {
     }
 }
 
-impl Imagined {
+impl HypotheticalGpus {
     /// What a stage may use of each.
     pub(crate) fn limit_bytes(self, settings: &Settings) -> u64 {
         let usual = (USUAL_SHARE * self.memory.as_u64() as f64) as u64;
@@ -149,7 +149,7 @@ impl Imagined {
     }
 }
 
-impl FromStr for Imagined {
+impl FromStr for HypotheticalGpus {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {

@@ -31,9 +31,9 @@ pub const STATISTICS: usize = usize::MAX;
 #[derive(Clone, Debug)]
 pub struct Store {
     /// In the order of their places.
-    pub weights: Vec<Held>,
+    pub weights: Vec<WeightSlot>,
     /// Each of the graph's weights, which may be several siblings end to end.
-    pub(crate) blocks: BTreeMap<String, Held>,
+    pub(crate) blocks: BTreeMap<String, WeightSlot>,
     /// The owned elements that this replica updates, in whole granules.
     pub shard: Range<usize>,
     /// The names of the optimizer's state.
@@ -44,7 +44,7 @@ pub struct Store {
 }
 
 #[derive(Clone, Debug)]
-pub struct Held {
+pub struct WeightSlot {
     pub name: String,
     pub role: Role,
     /// As the model has it.
@@ -60,7 +60,7 @@ pub struct Held {
     pub(crate) group: usize,
 }
 
-impl Held {
+impl WeightSlot {
     /// Whether it is a running statistic that moves. Such has sums in place of a gradient.
     pub fn is_statistic(&self) -> bool {
         self.group == STATISTICS
@@ -139,7 +139,7 @@ impl Store {
                     let (name, span) = (name.clone(), start..end);
                     let states =
                         if group == STATISTICS { 0 } else { workload.optimizer.states_in(group) };
-                    weights.push(Held {
+                    weights.push(WeightSlot {
                         name,
                         role,
                         shape,
@@ -151,11 +151,11 @@ impl Store {
                     });
                 }
                 *end_bytes = end * dtype.bytes();
-                blocks.insert(block, Held { span: start..end, ..weights[first].clone() });
+                blocks.insert(block, WeightSlot { span: start..end, ..weights[first].clone() });
             }
-            let owned = weights.iter().filter(|held| held.role == Role::Owned);
+            let owned = weights.iter().filter(|slot| slot.role == Role::Owned);
             Self {
-                shard: 0..owned.map(|held| held.span.len()).sum(),
+                shard: 0..owned.map(|slot| slot.span.len()).sum(),
                 weights,
                 blocks,
                 state: workload.optimizer.state(),
@@ -167,22 +167,22 @@ impl Store {
     }
 
     /// One of the graph's weights, with the span of all its siblings.
-    pub(crate) fn block(&self, name: &str) -> &Held {
+    pub(crate) fn block(&self, name: &str) -> &WeightSlot {
         &self.blocks[name]
     }
 
-    pub fn with_role(&self, role: Role) -> impl Iterator<Item = &Held> {
-        self.weights.iter().filter(move |held| held.role == role)
+    pub fn with_role(&self, role: Role) -> impl Iterator<Item = &WeightSlot> {
+        self.weights.iter().filter(move |slot| slot.role == role)
     }
 
     /// The owned weights that the optimizer trains.
-    pub fn parameters(&self) -> impl Iterator<Item = &Held> {
-        self.with_role(Role::Owned).filter(|held| !held.is_statistic())
+    pub fn parameters(&self) -> impl Iterator<Item = &WeightSlot> {
+        self.with_role(Role::Owned).filter(|slot| !slot.is_statistic())
     }
 
     /// The elements before the first weight whose role is `role` or later.
     fn before(&self, role: Role) -> usize {
-        self.weights.iter().filter(|held| held.role < role).map(|held| held.span.len()).sum()
+        self.weights.iter().filter(|slot| slot.role < role).map(|slot| slot.span.len()).sum()
     }
 
     pub(crate) fn owned(&self) -> Range<usize> {
@@ -191,8 +191,8 @@ impl Store {
 
     /// The front of the shard that has at least so many of the optimizer's states.
     pub fn shard_with(&self, states: usize) -> Range<usize> {
-        let owned = self.with_role(Role::Owned).filter(|held| held.states >= states);
-        overlap(&(0..owned.last().map_or(0, |held| held.span.end)), &self.shard)
+        let owned = self.with_role(Role::Owned).filter(|slot| slot.states >= states);
+        overlap(&(0..owned.last().map_or(0, |slot| slot.span.end)), &self.shard)
     }
 
     /// The owned elements, cut into runs that have about equal shares of the optimizer's state. A
@@ -201,11 +201,11 @@ impl Store {
         let mut blocks = Vec::from_iter(self.blocks.values());
         blocks.retain(|block| block.role == Role::Owned && !block.is_statistic());
         blocks.sort_by_key(|block| block.span.start);
-        let load = |block: &Held| block.span.len() * block.states.max(1);
+        let load = |block: &WeightSlot| block.span.len() * block.states.max(1);
         let all: usize = blocks.iter().map(|block| load(block)).sum();
         let start = |replica: usize| {
             let mut left = all * replica / replicas;
-            for Held { span, states, group, .. } in blocks.iter().copied() {
+            for WeightSlot { span, states, group, .. } in blocks.iter().copied() {
                 let elements = left / states.max(&1);
                 if elements < span.len() {
                     let unit = if optimizer.finishes(*group) { span.len() } else { GRANULE };
@@ -266,7 +266,7 @@ impl Store {
 
     pub(crate) fn checkpoint_bytes(&self, versions: usize) -> usize {
         let elements =
-            |held: &Held| held.shape.iter().product::<usize>() * (versions + held.states);
+            |slot: &WeightSlot| slot.shape.iter().product::<usize>() * (versions + slot.states);
         4 * self.with_role(Role::Owned).map(elements).sum::<usize>()
     }
 
@@ -281,7 +281,7 @@ impl Store {
         for (index, name) in TOTALS.into_iter().enumerate() {
             ports.insert(name.into(), added_to(self.total(index)));
         }
-        for (name, block @ Held { span, .. }) in &self.blocks {
+        for (name, block @ WeightSlot { span, .. }) in &self.blocks {
             if block.role == Role::Frozen {
                 ports.insert(name.clone(), at(block.place()));
                 continue;

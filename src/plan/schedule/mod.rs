@@ -119,11 +119,11 @@ impl Schedule {
     /// The most micro-batches whose activations `chunk` holds at once.
     pub fn peak_in_flight(&self, chunk: usize) -> usize {
         let last = if self.kind.splits_backward() { WeightGradient } else { Backward };
-        let (mut held, mut peak) = (0, 0);
+        let (mut slot, mut peak) = (0, 0);
         for (_, action) in self.stretch(self.stage_of(chunk), false, self.kind == Kind::Async) {
-            held += usize::from((action.chunk, action.pass) == (chunk, Forward));
-            peak = peak.max(held);
-            held -= usize::from((action.chunk, action.pass) == (chunk, last));
+            slot += usize::from((action.chunk, action.pass) == (chunk, Forward));
+            peak = peak.max(slot);
+            slot -= usize::from((action.chunk, action.pass) == (chunk, last));
         }
         peak
     }
@@ -146,11 +146,11 @@ fn one_f_one_b(stage: usize, stages: usize, micro_batches: usize) -> Vec<Turn> {
 }
 
 /// Takes its chunks in rounds of `stages` micro-batches: forward in order, and backward in reverse.
-fn interleaved(stage: usize, stages: usize, held: usize, micro_batches: usize) -> Vec<Turn> {
-    let lead = 2 * (stages - 1 - stage) + (held - 1) * stages;
-    alternating(micro_batches.next_multiple_of(stages) * held, lead, |i| {
-        let local = i / stages % held;
-        [local, held - 1 - local].map(|local| local * stages + stage)
+fn interleaved(stage: usize, stages: usize, slot: usize, micro_batches: usize) -> Vec<Turn> {
+    let lead = 2 * (stages - 1 - stage) + (slot - 1) * stages;
+    alternating(micro_batches.next_multiple_of(stages) * slot, lead, |i| {
+        let local = i / stages % slot;
+        [local, slot - 1 - local].map(|local| local * stages + stage)
     })
 }
 

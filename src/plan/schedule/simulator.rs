@@ -99,10 +99,11 @@ impl<'s> Simulator<'s> {
         let inputs = match pass {
             Forward => {
                 // The update from two steps ago waits for the first chunk's last backward pass.
-                let verdict = micro_batch.checked_sub(step + 1).filter(|_| micro_batch % step == 0);
-                let verdict =
-                    verdict.map(|micro_batch| Action { pass: Backward, chunk: 0, micro_batch });
-                [chunk.checked_sub(1).and_then(|before| on(Forward, before)), verdict]
+                let decision =
+                    micro_batch.checked_sub(step + 1).filter(|_| micro_batch % step == 0);
+                let decision =
+                    decision.map(|micro_batch| Action { pass: Backward, chunk: 0, micro_batch });
+                [chunk.checked_sub(1).and_then(|before| on(Forward, before)), decision]
             }
             Backward => {
                 [on(Forward, chunk), on(Backward, chunk + 1).filter(|_| chunk + 1 < chunks)]
@@ -211,16 +212,16 @@ mod tests {
 
         #[test]
         fn every_action_runs_once_on_bounded_links_within_its_memory(p in 1..=16usize, m in 1..=64usize, skip in 2..9usize) {
-            for (kind, held) in SHAPES {
-                let schedule = Schedule::new(kind, p, held, m);
+            for (kind, slot) in SHAPES {
+                let schedule = Schedule::new(kind, p, slot, m);
                 let actions = schedule.stages.concat();
                 let passes = if kind.splits_backward() { 3 } else { 2 };
-                assert_eq!(actions.len(), passes * p * held * m);
+                assert_eq!(actions.len(), passes * p * slot * m);
                 assert_eq!(HashSet::<&Action>::from_iter(&actions).len(), actions.len());
 
                 let unbounded = Simulator::new(&schedule, &[]).unwrap();
                 let (timeline, seconds) = (unbounded.play(&even(&schedule, [1.0; 3])), even(&schedule, [1.0; 3]));
-                let edges = (0..p * held).flat_map(|a| [(a, a + 1), (a, a + skip)]).filter(|edge| edge.1 < p * held);
+                let edges = (0..p * slot).flat_map(|a| [(a, a + 1), (a, a + skip)]).filter(|edge| edge.1 < p * slot);
                 let both = |(a, b)| [timeline.room(Forward, a, b), timeline.room(Backward, b, a)];
                 let bounded = Simulator::new(&schedule, &Vec::from_iter(edges.flat_map(both))).unwrap();
                 assert_eq!(bounded.play(&seconds).step_seconds(), timeline.step_seconds());
@@ -233,7 +234,7 @@ mod tests {
                     let bound = match kind {
                         Kind::Gpipe => m,
                         Kind::OneFOneB | Kind::Async => m.min(p - stage),
-                        Kind::Interleaved => (m * held).min(2 * (p - 1 - stage) + (held - 1) * p + 1),
+                        Kind::Interleaved => (m * slot).min(2 * (p - 1 - stage) + (slot - 1) * p + 1),
                         Kind::ZeroBubble => m.min(p),
                         Kind::Zbv => 2 * p,
                     };
@@ -245,18 +246,18 @@ mod tests {
 
         #[test]
         fn idle_time_follows_the_published_formulas(p in 1..=16usize, m in 1..=64usize, b in 1..4u8) {
-            for (kind, held) in SHAPES {
+            for (kind, slot) in SHAPES {
                 let [f, b, w] = [1.0, if kind == Kind::Zbv { 1.0 } else { b.into() }, 1.0];
                 let (whole, others) = (f + b + w, (p - 1) as f64);
                 let idle = match kind {
                     Kind::Gpipe | Kind::OneFOneB => others * whole,
-                    Kind::Interleaved if m % p == 0 => others * whole / held as f64,
+                    Kind::Interleaved if m % p == 0 => others * whole / slot as f64,
                     Kind::ZeroBubble if m >= p => others * (f + b - w),
                     Kind::Zbv if m + 1 >= 2 * p => others * f / 2.0,
                     Kind::Async if m >= p => 0.0,
                     _ => continue,
                 };
-                let schedule = Schedule::new(kind, p, held, m);
+                let schedule = Schedule::new(kind, p, slot, m);
                 let length = Simulator::new(&schedule, &[]).unwrap().play(&even(&schedule, [f, b, w])).step_seconds();
                 assert!((length - m as f64 * whole - idle).abs() < 1e-9, "{kind} takes {length}");
             }

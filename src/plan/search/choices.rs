@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 
 use super::partition::{Estimate, Search};
 use crate::plan::assembly::Assembly;
-use crate::plan::devices::{Placement, Seating, Site, Split};
+use crate::plan::devices::{DeviceMap, Placement, Site, Split};
 use crate::plan::error::PlanError;
 use crate::plan::planner::Planner;
 use crate::plan::result::Plan;
@@ -29,11 +29,11 @@ impl<'a> Planner<'a> {
     pub fn plan(&self, placement: &Placement) -> Result<Plan, PlanError> {
         let mut shortfall = None;
         // Estimates put the choices in order, and the buffer plans have the last word.
-        for (seating, starts) in self.choices(placement)? {
-            let mut assembly = Assembly::new(self, placement, &seating, starts);
+        for (device_map, starts) in self.choices(placement)? {
+            let mut assembly = Assembly::new(self, placement, &device_map, starts);
             let plan = assembly.fitted();
             match assembly.overfull(&plan).max_by_key(|&(_, bytes)| bytes) {
-                Some((index, bytes)) => shortfall = Some((seating.sites[index], bytes)),
+                Some((index, bytes)) => shortfall = Some((device_map.sites[index], bytes)),
                 None => return Ok(plan),
             }
         }
@@ -68,14 +68,14 @@ impl<'a> Planner<'a> {
         placement: &Placement,
         stages: usize,
     ) -> Result<Option<(usize, f64)>, PlanError> {
-        let replicas = self.seating(placement, stages, 1)?.layout.replicas;
+        let replicas = self.device_map(placement, stages, 1)?.layout.replicas;
         let (share, mut has_fitted) = (self.workload.batch_rows.div_ceil(replicas), false);
         let fitting = until_far_off(micro_batch_sizes(share), |rows| {
             if has_fitted && share.div_ceil(rows) > MANY_MICRO_BATCHES {
                 return Ok(None);
             }
             let estimate =
-                self.estimate(placement, &self.seating(placement, stages, rows)?, rows)?;
+                self.estimate(placement, &self.device_map(placement, stages, rows)?, rows)?;
             has_fitted |= estimate.fits;
             Ok(estimate.fits.then_some((rows, estimate.step_seconds)))
         })?;
@@ -98,47 +98,48 @@ impl<'a> Planner<'a> {
     fn choices<'p>(
         &self,
         placement: &'p Placement,
-    ) -> Result<Vec<(Seating<'p>, Vec<usize>)>, PlanError> {
+    ) -> Result<Vec<(DeviceMap<'p>, Vec<usize>)>, PlanError> {
         let rows = self.workload.rows;
-        let cut = |seating: Seating<'p>| {
-            let search = || Search::new(self, placement, &seating, rows).run(None).starts;
-            let starts = self.fixed_starts(placement, &seating)?.unwrap_or_else(search);
-            Ok((seating, starts))
+        let cut = |device_map: DeviceMap<'p>| {
+            let search = || Search::new(self, placement, &device_map, rows).run(None).starts;
+            let starts = self.fixed_starts(placement, &device_map)?.unwrap_or_else(search);
+            Ok((device_map, starts))
         };
         if let Some(kept) = &placement.kept {
             let is_sound = kept.layout.stages.min(kept.layout.replicas) > 0;
             is_sound.then_some(()).ok_or(PlanError::Outdated)?;
-            return Ok(vec![cut(placement.seating(kept.layout))?]);
+            return Ok(vec![cut(placement.device_map(kept.layout))?]);
         }
         let counts = placement.stage_counts(self.cuts.positions.len())?;
         let most = counts[counts.len() - 1];
         let mut fitting = until_far_off(counts.iter().filter(|_| counts.len() > 1), |&stages| {
-            let seating = self.seating(placement, stages, rows)?;
+            let device_map = self.device_map(placement, stages, rows)?;
             let Estimate { starts, step_seconds, fits, .. } =
-                self.estimate(placement, &seating, rows)?;
-            Ok(fits.then_some(((seating, starts), step_seconds)))
+                self.estimate(placement, &device_map, rows)?;
+            Ok(fits.then_some(((device_map, starts), step_seconds)))
         })?;
         fitting.sort_by(|a, b| a.1.total_cmp(&b.1));
         let mut choices = Vec::from_iter(fitting.into_iter().map(|(choice, _)| choice));
-        if choices.iter().all(|(seating, _)| seating.layout.stages != most) {
-            choices.push(cut(self.seating(placement, most, rows)?)?);
+        if choices.iter().all(|(device_map, _)| device_map.layout.stages != most) {
+            choices.push(cut(self.device_map(placement, most, rows)?)?);
         }
-        let seating = self.seating(placement, most, rows)?;
-        let leanest = || Search::new(self, placement, &seating, rows).leanest_starts();
-        let starts = self.fixed_starts(placement, &seating)?.unwrap_or_else(leanest);
-        if choices.last().is_none_or(|last| last.0.layout != seating.layout || last.1 != starts) {
-            choices.push((seating, starts));
+        let device_map = self.device_map(placement, most, rows)?;
+        let leanest = || Search::new(self, placement, &device_map, rows).leanest_starts();
+        let starts = self.fixed_starts(placement, &device_map)?.unwrap_or_else(leanest);
+        if choices.last().is_none_or(|last| last.0.layout != device_map.layout || last.1 != starts)
+        {
+            choices.push((device_map, starts));
         }
         Ok(choices)
     }
 
     /// Of the ways to seat so many stages, the one in which the fewest bytes leave their machine.
-    fn seating<'p>(
+    fn device_map<'p>(
         &self,
         placement: &'p Placement,
         stages: usize,
         rows: usize,
-    ) -> Result<Seating<'p>, PlanError> {
+    ) -> Result<DeviceMap<'p>, PlanError> {
         let Workload { batch_rows, weights, frozen, .. } = *self.workload;
         let trained = weights.iter().filter(|(name, _)| !frozen.contains(*name));
         let trained: usize = trained.map(|(_, shape)| shape.iter().product::<usize>()).sum();
@@ -146,39 +147,42 @@ impl<'a> Planner<'a> {
         let middle =
             blocks.get(blocks.len() / 2).map(|block| self.cuts.crossing_bytes[block.start]);
         let row_bytes = middle.unwrap_or(0) as f64 / self.workload.rows as f64;
-        let crossing = |seating: &Seating| {
-            let replicas = seating.layout.replicas;
+        let crossing = |device_map: &DeviceMap| {
+            let replicas = device_map.layout.replicas;
             let crossings = 2 * placement.chunks_per_stage * batch_rows.div_ceil(replicas);
             let owned = (trained / stages) as f64;
             let around = update::estimated_bytes(owned, replicas, placement.reduction);
-            seating.crossing_bytes(crossings as f64 * row_bytes, around).map(|bytes| bytes as u64)
+            device_map
+                .crossing_bytes(crossings as f64 * row_bytes, around)
+                .map(|bytes| bytes as u64)
         };
-        let seatings = placement.seatings(stages, batch_rows.div_ceil(rows));
-        seatings.into_iter().min_by_key(crossing).ok_or(PlanError::Uneven)
+        let device_maps = placement.device_maps(stages, batch_rows.div_ceil(rows));
+        device_maps.into_iter().min_by_key(crossing).ok_or(PlanError::Uneven)
     }
 
     fn estimate(
         &self,
         placement: &Placement,
-        seating: &Seating,
+        device_map: &DeviceMap,
         rows: usize,
     ) -> Result<Estimate, PlanError> {
-        Ok(Search::new(self, placement, seating, rows).run(self.fixed_starts(placement, seating)?))
+        Ok(Search::new(self, placement, device_map, rows)
+            .run(self.fixed_starts(placement, device_map)?))
     }
 
     /// `None` if the model cannot be cut so.
     fn estimate_settled(&self, placement: &Placement, rows: usize) -> Option<Estimate> {
         let stages = *placement.stage_counts(self.cuts.positions.len()).ok()?.last()?;
-        self.estimate(placement, &self.seating(placement, stages, rows).ok()?, rows).ok()
+        self.estimate(placement, &self.device_map(placement, stages, rows).ok()?, rows).ok()
     }
 
     /// Each chunk's first point, if that is not the planner's to choose.
     fn fixed_starts(
         &self,
         placement: &Placement,
-        seating: &Seating,
+        device_map: &DeviceMap,
     ) -> Result<Option<Vec<usize>>, PlanError> {
-        let chunks = seating.layout.stages * placement.chunks_per_stage;
+        let chunks = device_map.layout.stages * placement.chunks_per_stage;
         match (&placement.kept, &placement.split) {
             (Some(kept), _) => {
                 let starts: Vec<_> =

@@ -7,8 +7,8 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use crate::compile::Pass;
-use crate::plan::cost::Outline;
-use crate::plan::devices::{Placement, Seating};
+use crate::plan::cost::LayerCosts;
+use crate::plan::devices::{DeviceMap, Placement};
 use crate::plan::planner::Planner;
 use crate::plan::schedule::{Schedule, Simulator};
 use crate::plan::settings::Recompute;
@@ -33,16 +33,16 @@ pub struct Estimate {
 pub struct Search<'a> {
     planner: &'a Planner<'a>,
     placement: &'a Placement,
-    seating: &'a Seating<'a>,
+    device_map: &'a DeviceMap<'a>,
     rows: f64,
     schedule: Schedule,
     /// By chunk.
-    seats: Vec<Seat>,
+    budgets: Vec<ChunkBudget>,
 }
 
 /// Where a chunk would run.
-struct Seat {
-    outline: Rc<Outline>,
+struct ChunkBudget {
+    layer_costs: Rc<LayerCosts>,
     stage: usize,
     slots: f64,
     /// An equal share of its device's memory.
@@ -66,32 +66,35 @@ impl<'a> Search<'a> {
     pub fn new(
         planner: &'a Planner<'a>,
         placement: &'a Placement,
-        seating: &'a Seating<'a>,
+        device_map: &'a DeviceMap<'a>,
         rows: usize,
     ) -> Self {
-        let Planner { workload, clock, .. } = planner;
-        let schedule = placement.schedule(seating.layout, workload.batch_rows.div_ceil(rows));
+        let Planner { workload, cost_model, .. } = planner;
+        let schedule = placement.schedule(device_map.layout, workload.batch_rows.div_ceil(rows));
         let stage_of = |chunk: usize| schedule.stage_of(chunk.min(schedule.chunks - 1));
         let budget_bytes = |index: usize| {
-            let sharing = seating.crowd(index) * placement.chunks_per_stage;
-            placement.limit_bytes(seating.sites[index]) as f64 / sharing as f64
+            let sharing = device_map.stages_on(index) * placement.chunks_per_stage;
+            placement.limit_bytes(device_map.sites[index]) as f64 / sharing as f64
         };
-        let seat = |chunk: usize| {
+        let budget = |chunk: usize| {
             let stage = stage_of(chunk);
             let neighbours =
                 [[stage_of(chunk.saturating_sub(1)), stage], [stage, stage_of(chunk + 1)]];
-            Seat {
-                outline: planner.outline(seating.processor(stage)),
+            ChunkBudget {
+                layer_costs: planner.layer_costs(device_map.processor(stage)),
                 stage,
                 slots: schedule.peak_in_flight(chunk) as f64,
-                budget_bytes: seating.replicas_of(stage).map(budget_bytes).fold(f64::MAX, f64::min),
-                link_seconds: neighbours.map(|stages| seating.link_seconds(clock, stages)),
-                ring_seconds: seating.ring_seconds(clock, stage),
-                byte_seconds: clock.traffic(seating.processor(stage), 1.0),
+                budget_bytes: device_map
+                    .replicas_of(stage)
+                    .map(budget_bytes)
+                    .fold(f64::MAX, f64::min),
+                link_seconds: neighbours.map(|stages| device_map.link_seconds(cost_model, stages)),
+                ring_seconds: device_map.ring_seconds(cost_model, stage),
+                byte_seconds: cost_model.traffic(device_map.processor(stage), 1.0),
             }
         };
-        let seats = (0..schedule.chunks).map(seat).collect();
-        Self { planner, placement, seating, rows: rows as f64, schedule, seats }
+        let budgets = (0..schedule.chunks).map(budget).collect();
+        Self { planner, placement, device_map, rows: rows as f64, schedule, budgets }
     }
 
     /// The estimate for these starts, or else for the best that can be found.
@@ -100,13 +103,13 @@ impl<'a> Search<'a> {
         let starts = fixed.unwrap_or_else(|| self.best_starts(&simulator));
         let costs = self.costs(&starts);
         let seconds: Vec<_> = costs.iter().map(|cost| cost.pass_seconds).collect();
-        let mut updates = vec![0.0; self.seating.layout.stages];
-        self.seats
+        let mut updates = vec![0.0; self.device_map.layout.stages];
+        self.budgets
             .iter()
             .zip(&costs)
-            .for_each(|(seat, cost)| updates[seat.stage] += cost.update_seconds);
+            .for_each(|(budget, cost)| updates[budget.stage] += cost.update_seconds);
         let (step_seconds, idle_share) =
-            self.seating.pace(&self.schedule, &simulator, &seconds, &updates);
+            self.device_map.pace(&self.schedule, &simulator, &seconds, &updates);
         Estimate {
             starts,
             step_seconds,
@@ -117,18 +120,18 @@ impl<'a> Search<'a> {
 
     /// The starts with which the largest chunk takes the least memory, whatever the limit.
     pub fn leanest_starts(mut self) -> Vec<usize> {
-        self.seats.iter_mut().for_each(|seat| seat.budget_bytes = 0.0);
+        self.budgets.iter_mut().for_each(|budget| budget.budget_bytes = 0.0);
         let cuts = &self.planner.cuts;
-        let candidates = cuts.candidates(self.seats.len());
+        let candidates = cuts.candidates(self.budgets.len());
         let point = |at: usize| candidates.get(at).copied().unwrap_or(cuts.positions.len());
         let bytes =
             |chunk, run: Range<usize>| self.cost(chunk, point(run.start)..point(run.end)).overflow;
-        partition(candidates.len(), self.seats.len(), bytes).into_iter().map(point).collect()
+        partition(candidates.len(), self.budgets.len(), bytes).into_iter().map(point).collect()
     }
 
     fn best_starts(&self, simulator: &Simulator) -> Vec<usize> {
         let (candidates, chunks) =
-            (self.planner.cuts.candidates(self.seats.len()), self.seats.len());
+            (self.planner.cuts.candidates(self.budgets.len()), self.budgets.len());
         let point = |at: usize| {
             candidates.get(at).map_or(self.planner.cuts.positions.len(), |&point| point)
         };
@@ -180,26 +183,26 @@ impl<'a> Search<'a> {
     }
 
     fn cost(&self, chunk: usize, points: Range<usize>) -> Cost {
-        let (Planner { cuts, workload, .. }, seat, kind) =
-            (self.planner, &self.seats[chunk], self.schedule.kind);
-        let (load, borrowed) = seat.outline.between(points.clone());
+        let (Planner { cuts, workload, .. }, budget, kind) =
+            (self.planner, &self.budgets[chunk], self.schedule.kind);
+        let (load, borrowed) = budget.layer_costs.between(points.clone());
         let crossing = |at| cuts.crossing_bytes.get(at).map_or(0.0, |&bytes| bytes as f64);
         let [received, sent] =
             [points.start, points.end].map(|at| crossing(at) * self.rows / workload.rows as f64);
 
-        // Each link has about two parcels each way, and a borrowed weight has one each way.
+        // Each link has about two transfer buffers each way, and a borrowed weight has one each way.
         let [frozen_bytes, trained] = load.weights;
         let (versions, state) = (kind.versions() as f64, workload.optimizer.state().len() as f64);
         let weight_bytes = if workload.dtype.is_narrow() { 6.0 } else { 4.0 };
-        let (owned, replicas) = (trained - borrowed, self.seating.layout.replicas);
+        let (owned, replicas) = (trained - borrowed, self.device_map.layout.replicas);
         let lasting = frozen_bytes
             + versions * (weight_bytes + 4.0) * trained
             + 4.0 * (state * owned / replicas as f64 + borrowed)
             + update::estimated_memory_bytes(owned, replicas);
-        let [kept, freeable] = load.row_bytes.map(|bytes| bytes * self.rows * seat.slots);
-        let [scratch, block] = seat.outline.scratch_bytes.map(|bytes| bytes * self.rows);
-        let over = lasting + kept + seat.slots * received + scratch + 2.0 * (received + sent)
-            - seat.budget_bytes;
+        let [kept, freeable] = load.row_bytes.map(|bytes| bytes * self.rows * budget.slots);
+        let [scratch, block] = budget.layer_costs.scratch_bytes.map(|bytes| bytes * self.rows);
+        let over = lasting + kept + budget.slots * received + scratch + 2.0 * (received + sent)
+            - budget.budget_bytes;
         let recomputed = match self.placement.recompute {
             Recompute::Always => 1.0,
             Recompute::Auto if over > 0.0 && freeable > block => {
@@ -212,7 +215,7 @@ impl<'a> Search<'a> {
         let [forward, backward, weight] = Pass::ALL.map(|pass| {
             load.fixed_seconds[pass as usize] + self.rows * load.row_seconds[pass as usize]
         });
-        let links = received * seat.link_seconds[0] + sent * seat.link_seconds[1];
+        let links = received * budget.link_seconds[0] + sent * budget.link_seconds[1];
         let (forward, backward) = (forward + links, backward + links + recomputed * forward);
         // The norm, the update and the zeroing each pass over the gradients, and so does the ring.
         let around = update::estimated_bytes(owned, replicas, self.placement.reduction);
@@ -223,10 +226,10 @@ impl<'a> Search<'a> {
             } else {
                 [forward, backward + weight, 0.0]
             },
-            update_seconds: traffic * seat.byte_seconds
-                + 8.0 * borrowed * seat.link_seconds[0]
-                + around * seat.ring_seconds,
-            overflow: if over > 1.0 { over / seat.budget_bytes.max(1.0) } else { 0.0 },
+            update_seconds: traffic * budget.byte_seconds
+                + 8.0 * borrowed * budget.link_seconds[0]
+                + around * budget.ring_seconds,
+            overflow: if over > 1.0 { over / budget.budget_bytes.max(1.0) } else { 0.0 },
         }
     }
 }

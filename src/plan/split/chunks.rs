@@ -11,7 +11,7 @@ use crate::device::{DeviceId, Priority};
 use crate::graph::{Graph, Id, OBSERVED, Op, Value, gradients, needing_gradients};
 use crate::objective::TOTALS;
 use crate::plan::instrument::TAP;
-use crate::plan::link::Cargo;
+use crate::plan::link::Payload;
 use crate::plan::workload::{LOSS_SCALE, Variant, Workload};
 use crate::tensor::DType;
 
@@ -167,17 +167,17 @@ impl Chunks {
     }
 
     /// What crosses between each two chunks: its kind, the sender and receiver, and its names.
-    pub fn crossings(&self, variant: Variant) -> Vec<(Cargo, [usize; 2], Vec<String>)> {
+    pub fn crossings(&self, variant: Variant) -> Vec<(Payload, [usize; 2], Vec<String>)> {
         let forward = self.values.iter().map(|(&(maker, reader), ids)| {
             (
-                Cargo::Activations(variant),
+                Payload::Activations(variant),
                 [maker, reader],
                 ids.iter().map(|&id| value_name(id)).collect(),
             )
         });
         let backward = self.gradients.iter().map(|(&(maker, reader), ids)| {
             (
-                Cargo::Gradients(variant),
+                Payload::Gradients(variant),
                 [reader, maker],
                 ids.iter().map(|&id| returned_name(id, reader)).collect(),
             )

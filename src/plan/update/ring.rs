@@ -22,7 +22,7 @@ use crate::compile::{Arena, Compiled, Place};
 use crate::plan::memory::{GRANULE, Store, added_to};
 use crate::tensor::DType;
 
-/// A shard travels in pieces, so that the parcels take only a small part of what sharding saves:
+/// A shard travels in pieces, so that the transfer buffers take only a small part of what sharding saves:
 /// about so many for the whole stage, or two for each shard, each of a number of elements within these bounds.
 const PIECES: usize = 16;
 const PIECE_ELEMENTS: [usize; 2] = [1 << 20, 1 << 25];
@@ -143,7 +143,7 @@ pub fn estimated_bytes(elements: f64, replicas: usize, dtype: DType) -> f64 {
     (dtype.bytes() + 4) as f64 * elements * (replicas - 1) as f64 / replicas as f64
 }
 
-/// What its parcels take, in and out.
+/// What its transfer buffers take, in and out.
 pub fn estimated_memory_bytes(elements: f64, replicas: usize) -> f64 {
     let piece = piece_elements(elements as usize, replicas).min(elements as usize / replicas);
     if replicas > 1 { (2 * CAPACITY * 4 * piece) as f64 } else { 0.0 }

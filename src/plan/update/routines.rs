@@ -7,8 +7,8 @@ use std::sync::Arc;
 use crate::compile::{Arena, Compiled, Place, Port, Ports, compile};
 use crate::graph::{Graph, Moments, Value};
 use crate::optimizer::{Optimizer, Update};
-use crate::plan::link::{Cargo, Link};
-use crate::plan::memory::{GRANULE, Held, Role, STATISTICS, Store, added_to, at, overlap};
+use crate::plan::link::{Link, Payload};
+use crate::plan::memory::{GRANULE, Role, STATISTICS, Store, WeightSlot, added_to, at, overlap};
 use crate::plan::schedule::Kind;
 use crate::plan::workload::Workload;
 use crate::tensor::DType;
@@ -31,7 +31,7 @@ impl Store {
                         .read(self.place(Arena::Gradients, shard))
                         .reshape(&[shard.len() / GRANULE, GRANULE]);
                     // A statistic adds nothing to the norm, unless it is not finite.
-                    let factor = match self.weights.iter().find(|held| held.is_statistic()) {
+                    let factor = match self.weights.iter().find(|slot| slot.is_statistic()) {
                         Some(first) => g
                             .flat_index()
                             .less((first.span.start - shard.start) as i64)
@@ -75,7 +75,7 @@ impl Store {
             routines.insert(Routine::Apply(group), apply);
             if optimizer.finishes(group) {
                 let finish = routine(|r| {
-                    let blocks = run.split_inclusive(|held| held.span.end.is_multiple_of(GRANULE));
+                    let blocks = run.split_inclusive(|slot| slot.span.end.is_multiple_of(GRANULE));
                     blocks.for_each(|block| self.finish(r, optimizer, block));
                 });
                 routines.insert(Routine::Finish(group), finish);
@@ -83,7 +83,9 @@ impl Store {
         }
         for (borrower, store) in stores.iter().enumerate() {
             let merge = routine(|r| {
-                for Held { name, span, .. } in store.with_role(Role::Borrowed { owner: stage }) {
+                for WeightSlot { name, span, .. } in
+                    store.with_role(Role::Borrowed { owner: stage })
+                {
                     let sent = r.graph.input(name, &[span.len()], DType::F32);
                     r.write(added_to(self.place(Arena::Gradients, &self.find(name).span)), sent);
                 }
@@ -125,16 +127,16 @@ impl Store {
     }
 
     /// Moves each weight of a `block` along its direction. A block starts on a granule, as a port must.
-    fn finish(&self, r: &mut Builder, optimizer: &Optimizer, block: &[&Held]) {
+    fn finish(&self, r: &mut Builder, optimizer: &Optimizer, block: &[&WeightSlot]) {
         let span = block[0].span.start..block[block.len() - 1].span.end;
         let wholes = [Arena::LatestWeights, Arena::Gradients].map(|x| r.read(self.place(x, &span)));
         let coefficients = r.read(self.coefficients());
         let dtype = self.narrow.unwrap_or(DType::F32);
-        let moved = |held: &&Held| {
-            let start = held.span.start - span.start;
-            let own = start..start + held.padded_shape.iter().product::<usize>();
-            let values = wholes.map(|x| x.slice(0, own.clone()).reshape(&held.padded_shape));
-            let weights = optimizer.finish(held.group, values, (&held.shape, dtype), coefficients);
+        let moved = |slot: &&WeightSlot| {
+            let start = slot.span.start - span.start;
+            let own = start..start + slot.padded_shape.iter().product::<usize>();
+            let values = wholes.map(|x| x.slice(0, own.clone()).reshape(&slot.padded_shape));
+            let weights = optimizer.finish(slot.group, values, (&slot.shape, dtype), coefficients);
             weights.reshape(&[own.len()])
         };
         let weights = Value::concat(&Vec::from_iter(block.iter().map(moved)), 0);
@@ -145,11 +147,11 @@ impl Store {
     /// Moves the shard's running statistics and buffers by what a step of so many micro-batches saw.
     fn follow(&self, r: &mut Builder, micro_batches: usize) {
         let is_own =
-            |held: &&Held| held.role == Role::Owned && self.shard.contains(&held.span.start);
-        let is_buffer = |held: &&Held| {
-            held.is_statistic() && !self.running.iter().any(|running| running.holds(&held.name))
+            |slot: &&WeightSlot| slot.role == Role::Owned && self.shard.contains(&slot.span.start);
+        let is_buffer = |slot: &&WeightSlot| {
+            slot.is_statistic() && !self.running.iter().any(|running| running.holds(&slot.name))
         };
-        for Held { span, .. } in self.weights.iter().filter(is_own).filter(is_buffer) {
+        for WeightSlot { span, .. } in self.weights.iter().filter(is_own).filter(is_buffer) {
             let [latest, gaps] =
                 [Arena::LatestWeights, Arena::Gradients].map(|x| r.read(self.place(x, span)));
             let moved = latest + gaps / micro_batches as f64;
@@ -161,7 +163,7 @@ impl Store {
             let Some((mean, variance)) = owned(&running.mean).zip(owned(&running.variance)) else {
                 continue;
             };
-            let places = |arena| [mean, variance].map(|held| self.place(arena, &held.span));
+            let places = |arena| [mean, variance].map(|slot| self.place(arena, &slot.span));
             let read = [Arena::LatestWeights, Arena::Weights, Arena::Gradients].map(|arena| {
                 let [mean, variance] = places(arena).map(|place| r.read(place));
                 Moments { mean, variance }
@@ -181,8 +183,8 @@ impl Store {
         }
     }
 
-    fn find(&self, name: &str) -> &Held {
-        self.weights.iter().find(|held| held.name == name).expect("an owner holds its weight")
+    fn find(&self, name: &str) -> &WeightSlot {
+        self.weights.iter().find(|slot| slot.name == name).expect("an owner holds its weight")
     }
 }
 
@@ -197,23 +199,23 @@ pub fn links(
         for (routine, merge) in routines {
             let Routine::Merge(borrower) = *routine else { continue };
             let (ours, theirs) = (&stores[owner], &stores[borrower]);
-            let places = |place: &dyn Fn(&Held) -> Place| {
+            let places = |place: &dyn Fn(&WeightSlot) -> Place| {
                 theirs.with_role(Role::Borrowed { owner }).map(place).collect()
             };
             links.push(Link {
                 stages: [borrower, owner],
                 chunks: [0; 2],
-                cargo: Cargo::WeightGradients,
-                sources: places(&|held| theirs.place(Arena::Gradients, &held.span)),
-                targets: places(&|held| merge.places[&held.name]),
+                payload: Payload::WeightGradients,
+                sources: places(&|slot| theirs.place(Arena::Gradients, &slot.span)),
+                targets: places(&|slot| merge.places[&slot.name]),
                 capacity: schedule.versions(),
             });
             links.push(Link {
                 stages: [owner, borrower],
                 chunks: [0; 2],
-                cargo: Cargo::Weights,
-                sources: places(&|held| ours.place(Arena::Weights, &ours.find(&held.name).span)),
-                targets: places(&|held| theirs.place(Arena::Weights, &held.span)),
+                payload: Payload::Weights,
+                sources: places(&|slot| ours.place(Arena::Weights, &ours.find(&slot.name).span)),
+                targets: places(&|slot| theirs.place(Arena::Weights, &slot.span)),
                 capacity: schedule.versions(),
             });
         }

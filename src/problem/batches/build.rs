@@ -7,10 +7,10 @@ use ndarray::{ArrayD, arr0};
 use rayon::prelude::*;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use crate::data::{Chance, DataError, Dataset};
+use crate::data::{AugmentationSeed, DataError, Dataset};
 use crate::graph::{Array, FIRST_ROW, Graph, KEY, Mode, evaluate};
 use crate::objective::REAL_ROWS;
-use crate::problem::inputs::Binding;
+use crate::problem::inputs::InputBinding;
 use crate::tensor::{Shape, Stored, Tensor};
 
 type Result<T> = std::result::Result<T, DataError>;
@@ -30,9 +30,9 @@ impl From<Vec<BTreeMap<String, Stored>>> for Batch {
 
 /// Makes the micro-batches of one step.
 #[derive(Clone, Copy)]
-pub struct Cursor<'a> {
+pub struct BatchBuilder<'a> {
     pub data: &'a Dataset,
-    pub binding: &'a Binding,
+    pub binding: &'a InputBinding,
     /// The rows in a micro-batch.
     pub size: usize,
     pub key: i64,
@@ -48,20 +48,20 @@ pub fn key(seed: u64, step: u64) -> i64 {
 /// The counts that a model's own loss divides by, as a graph of one micro-batch's parts of them. The
 /// lock only lets threads share a graph.
 #[derive(Clone)]
-pub struct Counts(Arc<Mutex<Graph>>);
+pub struct CountGraph(Arc<Mutex<Graph>>);
 
-/// The values of [`Counts`], by the names of the inputs that take them.
+/// The values of [`CountGraph`], by the names of the inputs that take them.
 #[derive(Clone, Default, PartialEq, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
-pub struct Tally(BTreeMap<String, (Shape, Vec<f32>)>);
+pub struct BatchCounts(BTreeMap<String, (Shape, Vec<f32>)>);
 
-impl Tally {
+impl BatchCounts {
     fn get(&self, name: &str) -> Option<Tensor> {
         let (shape, values) = self.0.get(name)?.clone();
         Some(Tensor::F32(ArrayD::from_shape_vec(shape, values).expect("the sizes agree")))
     }
 }
 
-impl Counts {
+impl CountGraph {
     /// Takes these outputs out of `graph`.
     pub fn take<'a>(graph: &Graph, names: impl Iterator<Item = &'a str>) -> Self {
         let (counts, names) = (graph.clone(), Vec::from_iter(names));
@@ -72,12 +72,17 @@ impl Counts {
     }
 
     /// For a batch of `batch_rows` that are the average of `rows`.
-    pub fn tally(&self, cursor: Cursor, rows: &[usize], batch_rows: usize) -> Result<Tally> {
+    pub fn tally(
+        &self,
+        builder: BatchBuilder,
+        rows: &[usize],
+        batch_rows: usize,
+    ) -> Result<BatchCounts> {
         let graph = self.0.lock().expect("no reader panics");
         let mut sums = BTreeMap::<_, ArrayD<f64>>::new();
-        for (index, part) in rows.chunks(cursor.size).enumerate() {
+        for (index, part) in rows.chunks(builder.size).enumerate() {
             for (name, count) in
-                cursor.evaluate(&graph, part, index * cursor.size, &Tally::default())?
+                builder.evaluate(&graph, part, index * builder.size, &BatchCounts::default())?
             {
                 let sum = sums.entry(name).or_insert_with(|| ArrayD::zeros(count.shape()));
                 *sum += &count.mapv(|x| x.as_f64());
@@ -87,16 +92,16 @@ impl Counts {
         let scaled = |sum: ArrayD<f64>| {
             (sum.shape().into(), sum.iter().map(|x| (x * share) as f32).collect())
         };
-        Ok(Tally(sums.into_iter().map(|(name, sum)| (name, scaled(sum))).collect()))
+        Ok(BatchCounts(sums.into_iter().map(|(name, sum)| (name, scaled(sum))).collect()))
     }
 }
 
-impl Cursor<'_> {
+impl BatchBuilder<'_> {
     /// It leaves an input out of a micro-batch unless `is_read` holds for their number and name.
     pub fn batch(
         self,
         rows: &[usize],
-        tally: &Tally,
+        tally: &BatchCounts,
         is_read: impl Fn(usize, &str) -> bool + Sync,
     ) -> Result<Batch> {
         let columns = self.binding.0.keys().chain(tally.0.keys()).map(String::as_str);
@@ -122,7 +127,7 @@ impl Cursor<'_> {
         graph: &Graph,
         rows: &[usize],
         first_row: usize,
-        tally: &Tally,
+        tally: &BatchCounts,
     ) -> Result<BTreeMap<String, Array>> {
         let input = |name: String| {
             let values = self.input(&name, rows, first_row, tally)?;
@@ -144,7 +149,13 @@ impl Cursor<'_> {
 
     /// One input, for a micro-batch of `rows` that follows `first_row` others in its batch. A short
     /// one is filled with repeats, which the loss leaves out: unlike zeros, they are valid input.
-    fn input(self, name: &str, rows: &[usize], first_row: usize, tally: &Tally) -> Result<Tensor> {
+    fn input(
+        self,
+        name: &str,
+        rows: &[usize],
+        first_row: usize,
+        tally: &BatchCounts,
+    ) -> Result<Tensor> {
         if let Some(count) = tally.get(name) {
             return Ok(count);
         }
@@ -154,7 +165,7 @@ impl Cursor<'_> {
             REAL_ROWS => rows.len() as i64,
             _ => {
                 let filled: Vec<_> = rows.iter().copied().cycle().take(self.size).collect();
-                let chance = Chance { key: self.key as u64, first_row };
+                let chance = AugmentationSeed { key: self.key as u64, first_row };
                 let chance = (self.mode == Mode::Training).then_some(chance);
                 return self.binding.0[name].gather(self.data, &filled, chance);
             }
@@ -164,11 +175,11 @@ impl Cursor<'_> {
 }
 
 #[derive(Clone, PartialEq, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
-pub struct Ticket {
+pub struct BatchSpec {
     pub mode: Mode,
     pub(crate) key: i64,
     /// The number of the length that its rows are padded to.
     pub(crate) length: usize,
     pub(crate) rows: Vec<usize>,
-    pub(crate) tally: Tally,
+    pub(crate) tally: BatchCounts,
 }

@@ -4,4 +4,4 @@ mod buckets;
 mod build;
 
 pub use buckets::{Length, shorter};
-pub use build::{Batch, Counts, Cursor, Tally, Ticket, key};
+pub use build::{Batch, BatchBuilder, BatchCounts, BatchSpec, CountGraph, key};

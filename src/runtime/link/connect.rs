@@ -1,5 +1,5 @@
 //! Sets up the links between processes: a lane for each pair of stages, with NCCL if both are on
-//! GPUs, and a courier at each end.
+//! GPUs, and a remote link at each end.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{Read, Write};
@@ -11,12 +11,12 @@ use std::time::Duration;
 use crossbeam::channel::{Sender, select_biased, unbounded};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::local::{End, Envelope};
+use super::local::{LinkEnd, LinkMessage};
 use super::proof::{Pattern, Prover};
-use super::remote::Courier;
+use super::remote::RemoteLink;
 use crate::cluster::{Cluster, ClusterError, Lane};
 use crate::device::cuda::{Wire, WireId};
-use crate::device::{self, DeviceError, DeviceId, Parcel, Route};
+use crate::device::{self, DeviceError, DeviceId, Route, TransferBuffer};
 use crate::observe::Metrics;
 use crate::plan::{Link, Plan};
 use crate::runtime::error::TrainError;
@@ -41,7 +41,7 @@ pub fn connect_remote(
     cluster: &Cluster,
     may_use_nccl: bool,
     metrics: &Metrics,
-) -> Result<Vec<End>, TrainError> {
+) -> Result<Vec<LinkEnd>, TrainError> {
     let mut links = BTreeMap::<_, Vec<_>>::new();
     for link @ &Link { stages, .. } in &plan.links {
         let ranks = stages.map(|stage| plan.stages[stage].rank);
@@ -87,7 +87,7 @@ impl Builder<'_> {
         Wire::join(if sends { from } else { to }, id, sends).map(Some)
     }
 
-    /// Starts a lane's courier.
+    /// Starts a lane's remote link.
     fn open(
         &self,
         lane: Lane,
@@ -95,18 +95,20 @@ impl Builder<'_> {
         stream: TcpStream,
         wire: Option<Wire>,
         metrics: &Metrics,
-    ) -> device::Result<Vec<End>> {
+    ) -> device::Result<Vec<LinkEnd>> {
         let (sends, wire) = (lane.ranks[0] == self.cluster.rank(), wire.map(Arc::new));
         let own = self.device(lane.stages[usize::from(!sends)]);
-        // The courier stands in for the far stage: as the same GPU with a wire, and else as a CPU.
+        // The remote link stands in for the far stage: as the same GPU with a wire, and else as a CPU.
         let stand_in = if wire.is_some() { own } else { DeviceId::Cpu };
         let (from, to) = if sends { (own, stand_in) } else { (stand_in, own) };
-        let (mut courier, mut ends) = (Courier::new(sends, wire.clone()), Vec::new());
+        let (mut remote_link, mut ends) = (RemoteLink::new(sends, wire.clone()), Vec::new());
         for &link in links {
-            let parcel = |_| Parcel::new(Route::between(from, to)[0], from, to, link.bytes());
-            let parcels = (0..link.capacity).map(parcel).collect::<device::Result<_>>()?;
-            let (take, give) = courier.take_on(parcels, link.bytes());
-            ends.push(End::new((self.plan, link), sends, take, give, metrics));
+            let transfer_buffer =
+                |_| TransferBuffer::new(Route::between(from, to)[0], from, to, link.bytes());
+            let transfer_buffers =
+                (0..link.capacity).map(transfer_buffer).collect::<device::Result<_>>()?;
+            let (take, give) = remote_link.take_on(transfer_buffers, link.bytes());
+            ends.push(LinkEnd::new((self.plan, link), sends, take, give, metrics));
         }
 
         let (cluster, name) = (self.cluster.clone(), self.name(lane.stages));
@@ -124,12 +126,12 @@ impl Builder<'_> {
                 wire.abort();
             })?;
         }
-        spawn(move || report(&courier.serve(stream)))?;
+        spawn(move || report(&remote_link.serve(stream)))?;
         Ok(ends)
     }
 
     /// Sends a known pattern down every link, as its stages will send their tensors.
-    fn prove(&self, ends: &[End]) -> Result<(), TrainError> {
+    fn prove(&self, ends: &[LinkEnd]) -> Result<(), TrainError> {
         // A GPU cannot load or free anything while NCCL waits on it, so these come first and go last.
         let devices = BTreeSet::from_iter(ends.iter().map(|end| self.device(end.stage())));
         let provers = devices.into_iter().map(|device| Ok((device, Prover::on(device)?)));
@@ -139,17 +141,17 @@ impl Builder<'_> {
         for end in sending.into_iter().chain(receiving) {
             let prover = provers.get_mut(&self.device(end.stage())).expect("it was opened");
             self.on(end.link.stages, || {
-                let envelope = select_biased! {
-                    recv(end.take) -> envelope => envelope.ok(),
+                let message = select_biased! {
+                    recv(end.take) -> message => message.ok(),
                     recv(self.cluster.ended()) -> _ => None,
                 };
-                let mut envelope = envelope.ok_or_else(|| DeviceError::new(ClusterError::Ended))?;
-                let Link { stages, chunks, cargo, .. } = end.link;
-                let salt = xxh3_64(format!("{stages:?} {chunks:?} {cargo:?}").as_bytes());
+                let mut message = message.ok_or_else(|| DeviceError::new(ClusterError::Ended))?;
+                let Link { stages, chunks, payload, .. } = end.link;
+                let salt = xxh3_64(format!("{stages:?} {chunks:?} {payload:?}").as_bytes());
                 let bytes = end.link.bytes().min(Prover::BYTES);
                 let step = if end.sends { Prover::pack } else { Prover::check };
-                step(prover, &mut envelope.parcel, Pattern { salt, bytes })?;
-                Ok((end.give)(Envelope { bytes, ..envelope }))
+                step(prover, &mut message.transfer_buffer, Pattern { salt, bytes })?;
+                Ok((end.give)(LinkMessage { bytes, ..message }))
             })?;
         }
         Ok(self.cluster.meet()?)

@@ -1,44 +1,44 @@
 //! Links: the bounded channels on which tensors travel between stages.
 //!
-//! A link owns a fixed set of parcels, which go round and round: full ones forward, and empty ones
-//! back. So nothing is allocated in a step, and a parcel has one owner at a time.
+//! A link owns a fixed set of transfer buffers, which go round and round: full ones forward, and empty ones
+//! back. So nothing is allocated in a step, and a transfer buffer has one owner at a time.
 
 use std::collections::BTreeMap;
 
 use crossbeam::channel::{Receiver, bounded};
 
 use super::proof::proven_route;
-use crate::device::{DeviceError, Parcel};
+use crate::device::{DeviceError, TransferBuffer};
 use crate::observe::{LinkMetrics, Metrics};
-use crate::plan::{Cargo, Link, Plan, Settings, StageName};
+use crate::plan::{Link, Payload, Plan, Settings, StageName};
 use crate::runtime::protocol::Turn;
 
 /// One stage's end of a link.
-pub struct End {
+pub struct LinkEnd {
     pub link: Link,
     pub sends: bool,
     pub far_stage: StageName,
-    /// The sending end takes empty parcels and gives full ones; the receiving end, the reverse.
-    pub take: Receiver<Envelope>,
+    /// The sending end takes empty transfer buffers and gives full ones; the receiving end, the reverse.
+    pub take: Receiver<LinkMessage>,
     /// It says whether the other end is still there.
-    pub give: Box<dyn Fn(Envelope) -> bool + Send>,
+    pub give: Box<dyn Fn(LinkMessage) -> bool + Send>,
     pub metrics: LinkMetrics,
 }
 
-pub struct Envelope {
+pub struct LinkMessage {
     /// The step and the micro-batch of what was last packed.
     pub tag: (u64, usize),
-    /// How much of the parcel that fills.
+    /// How much of the transfer buffer that fills.
     pub bytes: usize,
-    pub parcel: Parcel,
+    pub transfer_buffer: TransferBuffer,
 }
 
-impl End {
+impl LinkEnd {
     pub fn new(
         (plan, link): (&Plan, &Link),
         sends: bool,
-        take: Receiver<Envelope>,
-        give: impl Fn(Envelope) -> bool + Send + 'static,
+        take: Receiver<LinkMessage>,
+        give: impl Fn(LinkMessage) -> bool + Send + 'static,
         metrics: &Metrics,
     ) -> Self {
         let far_stage = plan.stages[link.stages[usize::from(sends)]].name;
@@ -46,9 +46,10 @@ impl End {
         Self { link: link.clone(), sends, far_stage, take, give, metrics }
     }
 
-    /// Whether it carries this cargo for the turn's chunk.
-    pub fn carries(&self, cargo: Cargo, turn: Turn) -> bool {
-        (self.link.chunks[usize::from(!self.sends)], self.link.cargo) == (turn.action.chunk, cargo)
+    /// Whether it carries this payload for the turn's chunk.
+    pub fn carries(&self, payload: Payload, turn: Turn) -> bool {
+        (self.link.chunks[usize::from(!self.sends)], self.link.payload)
+            == (turn.action.chunk, payload)
     }
 
     /// The number of the stage that has it.
@@ -57,9 +58,9 @@ impl End {
     }
 }
 
-impl From<Parcel> for Envelope {
-    fn from(parcel: Parcel) -> Self {
-        Self { tag: (0, 0), bytes: 0, parcel }
+impl From<TransferBuffer> for LinkMessage {
+    fn from(transfer_buffer: TransferBuffer) -> Self {
+        Self { tag: (0, 0), bytes: 0, transfer_buffer }
     }
 }
 
@@ -69,7 +70,7 @@ pub fn connect_local(
     rank: usize,
     settings: &Settings,
     metrics: &Metrics,
-) -> Result<Vec<End>, DeviceError> {
+) -> Result<Vec<LinkEnd>, DeviceError> {
     let (mut routes, mut ends) = (BTreeMap::new(), Vec::new());
     for link in plan.links.iter().filter(|x| x.stages.map(|i| plan.stages[i].rank) == [rank; 2]) {
         let (from, to) = link.stages.map(|stage| plan.stages[stage].processor.device).into();
@@ -80,12 +81,12 @@ pub fn connect_local(
         routes.insert((from, to), route);
         let ((send, receive), (release, reuse)) = (bounded(link.capacity), bounded(link.capacity));
         for _ in 0..link.capacity {
-            let parcel = Parcel::new(route, from, to, link.bytes())?;
-            release.try_send(parcel.into()).expect("the channel has room");
+            let transfer_buffer = TransferBuffer::new(route, from, to, link.bytes())?;
+            release.try_send(transfer_buffer.into()).expect("the channel has room");
         }
         for (sends, take, give) in [(true, reuse, send), (false, receive, release)] {
-            let give = move |envelope| give.try_send(envelope).is_ok();
-            ends.push(End::new((plan, link), sends, take, give, metrics));
+            let give = move |message| give.try_send(message).is_ok();
+            ends.push(LinkEnd::new((plan, link), sends, take, give, metrics));
         }
     }
     Ok(ends)

@@ -6,5 +6,5 @@ mod proof;
 mod remote;
 
 pub use connect::connect_remote;
-pub use local::{End, Envelope, connect_local};
+pub use local::{LinkEnd, LinkMessage, connect_local};
 pub use proof::proven_route;

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use crossbeam::channel::{RecvTimeoutError, unbounded};
 
-use crate::device::{Device, DeviceError, DeviceId, Parcel, Region, Result, Route};
+use crate::device::{Device, DeviceError, DeviceId, Region, Result, Route, TransferBuffer};
 use crate::plan;
 
 /// The longest that a proof's copy may take, unless `pipeline.timeout` is shorter.
@@ -43,11 +43,11 @@ fn prove(route: Route, from: DeviceId, to: DeviceId, patience: Duration) -> Opti
     let copy = move || {
         let mut sender = Prover::on(from)?;
         let mut receiver = Prover::on(to)?;
-        let mut parcel = Parcel::new(route, from, to, Prover::BYTES)?;
+        let mut transfer_buffer = TransferBuffer::new(route, from, to, Prover::BYTES)?;
         drop(opened);
         let pattern = Pattern { salt: RandomState::new().hash_one(()), bytes: Prover::BYTES };
-        sender.pack(&mut parcel, pattern)?;
-        receiver.check(&mut parcel, pattern)
+        sender.pack(&mut transfer_buffer, pattern)?;
+        receiver.check(&mut transfer_buffer, pattern)
     };
     thread::spawn(move || report.send(copy()));
     _ = has_opened.recv();
@@ -103,17 +103,17 @@ impl Prover {
         Ok(Self { device, region: Region { buffer, offset_bytes: 0, bytes: Self::BYTES } })
     }
 
-    pub fn pack(&mut self, parcel: &mut Parcel, pattern: Pattern) -> Result<()> {
+    pub fn pack(&mut self, transfer_buffer: &mut TransferBuffer, pattern: Pattern) -> Result<()> {
         let region = Region { bytes: pattern.bytes, ..self.region };
         self.device.upload(&pattern.content(), region)?;
-        self.device.pack(&[region], parcel)
+        self.device.pack(&[region], transfer_buffer)
     }
 
-    pub fn check(&mut self, parcel: &mut Parcel, pattern: Pattern) -> Result<()> {
+    pub fn check(&mut self, transfer_buffer: &mut TransferBuffer, pattern: Pattern) -> Result<()> {
         let region = Region { bytes: pattern.bytes, ..self.region };
         let mut arrived = vec![0; pattern.bytes];
         self.device.upload(&arrived, region)?;
-        self.device.unpack(parcel, &[region])?;
+        self.device.unpack(transfer_buffer, &[region])?;
         self.device.download(region, &mut arrived)?;
         if arrived != pattern.content() {
             return Err(DeviceError::new("a test pattern arrived changed"));

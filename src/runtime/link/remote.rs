@@ -1,12 +1,12 @@
-//! Carries parcels between processes. A stage has the same end of such a link as of any other, but
-//! behind it is a courier: a thread that serves all the links of one lane.
+//! Carries transfer buffers between processes. A stage has the same end of such a link as of any other, but
+//! behind it is a remote link: a thread that serves all the links of one lane.
 //!
-//! Both sides have a link's full set of parcels. One that the sender has filled stays on its
-//! courier's shelf until the receiver has emptied its twin, so there is always room for what
+//! Both sides have a link's full set of transfer buffers. One that the sender has filled stays on its
+//! remote link's shelf until the receiver has emptied its twin, so there is always room for what
 //! arrives, and no link holds up another.
 //!
 //! ```text
-//! stage ─► courier ── label, and bytes by TCP or NCCL ──► courier ─► stage
+//! stage ─► remote link ── label, and bytes by TCP or NCCL ──► remote link ─► stage
 //!       ◄─         ◄────────────── label ──────────────           ◄─
 //! ```
 
@@ -25,14 +25,14 @@ use tokio::net::TcpStream;
 use tokio::net::tcp::{ReadHalf, WriteHalf};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
-use super::local::Envelope;
+use super::local::LinkMessage;
 use crate::cluster::frame;
-use crate::device::Parcel;
+use crate::device::TransferBuffer;
 use crate::device::cuda::Wire;
 
 const LABEL_LIMIT_BYTES: usize = 256;
 
-/// It goes ahead of a parcel, and comes back when there is room for the next.
+/// It goes ahead of a transfer buffer, and comes back when there is room for the next.
 #[derive(rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
 struct Label {
     /// Among those of the lane.
@@ -41,11 +41,11 @@ struct Label {
     bytes: usize,
 }
 
-pub struct Courier {
+pub struct RemoteLink {
     side: Side,
-    /// The parcels that the stage gives up, each after the number of its link.
-    given: UnboundedReceiver<(usize, Envelope)>,
-    give: UnboundedSender<(usize, Envelope)>,
+    /// The transfer buffers that the stage gives up, each after the number of its link.
+    given: UnboundedReceiver<(usize, LinkMessage)>,
+    give: UnboundedSender<(usize, LinkMessage)>,
 }
 
 /// What both directions of a lane's end share.
@@ -58,34 +58,38 @@ struct Side {
 }
 
 struct Shelf {
-    /// The parcels that the stage has given up.
-    parcels: RefCell<VecDeque<Envelope>>,
-    parcel_bytes: usize,
-    to_stage: Sender<Envelope>,
+    /// The transfer buffers that the stage has given up.
+    transfer_buffers: RefCell<VecDeque<LinkMessage>>,
+    transfer_buffer_bytes: usize,
+    to_stage: Sender<LinkMessage>,
 }
 
-impl Courier {
+impl RemoteLink {
     pub fn new(sends: bool, wire: Option<Arc<Wire>>) -> Self {
         let (give, given) = unbounded_channel();
         Self { side: Side { sends, wire, shelves: Vec::new() }, given, give }
     }
 
-    /// Adds a link that has these parcels. Its stage takes from the first result, and gives to the second.
+    /// Adds a link that has these transfer buffers. Its stage takes from the first result, and gives to the second.
     pub fn take_on(
         &mut self,
-        parcels: Vec<Parcel>,
-        parcel_bytes: usize,
-    ) -> (Receiver<Envelope>, impl Fn(Envelope) -> bool + use<>) {
-        let ((to_stage, take), mut shelved) = (bounded(parcels.len()), VecDeque::new());
-        for envelope in parcels.into_iter().map(Envelope::from) {
+        transfer_buffers: Vec<TransferBuffer>,
+        transfer_buffer_bytes: usize,
+    ) -> (Receiver<LinkMessage>, impl Fn(LinkMessage) -> bool + use<>) {
+        let ((to_stage, take), mut shelved) = (bounded(transfer_buffers.len()), VecDeque::new());
+        for message in transfer_buffers.into_iter().map(LinkMessage::from) {
             match self.side.sends {
-                true => to_stage.try_send(envelope).expect("the channel has room"),
-                false => shelved.push_back(envelope),
+                true => to_stage.try_send(message).expect("the channel has room"),
+                false => shelved.push_back(message),
             }
         }
         let (link, give) = (self.side.shelves.len(), self.give.clone());
-        self.side.shelves.push(Shelf { parcels: shelved.into(), parcel_bytes, to_stage });
-        (take, move |envelope| give.send((link, envelope)).is_ok())
+        self.side.shelves.push(Shelf {
+            transfer_buffers: shelved.into(),
+            transfer_buffer_bytes,
+            to_stage,
+        });
+        (take, move |message| give.send((link, message)).is_ok())
     }
 
     /// Until the lane breaks. It outlasts its stage, since the far side would take its going for that.
@@ -112,20 +116,21 @@ impl Side {
     /// From the stage to the shelf, with word to the far side.
     async fn outgoing(
         &self,
-        mut given: UnboundedReceiver<(usize, Envelope)>,
+        mut given: UnboundedReceiver<(usize, LinkMessage)>,
         mut to: WriteHalf<'_>,
     ) -> io::Result<Infallible> {
         loop {
-            let (link, mut envelope) = given.recv().await.expect("the courier keeps it open");
-            let Envelope { tag, bytes, ref mut parcel } = envelope;
+            let (link, mut message) = given.recv().await.expect("the courier keeps it open");
+            let LinkMessage { tag, bytes, ref mut transfer_buffer } = message;
             if let Some(wire) = self.wire.as_ref().filter(|_| self.sends) {
-                wire.carry(parcel, bytes).map_err(io::Error::other)?;
+                wire.carry(transfer_buffer, bytes).map_err(io::Error::other)?;
             }
             frame::write(&mut to, &Label { link, tag, bytes }).await?;
             if self.sends && self.wire.is_none() {
-                to.write_all(&parcel.host_bytes().map_err(io::Error::other)?[..bytes]).await?;
+                to.write_all(&transfer_buffer.host_bytes().map_err(io::Error::other)?[..bytes])
+                    .await?;
             }
-            self.shelves[link].parcels.borrow_mut().push_back(envelope);
+            self.shelves[link].transfer_buffers.borrow_mut().push_back(message);
         }
     }
 
@@ -133,18 +138,19 @@ impl Side {
     async fn incoming(&self, mut from: ReadHalf<'_>) -> io::Result<Infallible> {
         loop {
             let Label { link, tag, bytes } = frame::read(&mut from, LABEL_LIMIT_BYTES).await?;
-            let shelf = self.shelves.get(link).filter(|shelf| bytes <= shelf.parcel_bytes);
-            let taken = shelf.and_then(|x| Some((x, x.parcels.borrow_mut().pop_front()?)));
-            let (shelf, Envelope { mut parcel, .. }) = taken.ok_or_else(frame::malformed)?;
+            let shelf = self.shelves.get(link).filter(|shelf| bytes <= shelf.transfer_buffer_bytes);
+            let taken = shelf.and_then(|x| Some((x, x.transfer_buffers.borrow_mut().pop_front()?)));
+            let (shelf, LinkMessage { mut transfer_buffer, .. }) =
+                taken.ok_or_else(frame::malformed)?;
             match &self.wire {
                 _ if self.sends => {}
-                Some(wire) => wire.carry(&mut parcel, bytes).map_err(io::Error::other)?,
+                Some(wire) => wire.carry(&mut transfer_buffer, bytes).map_err(io::Error::other)?,
                 None => {
-                    let room = parcel.host_bytes().map_err(io::Error::other)?;
+                    let room = transfer_buffer.host_bytes().map_err(io::Error::other)?;
                     from.read_exact(&mut room[..bytes]).await?;
                 }
             }
-            _ = shelf.to_stage.try_send(Envelope { tag, bytes, parcel });
+            _ = shelf.to_stage.try_send(LinkMessage { tag, bytes, transfer_buffer });
         }
     }
 }

@@ -8,27 +8,27 @@ use bytemuck::Pod;
 use bytes::Bytes;
 use rustc_hash::FxHashMap;
 
-use super::spans::Timesheet;
+use super::spans::SpanRecorder;
 use crate::compile::{Arena, Compiled, Pass, Place};
-use crate::device::{self, Arenas, Bound, Buffer, Device, Parcel, Region};
+use crate::device::{self, Arenas, Bound, Buffer, Device, Region, TransferBuffer};
 use crate::graph::Mode;
 use crate::model::Model;
 use crate::objective::TOTALS;
 use crate::observe::{Purpose, Span};
 use crate::optimizer::Coefficients;
 use crate::plan::{
-    Action, Cargo, GRANULE, Held, LOSS_SCALE, Memory, Probes, Role, Routine, StagePlan, Variant,
-    overlap,
+    Action, GRANULE, LOSS_SCALE, Memory, Payload, Probes, Role, Routine, StagePlan, Variant,
+    WeightSlot, overlap,
 };
 use crate::run::Occupation;
 use crate::runtime::deployment::Deployment;
 use crate::runtime::error::TrainError;
 use crate::runtime::protocol::{Totals, Turn};
-use crate::runtime::state::{Kind, Snapshot, Start, Vault};
+use crate::runtime::state::{Snapshot, SnapshotBuffers, Start, StateKind};
 use crate::tensor::Stored;
 use crate::tensor::file::Tensors;
 
-pub struct Worker {
+pub struct Executor {
     plan: Arc<StagePlan>,
     micro_batches: usize,
     device: Box<dyn Device>,
@@ -39,16 +39,16 @@ pub struct Worker {
     loss_scales: Vec<i64>,
     /// By chunk.
     slots: BTreeMap<usize, Vec<Buffer>>,
-    passes: FxHashMap<Binding, Bound>,
+    passes: FxHashMap<PassKey, Bound>,
     /// By version.
     routines: BTreeMap<(Routine, usize), Bound>,
-    pub vault: Vault,
-    pub timesheet: Timesheet,
+    pub snapshot_buffers: SnapshotBuffers,
+    pub span_recorder: SpanRecorder,
 }
 
 /// A pass of a chunk, tied to a slot and a version.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct Binding {
+struct PassKey {
     variant: Variant,
     pass: Pass,
     chunk: usize,
@@ -56,7 +56,7 @@ struct Binding {
     version: usize,
 }
 
-impl Worker {
+impl Executor {
     pub fn open(deployment: &Deployment, stage: usize) -> device::Result<Self> {
         let plan = deployment.plan.stages[stage].clone();
         let mut device = (deployment.open_device)(&deployment.plan, stage)?;
@@ -79,10 +79,10 @@ impl Worker {
             let slot = |_| device.allocate(chunk.slot_bytes());
             slots.insert(index, (0..chunk.slots).map(slot).collect::<Result<_, _>>()?);
         }
-        let (micro_batches, vault) =
-            (deployment.plan.schedule.micro_batches, Vault::new(plan.clone()));
-        let ((passes, routines), timesheet) = (Default::default(), Timesheet::new());
-        let mut worker = Self {
+        let (micro_batches, snapshot_buffers) =
+            (deployment.plan.schedule.micro_batches, SnapshotBuffers::new(plan.clone()));
+        let ((passes, routines), span_recorder) = (Default::default(), SpanRecorder::new());
+        let mut executor = Self {
             plan,
             micro_batches,
             device,
@@ -91,11 +91,11 @@ impl Worker {
             slots,
             passes,
             routines,
-            vault,
-            timesheet,
+            snapshot_buffers,
+            span_recorder,
         };
-        worker.bind()?;
-        Ok(worker)
+        executor.bind()?;
+        Ok(executor)
     }
 
     /// Takes the programs in the order of [`StagePlan::programs`].
@@ -119,7 +119,7 @@ impl Worker {
                         let mut arenas = self.versions[version];
                         arenas[Arena::Constants as usize] = Some(constants.buffer);
                         arenas[Arena::Slot as usize] = Some(self.slots[&chunk][slot]);
-                        let binding = Binding { variant, pass, chunk, slot, version };
+                        let binding = PassKey { variant, pass, chunk, slot, version };
                         self.passes.insert(binding, self.device.bind(program, &arenas)?);
                     }
                 }
@@ -145,20 +145,20 @@ impl Worker {
             self.set_loss_scale(scale.later, step + 2);
             self.set_loss_scale(scale.next, step + 1);
         }
-        for kind in Kind::all(&plan) {
-            for held in plan.store.weights.iter().filter(|held| kind.is_held_for(held)) {
-                let span = kind.held_span(&plan.store, held);
+        for kind in StateKind::all(&plan) {
+            for slot in plan.store.weights.iter().filter(|slot| kind.is_held_for(slot)) {
+                let span = kind.held_span(&plan.store, slot);
                 if span.is_empty() {
                     continue;
                 }
-                let Some(values) = start.tensor(kind.name, held, model)? else { continue };
-                let place = match held.role {
-                    Role::Frozen => held.place(),
+                let Some(values) = start.tensor(kind.name, slot, model)? else { continue };
+                let place = match slot.role {
+                    Role::Frozen => slot.place(),
                     _ => kind.place(&plan.store, &span),
                 };
-                let bytes = padded(&values, held);
+                let bytes = padded(&values, slot);
                 let [first, end] = [span.start, span.end]
-                    .map(|at| ((at - held.span.start) * held.dtype.bytes()).min(bytes.len()));
+                    .map(|at| ((at - slot.span.start) * slot.dtype.bytes()).min(bytes.len()));
                 self.upload(&bytes[first..end], place, step + kind.age)?;
                 advanced();
             }
@@ -174,7 +174,7 @@ impl Worker {
     /// Calls `advanced` after each gibibyte.
     pub fn snapshot(&mut self, step: u64, advanced: impl Fn()) -> device::Result<Snapshot> {
         const PIECE_BYTES: usize = 1 << 30;
-        self.vault.snapshot(|kind, place, bytes| {
+        self.snapshot_buffers.snapshot(|kind, place, bytes| {
             let arenas = &self.versions[(step + kind.age) as usize % self.versions.len()];
             let buffer = arenas[place.arena as usize].expect("state lies in shared arenas");
             let offsets = (place.offset_bytes..).step_by(PIECE_BYTES);
@@ -238,7 +238,7 @@ impl Worker {
             (_, Pass::WeightGradient) => Occupation::WeightGradient,
         };
         self.device.run(self.passes[&self.binding(turn)])?;
-        self.timesheet.note(turn.purpose(kind));
+        self.span_recorder.note(turn.purpose(kind));
         Ok(())
     }
 
@@ -255,7 +255,7 @@ impl Worker {
     pub fn routine(&mut self, routine: Routine, step: u64) -> device::Result<()> {
         if let Some(&bound) = self.routines.get(&(routine, self.version(step))) {
             self.device.run(bound)?;
-            self.timesheet.note(Purpose {
+            self.span_recorder.note(Purpose {
                 kind: Occupation::Update,
                 step: Some(step),
                 action: None,
@@ -266,25 +266,25 @@ impl Worker {
 
     pub fn pack(
         &mut self,
-        cargo: Cargo,
+        payload: Payload,
         from: &[Place],
         turn: Turn,
-        parcel: &mut Parcel,
+        transfer_buffer: &mut TransferBuffer,
     ) -> device::Result<()> {
-        self.device.pack(&self.regions(from, turn), parcel)?;
-        self.timesheet.note(turn.transfer(cargo));
+        self.device.pack(&self.regions(from, turn), transfer_buffer)?;
+        self.span_recorder.note(turn.transfer(payload));
         Ok(())
     }
 
     pub fn unpack(
         &mut self,
-        cargo: Cargo,
+        payload: Payload,
         to: &[Place],
         turn: Turn,
-        parcel: &mut Parcel,
+        transfer_buffer: &mut TransferBuffer,
     ) -> device::Result<()> {
-        self.device.unpack(parcel, &self.regions(to, turn))?;
-        self.timesheet.note(turn.transfer(cargo));
+        self.device.unpack(transfer_buffer, &self.regions(to, turn))?;
+        self.span_recorder.note(turn.transfer(payload));
         Ok(())
     }
 
@@ -307,10 +307,10 @@ impl Worker {
     pub fn squared_norms(&mut self, step: u64) -> device::Result<Vec<(String, f64)>> {
         self.routine(Routine::Measure, step)?;
         let (squares, store) = (self.sums(self.plan.store.squares())?, &self.plan.store);
-        let sum = |held: &Held| {
-            let span = Some(overlap(&held.span, &store.shard)).filter(|span| !span.is_empty())?;
+        let sum = |slot: &WeightSlot| {
+            let span = Some(overlap(&slot.span, &store.shard)).filter(|span| !span.is_empty())?;
             let [first, end] = [span.start, span.end].map(|at| (at - store.shard.start) / GRANULE);
-            Some((held.name.clone(), squares[first..end].iter().sum()))
+            Some((slot.name.clone(), squares[first..end].iter().sum()))
         };
         Ok(store.with_role(Role::Owned).filter_map(sum).collect())
     }
@@ -325,7 +325,7 @@ impl Worker {
 
     /// Those that have ended since the last call.
     pub fn take_spans(&mut self) -> device::Result<Vec<Span>> {
-        Ok(self.timesheet.spans(self.device.take_stretches()?))
+        Ok(self.span_recorder.spans(self.device.take_stretches()?))
     }
 
     pub fn memory(&self) -> Memory {
@@ -358,10 +358,10 @@ impl Worker {
     fn binding(
         &self,
         Turn { mode, step, length, action: Action { pass, chunk, micro_batch } }: Turn,
-    ) -> Binding {
+    ) -> PassKey {
         let count = if mode == Mode::Training { self.slots[&chunk].len() } else { 1 };
         let slot = (step as usize % count * self.micro_batches + micro_batch) % count;
-        Binding {
+        PassKey {
             variant: self.plan.variant(mode, step, length),
             pass,
             chunk,
@@ -382,13 +382,13 @@ impl Worker {
 }
 
 /// A weight's values, in the type and shape in which the stage holds it. Only a matrix is padded.
-fn padded(values: &Stored, held: &Held) -> Bytes {
-    let values = values.converted(held.dtype.into()).bytes().clone();
-    if held.shape == held.padded_shape {
+fn padded(values: &Stored, slot: &WeightSlot) -> Bytes {
+    let values = values.converted(slot.dtype.into()).bytes().clone();
+    if slot.shape == slot.padded_shape {
         return values;
     }
-    let [kept, stride] = [&held.shape, &held.padded_shape].map(|x| x[1] * held.dtype.bytes());
-    let mut wide = vec![0; held.padded_shape[0] * stride];
+    let [kept, stride] = [&slot.shape, &slot.padded_shape].map(|x| x[1] * slot.dtype.bytes());
+    let mut wide = vec![0; slot.padded_shape[0] * stride];
     for (to, row) in wide.chunks_mut(stride).zip(values.chunks(kept)) {
         to[..kept].copy_from_slice(row);
     }

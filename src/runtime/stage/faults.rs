@@ -3,7 +3,7 @@
 //! | variable | example | effect |
 //! | --- | --- | --- |
 //! | `TROUPE_FAULT` | `hang:1:the update of step 3` | `panic`, `error`, `hang` or a delay such as `2s`, when that stage begins that activity |
-//! | `TROUPE_LINK_DELAYS` | `7` | with this seed, up to 2 ms before each parcel is passed on |
+//! | `TROUPE_LINK_DELAYS` | `7` | with this seed, up to 2 ms before each transfer buffer is passed on |
 
 use std::sync::LazyLock;
 use std::time::Duration;
@@ -32,8 +32,8 @@ pub fn delay(stage: usize, link: &Link, tag: (u64, usize)) {
     static SEED: LazyLock<Option<u64>> =
         LazyLock::new(|| env::var("TROUPE_LINK_DELAYS").ok()?.parse().ok());
     let Some(seed) = *SEED else { return };
-    let parcel = format!("{:?}", (stage, link.stages, link.chunks, link.cargo, tag));
+    let transfer_buffer = format!("{:?}", (stage, link.stages, link.chunks, link.payload, tag));
     // Mostly short and sometimes long, so that stages overtake each other in many ways.
-    let random = xxh3_64_with_seed(parcel.as_bytes(), seed);
+    let random = xxh3_64_with_seed(transfer_buffer.as_bytes(), seed);
     thread::sleep(Duration::from_micros(2000 >> (random % 12)));
 }

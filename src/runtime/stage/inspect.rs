@@ -3,10 +3,10 @@
 
 use std::collections::BTreeMap;
 
-use super::executor::Worker;
+use super::executor::Executor;
 use crate::compile::{Arena, Pass};
 use crate::device::Result;
-use crate::plan::{Held, StagePlan, Taps, overlap};
+use crate::plan::{StagePlan, Taps, WeightSlot, overlap};
 use crate::run::{Inspection, LayerRecord, Statistics, WeightRecord};
 use crate::runtime::protocol::Turn;
 
@@ -32,12 +32,12 @@ struct Summary {
 
 impl Inspector {
     /// After a pass. Waits for the device.
-    pub fn read(&mut self, worker: &mut Worker, taps: &Taps, turn: Turn) -> Result<()> {
+    pub fn read(&mut self, executor: &mut Executor, taps: &Taps, turn: Turn) -> Result<()> {
         let pass = turn.action.pass;
         for (index, tap) in taps.0.iter().enumerate().filter(|_| pass != Pass::WeightGradient) {
             let readings = tap.readings(pass);
-            let Some(counts) = worker.output(&readings.counts, turn)? else { continue };
-            let moments: Vec<f32> = worker.output(&readings.moments, turn)?.unwrap_or_default();
+            let Some(counts) = executor.output(&readings.counts, turn)? else { continue };
+            let moments: Vec<f32> = executor.output(&readings.moments, turn)?.unwrap_or_default();
             let summary = Summary {
                 counts: std::array::from_fn(|i| counts[i]),
                 moments: std::array::from_fn(|i| moments[i].into()),
@@ -51,25 +51,30 @@ impl Inspector {
     /// An update may overwrite the gradients.
     pub fn before_update(
         &mut self,
-        worker: &mut Worker,
+        executor: &mut Executor,
         plan: &StagePlan,
         step: u64,
     ) -> Result<()> {
-        for held in plan.store.parameters() {
-            let weights = values(worker, plan, Arena::LatestWeights, held, step)?;
-            let gradient = values(worker, plan, Arena::Gradients, held, step)?;
+        for slot in plan.store.parameters() {
+            let weights = values(executor, plan, Arena::LatestWeights, slot, step)?;
+            let gradient = values(executor, plan, Arena::Gradients, slot, step)?;
             self.before.push((weights, squares(&gradient)));
         }
         Ok(())
     }
 
-    pub fn after_update(&mut self, worker: &mut Worker, plan: &StagePlan, step: u64) -> Result<()> {
-        for (held, (before, gradient)) in
+    pub fn after_update(
+        &mut self,
+        executor: &mut Executor,
+        plan: &StagePlan,
+        step: u64,
+    ) -> Result<()> {
+        for (slot, (before, gradient)) in
             plan.store.parameters().zip(std::mem::take(&mut self.before))
         {
-            let mut update = values(worker, plan, Arena::Weights, held, step)?;
+            let mut update = values(executor, plan, Arena::Weights, slot, step)?;
             update.iter_mut().zip(&before).for_each(|(after, before)| *after -= before);
-            self.squares.insert(held.name.clone(), [squares(&before), gradient, squares(&update)]);
+            self.squares.insert(slot.name.clone(), [squares(&before), gradient, squares(&update)]);
         }
         Ok(())
     }
@@ -151,12 +156,12 @@ fn finite(x: f64) -> Option<f64> {
 }
 
 fn values(
-    worker: &mut Worker,
+    executor: &mut Executor,
     plan: &StagePlan,
     arena: Arena,
-    held: &Held,
+    slot: &WeightSlot,
     step: u64,
 ) -> Result<Vec<f32>> {
-    worker
-        .read(plan.store.place(arena, &overlap(&held.span, &plan.store.shard)), Turn::ending(step))
+    executor
+        .read(plan.store.place(arena, &overlap(&slot.span, &plan.store.shard)), Turn::ending(step))
 }

@@ -1,21 +1,21 @@
-//! A stage's contact with everyone else: its waits, its parcels, and word of what it is doing.
+//! A stage's contact with everyone else: its waits, its transfer buffers, and word of what it is doing.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use crossbeam::channel::{Receiver, Sender, TryRecvError, select_biased};
 
-use super::executor::Worker;
+use super::executor::Executor;
 use crate::compile::Place;
 use crate::observe::StageMetrics;
 use crate::problem::Batch;
 use crate::runtime::error::TrainError;
-use crate::runtime::link::{End, Envelope};
-use crate::runtime::protocol::{Activity, Event, Party, Status, Turn, Verdict};
+use crate::runtime::link::{LinkEnd, LinkMessage};
+use crate::runtime::protocol::{Activity, Event, Party, Status, Turn, UpdateDecision};
 
 pub type Result<T = ()> = std::result::Result<T, TrainError>;
 
-pub struct Post {
+pub struct StageIo {
     pub index: usize,
     pub channels: Channels,
     pub metrics: StageMetrics,
@@ -25,15 +25,15 @@ pub struct Post {
 /// A stage's ends of its channels to the coordinator.
 pub struct Channels {
     pub batches: Receiver<Arc<Batch>>,
-    pub verdicts: Receiver<Verdict>,
+    pub decisions: Receiver<UpdateDecision>,
     pub events: Sender<(usize, Event)>,
     /// Never carries a message: it is closed to cancel every stage at once.
     pub cancel: Receiver<()>,
-    /// See [`Crew::skip_passes`](super::crew::Crew::skip_passes).
+    /// See [`LocalStages::skip_passes`](super::crew::LocalStages::skip_passes).
     pub skips_passes: Arc<AtomicBool>,
 }
 
-impl Post {
+impl StageIo {
     pub fn begin(&mut self, activity: Activity) -> Result {
         self.activity = activity;
         self.report(None);
@@ -45,32 +45,48 @@ impl Post {
         }
     }
 
-    pub fn send(&self, worker: &mut Worker, end: &End, places: &[Place], turn: Turn) -> Result {
-        let Envelope { mut parcel, .. } = self.wait(&end.take, Party::Stage(end.far_stage))?;
-        worker.pack(end.link.cargo, places, turn, &mut parcel)?;
+    pub fn send(
+        &self,
+        executor: &mut Executor,
+        end: &LinkEnd,
+        places: &[Place],
+        turn: Turn,
+    ) -> Result {
+        let LinkMessage { mut transfer_buffer, .. } =
+            self.wait(&end.take, Party::Stage(end.far_stage))?;
+        executor.pack(end.link.payload, places, turn, &mut transfer_buffer)?;
         let bytes = places.iter().map(|place| place.bytes).sum();
         end.metrics.sending(bytes);
-        self.give(end, Envelope { tag: (turn.step, turn.action.micro_batch), bytes, parcel })
+        self.give(
+            end,
+            LinkMessage { tag: (turn.step, turn.action.micro_batch), bytes, transfer_buffer },
+        )
     }
 
-    pub fn receive(&self, worker: &mut Worker, end: &End, places: &[Place], turn: Turn) -> Result {
-        let mut envelope = self.wait(&end.take, Party::Stage(end.far_stage))?;
+    pub fn receive(
+        &self,
+        executor: &mut Executor,
+        end: &LinkEnd,
+        places: &[Place],
+        turn: Turn,
+    ) -> Result {
+        let mut message = self.wait(&end.take, Party::Stage(end.far_stage))?;
         end.metrics.received();
         let bytes = places.iter().map(|place| place.bytes).sum();
         assert_eq!(
-            (envelope.tag, envelope.bytes),
+            (message.tag, message.bytes),
             ((turn.step, turn.action.micro_batch), bytes),
             "a parcel from {} is out of order",
             end.far_stage
         );
-        worker.unpack(end.link.cargo, places, turn, &mut envelope.parcel)?;
-        self.give(end, envelope)
+        executor.unpack(end.link.payload, places, turn, &mut message.transfer_buffer)?;
+        self.give(end, message)
     }
 
-    fn give(&self, end: &End, envelope: Envelope) -> Result {
+    fn give(&self, end: &LinkEnd, message: LinkMessage) -> Result {
         #[cfg(debug_assertions)]
-        crate::runtime::stage::faults::delay(self.index, &end.link, envelope.tag);
-        (end.give)(envelope).then_some(()).ok_or(TrainError::Cancelled)
+        crate::runtime::stage::faults::delay(self.index, &end.link, message.tag);
+        (end.give)(message).then_some(()).ok_or(TrainError::Cancelled)
     }
 
     /// The coordinator holds the deadline for every wait: it cancels all when none gets further.

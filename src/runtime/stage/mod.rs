@@ -9,6 +9,6 @@ mod io;
 mod spans;
 
 pub use actor::Stage;
-pub use executor::Worker;
+pub use executor::Executor;
 pub use inspect::Inspector;
 pub use io::Channels;

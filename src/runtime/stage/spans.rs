@@ -10,13 +10,13 @@ use crate::device::Stretch;
 use crate::observe::{Purpose, Span};
 use crate::run::Occupation;
 
-pub struct Timesheet {
+pub struct SpanRecorder {
     /// Of the work that the device has been given and has not yet reported, oldest first.
     purposes: VecDeque<Purpose>,
     accounted_until: Instant,
 }
 
-impl Timesheet {
+impl SpanRecorder {
     pub fn new() -> Self {
         Self { purposes: VecDeque::new(), accounted_until: Instant::now() }
     }

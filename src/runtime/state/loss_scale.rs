@@ -14,7 +14,7 @@ pub struct LossScale {
     /// That of the next step.
     pub next: u32,
     /// That of the steps after it. Only under `async` does it differ, since there a step has begun
-    /// before the verdict on the last.
+    /// before the update decision on the last.
     pub later: u32,
     /// The steps since the last overflow.
     pub clean_steps: u64,

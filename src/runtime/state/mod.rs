@@ -9,5 +9,5 @@ mod tensors;
 pub use loss_scale::LossScale;
 pub use position::{Fingerprints, Position, Saved, model_fingerprint};
 pub use restore::Start;
-pub use snapshot::{Snapshot, Vault};
-pub use tensors::{Kind, weight_named, weights_of};
+pub use snapshot::{Snapshot, SnapshotBuffers};
+pub use tensors::{StateKind, weight_named, weights_of};

@@ -3,12 +3,11 @@
 use super::position::{Position, Saved};
 use super::tensors::{EARLIER_WEIGHTS, WEIGHTS, part_name, tensor_name, weight_named};
 use crate::model::Model;
-use crate::plan::Held;
+use crate::plan::WeightSlot;
 use crate::run::{self, Checkpoint};
 use crate::runtime::error::TrainError;
 use crate::tensor::file::Tensors;
 use crate::tensor::{Encoding, Stored};
-use crate::train::Setup;
 
 /// Where a trainer starts: the model's own weights, under whatever a checkpoint holds.
 #[derive(Clone, Default)]
@@ -35,14 +34,13 @@ impl Start {
     }
 
     /// With the position that follows from the job's optimizer and precision.
-    pub(crate) fn fitted_to(self, setup: &Setup) -> Self {
+    pub(crate) fn fitted_to(self, optimizer_state: &[&str], scales_loss: bool) -> Self {
         let mut position = self.position;
         // Adam's bias corrections count from when its moments were zero.
-        if setup.optimizer.state().first().is_some_and(|kind| !self.holds(kind)) {
+        if optimizer_state.first().is_some_and(|kind| !self.holds(kind)) {
             (position.earlier_updates, position.updates) = (position.all_updates(), 0);
         }
-        position.loss_scale =
-            setup.scale_divisor().map(|_| position.loss_scale.unwrap_or_default());
+        position.loss_scale = scales_loss.then(|| position.loss_scale.unwrap_or_default());
         Self { position, ..self }
     }
 
@@ -56,27 +54,27 @@ impl Start {
     pub(crate) fn tensor(
         &self,
         kind: &str,
-        held: &Held,
+        slot: &WeightSlot,
         model: &Model,
     ) -> Result<Option<Stored>, TrainError> {
-        let name = tensor_name(kind, &held.name);
+        let name = tensor_name(kind, &slot.name);
         let has_it =
-            |x: &&Checkpoint| x.contains(&name) || x.contains(&part_name(kind, 0, &held.name));
+            |x: &&Checkpoint| x.contains(&name) || x.contains(&part_name(kind, 0, &slot.name));
         let Some(checkpoint) = self.checkpoint.as_ref().filter(has_it) else {
             if kind == EARLIER_WEIGHTS {
-                return self.tensor(WEIGHTS, held, model);
+                return self.tensor(WEIGHTS, slot, model);
             }
             let own = || {
-                self.weights.get(&held.name).cloned().unwrap_or_else(|| model.weight(&held.name))
+                self.weights.get(&slot.name).cloned().unwrap_or_else(|| model.weight(&slot.name))
             };
             return Ok((kind == WEIGHTS).then(own));
         };
         let values = match checkpoint.contains(&name) {
             true => checkpoint.tensor(&name)?,
-            false => joined(checkpoint, kind, held)?,
+            false => joined(checkpoint, kind, slot)?,
         };
-        if (values.encoding(), values.shape()) != (Encoding::F32, &held.shape) {
-            let (found, needed) = (format!("{values:?}"), format!("f32{:?}", held.shape));
+        if (values.encoding(), values.shape()) != (Encoding::F32, &slot.shape) {
+            let (found, needed) = (format!("{values:?}"), format!("f32{:?}", slot.shape));
             return Err(TrainError::Misfit {
                 checkpoint: checkpoint.path().into(),
                 name,
@@ -89,9 +87,9 @@ impl Start {
 }
 
 /// A tensor from its parts, in the weight's shape if they fill that, and otherwise flat.
-fn joined(checkpoint: &Checkpoint, kind: &str, held: &Held) -> run::Result<Stored> {
+fn joined(checkpoint: &Checkpoint, kind: &str, slot: &WeightSlot) -> run::Result<Stored> {
     let mut bytes = Vec::new();
-    while let name = part_name(kind, bytes.len() / 4, &held.name)
+    while let name = part_name(kind, bytes.len() / 4, &slot.name)
         && checkpoint.contains(&name)
         && let part = checkpoint.tensor(&name)?
         && part.encoding() == Encoding::F32
@@ -100,8 +98,8 @@ fn joined(checkpoint: &Checkpoint, kind: &str, held: &Held) -> run::Result<Store
         bytes.extend_from_slice(part.bytes());
     }
     let count = bytes.len() / 4;
-    let shape = if count == held.shape.iter().product::<usize>() {
-        held.shape.clone()
+    let shape = if count == slot.shape.iter().product::<usize>() {
+        slot.shape.clone()
     } else {
         vec![count]
     };

@@ -10,10 +10,10 @@ use bytes::Bytes;
 use crossbeam::channel::{Receiver, Sender, bounded};
 use memmap2::MmapMut;
 
-use super::tensors::{Kind, part_name, tensor_name};
+use super::tensors::{StateKind, part_name, tensor_name};
 use crate::compile::Place;
 use crate::device::{self, DeviceError};
-use crate::plan::{Held, Role, StagePlan, overlap};
+use crate::plan::{Role, StagePlan, WeightSlot, overlap};
 use crate::tensor::file::Tensors;
 use crate::tensor::{Encoding, Stored};
 
@@ -29,12 +29,12 @@ impl Snapshot {
         let mut tensors = Tensors::new();
         for (kind, place) in parts(&self.plan) {
             let (saved, bytes) = (kind.saved_span(store), rest.split_to(place.bytes));
-            for held in store.with_role(Role::Owned).filter(|held| kind.is_held_for(held)) {
-                let span = overlap(&held.span, &saved);
+            for slot in store.with_role(Role::Owned).filter(|slot| kind.is_held_for(slot)) {
+                let span = overlap(&slot.span, &saved);
                 if !span.is_empty() {
                     let own =
                         bytes.slice(4 * (span.start - saved.start)..4 * (span.end - saved.start));
-                    tensors.extend(unpadded(kind, held, span.start - held.span.start, &own));
+                    tensors.extend(unpadded(kind, slot, span.start - slot.span.start, &own));
                 }
             }
         }
@@ -43,14 +43,14 @@ impl Snapshot {
 }
 
 /// The host memory for one stage's snapshots. Each gives it back when its last tensor is dropped.
-pub struct Vault {
+pub struct SnapshotBuffers {
     plan: Arc<StagePlan>,
     home: Sender<MmapMut>,
     spare: Receiver<MmapMut>,
     paging_in: Option<JoinHandle<()>>,
 }
 
-impl Vault {
+impl SnapshotBuffers {
     pub fn new(plan: Arc<StagePlan>) -> Self {
         let (home, spare) = bounded(1);
         Self { plan, home, spare, paging_in: None }
@@ -70,7 +70,7 @@ impl Vault {
     /// `download` copies one place of the device's memory.
     pub fn snapshot(
         &mut self,
-        mut download: impl FnMut(Kind, Place, &mut [u8]) -> device::Result<()>,
+        mut download: impl FnMut(StateKind, Place, &mut [u8]) -> device::Result<()>,
     ) -> device::Result<Snapshot> {
         self.paging_in.take().map(JoinHandle::join);
         let mut pages = self.spare.try_recv().or_else(|_| allocate(self.bytes()))?;
@@ -118,16 +118,22 @@ fn allocate(bytes: usize) -> device::Result<MmapMut> {
 }
 
 /// Each kind of tensor, and the place that holds all that the stage saves of it.
-fn parts(plan: &StagePlan) -> impl Iterator<Item = (Kind, Place)> {
-    Kind::all(plan).map(move |kind| (kind, kind.place(&plan.store, &kind.saved_span(&plan.store))))
+fn parts(plan: &StagePlan) -> impl Iterator<Item = (StateKind, Place)> {
+    StateKind::all(plan)
+        .map(move |kind| (kind, kind.place(&plan.store, &kind.saved_span(&plan.store))))
 }
 
 /// The tensor, or the part of it, that a run of its padded elements from `first` on amounts to.
 /// `None` if they are all padding. Only a matrix is ever padded.
-fn unpadded(kind: Kind, held: &Held, first: usize, bytes: &Bytes) -> Option<(String, Stored)> {
+fn unpadded(
+    kind: StateKind,
+    slot: &WeightSlot,
+    first: usize,
+    bytes: &Bytes,
+) -> Option<(String, Stored)> {
     let [kept, stride] =
-        [&held.shape, &held.padded_shape].map(|x| x.iter().skip(1).product::<usize>());
-    let (count, end) = (held.shape.iter().product::<usize>(), first + bytes.len() / 4);
+        [&slot.shape, &slot.padded_shape].map(|x| x.iter().skip(1).product::<usize>());
+    let (count, end) = (slot.shape.iter().product::<usize>(), first + bytes.len() / 4);
     let real_before = |at: usize| (at / stride * kept + (at % stride).min(kept)).min(count);
     let real = real_before(first)..real_before(end);
     let bytes = match kept == stride {
@@ -142,8 +148,8 @@ fn unpadded(kind: Kind, held: &Held, first: usize, bytes: &Bytes) -> Option<(Str
     };
     let (name, shape) = match real.len() {
         0 => return None,
-        whole if whole == count => (tensor_name(kind.name, &held.name), held.shape.clone()),
-        part => (part_name(kind.name, real.start, &held.name), vec![part]),
+        whole if whole == count => (tensor_name(kind.name, &slot.name), slot.shape.clone()),
+        part => (part_name(kind.name, real.start, &slot.name), vec![part]),
     };
     Some((name, Stored::new(Encoding::F32, shape, bytes).expect("the sizes agree")))
 }

@@ -7,7 +7,7 @@
 use std::ops::Range;
 
 use crate::compile::{Arena, Place};
-use crate::plan::{Held, Role, StagePlan, Store, overlap};
+use crate::plan::{Role, StagePlan, Store, WeightSlot, overlap};
 use crate::run::{Checkpoint, CheckpointError};
 use crate::tensor::file::Tensors;
 
@@ -19,7 +19,7 @@ pub const EARLIER_WEIGHTS: &str = "earlier_weights";
 
 /// One kind of tensor that a stage keeps for its weights.
 #[derive(Clone, Copy)]
-pub struct Kind {
+pub struct StateKind {
     pub name: &'static str,
     /// Of the version that holds it, in updates.
     pub age: u64,
@@ -27,7 +27,7 @@ pub struct Kind {
     state: Option<usize>,
 }
 
-impl Kind {
+impl StateKind {
     pub fn all(plan: &StagePlan) -> impl Iterator<Item = Self> {
         let versions = (0..).zip([WEIGHTS, EARLIER_WEIGHTS]).take(plan.versions);
         let states = plan.store.state.iter().enumerate().map(|(i, &name)| Self {
@@ -38,25 +38,25 @@ impl Kind {
         versions.map(|(age, name)| Self { name, age, state: None }).chain(states)
     }
 
-    pub fn is_held_for(self, held: &Held) -> bool {
-        match held.role {
-            Role::Owned => self.state.is_none_or(|index| index < held.states),
+    pub fn is_held_for(self, slot: &WeightSlot) -> bool {
+        match slot.role {
+            Role::Owned => self.state.is_none_or(|index| index < slot.states),
             Role::Borrowed { .. } => self.state.is_none(),
             Role::Frozen => self.name == WEIGHTS,
         }
     }
 
     /// The elements that a stage has of it for one weight: of state, only those in its shard.
-    pub fn held_span(self, store: &Store, held: &Held) -> Range<usize> {
-        if self.state.is_some() { overlap(&held.span, &store.shard) } else { held.span.clone() }
+    pub fn held_span(self, store: &Store, slot: &WeightSlot) -> Range<usize> {
+        if self.state.is_some() { overlap(&slot.span, &store.shard) } else { slot.span.clone() }
     }
 
     /// The elements that a stage saves. Every replica has all the weights, so each is saved whole,
     /// by the one in whose shard it starts.
     pub fn saved_span(self, store: &Store) -> Range<usize> {
         let starting_before = |at: usize| {
-            let before = store.with_role(Role::Owned).take_while(|held| held.span.start < at);
-            before.last().map_or(0, |held| held.span.end)
+            let before = store.with_role(Role::Owned).take_while(|slot| slot.span.start < at);
+            before.last().map_or(0, |slot| slot.span.end)
         };
         match self.state {
             Some(index) => store.shard_with(index + 1),

@@ -7,7 +7,7 @@ use crate::compile::Pass;
 use crate::observe::Metrics;
 use crate::plan::Probe;
 use crate::problem::Batch;
-use crate::runtime::{Command, Pipeline, Start, Stop, Verdict};
+use crate::runtime::{Command, Start, Stop, Supervisor, UpdateDecision};
 use crate::train::setup::Setup;
 
 /// A clause that names the culprit, if any layer's values are not finite. `start` holds the
@@ -21,13 +21,13 @@ pub fn find(
 ) -> Result<Option<String>> {
     let setup = setup.probed(batch.length)?;
     let metrics = Metrics::unobserved(&setup.plan)?;
-    let mut pipeline = Pipeline::start(&setup.deployment(), &setup.pipeline, start, &metrics)?;
+    let mut pipeline = Supervisor::start(&setup.deployment(), &setup.pipeline, start, &metrics)?;
     pipeline.stop = stop.clone();
     for micro_batch in batch.micro_batches {
         pipeline.feed(vec![micro_batch].into());
         pipeline.command(Command::Train { step, followed: false });
         let readings = pipeline.replies()?.into_iter().flat_map(|reply| reply.readings).collect();
-        pipeline.announce(Verdict::default());
+        pipeline.announce(UpdateDecision::default());
         if let Some(probe) = setup.plan.probes.culprit(&readings) {
             return Ok(Some(describe(probe, setup.plan.schedule.stage_of(probe.chunk))));
         }

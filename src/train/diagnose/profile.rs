@@ -4,13 +4,13 @@
 use std::time::{Duration, Instant};
 
 use crate::compile::{Pass, Program, Task};
-use crate::device::{Parcel, Result};
+use crate::device::{Result, TransferBuffer};
 use crate::graph::Mode;
 use crate::observe::Span;
-use crate::plan::{Action, Cargo, Clock, Link, Plan, Variant};
-use crate::problem::Cursor;
+use crate::plan::{Action, CostModel, Link, Payload, Plan, Variant};
+use crate::problem::BatchBuilder;
 use crate::run::Occupation;
-use crate::runtime::{Start, TrainError, Turn, Worker, proven_route};
+use crate::runtime::{Executor, Start, TrainError, Turn, proven_route};
 use crate::tensor::file::Tensors;
 use crate::train::setup::Setup;
 
@@ -35,8 +35,8 @@ pub fn profile(setup: &Setup, rounds: usize) -> Result<Vec<Timing<'_>>, TrainErr
 }
 
 /// A clock that knows the times of this plan's work and links.
-pub fn measure(setup: &Setup) -> Result<Clock, TrainError> {
-    let (mut rehearsal, mut clock) = (Rehearsal::new(setup)?, Clock::default());
+pub fn measure(setup: &Setup) -> Result<CostModel, TrainError> {
+    let (mut rehearsal, mut cost_model) = (Rehearsal::new(setup)?, CostModel::default());
     let timings = rehearsal.timings(3)?;
     // Timing tasks one by one adds to each, and lets the device rest in between.
     for (stage, sustained) in rehearsal.sustained_seconds()?.into_iter().enumerate() {
@@ -44,7 +44,7 @@ pub fn measure(setup: &Setup) -> Result<Clock, TrainError> {
         let apart: f64 =
             own().filter(|timing| !timing.is_update).map(|timing| timing.seconds).sum();
         for Timing { task, seconds, .. } in own().filter(|_| apart > 0.0) {
-            clock.record_task(
+            cost_model.record_task(
                 setup.plan.stages[stage].processor,
                 task,
                 seconds * sustained / apart,
@@ -52,48 +52,49 @@ pub fn measure(setup: &Setup) -> Result<Clock, TrainError> {
         }
     }
     // Largest last, since that shows a pair of devices' speed best.
-    rehearsal.parcels.sort_by_key(|(link, _)| link.bytes());
-    for (link, parcel) in &mut rehearsal.parcels {
+    rehearsal.transfer_buffers.sort_by_key(|(link, _)| link.bytes());
+    for (link, transfer_buffer) in &mut rehearsal.transfer_buffers {
         let ([from, to], began) = (link.stages, Instant::now());
         let [sending, receiving] = link.chunks.map(|chunk| first_turn(Pass::Forward, chunk));
-        rehearsal.workers[from].pack(link.cargo, &link.sources, sending, parcel)?;
-        rehearsal.workers[to].unpack(link.cargo, &link.targets, receiving, parcel)?;
-        rehearsal.workers[to].synchronize()?;
+        rehearsal.executors[from].pack(link.payload, &link.sources, sending, transfer_buffer)?;
+        rehearsal.executors[to].unpack(link.payload, &link.targets, receiving, transfer_buffer)?;
+        rehearsal.executors[to].synchronize()?;
         let devices = link.stages.map(|stage| setup.plan.stages[stage].processor.device);
-        clock.record_link(devices, link.bytes(), began.elapsed().as_secs_f64());
+        cost_model.record_link(devices, link.bytes(), began.elapsed().as_secs_f64());
     }
-    Ok(clock)
+    Ok(cost_model)
 }
 
 /// One micro-batch's way through the first replica's stages.
 struct Rehearsal<'a> {
     plan: &'a Plan,
-    workers: Vec<Worker>,
-    parcels: Vec<(&'a Link, Parcel)>,
+    executors: Vec<Executor>,
+    transfer_buffers: Vec<(&'a Link, TransferBuffer)>,
     inputs: Tensors,
 }
 
 impl<'a> Rehearsal<'a> {
     fn new(setup: &'a Setup) -> Result<Self, TrainError> {
-        let (plan, mut workers, mut parcels) = (&*setup.plan, Vec::new(), Vec::new());
+        let (plan, mut executors, mut transfer_buffers) = (&*setup.plan, Vec::new(), Vec::new());
         for stage in 0..plan.pipeline().len() {
-            workers.push(Worker::open(&setup.deployment(), stage)?);
-            workers[stage].load(&Start::default(), &setup.problem.model, || ())?;
+            executors.push(Executor::open(&setup.deployment(), stage)?);
+            executors[stage].load(&Start::default(), &setup.problem.model, || ())?;
         }
         let is_used = |link: &&Link| {
-            link.cargo.variant() == Some(Variant::Training(0)) && link.stages[0] < workers.len()
+            link.payload.variant() == Some(Variant::Training(0)) && link.stages[0] < executors.len()
         };
         for link in plan.links.iter().filter(is_used) {
             let [from, to] = link.stages.map(|stage| plan.stages[stage].processor.device);
             let route = proven_route(from, to, &setup.pipeline)?;
-            parcels.push((link, Parcel::new(route, from, to, link.bytes())?));
+            transfer_buffers.push((link, TransferBuffer::new(route, from, to, link.bytes())?));
         }
         let (data, binding) = setup.problem.data(Mode::Training).expect("there is training data");
         let rows: Vec<_> = (0..setup.micro_batch_size).map(|row| row % data.rows()).collect();
-        let cursor = Cursor { data, binding, size: rows.len(), key: 0, mode: Mode::Training };
-        let tally = setup.counts.0.tally(cursor, &rows, setup.batch_size)?;
-        let inputs = cursor.batch(&rows, &tally, |_, _| true)?.micro_batches.remove(0);
-        Ok(Self { plan, workers, parcels, inputs })
+        let builder =
+            BatchBuilder { data, binding, size: rows.len(), key: 0, mode: Mode::Training };
+        let tally = setup.counts.0.tally(builder, &rows, setup.batch_size)?;
+        let inputs = builder.batch(&rows, &tally, |_, _| true)?.micro_batches.remove(0);
+        Ok(Self { plan, executors, transfer_buffers, inputs })
     }
 
     fn timings(&mut self, rounds: usize) -> Result<Vec<Timing<'a>>> {
@@ -121,16 +122,16 @@ impl<'a> Rehearsal<'a> {
                 is_update,
             }));
         };
-        self.round(|worker, turn @ Turn { action, .. }| {
+        self.round(|executor, turn @ Turn { action, .. }| {
             let program = plan.chunk(action.chunk).training.program(action.pass);
-            record(plan.schedule.stage_of(action.chunk), program, false, worker.time_pass(turn)?);
+            record(plan.schedule.stage_of(action.chunk), program, false, executor.time_pass(turn)?);
             Ok(())
         })?;
-        for (stage, worker) in self.workers.iter_mut().enumerate() {
+        for (stage, executor) in self.executors.iter_mut().enumerate() {
             for (&routine, compiled) in
                 plan.stages[stage].routines.iter().filter(|(x, _)| x.runs_each_step())
             {
-                record(stage, &compiled.forward, true, worker.time_routine(routine)?);
+                record(stage, &compiled.forward, true, executor.time_routine(routine)?);
             }
         }
         Ok(timings)
@@ -140,47 +141,47 @@ impl<'a> Rehearsal<'a> {
     fn sustained_seconds(&mut self) -> Result<Vec<f64>> {
         let (began, mut rounds) = (Instant::now(), Vec::new());
         while began.elapsed() < SUSTAINED || rounds.len() < 2 {
-            self.round(Worker::run)?;
-            let busy = |worker: &mut Worker| {
-                let mut spans = worker.synchronize().and_then(|()| worker.take_spans())?;
+            self.round(Executor::run)?;
+            let busy = |executor: &mut Executor| {
+                let mut spans = executor.synchronize().and_then(|()| executor.take_spans())?;
                 spans
                     .retain(|x| !matches!(x.purpose.kind, Occupation::Transfer | Occupation::Wait));
                 Ok(spans.iter().map(Span::seconds).sum::<f64>())
             };
-            rounds.push(self.workers.iter_mut().map(busy).collect::<Result<Vec<_>>>()?);
+            rounds.push(self.executors.iter_mut().map(busy).collect::<Result<Vec<_>>>()?);
         }
         let settled = &rounds[rounds.len() / 2..];
         let mean = |stage: usize| {
             settled.iter().map(|round| round[stage]).sum::<f64>() / settled.len() as f64
         };
-        Ok((0..self.workers.len()).map(mean).collect())
+        Ok((0..self.executors.len()).map(mean).collect())
     }
 
-    fn round(&mut self, mut run: impl FnMut(&mut Worker, Turn) -> Result<()>) -> Result<()> {
+    fn round(&mut self, mut run: impl FnMut(&mut Executor, Turn) -> Result<()>) -> Result<()> {
         let chunks = 0..self.plan.schedule.chunks;
         let backward = chunks
             .clone()
             .rev()
             .flat_map(|chunk| [(Pass::Backward, chunk), (Pass::WeightGradient, chunk)]);
         for (pass, chunk) in chunks.map(|chunk| (Pass::Forward, chunk)).chain(backward) {
-            let (worker, turn) =
-                (&mut self.workers[self.plan.schedule.stage_of(chunk)], first_turn(pass, chunk));
-            let cargo = Cargo::of(Variant::Training(0), pass);
-            worker.feed(turn, &self.inputs)?;
-            for (link, parcel) in self
-                .parcels
+            let (executor, turn) =
+                (&mut self.executors[self.plan.schedule.stage_of(chunk)], first_turn(pass, chunk));
+            let payload = Payload::of(Variant::Training(0), pass);
+            executor.feed(turn, &self.inputs)?;
+            for (link, transfer_buffer) in self
+                .transfer_buffers
                 .iter_mut()
-                .filter(|(x, _)| (x.chunks[1], Some(x.cargo)) == (chunk, cargo))
+                .filter(|(x, _)| (x.chunks[1], Some(x.payload)) == (chunk, payload))
             {
-                worker.unpack(link.cargo, &link.targets, turn, parcel)?;
+                executor.unpack(link.payload, &link.targets, turn, transfer_buffer)?;
             }
-            run(worker, turn)?;
-            for (link, parcel) in self
-                .parcels
+            run(executor, turn)?;
+            for (link, transfer_buffer) in self
+                .transfer_buffers
                 .iter_mut()
-                .filter(|(x, _)| (x.chunks[0], Some(x.cargo)) == (chunk, cargo))
+                .filter(|(x, _)| (x.chunks[0], Some(x.payload)) == (chunk, payload))
             {
-                worker.pack(link.cargo, &link.sources, turn, parcel)?;
+                executor.pack(link.payload, &link.sources, turn, transfer_buffer)?;
             }
         }
         Ok(())

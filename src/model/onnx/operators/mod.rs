@@ -120,7 +120,7 @@ pub fn operator_names() -> impl Iterator<Item = &'static str> {
 pub fn reference() -> String {
     let mut page = format!(
         "# ONNX operators\n\n\
-         <!-- Generated from src/onnx/operators by `UPDATE_DOCS=1 cargo test --test onnx`; \
+         <!-- Generated from src/model/onnx/operators by `UPDATE_DOCS=1 cargo test --test onnx`; \
          tests/onnx/standard.rs writes the counts. -->\n\n\
          Each operator is supported from the opset shown to opset {NEWEST_OPSET}. A file's own \
          functions are inlined.\nNodes that the loss does not need may be of any kind. A needed \
