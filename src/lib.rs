@@ -32,6 +32,9 @@ mod names;
 mod format;
 
 #[doc(hidden)]
+pub mod console;
+
+#[doc(hidden)]
 pub mod tensor;
 
 #[doc(hidden)]

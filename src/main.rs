@@ -1,4 +1,4 @@
-use troupe::observe::say;
+use troupe::console::say;
 use troupe::train::{catch_panic, quieten_caught_panics};
 
 fn main() {

@@ -8,9 +8,9 @@ use miette::miette;
 
 use super::{Result, failed, open_run, print};
 use crate::api::Trainer;
+use crate::console::say;
 use crate::data::{Dataset, Evaluation, Files};
 use crate::job::{Override, require_same_model};
-use crate::observe::say;
 use crate::run::RunAt;
 use crate::runtime::Start;
 

@@ -7,9 +7,9 @@ use clap::Args;
 use serde::Deserialize;
 
 use super::{Result, open_run};
+use crate::console::say;
 use crate::job::{Job, Override, adopt_adapters, open_ledger};
 use crate::model::{Destination, Foreign, Ledger};
-use crate::observe::say;
 use crate::run::{RunAt, RunFolder};
 use crate::runtime::weights_of;
 use crate::train::Precision;

@@ -7,7 +7,7 @@ use clap::Args;
 use miette::miette;
 
 use super::Result;
-use crate::observe::say;
+use crate::console::say;
 
 const JOB: &str = include_str!("../../stages/digits.toml");
 const FILES: [(&str, &[u8]); 4] = [

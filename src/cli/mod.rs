@@ -25,9 +25,9 @@ use clap::{Args, Parser};
 use miette::miette;
 
 use crate::api::Error;
+use crate::console::say;
 use crate::format::printable;
 use crate::job::{Job, Override};
-use crate::observe::say;
 use crate::plan::Placement;
 use crate::run::{Checkpoint, RunAt};
 use crate::train::Setup;

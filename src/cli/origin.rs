@@ -5,8 +5,8 @@ use std::{fmt, fs};
 use miette::miette;
 
 use super::Result;
+use crate::console::say;
 use crate::job::{Job, require_same_model};
-use crate::observe::say;
 use crate::run::{Checkpoint, RunAt, RunFolder};
 use crate::runtime::{Fingerprints, Start};
 use crate::train::Setup;

@@ -5,9 +5,9 @@ use indicatif::BinaryBytes;
 use serde::Serialize;
 
 use super::{JobArguments, Result, notes, print};
+use crate::console::say;
 use crate::format::duration;
 use crate::job::Job;
-use crate::observe::say;
 use crate::plan::{Choice, HypotheticalGpus, Placement, Report};
 use crate::run::{OnDisk, RunFolder};
 use crate::train::{Precision, Setup};

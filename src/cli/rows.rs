@@ -6,9 +6,9 @@ use miette::miette;
 use serde::Serialize;
 
 use super::{JobArguments, Result, prepare, print};
+use crate::console::say;
 use crate::data::{Codec, Dataset};
 use crate::objective::IGNORED;
-use crate::observe::say;
 use crate::tensor::Tensor;
 
 #[derive(Serialize)]

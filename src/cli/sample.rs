@@ -8,12 +8,12 @@ use clap::Args;
 use miette::miette;
 
 use super::{Result, failed, open_run};
+use crate::console::say;
 use crate::data::Codec;
 use crate::format::printable;
 use crate::generate::{Sampler, Sampling, TextInputs};
 use crate::hub::LOGITS;
 use crate::job::{Job, Override, adopt_adapters};
-use crate::observe::say;
 use crate::optimizer::Optimizer;
 use crate::run::RunAt;
 use crate::runtime::weights_of;

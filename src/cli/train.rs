@@ -14,10 +14,11 @@ use super::plan::{Overview, disk_bytes};
 use super::{Exit, JobArguments, Result, failed, launched, notes, signals};
 use crate::api::{Error, Trainer};
 use crate::cluster::{Cluster, Launch};
+use crate::console::say;
 use crate::format;
 use crate::job::Job;
 use crate::names::listed;
-use crate::observe::{Metrics, Scope, Watcher, say, targets, unix_seconds};
+use crate::observe::{Metrics, Scope, Watcher, targets, unix_seconds};
 use crate::plan::Report;
 use crate::run::{
     self, Checkpoint, Claim, Locked, OnDisk, RunAt, RunFolder, Standings, State, Status, check_room,

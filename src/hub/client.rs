@@ -1,7 +1,7 @@
 //! Requests to the hub: the token, proxies, redirects, and waiting for a hub that is busy.
 
 use std::error::Error;
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
 use std::sync::OnceLock;
 use std::thread;
 use std::time::Duration;
@@ -15,7 +15,7 @@ use super::error::Refusal;
 use super::proxy::Proxies;
 use super::token::{Credentials, Grant};
 use super::variables::Variables;
-use crate::format::printable;
+use crate::console::say;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long the hub may stay silent, unless `HF_HUB_DOWNLOAD_TIMEOUT` allows more.
@@ -158,7 +158,7 @@ impl Client {
                 return Ok(response);
             }
             let failure = self.failure(&response, url);
-            _ = writeln!(io::stderr(), "{}; trying again in {seconds} s", printable(&failure));
+            say(format_args!("{failure}; trying again in {seconds} s"));
             thread::sleep(Duration::from_secs(seconds));
         }
     }

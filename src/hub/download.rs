@@ -1,8 +1,7 @@
 //! Brings a model's files from the Hugging Face hub into the cache that its other clients share.
 
 use std::env;
-use std::fmt::Arguments;
-use std::io::{self, Read, Write};
+use std::io::Read;
 use std::path::PathBuf;
 
 use indicatif::{DecimalBytes, ProgressBar, ProgressFinish, ProgressStyle};
@@ -16,6 +15,7 @@ use super::family::Architecture;
 use super::variables::Variables;
 use super::weights::{INDEX, PICKLES, SINGLE, shards};
 use super::{COMPANIONS, CONFIG};
+use crate::console::say;
 use crate::format::printable;
 
 /// Where there is no terminal for a bar, a file this large gets a line.
@@ -286,9 +286,4 @@ fn bar(name: String, bytes: Option<u64>) -> ProgressBar {
         say(format_args!("downloading {name}, {}", DecimalBytes(bytes)));
     }
     bar.with_message(printable(name)).with_finish(ProgressFinish::AndClear)
-}
-
-/// A closed stderr is not an error.
-fn say(line: Arguments) {
-    _ = writeln!(io::stderr(), "{}", printable(line));
 }

@@ -18,7 +18,7 @@ use std::time::UNIX_EPOCH;
 
 pub use handles::{Delay, LinkMetrics, RunMetrics, SpanFeed, StageMetrics};
 pub use page::{Document, Page, ReadError};
-pub use progress::{Progress, say};
+pub use progress::Progress;
 pub use scope::Scope;
 pub use series::{Metrics, targets};
 pub use server::ListenError;

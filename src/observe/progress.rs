@@ -1,13 +1,11 @@
 //! Progress on stderr: a bar on a terminal, and a few plain lines anywhere else.
 
 use std::fmt::Display;
-use std::io::{self, Write};
-use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use indicatif::{HumanCount, ProgressBar, ProgressStyle, WeakProgressBar};
+use indicatif::{HumanCount, ProgressBar, ProgressStyle};
 
-use crate::format::printable;
+use crate::console::{self, say};
 use crate::run::{EvalRecord, StepRecord};
 
 /// The least training time between two plain lines, but for the last.
@@ -15,21 +13,6 @@ const LINE_INTERVAL_SECONDS: f64 = 10.0;
 
 /// The time over which throughput is averaged.
 const MEMORY_SECONDS: f64 = 20.0;
-
-/// A process has one stderr, so whoever writes to it must know of the bar that is showing.
-static SHOWING: Mutex<Option<WeakProgressBar>> = Mutex::new(None);
-
-/// Writes a line to stderr, above the bar if one is showing. A closed stderr is not an error.
-/// Names in it may come from any file, so it is made [`printable`].
-pub fn say(line: impl Display) {
-    let line = printable(line) + "\n";
-    let write = || _ = io::stderr().write_all(line.as_bytes());
-    let showing = SHOWING.lock().unwrap_or_else(PoisonError::into_inner).clone();
-    match showing.and_then(|bar| bar.upgrade()) {
-        Some(bar) => bar.suspend(write),
-        None => write(),
-    }
-}
 
 /// Shows how far training has come. When it is dropped, the last step stays as a plain line.
 pub struct Progress {
@@ -46,7 +29,7 @@ impl Progress {
         let bar = (!bar.is_hidden()).then_some(bar);
         if let Some(bar) = &bar {
             bar.set_message(format!("step {done_steps}/{total_steps}"));
-            *SHOWING.lock().unwrap_or_else(PoisonError::into_inner) = Some(bar.downgrade());
+            console::print_above(bar);
         }
         Self { bar, status: Status { total_steps, ..Status::default() } }
     }

@@ -15,7 +15,8 @@ use crossbeam::channel::{Receiver, RecvTimeoutError, Sender, bounded};
 use prost::Message;
 
 use super::tail::{EvalLine, StepLine, Tail};
-use super::{say, unix_seconds};
+use super::unix_seconds;
+use crate::console::say;
 use crate::run::RunFolder;
 
 const FLUSH_INTERVAL: Duration = Duration::from_secs(1);

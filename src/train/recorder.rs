@@ -9,8 +9,9 @@ use std::time::Instant;
 use crossbeam::channel::{Receiver, Sender, bounded};
 
 use crate::cluster::ClusterError;
+use crate::console::say;
 use crate::model::{Destination, Foreign, Ledger, Model};
-use crate::observe::{Progress, RunMetrics, TensorBoard, say};
+use crate::observe::{Progress, RunMetrics, TensorBoard};
 use crate::run::{self, EvalRecord, Every, Run, Standings, StepRecord};
 use crate::runtime::{Fingerprints, Position, Saved, Shares, TrainError, weights_of};
 use crate::tensor::DType;

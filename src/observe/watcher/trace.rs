@@ -7,7 +7,8 @@ use std::time::Instant;
 
 use serde_json::{Value, json};
 
-use crate::observe::{Purpose, Span, say};
+use crate::console::say;
+use crate::observe::{Purpose, Span};
 use crate::plan::Plan;
 use crate::run::Occupation;
 
