@@ -94,7 +94,7 @@ fn runner(program: &Program, constants: &[u8]) -> impl FnMut() + use<> {
     }
     let loaded = device.load(&[program]).unwrap();
     let bound = device.bind(loaded[0], &arenas).unwrap();
-    move || device.run(bound).and_then(|()| device.take_stretches().map(drop)).unwrap()
+    move || device.run(bound).and_then(|()| device.take_intervals().map(drop)).unwrap()
 }
 
 fn yardstick(a: &View, b: &View, write: Write) -> impl FnMut() + use<> {

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use troupe::compile::{Pass, Program};
 use troupe::device::{
-    Arenas, Bound, Buffer, Device, DeviceId, Loaded, Region, Result, Stretch, Stretches,
+    Arenas, Bound, Buffer, BusyInterval, BusyIntervals, Device, DeviceId, Loaded, Region, Result,
     TransferBuffer,
 };
 use troupe::job::Job;
@@ -83,14 +83,14 @@ struct StandIn {
     /// How long to sleep for each program that is a pass.
     loaded: HashMap<Loaded, Duration>,
     bound: HashMap<Bound, Duration>,
-    stretches: Vec<Stretch>,
+    intervals: Vec<BusyInterval>,
 }
 
 impl StandIn {
     fn open(plan: &Plan, stage: usize) -> Result<Box<dyn Device>> {
         let (cpu, durations) = (DeviceId::Cpu.open(1)?, durations(&plan.schedule));
-        let (plan, (loaded, bound, stretches)) = (plan.stages[stage].clone(), Default::default());
-        Ok(Box::new(Self { cpu, plan, durations, loaded, bound, stretches }))
+        let (plan, (loaded, bound, intervals)) = (plan.stages[stage].clone(), Default::default());
+        Ok(Box::new(Self { cpu, plan, durations, loaded, bound, intervals }))
     }
 
     fn duration(&self, program: &Program) -> Option<Duration> {
@@ -105,14 +105,14 @@ impl Device for StandIn {
         let Some(&duration) = self.bound.get(&program) else { return self.cpu.run(program) };
         let began = Instant::now();
         std::thread::sleep(duration);
-        self.stretches.push(began..Instant::now());
+        self.intervals.push(began..Instant::now());
         Ok(())
     }
 
-    fn take_stretches(&mut self) -> Result<Stretches<'_>> {
-        self.stretches.extend(self.cpu.take_stretches()?);
-        self.stretches.sort_by_key(|stretch| stretch.start);
-        Ok(self.stretches.drain(..))
+    fn take_intervals(&mut self) -> Result<BusyIntervals<'_>> {
+        self.intervals.extend(self.cpu.take_intervals()?);
+        self.intervals.sort_by_key(|interval| interval.start);
+        Ok(self.intervals.drain(..))
     }
 
     fn allocate(&mut self, bytes: usize) -> Result<Buffer> {

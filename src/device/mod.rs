@@ -64,9 +64,9 @@ pub trait Device {
 
     fn synchronize(&mut self) -> Result<()>;
 
-    /// Each `run`, `pack` and `unpack` is one stretch. This gives those that have ended since the
+    /// Each `run`, `pack` and `unpack` is one interval. This gives those that have ended since the
     /// last call, in order, and waits for none.
-    fn take_stretches(&mut self) -> Result<Stretches<'_>>;
+    fn take_intervals(&mut self) -> Result<BusyIntervals<'_>>;
 
     /// What it holds beyond the buffers that it was asked for.
     fn workspace_bytes(&self) -> usize;
@@ -88,8 +88,8 @@ impl Priority {
 }
 
 /// When a device worked on something, less any wait for another device.
-pub type Stretch = Range<Instant>;
-pub type Stretches<'a> = vec::Drain<'a, Stretch>;
+pub type BusyInterval = Range<Instant>;
+pub type BusyIntervals<'a> = vec::Drain<'a, BusyInterval>;
 
 /// Memory from [`Device::allocate`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -157,8 +157,8 @@ impl DeviceId {
     }
 
     /// What it would hold for [`Device::expect_inputs`].
-    pub fn landing_bytes(self, input_bytes: usize) -> usize {
-        if self == Self::Cpu { 0 } else { cuda::landing_bytes(input_bytes) }
+    pub fn prefetch_bytes(self, input_bytes: usize) -> usize {
+        if self == Self::Cpu { 0 } else { cuda::prefetch_bytes(input_bytes) }
     }
 
     /// The most FLOP/s that products of this type can reach, if its maker has said.

@@ -262,7 +262,7 @@ impl StagePlan {
                 + self.arena_bytes(Arena::Scratch)
                 + self.transfer_buffer_bytes,
             workspace: device.workspace_bytes(&self.programs(), cpu_threads, self.deterministic)
-                + device.landing_bytes(self.image_bytes()),
+                + device.prefetch_bytes(self.image_bytes()),
         }
     }
 }

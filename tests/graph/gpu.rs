@@ -448,10 +448,10 @@ fn a_run_reaches_past_32_bits_and_is_timed() {
     device.run(bound[1]).unwrap();
     device.run(bound[0]).unwrap();
     assert_eq!(read(&mut *device, tail("y", 4 * rows, 4)), 3f32.to_le_bytes());
-    let stretches = Vec::from_iter(device.take_stretches().unwrap());
-    let [empty, sum] = &stretches[..] else { panic!("{stretches:?}") };
-    assert!(empty.end <= sum.start && sum.start < sum.end, "{stretches:?}");
-    assert_eq!(device.take_stretches().unwrap().len(), 0);
+    let intervals = Vec::from_iter(device.take_intervals().unwrap());
+    let [empty, sum] = &intervals[..] else { panic!("{intervals:?}") };
+    assert!(empty.end <= sum.start && sum.start < sum.end, "{intervals:?}");
+    assert_eq!(device.take_intervals().unwrap().len(), 0);
 }
 
 #[test]

@@ -29,7 +29,7 @@ use rustc_hash::FxHashMap;
 use self::memory::{Pages, Span};
 use self::team::{Needs, Team, Worker};
 use super::transfer::TransferBuffer;
-use super::{Arenas, Bound, Buffer, Device, Loaded, Region, Result, Stretch, Stretches};
+use super::{Arenas, Bound, Buffer, BusyInterval, BusyIntervals, Device, Loaded, Region, Result};
 use crate::compile::{Place, Program, Work};
 
 /// A program that costs less than this many cycles is over before another thread could wake.
@@ -42,7 +42,7 @@ pub struct Cpu {
     prepared: FxHashMap<Work, usize>,
     loaded: Vec<Vec<Call<Place>>>,
     bound: Vec<Vec<Call<Span>>>,
-    stretches: Vec<Stretch>,
+    intervals: Vec<BusyInterval>,
 }
 
 /// A [`Work`], ready to run.
@@ -70,7 +70,7 @@ impl Cpu {
             prepared: FxHashMap::default(),
             loaded: Vec::new(),
             bound: Vec::new(),
-            stretches: Vec::new(),
+            intervals: Vec::new(),
         })
     }
 
@@ -82,7 +82,7 @@ impl Cpu {
     }
 
     /// Runs some of a program's tasks.
-    fn timed(&mut self, program: Bound, tasks: Range<usize>) -> Stretch {
+    fn timed(&mut self, program: Bound, tasks: Range<usize>) -> BusyInterval {
         let start = Instant::now();
         let (calls, routines) = (&self.bound[program.0][tasks], &self.routines);
         let script = |worker: &mut Worker| {
@@ -179,15 +179,15 @@ impl Device for Cpu {
     }
 
     fn run(&mut self, program: Bound) -> Result<()> {
-        let stretch = self.timed(program, 0..self.bound[program.0].len());
-        self.stretches.push(stretch);
+        let interval = self.timed(program, 0..self.bound[program.0].len());
+        self.intervals.push(interval);
         Ok(())
     }
 
     fn time_tasks(&mut self, program: Bound) -> Result<Vec<f64>> {
         Ok((0..self.bound[program.0].len())
             .map(|task| self.timed(program, task..task + 1))
-            .map(|stretch| (stretch.end - stretch.start).as_secs_f64())
+            .map(|interval| (interval.end - interval.start).as_secs_f64())
             .collect())
     }
 
@@ -207,7 +207,7 @@ impl Device for Cpu {
             let bytes = rest.split_off_mut(..region.bytes).expect("the parcel holds every region");
             self.download(region, bytes)?;
         }
-        self.stretches.push(start..Instant::now());
+        self.intervals.push(start..Instant::now());
         Ok(())
     }
 
@@ -217,7 +217,7 @@ impl Device for Cpu {
             let bytes = rest.split_off(..region.bytes).expect("the parcel holds every region");
             self.upload(bytes, region)?;
         }
-        self.stretches.push(start..Instant::now());
+        self.intervals.push(start..Instant::now());
         Ok(())
     }
 
@@ -225,8 +225,8 @@ impl Device for Cpu {
         Ok(())
     }
 
-    fn take_stretches(&mut self) -> Result<Stretches<'_>> {
-        Ok(self.stretches.drain(..))
+    fn take_intervals(&mut self) -> Result<BusyIntervals<'_>> {
+        Ok(self.intervals.drain(..))
     }
 
     fn workspace_bytes(&self) -> usize {

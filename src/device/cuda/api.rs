@@ -138,15 +138,15 @@ type Communicator = *mut c_void;
 /// `ncclUniqueId`: what the two ends of a wire find each other by.
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub struct WireId(pub [u8; 128]);
+pub struct NcclId(pub [u8; 128]);
 
 functions! {
     Nccl;
     get_version = ncclGetVersion(*mut c_int) -> Status;
     describe = ncclGetErrorString(Status) -> *const c_char;
     last_error = ncclGetLastError(Communicator) -> *const c_char;
-    unique_id = ncclGetUniqueId(*mut WireId) -> Status;
-    join = ncclCommInitRank(*mut Communicator, c_int, WireId, c_int) -> Status;
+    unique_id = ncclGetUniqueId(*mut NcclId) -> Status;
+    join = ncclCommInitRank(*mut Communicator, c_int, NcclId, c_int) -> Status;
     send = ncclSend(u64, usize, c_int, c_int, Communicator, CUstream) -> Status;
     receive = ncclRecv(u64, usize, c_int, c_int, Communicator, CUstream) -> Status;
     late_error = ncclCommGetAsyncError(Communicator, *mut Status) -> Status;

@@ -27,7 +27,7 @@ mod transfer;
 mod tuning;
 mod turns;
 
-pub use api::WireId;
+pub use api::NcclId;
 use attention::FusedAttention;
 pub use attention::refuses_all_attention;
 pub(super) use attention::refuses_attention;
@@ -38,17 +38,17 @@ pub(super) use gpus::peak_flops_per_second;
 pub use gpus::{Gpu, describe, gpus, identities};
 pub use inventory::{Installed, Library, libraries};
 pub use machine::{gpu_count, has_driver};
-pub use nccl::Wire;
+pub use nccl::NcclChannel;
 pub use prepared::check_kernels;
 use prepared::{Prepared, in_layer};
 use rustc_hash::FxHashMap;
 use staging::Staging;
-pub(super) use staging::landing_bytes;
+pub(super) use staging::prefetch_bytes;
 use stopwatch::Stopwatch;
 pub use transfer::TransferBuffer;
 use turns::Turns;
 
-use super::{Arenas, Bound, Buffer, Device, Loaded, Priority, Region, Result, Stretches};
+use super::{Arenas, Bound, Buffer, BusyIntervals, Device, Loaded, Priority, Region, Result};
 use crate::compile::{Place, Program, Task, Work};
 
 /// One stage's stream on a GPU, with all that its work needs.
@@ -215,9 +215,9 @@ impl Device for Cuda {
     }
 
     fn expect_inputs(&mut self, bytes: usize) -> Result<()> {
-        if landing_bytes(bytes) > 0 {
+        if prefetch_bytes(bytes) > 0 {
             self.stream.synchronize()?;
-            self.staging = Staging::new(self.stream.context, landing_bytes(bytes))?;
+            self.staging = Staging::new(self.stream.context, prefetch_bytes(bytes))?;
         }
         Ok(())
     }
@@ -254,13 +254,13 @@ impl Device for Cuda {
         self.stream.synchronize()
     }
 
-    fn take_stretches(&mut self) -> Result<Stretches<'_>> {
-        self.stopwatch.take_stretches()
+    fn take_intervals(&mut self) -> Result<BusyIntervals<'_>> {
+        self.stopwatch.take_intervals()
     }
 
     fn workspace_bytes(&self) -> usize {
         self.workspaces.iter().map(|workspace| workspace.bytes).sum::<usize>()
-            + self.staging.landing_bytes()
+            + self.staging.prefetch_bytes()
     }
 }
 

@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 use std::sync::atomic::{AtomicPtr, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use super::api::{Nccl, Status, WireId};
+use super::api::{Nccl, NcclId, Status};
 use super::driver::{Address, Memory, Stream};
 use super::{gpus, on_gpu};
 use crate::device::transfer::TransferBuffer;
@@ -20,7 +20,7 @@ static TURNS: Mutex<()> = Mutex::new(());
 
 /// A communicator of two, for one direction, with a stream of its own so that stages go on
 /// computing. It lasts until it is aborted, or else as long as the process.
-pub struct Wire {
+pub struct NcclChannel {
     nccl: &'static Nccl,
     /// Null once it has been aborted.
     communicator: AtomicPtr<c_void>,
@@ -28,7 +28,7 @@ pub struct Wire {
     stream: Stream,
 }
 
-impl WireId {
+impl NcclId {
     pub fn fresh() -> Result<Self> {
         let (nccl, mut id) = (Nccl::get()?, Self::default());
         // SAFETY: the pointer is to a live id.
@@ -36,15 +36,15 @@ impl WireId {
     }
 }
 
-impl Default for WireId {
+impl Default for NcclId {
     fn default() -> Self {
         Self([0; 128])
     }
 }
 
-impl Wire {
+impl NcclChannel {
     /// On `cuda:index`. It waits for the far side, and no other wire may be in use meanwhile.
-    pub fn join(index: usize, id: WireId, sends: bool) -> Result<Self> {
+    pub fn join(index: usize, id: NcclId, sends: bool) -> Result<Self> {
         let (nccl, context, mut raw) = (Nccl::get()?, gpus::open(index)?, null_mut());
         let (stream, word) = (Stream::new(context)?, Memory::new(context, 4)?);
         // SAFETY: the pointer is to a live handle, and making the stream entered the context.
@@ -57,7 +57,7 @@ impl Wire {
 
     /// Starts to send or to receive the front of a transfer buffer that lies on its GPU. It sends only once
     /// the transfer buffer is full, so that the far GPU is not kept waiting in its receive.
-    pub fn carry(&self, transfer_buffer: &mut TransferBuffer, bytes: usize) -> Result<()> {
+    pub fn start_transfer(&self, transfer_buffer: &mut TransferBuffer, bytes: usize) -> Result<()> {
         let transfer = |address| {
             let _turn = take_turn();
             self.transfer(address, bytes)
@@ -102,9 +102,9 @@ impl Wire {
 }
 
 // SAFETY: any thread may use a stream, and calls on the communicator take turns.
-unsafe impl Send for Wire {}
+unsafe impl Send for NcclChannel {}
 // SAFETY: as above.
-unsafe impl Sync for Wire {}
+unsafe impl Sync for NcclChannel {}
 
 fn take_turn() -> MutexGuard<'static, ()> {
     TURNS.lock().unwrap_or_else(PoisonError::into_inner)

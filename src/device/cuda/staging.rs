@@ -20,7 +20,7 @@ const WORTH_LANDING_BYTES: usize = 4 << 20;
 const LARGEST_LANDING_BYTES: usize = 256 << 20;
 
 /// The size of the [`Landing`] for inputs so large.
-pub fn landing_bytes(input_bytes: usize) -> usize {
+pub fn prefetch_bytes(input_bytes: usize) -> usize {
     let whole = input_bytes.next_multiple_of(PIECE_BYTES).clamp(RING_BYTES, LARGEST_LANDING_BYTES);
     if input_bytes < WORTH_LANDING_BYTES { 0 } else { whole }
 }
@@ -45,23 +45,23 @@ pub struct Staging {
 }
 
 impl Staging {
-    pub fn new(context: Context, landing_bytes: usize) -> Result<Self> {
+    pub fn new(context: Context, prefetch_bytes: usize) -> Result<Self> {
         let landing = || -> Result<_> {
-            let (memory, stream) = (Memory::new(context, landing_bytes)?, Stream::new(context)?);
+            let (memory, stream) = (Memory::new(context, prefetch_bytes)?, Stream::new(context)?);
             Ok(Landing { memory, stream, arrived: Event::untimed(context)? })
         };
-        let ring_bytes = landing_bytes.max(RING_BYTES);
+        let ring_bytes = prefetch_bytes.max(RING_BYTES);
         Ok(Self {
             ring: Pinned::new(context, ring_bytes)?,
             ring_bytes,
-            landing: (landing_bytes > 0).then(landing).transpose()?,
+            landing: (prefetch_bytes > 0).then(landing).transpose()?,
             head: 0,
             busy: VecDeque::new(),
             spare_events: Vec::new(),
         })
     }
 
-    pub fn landing_bytes(&self) -> usize {
+    pub fn prefetch_bytes(&self) -> usize {
         self.landing.as_ref().map_or(0, |landing| landing.memory.bytes)
     }
 

@@ -1,6 +1,6 @@
 //! Times work on a stream without waiting for it.
 //!
-//! Events give only the time from one to another. So each stretch is laid after the one before, and
+//! Events give only the time from one to another. So each interval is laid after the one before, and
 //! then kept between two readings of the host's clock: when it was asked for, and when it was seen
 //! to have ended. That keeps the two clocks from drifting apart.
 
@@ -8,16 +8,16 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use super::driver::{Event, Stream};
-use crate::device::{Result, Stretch, Stretches};
+use crate::device::{BusyInterval, BusyIntervals, Result};
 
 #[derive(Default)]
 pub struct Stopwatch {
-    /// When each stretch not yet counted was asked for, and its start and end; oldest first.
+    /// When each interval not yet counted was asked for, and its start and end; oldest first.
     running: VecDeque<(Instant, [Event; 2])>,
-    /// When the last stretch that was counted ended, and its events.
+    /// When the last interval that was counted ended, and its events.
     last: Option<(Instant, [Event; 2])>,
     spare: Vec<[Event; 2]>,
-    ended: Vec<Stretch>,
+    ended: Vec<BusyInterval>,
 }
 
 impl Stopwatch {
@@ -34,7 +34,7 @@ impl Stopwatch {
         Ok(())
     }
 
-    pub fn take_stretches(&mut self) -> Result<Stretches<'_>> {
+    pub fn take_intervals(&mut self) -> Result<BusyIntervals<'_>> {
         let has_ended = |(_, [_, end]): &(_, [Event; 2])| end.has_passed();
         while self.running.front().map_or(Ok(false), has_ended)? {
             let (asked, [start, end]) = self.running.pop_front().expect("it has ended");

@@ -15,7 +15,7 @@ use super::local::{LinkEnd, LinkMessage};
 use super::proof::{Pattern, Prover};
 use super::remote::RemoteLink;
 use crate::cluster::{Cluster, ClusterError, Lane};
-use crate::device::cuda::{Wire, WireId};
+use crate::device::cuda::{NcclChannel, NcclId};
 use crate::device::{self, DeviceError, DeviceId, Route, TransferBuffer};
 use crate::observe::Metrics;
 use crate::plan::{Link, Plan};
@@ -72,19 +72,19 @@ pub fn connect_remote(
 
 impl Builder<'_> {
     /// `None` unless the lane joins two GPUs. Its sender names the wire.
-    fn join_wire(&self, lane: Lane, mut stream: &TcpStream) -> device::Result<Option<Wire>> {
+    fn join_wire(&self, lane: Lane, mut stream: &TcpStream) -> device::Result<Option<NcclChannel>> {
         let sends = lane.ranks[0] == self.cluster.rank();
         let [Some(from), Some(to)] = lane.stages.map(|stage| self.device(stage).gpu()) else {
             return Ok(None);
         };
-        let mut id = if sends { WireId::fresh()? } else { WireId::default() };
+        let mut id = if sends { NcclId::fresh()? } else { NcclId::default() };
         let mut share = || {
             stream.set_nonblocking(false)?;
             if sends { stream.write_all(&id.0) } else { stream.read_exact(&mut id.0) }?;
             stream.set_nonblocking(true)
         };
         share().map_err(DeviceError::new)?;
-        Wire::join(if sends { from } else { to }, id, sends).map(Some)
+        NcclChannel::join(if sends { from } else { to }, id, sends).map(Some)
     }
 
     /// Starts a lane's remote link.
@@ -93,7 +93,7 @@ impl Builder<'_> {
         lane: Lane,
         links: &[&Link],
         stream: TcpStream,
-        wire: Option<Wire>,
+        wire: Option<NcclChannel>,
         metrics: &Metrics,
     ) -> device::Result<Vec<LinkEnd>> {
         let (sends, wire) = (lane.ranks[0] == self.cluster.rank(), wire.map(Arc::new));

@@ -28,7 +28,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use super::local::LinkMessage;
 use crate::cluster::frame;
 use crate::device::TransferBuffer;
-use crate::device::cuda::Wire;
+use crate::device::cuda::NcclChannel;
 
 const LABEL_LIMIT_BYTES: usize = 256;
 
@@ -52,7 +52,7 @@ pub struct RemoteLink {
 struct Side {
     sends: bool,
     /// Without one, the bytes follow their label.
-    wire: Option<Arc<Wire>>,
+    wire: Option<Arc<NcclChannel>>,
     /// By link.
     shelves: Vec<Shelf>,
 }
@@ -65,7 +65,7 @@ struct Shelf {
 }
 
 impl RemoteLink {
-    pub fn new(sends: bool, wire: Option<Arc<Wire>>) -> Self {
+    pub fn new(sends: bool, wire: Option<Arc<NcclChannel>>) -> Self {
         let (give, given) = unbounded_channel();
         Self { side: Side { sends, wire, shelves: Vec::new() }, given, give }
     }
@@ -123,7 +123,7 @@ impl Side {
             let (link, mut message) = given.recv().await.expect("the courier keeps it open");
             let LinkMessage { tag, bytes, ref mut transfer_buffer } = message;
             if let Some(wire) = self.wire.as_ref().filter(|_| self.sends) {
-                wire.carry(transfer_buffer, bytes).map_err(io::Error::other)?;
+                wire.start_transfer(transfer_buffer, bytes).map_err(io::Error::other)?;
             }
             frame::write(&mut to, &Label { link, tag, bytes }).await?;
             if self.sends && self.wire.is_none() {
@@ -144,7 +144,9 @@ impl Side {
                 taken.ok_or_else(frame::malformed)?;
             match &self.wire {
                 _ if self.sends => {}
-                Some(wire) => wire.carry(&mut transfer_buffer, bytes).map_err(io::Error::other)?,
+                Some(wire) => {
+                    wire.start_transfer(&mut transfer_buffer, bytes).map_err(io::Error::other)?
+                }
                 None => {
                     let room = transfer_buffer.host_bytes().map_err(io::Error::other)?;
                     from.read_exact(&mut room[..bytes]).await?;

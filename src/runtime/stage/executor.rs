@@ -325,7 +325,7 @@ impl Executor {
 
     /// Those that have ended since the last call.
     pub fn take_spans(&mut self) -> device::Result<Vec<Span>> {
-        Ok(self.span_recorder.spans(self.device.take_stretches()?))
+        Ok(self.span_recorder.spans(self.device.take_intervals()?))
     }
 
     pub fn memory(&self) -> Memory {

@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use crate::device::Stretch;
+use crate::device::BusyInterval;
 use crate::observe::{Purpose, Span};
 use crate::run::Occupation;
 
@@ -21,7 +21,7 @@ impl SpanRecorder {
         Self { purposes: VecDeque::new(), accounted_until: Instant::now() }
     }
 
-    /// Must follow each call that gives the device a stretch.
+    /// Must follow each call that gives the device an interval.
     pub fn note(&mut self, purpose: Purpose) {
         self.purposes.push_back(purpose);
     }
@@ -31,10 +31,10 @@ impl SpanRecorder {
         self.accounted_until = Instant::now();
     }
 
-    /// Each stretch, after the wait that led up to it.
-    pub fn spans(&mut self, stretches: impl ExactSizeIterator<Item = Stretch>) -> Vec<Span> {
-        let mut spans = Vec::with_capacity(2 * stretches.len());
-        for Stretch { start, end } in stretches {
+    /// Each interval, after the wait that led up to it.
+    pub fn spans(&mut self, intervals: impl ExactSizeIterator<Item = BusyInterval>) -> Vec<Span> {
+        let mut spans = Vec::with_capacity(2 * intervals.len());
+        for BusyInterval { start, end } in intervals {
             let purpose = self.purposes.pop_front().expect("it was noted");
             let since = std::mem::replace(&mut self.accounted_until, end);
             if since < start {
