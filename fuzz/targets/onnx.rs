@@ -1,5 +1,5 @@
 //! Opens any bytes as an ONNX file, imports its outputs, and writes it back. Any error is fine; a
-//! panic, a hang or a huge allocation is a finding. `docs/checkpoints.md` has the command.
+//! panic, a hang or a huge allocation is a finding. `docs/testing.md` has the command.
 
 #![no_main]
 

@@ -1,5 +1,5 @@
 //! The processes of a job that a launcher has started: how they find each other, talk, and end
-//! together. `docs/clusters.md` is the guide.
+//! together. `docs/reference/clusters.md` describes it for users.
 //!
 //! Rank 0 has a *line* to each other process, for messages. Two stages in different processes have
 //! a *lane* for their transfer buffers. Nothing here knows what either carries.

@@ -37,7 +37,7 @@ class Twins:
     settings: str = ""
 
     def export(self, axes=("batch",), **options):
-        """As docs/exporting.md advises, with these leading axes left open."""
+        """As docs/reference/exporting.md advises, with these leading axes left open."""
         state = {name: x.clone() for name, x in self.module.state_dict().items()}
         axes = dict(enumerate(axes))
         shapes = dict.fromkeys(self.inputs, axes)

@@ -148,7 +148,7 @@ def test_the_series_are_clean_and_count_what_the_logs_hold(tmp_path, train):
     assert value("checkpoint_timestamp_seconds") > value("start_timestamp_seconds") > 0
 
     documented = set(
-        re.findall(r"`(troupe_\w+)`", (ROOT / "docs/metrics.md").read_text())
+        re.findall(r"`(troupe_\w+)`", (ROOT / "docs/reference/metrics.md").read_text())
     )
     assert documented == set(re.findall(r"# HELP (\w+)", page))
 

@@ -1,8 +1,8 @@
-//! `docs/operators.md`: the table of operators, and then the counts from `standard.rs`.
+//! `docs/reference/operators.md`: the table of operators, and then the counts from `standard.rs`.
 
 use troupe::model::onnx::reference;
 
-const PATH: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/operators.md");
+const PATH: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/reference/operators.md");
 const COUNTS: &str = "\n## ONNX's own tests\n\n";
 
 /// Without new `counts`, the page keeps its own.

@@ -5,7 +5,7 @@
 //! ONNX_NODE_TESTS=target/node-tests cargo test --test onnx standard -- --ignored
 //! ```
 //!
-//! With `UPDATE_DOCS=1`, this also writes their counts into `docs/operators.md`.
+//! With `UPDATE_DOCS=1`, this also writes their counts into `docs/reference/operators.md`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;

@@ -1,4 +1,5 @@
-//! Runs programs on an NVIDIA GPU, each binding as one CUDA graph. `docs/gpus.md` is the guide.
+//! Runs programs on an NVIDIA GPU, each binding as one CUDA graph.
+//! `docs/reference/gpus.md` describes it for users.
 //!
 //! Stages that share a GPU share its context, and each has its own stream. So nothing here waits
 //! for a whole context while a step runs, and what may do so at other times waits for captures.

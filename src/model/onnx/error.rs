@@ -31,7 +31,7 @@ pub enum ModelError {
     Input { path: PathBuf, name: String, problem: String },
 
     #[error("{path} needs operators that troupe does not support:{}", listed(nodes))]
-    #[diagnostic(help("docs/operators.md lists the supported operators"))]
+    #[diagnostic(help("docs/reference/operators.md lists the supported operators"))]
     Unsupported {
         path: PathBuf,
         /// The names of each operator's nodes.
@@ -50,8 +50,8 @@ pub enum ModelError {
 
     #[error("{path}: {node}: {problem}")]
     #[diagnostic(help(
-        "check the data's shapes against the model's; docs/exporting.md shows how to export a \
-         model whose batch size and sequence length may vary"
+        "check the data's shapes against the model's; docs/reference/exporting.md shows how to \
+         export a model whose batch size and sequence length may vary"
     ))]
     Node {
         path: PathBuf,

@@ -153,7 +153,7 @@ impl Model {
     }
 
     /// The initializers that are parameters, running statistics or mutated buffers.
-    /// `docs/exporting.md` gives the rule.
+    /// `docs/reference/exporting.md` gives the rule.
     pub fn weights(&self) -> &BTreeMap<String, Stored> {
         &self.weights
     }

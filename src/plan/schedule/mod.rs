@@ -1,4 +1,5 @@
-//! Schedules, as data: the order of each stage's passes within a step. `docs/schedules.md` draws them.
+//! Schedules, as data: the order of each stage's passes within a step.
+//! `docs/reference/schedules.md` draws them.
 //!
 //! Each pass of each chunk takes the micro-batches in rising order, so a schedule is only a
 //! sequence of (pass, chunk), and one executor runs them all. Striking the last micro-batches out

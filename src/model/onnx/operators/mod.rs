@@ -116,7 +116,7 @@ pub fn operator_names() -> impl Iterator<Item = &'static str> {
     FAMILIES.iter().flat_map(|(_, rows)| *rows).map(|row| row.name)
 }
 
-/// The text of `docs/operators.md`, up to its counts of ONNX's own tests.
+/// The text of `docs/reference/operators.md`, up to its counts of ONNX's own tests.
 pub fn reference() -> String {
     let mut page = format!(
         "# ONNX operators\n\n\
