@@ -70,7 +70,7 @@ struct Company {
 
 /// The transfer buffers from one stage to another, of which one is in this process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Lane {
+pub struct DataConnection {
     pub stages: [usize; 2],
     pub ranks: [usize; 2],
 }
@@ -153,7 +153,7 @@ impl Cluster {
         let inbox = self.inbox::<M>();
         select_biased! {
             recv(self.ended()) -> _ => Err(ClusterError::Ended),
-            recv(inbox.letters) -> letter => inbox.open(letter),
+            recv(inbox.messages) -> message => inbox.decode(message),
         }
     }
 
@@ -164,7 +164,7 @@ impl Cluster {
     }
 
     /// Waits until every process has called this.
-    pub fn meet(&self) -> Result<()> {
+    pub fn barrier(&self) -> Result<()> {
         #[derive(rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
         struct Here;
 
@@ -177,11 +177,11 @@ impl Cluster {
 
     /// For a thread that waits for other things too.
     pub fn inbox<M: Archivable>(&self) -> Inbox<M> {
-        Inbox { letters: self.0.control_plane.inbox(type_name::<M>()), decode: M::decode }
+        Inbox { messages: self.0.control_plane.inbox(type_name::<M>()), decode: M::decode }
     }
 
     /// A connection for each of this process's lanes. After that it accepts no other.
-    pub fn open_lanes(&self, lanes: &[Lane]) -> Result<Vec<net::TcpStream>> {
+    pub fn open_data_connections(&self, lanes: &[DataConnection]) -> Result<Vec<net::TcpStream>> {
         let (Company { members, secret, door, .. }, waited) = (self.company(), self.0.start_up);
         let door = door.lock().expect("no holder panics").take().expect("lanes are opened once");
         let unreachable = |rank: usize, cause| ClusterError::Unreachable {
@@ -190,14 +190,16 @@ impl Cluster {
             cause,
         };
         let mut streams = BTreeMap::new();
-        for &Lane { stages, ranks: [_, to] } in lanes.iter().filter(|x| x.ranks[0] == self.rank()) {
+        for &DataConnection { stages, ranks: [_, to] } in
+            lanes.iter().filter(|x| x.ranks[0] == self.rank())
+        {
             let (address, greeting) =
                 ((self.address_of(to), members[to].port), Greeting::Lane(stages));
             let stream = self.block_on(listener::call(address, *secret, &greeting, waited));
             streams.insert(stages, stream.map_err(|cause| unreachable(to, cause))?);
         }
         let deadline = after(waited);
-        let mut take = |&Lane { stages, ranks: [from, _] }: &Lane| loop {
+        let mut take = |&DataConnection { stages, ranks: [from, _] }: &DataConnection| loop {
             if let Some(stream) = streams.remove(&stages) {
                 return stream.into_std().map_err(|cause| unreachable(from, cause));
             }
@@ -265,14 +267,14 @@ impl Cluster {
 
 /// The messages of one type that have arrived.
 pub struct Inbox<M> {
-    pub letters: Receiver<Letter>,
+    pub messages: Receiver<Letter>,
     decode: fn(&[u8]) -> Option<M>,
 }
 
 impl<M> Inbox<M> {
     /// Its sender's rank, and the message.
-    pub fn open(&self, letter: std::result::Result<Letter, RecvError>) -> Result<(usize, M)> {
-        let (rank, bytes) = letter.expect("the switchboard keeps every inbox open");
+    pub fn decode(&self, message: std::result::Result<Letter, RecvError>) -> Result<(usize, M)> {
+        let (rank, bytes) = message.expect("the switchboard keeps every inbox open");
         Ok((rank, (self.decode)(&bytes).ok_or(ClusterError::Malformed(rank))?))
     }
 }

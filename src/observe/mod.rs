@@ -23,9 +23,9 @@ pub use scope::Scope;
 pub use series::{Metrics, targets};
 pub use server::ListenError;
 pub use settings::{Listen, Settings};
-pub use span::{Purpose, Span};
+pub use span::{Span, SpanLabel};
 pub use tensorboard::TensorBoard;
-pub use watcher::{Outline, Watcher};
+pub use watcher::{RunInfo, Watcher};
 
 pub fn unix_seconds() -> f64 {
     UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64()

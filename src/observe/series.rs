@@ -9,7 +9,7 @@ use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle, Prometheu
 
 use super::handles::{LinkMetrics, News, PaceMetrics, RunMetrics, SpanFeed, StageMetrics, Wire};
 use super::server::{self, Server};
-use super::{ListenError, Outline, Scope, Settings, unix_seconds};
+use super::{ListenError, RunInfo, Scope, Settings, unix_seconds};
 use crate::cluster::host_name;
 use crate::plan::{Memory, Plan};
 use crate::run::{Occupation, RunFolder};
@@ -187,7 +187,7 @@ impl Metrics {
     }
 
     /// Adds the series that stay the same for as long as the process trains.
-    pub(super) fn describe(&self, Outline { plan, model, precision, total_steps, .. }: &Outline) {
+    pub(super) fn describe(&self, RunInfo { plan, model, precision, total_steps, .. }: &RunInfo) {
         let labels = [
             Label::new("version", env!("CARGO_PKG_VERSION")),
             Label::new("model", model.clone()),
@@ -251,7 +251,7 @@ mod tests {
     use super::*;
     use crate::device::DeviceId;
     use crate::observe::scope::Subject;
-    use crate::observe::{Purpose, Span};
+    use crate::observe::{Span, SpanLabel};
     use crate::run::StepRecord;
 
     fn start(run: &str) -> Metrics {
@@ -320,10 +320,10 @@ mod tests {
                 tokens: Some(32),
             };
             metrics.run().step(&record);
-            let purpose = Purpose { kind: Occupation::Backward, step: Some(step), action: None };
+            let label = SpanLabel { kind: Occupation::Backward, step: Some(step), action: None };
             let start = Instant::now();
             let end = start + Duration::from_millis(125);
-            metrics.stage(1).record(vec![Span { purpose, start, end }]);
+            metrics.stage(1).record(vec![Span { label, start, end }]);
             metrics.stage(1).set_memory(Memory { optimizer: 640, ..Memory::default() });
             metrics.link([0, 1]).sending(100);
         }

@@ -8,14 +8,14 @@ use crate::run::Occupation;
 /// A stage's spans lie end to end.
 #[derive(Clone, Copy, Debug)]
 pub struct Span {
-    pub purpose: Purpose,
+    pub label: SpanLabel,
     pub start: Instant,
     pub end: Instant,
 }
 
 /// A wait has the step and the action of the work that ends it.
 #[derive(Clone, Copy, Debug, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
-pub struct Purpose {
+pub struct SpanLabel {
     pub kind: Occupation,
     /// `None` in an evaluation.
     pub step: Option<u64>,
@@ -33,6 +33,6 @@ impl Span {
 }
 
 pub(super) fn add_up(spans: &[Span], mut seconds: Seconds) -> Seconds {
-    spans.iter().for_each(|span| seconds[span.purpose.kind as usize] += span.seconds());
+    spans.iter().for_each(|span| seconds[span.label.kind as usize] += span.seconds());
     seconds
 }

@@ -13,7 +13,7 @@ use tempfile::NamedTempFile;
 use xxhash_rust::xxh3::{Xxh3, xxh3_128};
 
 use super::crash::crash_point;
-use super::error::{CheckpointError, Result, cannot};
+use super::error::{Result, RunError, cannot};
 pub(super) use crate::model::sync_folder;
 use crate::tensor::map_file;
 
@@ -56,7 +56,7 @@ pub fn check_room(folder: &Path, needed_bytes: u64) -> Result<()> {
     let existing = folder.ancestors().find(|path| path.exists()).unwrap_or(Path::new("."));
     let free = fs4::available_space(existing).map_err(cannot("measure the disk of", existing))?;
     if free < needed_bytes {
-        return Err(CheckpointError::NoRoom { path: folder.into(), needed: needed_bytes, free });
+        return Err(RunError::NoRoom { path: folder.into(), needed: needed_bytes, free });
     }
     Ok(())
 }

@@ -9,7 +9,7 @@ use tempfile::TempDir;
 
 use super::crash::crash_point;
 use super::disk::{PARTIAL, write_atomically};
-use super::error::{CheckpointError, Result, cannot};
+use super::error::{Result, RunError, cannot};
 use super::folder::RunFolder;
 use super::manifest::{self, Entry, FORMAT, Manifest};
 use super::owned::Run;
@@ -93,7 +93,7 @@ impl Draft {
         let step = self.step;
         let mut tensors = BTreeMap::new();
         for (share, entries) in self.shares.iter().enumerate() {
-            for (name, entry) in entries.get().ok_or(CheckpointError::Incomplete { step, share })? {
+            for (name, entry) in entries.get().ok_or(RunError::Incomplete { step, share })? {
                 let earlier = tensors.insert(name.clone(), entry.clone());
                 assert!(earlier.is_none(), "`{name}` is in two shares");
             }
@@ -104,7 +104,7 @@ impl Draft {
             Manifest { format: FORMAT, step, state, standing, may_retire: true, tensors };
         let bytes = manifest.to_bytes();
         if bytes.len() > manifest::LIMIT_BYTES {
-            return Err(CheckpointError::TooManyTensors { step, count: manifest.tensors.len() });
+            return Err(RunError::TooManyTensors { step, count: manifest.tensors.len() });
         }
         // This also syncs the draft's folder, and so the names of the shares.
         write_atomically(&self.folder.path.join(manifest::FILE_NAME), &bytes)?;

@@ -9,10 +9,10 @@ use thiserror::Error;
 
 use super::manifest::FORMAT;
 
-pub type Result<T, E = CheckpointError> = std::result::Result<T, E>;
+pub type Result<T, E = RunError> = std::result::Result<T, E>;
 
 #[derive(Debug, Error, Diagnostic)]
-pub enum CheckpointError {
+pub enum RunError {
     #[error("cannot {action} {path}: {cause}")]
     Io {
         action: &'static str,
@@ -93,7 +93,7 @@ fn list(damaged: &[Damage]) -> String {
 }
 
 /// For `map_err`: says what was being done to which file.
-pub(super) fn cannot(action: &'static str, path: &Path) -> impl Fn(io::Error) -> CheckpointError {
+pub(super) fn cannot(action: &'static str, path: &Path) -> impl Fn(io::Error) -> RunError {
     use io::ErrorKind::{PermissionDenied, QuotaExceeded, ReadOnlyFilesystem, StorageFull};
     move |cause| {
         let advice = match cause.kind() {
@@ -101,6 +101,6 @@ pub(super) fn cannot(action: &'static str, path: &Path) -> impl Fn(io::Error) ->
             PermissionDenied | ReadOnlyFilesystem => Some("check the folder's permissions"),
             _ => None,
         };
-        CheckpointError::Io { action, path: path.into(), cause, advice }
+        RunError::Io { action, path: path.into(), cause, advice }
     }
 }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use super::disk::names_in;
-use super::error::{CheckpointError, Result, cannot};
+use super::error::{Result, RunError, cannot};
 use super::lock;
 use super::owned::{Claim, Locked};
 use super::saved::{Checkpoint, read_manifest};
@@ -120,15 +120,11 @@ impl RunFolder {
     /// Fails unless the folder is missing, empty or a run.
     pub fn check(&self) -> Result<()> {
         if self.0.is_file() {
-            return Err(CheckpointError::NotARun(self.0.clone()));
+            return Err(RunError::NotARun(self.0.clone()));
         }
         let names = names_in(&self.0)?;
         let is_empty = names.iter().all(|name| name == "lost+found");
-        if is_empty || self.is_run() {
-            Ok(())
-        } else {
-            Err(CheckpointError::NotARun(self.0.clone()))
-        }
+        if is_empty || self.is_run() { Ok(()) } else { Err(RunError::NotARun(self.0.clone())) }
     }
 
     /// Whether a trainer has written here. A job.toml is no sign of that: a user's project has one.
@@ -176,11 +172,11 @@ impl RunFolder {
         loop {
             let (path, kept) = (self.0.clone(), self.steps()?);
             let Some(&newest) = kept.last() else {
-                return Err(CheckpointError::NoCheckpoint(path));
+                return Err(RunError::NoCheckpoint(path));
             };
             let step = step.unwrap_or(newest);
             if !kept.contains(&step) {
-                return Err(CheckpointError::NoSuchStep { path, step, kept });
+                return Err(RunError::NoSuchStep { path, step, kept });
             }
             let opened = Checkpoint::open(self.checkpoint(step), step);
             // A live trainer may have retired it since the listing.

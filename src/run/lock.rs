@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use super::crash::crash_point;
 use super::disk::{names_in, partial_file};
-use super::error::{CheckpointError, Result, cannot};
+use super::error::{Result, RunError, cannot};
 
 /// The file that `flock` is taken on. It stays, and marks the folder as a run.
 pub(super) const FILE_NAME: &str = "troupe.lock";
@@ -111,7 +111,7 @@ impl Lease {
             Err(cause) if cause.kind() != io::ErrorKind::NotFound => {
                 Err(cannot("read", &self.path)(cause))
             }
-            _ => Err(CheckpointError::LockLost(self.folder.clone())),
+            _ => Err(RunError::LockLost(self.folder.clone())),
         }
     }
 }
@@ -172,10 +172,10 @@ fn is_touched_within(lease: &Path, patience: Duration) -> bool {
     false
 }
 
-fn in_use(folder: &Path) -> CheckpointError {
+fn in_use(folder: &Path) -> RunError {
     let owner = leases(folder).ok().and_then(|leases| Owner::read(&leases.last()?.1));
     let owner = owner.map_or("another trainer".into(), |owner| owner.to_string());
-    CheckpointError::InUse { path: folder.into(), owner }
+    RunError::InUse { path: folder.into(), owner }
 }
 
 /// A process, told from all others as well as /proc allows. Without it, the options are `None`.
@@ -282,7 +282,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let stalled = Lease::take(folder.path(), &elsewhere(), PATIENCE).unwrap();
         let successor = Lease::take(folder.path(), &me(), Duration::ZERO).unwrap();
-        assert!(matches!(stalled.confirm(), Err(CheckpointError::LockLost(_))));
+        assert!(matches!(stalled.confirm(), Err(RunError::LockLost(_))));
         drop(stalled);
         assert!(successor.confirm().is_ok());
     }

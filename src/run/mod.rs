@@ -40,7 +40,7 @@ mod tests;
 
 pub use disk::{check_room, fingerprint, fingerprint_of, write_atomically};
 pub use draft::{Draft, DraftFolder, Share};
-pub use error::{CheckpointError, Damage, Result};
+pub use error::{Damage, Result, RunError};
 pub use folder::{RunAt, RunFolder};
 pub use inspection::{Inspection, LayerRecord, Statistics, WeightRecord};
 pub use log::{EvalRecord, StepRecord};

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use super::crash::crash_point;
 use super::draft::Draft;
-use super::error::{CheckpointError, Damage, Result, cannot};
+use super::error::{Damage, Result, RunError, cannot};
 use super::folder::RunFolder;
 use super::inspection::Inspection;
 use super::lock::Lock;
@@ -195,12 +195,12 @@ impl Locked {
             let opened = Checkpoint::open(folder.checkpoint(step), step);
             match opened.and_then(|checkpoint| checkpoint.verify().map(|()| checkpoint)) {
                 Ok(sound) => return Ok(Claim { folder, checkpoint: Some(sound), damaged, lock }),
-                Err(CheckpointError::Damaged(damage)) => damaged.push(damage),
+                Err(RunError::Damaged(damage)) => damaged.push(damage),
                 Err(other) => return Err(other),
             }
         }
         if !damaged.is_empty() {
-            return Err(CheckpointError::NoneSound { path: folder.path().into(), damaged });
+            return Err(RunError::NoneSound { path: folder.path().into(), damaged });
         }
         Ok(Claim { folder, checkpoint: None, damaged, lock })
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use super::disk;
-use super::error::{CheckpointError, Damage, Result};
+use super::error::{Damage, Result, RunError};
 use super::folder::RunFolder;
 use super::saved::Checkpoint;
 use super::settings::Settings;
@@ -95,7 +95,7 @@ impl Kept {
                 self.0.insert(step, Condition::Sound { may_retire: saved.may_retire() });
                 None
             }
-            Err(CheckpointError::Damaged(damage)) if damage.path.exists() => Some(damage),
+            Err(RunError::Damaged(damage)) if damage.path.exists() => Some(damage),
             Err(_) => None,
         }
     }

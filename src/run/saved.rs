@@ -8,7 +8,7 @@ use std::sync::Arc;
 use rayon::prelude::*;
 use serde::de::DeserializeOwned;
 
-use super::error::{CheckpointError, Damage, Result, cannot};
+use super::error::{Damage, Result, RunError, cannot};
 use super::manifest::{self, Entry, Manifest, Unusable};
 use crate::tensor::file::{self, Fault, Tensors};
 use crate::tensor::{Stored, map_file};
@@ -45,7 +45,7 @@ impl Checkpoint {
 
     /// The value that was given to [`Draft::commit`](super::Draft::commit).
     pub fn state<T: DeserializeOwned>(&self) -> Result<T> {
-        let unusable = |cause| CheckpointError::State { path: self.path.clone(), cause };
+        let unusable = |cause| RunError::State { path: self.path.clone(), cause };
         T::deserialize(&self.manifest.state).map_err(unusable)
     }
 
@@ -72,10 +72,7 @@ impl Checkpoint {
     /// One tensor, whose type, shape and checksum have been verified.
     pub fn tensor(&self, name: &str) -> Result<Stored> {
         let Some(entry) = self.manifest.tensors.get(name) else {
-            return Err(CheckpointError::NoSuchTensor {
-                path: self.path.clone(),
-                name: name.into(),
-            });
+            return Err(RunError::NoSuchTensor { path: self.path.clone(), name: name.into() });
         };
         let file = &entry.file;
         let sound = self.shares[file].get(name).filter(|tensor| Entry::new(file, tensor) == *entry);
@@ -95,9 +92,7 @@ pub(super) fn read_manifest(folder: &Path) -> Result<Manifest> {
     let bytes = bytes.map_err(|cause| unreadable(folder, manifest::FILE_NAME, cause))?;
     Manifest::from_bytes(&bytes).map_err(|unusable| match unusable {
         Unusable::Damaged(why) => damaged(folder, why),
-        Unusable::NewerFormat(format) => {
-            CheckpointError::NewerFormat { path: folder.into(), format }
-        }
+        Unusable::NewerFormat(format) => RunError::NewerFormat { path: folder.into(), format },
     })
 }
 
@@ -113,7 +108,7 @@ fn read_share(folder: &Path, name: &str) -> Result<Tensors> {
 
 /// A missing file is damage. Any other failure, such as a denied permission, may well pass, and
 /// must not get a sound checkpoint set aside.
-fn unreadable(folder: &Path, name: &str, cause: io::Error) -> CheckpointError {
+fn unreadable(folder: &Path, name: &str, cause: io::Error) -> RunError {
     match cause.kind() {
         io::ErrorKind::NotFound | io::ErrorKind::NotADirectory => {
             damaged(folder, format!("{name} is missing"))
@@ -122,6 +117,6 @@ fn unreadable(folder: &Path, name: &str, cause: io::Error) -> CheckpointError {
     }
 }
 
-fn damaged(folder: &Path, why: String) -> CheckpointError {
+fn damaged(folder: &Path, why: String) -> RunError {
     Damage { path: folder.into(), why }.into()
 }

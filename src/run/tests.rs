@@ -98,7 +98,7 @@ fn flip_last_bit(folder: &RunFolder, step: u64) {
 #[test]
 fn a_live_run_gives_its_tensors_by_name_even_once_they_are_retired() {
     let (_temporary, folder, run) = new_run();
-    assert!(matches!(folder.open(None), Err(CheckpointError::NoCheckpoint(_))));
+    assert!(matches!(folder.open(None), Err(RunError::NoCheckpoint(_))));
     [5, 10].into_iter().for_each(|step| save(&run, step));
     assert_eq!(folder.open(None).unwrap().step(), 10);
     let saved = folder.open(Some(5)).unwrap();
@@ -107,8 +107,8 @@ fn a_live_run_gives_its_tensors_by_name_even_once_they_are_retired() {
     assert!(saved.names().eq(["weights/a", "weights/b"]));
     assert_eq!(saved.tensor("weights/b").unwrap(), share("b", 5)["b"]);
     assert_eq!(saved.state::<u64>().unwrap(), 40);
-    assert!(matches!(saved.tensor("weights/c"), Err(CheckpointError::NoSuchTensor { .. })));
-    assert!(matches!(folder.open(Some(5)), Err(CheckpointError::NoSuchStep { .. })));
+    assert!(matches!(saved.tensor("weights/c"), Err(RunError::NoSuchTensor { .. })));
+    assert!(matches!(folder.open(Some(5)), Err(RunError::NoSuchStep { .. })));
 }
 
 #[test]
@@ -128,7 +128,7 @@ fn a_draft_is_invisible_and_leaves_nothing_unless_committed() {
     draft.add(draft.folder().write(0, &share("a", 1)).unwrap());
     assert!(matches!(
         draft.commit(&(), Standing::default()),
-        Err(CheckpointError::Incomplete { share: 1, .. })
+        Err(RunError::Incomplete { share: 1, .. })
     ));
     assert!(folder.steps().unwrap().is_empty());
     drop(draft);
@@ -200,7 +200,7 @@ fn no_flipped_bit_in_any_file_goes_unnoticed() {
 fn a_checkpoint_under_another_steps_name_is_damaged() {
     let (_temporary, folder) = saved_run(&[1]);
     fs::rename(folder.checkpoint(1), folder.checkpoint(9)).unwrap();
-    assert!(matches!(folder.open(None), Err(CheckpointError::Damaged(_))));
+    assert!(matches!(folder.open(None), Err(RunError::Damaged(_))));
 }
 
 #[test]
@@ -217,7 +217,7 @@ fn if_none_is_sound_nothing_is_moved() {
 fn a_newer_format_is_an_error_and_not_damage() {
     let (_temporary, folder) = saved_run(&[1, 2]);
     fs::write(folder.checkpoint(2).join("manifest.json"), r#"{"format": 2}"#).unwrap();
-    assert!(matches!(folder.claim(), Err(CheckpointError::NewerFormat { format: 2, .. })));
+    assert!(matches!(folder.claim(), Err(RunError::NewerFormat { format: 2, .. })));
     assert_eq!(folder.steps().unwrap(), [1, 2]);
 }
 
@@ -322,7 +322,7 @@ fn a_users_own_project_is_not_taken_for_a_run() {
     fs::write(project.path().join("job.toml"), "").unwrap();
     fs::create_dir(project.path().join("checkpoints")).unwrap();
     for path in [project.path(), &project.path().join("job.toml")] {
-        assert!(matches!(RunFolder::new(path).claim(), Err(CheckpointError::NotARun(_))));
+        assert!(matches!(RunFolder::new(path).claim(), Err(RunError::NotARun(_))));
     }
     assert_eq!(names(project.path()), ["checkpoints", "job.toml"]);
 }
@@ -330,7 +330,7 @@ fn a_users_own_project_is_not_taken_for_a_run() {
 #[test]
 fn a_second_trainer_is_kept_out_until_the_first_leaves() {
     let (_temporary, folder, run) = new_run();
-    assert!(matches!(folder.claim(), Err(CheckpointError::InUse { .. })));
+    assert!(matches!(folder.claim(), Err(RunError::InUse { .. })));
     drop(run);
     assert!(folder.claim().is_ok());
 }
@@ -340,8 +340,8 @@ fn a_trainer_that_lost_its_lock_publishes_nothing() {
     let (_temporary, folder, run) = new_run();
     let draft = run.draft(1, 0).unwrap();
     fs::remove_file(folder.path().join("troupe.lease-0")).unwrap();
-    assert!(matches!(draft.commit(&(), Standing::default()), Err(CheckpointError::LockLost(_))));
-    assert!(matches!(run.log_step(&record(1)), Err(CheckpointError::LockLost(_))));
+    assert!(matches!(draft.commit(&(), Standing::default()), Err(RunError::LockLost(_))));
+    assert!(matches!(run.log_step(&record(1)), Err(RunError::LockLost(_))));
     assert!(folder.steps().unwrap().is_empty());
 }
 
@@ -362,7 +362,7 @@ fn room_is_measured_where_the_run_would_go() {
     let temporary = TempDir::new().unwrap();
     let run = temporary.path().join("runs/a");
     assert!(check_room(&run, 1).is_ok());
-    assert!(matches!(check_room(&run, u64::MAX), Err(CheckpointError::NoRoom { .. })));
+    assert!(matches!(check_room(&run, u64::MAX), Err(RunError::NoRoom { .. })));
     assert!(names(temporary.path()).is_empty());
 }
 

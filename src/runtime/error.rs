@@ -10,7 +10,7 @@ use crate::cluster::ClusterError;
 use crate::data::DataError;
 use crate::device::DeviceError;
 use crate::model::ModelError;
-use crate::run::CheckpointError;
+use crate::run::RunError;
 
 const AFTER_BAD_NUMBERS: &str = "those steps changed no checkpoint; try a lower `optimizer.lr` or \
     an `optimizer.clip_norm`, with `--accept-changes` or with `--from RUN@STEP --out NEW_FOLDER`";
@@ -59,7 +59,7 @@ pub enum TrainError {
     Device(#[from] DeviceError),
     #[error(transparent)]
     #[diagnostic(transparent)]
-    Checkpoint(#[from] CheckpointError),
+    Checkpoint(#[from] RunError),
     #[error(transparent)]
     #[diagnostic(transparent)]
     Cluster(#[from] ClusterError),

@@ -13,7 +13,7 @@ use super::state::Snapshot;
 use crate::compile::Pass;
 use crate::graph::Mode;
 use crate::objective::TOTALS;
-use crate::observe::{Purpose, Span};
+use crate::observe::{Span, SpanLabel};
 use crate::optimizer::Coefficients;
 use crate::plan::{Action, Memory, Payload, StageName};
 use crate::problem::BatchSpec;
@@ -61,18 +61,18 @@ pub struct Written(pub Vec<Share>);
 /// A span whose times count from an epoch, since machines share no clock.
 #[derive(Archive, Serialize, Deserialize)]
 pub struct Offsets {
-    purpose: Purpose,
+    label: SpanLabel,
     start: Duration,
     end: Duration,
 }
 
 impl Offsets {
-    pub fn from(epoch: Instant, Span { purpose, start, end }: Span) -> Self {
-        Self { purpose, start: start - epoch, end: end - epoch }
+    pub fn from(epoch: Instant, Span { label, start, end }: Span) -> Self {
+        Self { label, start: start - epoch, end: end - epoch }
     }
 
     pub fn after(&self, epoch: Instant) -> Span {
-        Span { purpose: self.purpose, start: epoch + self.start, end: epoch + self.end }
+        Span { label: self.label, start: epoch + self.start, end: epoch + self.end }
     }
 }
 
@@ -218,13 +218,13 @@ impl Turn {
         }
     }
 
-    pub(crate) fn purpose(self, kind: Occupation) -> Purpose {
+    pub(crate) fn label(self, kind: Occupation) -> SpanLabel {
         let step = (self.mode == Mode::Training).then_some(self.step);
-        Purpose { kind, step, action: Some(self.action) }
+        SpanLabel { kind, step, action: Some(self.action) }
     }
 
-    pub(crate) fn transfer(self, payload: Payload) -> Purpose {
+    pub(crate) fn transfer(self, payload: Payload) -> SpanLabel {
         let action = payload.variant().map(|_| self.action);
-        Purpose { action, ..self.purpose(Occupation::Transfer) }
+        SpanLabel { action, ..self.label(Occupation::Transfer) }
     }
 }

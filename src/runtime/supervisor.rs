@@ -154,20 +154,20 @@ impl Supervisor {
 
     /// What some stages have to say, or nothing after a tick.
     fn listen(&self) -> Result<Vec<(usize, Report)>, TrainError> {
-        let (no_letters, no_end) = (never(), never());
-        let (letters, ended) = self
+        let (no_messages, no_end) = (never(), never());
+        let (messages, ended) = self
             .others
             .as_ref()
-            .map_or((&no_letters, &no_end), |others| (&others.1.letters, others.0.ended()));
+            .map_or((&no_messages, &no_end), |others| (&others.1.messages, others.0.ended()));
         select! {
             recv(self.local_stages.events) -> event => match event.expect("the crew keeps it open") {
                 (stage, Event::Status(status)) => Ok(vec![(stage, Report::Status(status))]),
                 (stage, Event::Reply(reply)) => Ok(vec![(stage, Report::Reply(reply))]),
                 (_, Event::Failed(error)) => Err(error),
             },
-            recv(letters) -> letter => {
-                let (_, inbox) = self.others.as_ref().expect("a letter came");
-                Ok(inbox.open(letter)?.1.0)
+            recv(messages) -> message => {
+                let (_, inbox) = self.others.as_ref().expect("a message came");
+                Ok(inbox.decode(message)?.1.0)
             },
             recv(ended) -> _ => Err(ClusterError::Ended.into()),
             default(TICK) => Ok(Vec::new()),

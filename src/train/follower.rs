@@ -84,8 +84,8 @@ impl Follower<'_> {
             select_biased! {
                 recv(self.cluster.ended()) -> _ => return Ok(()),
                 recv(self.failures.1) -> failure => return Err(failure.expect("it is kept open")),
-                recv(orders.letters) -> letter => {
-                    let (_, order) = orders.open(letter)?;
+                recv(orders.messages) -> message => {
+                    let (_, order) = orders.decode(message)?;
                     if matches!(order, Order::Command(Command::BeginRun)) {
                         began();
                     }

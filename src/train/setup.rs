@@ -13,7 +13,7 @@ use crate::cluster::Cluster;
 use crate::device::{self, Device, cpu};
 use crate::format;
 use crate::graph::{Mode, Origin};
-use crate::observe::Outline;
+use crate::observe::RunInfo;
 use crate::optimizer::Optimizer;
 use crate::plan::{self, CostModel, Placement, Plan, ScheduleKind, Site};
 use crate::problem::{CountGraph, Problem, ProblemError, unfit};
@@ -147,13 +147,13 @@ impl Setup {
     }
 
     /// For the watcher of a run that has done `first_step` steps.
-    pub fn outline(&self, first_step: u64) -> Outline {
+    pub fn outline(&self, first_step: u64) -> RunInfo {
         let dtype = self.precision.dtype();
         // Another process's devices count as being like this one's first.
         let like =
             |site: Site| if site.rank == 0 { site } else { self.plan.stages[0].site() }.device;
         let sites = BTreeSet::from_iter(self.plan.stages.iter().map(|stage| stage.site()));
-        Outline {
+        RunInfo {
             plan: self.plan.clone(),
             model: self.problem.model.name(),
             precision: dtype,

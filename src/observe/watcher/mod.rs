@@ -36,7 +36,7 @@ const REPORT_INTERVAL: Duration = Duration::from_secs(1);
 const WINDOW_SECONDS: f64 = 10.0;
 
 /// What is being trained.
-pub struct Outline {
+pub struct RunInfo {
     pub plan: Arc<Plan>,
     pub model: String,
     pub precision: DType,
@@ -57,7 +57,7 @@ pub struct Watcher {
 
 struct Watch {
     run: Run,
-    outline: Outline,
+    outline: RunInfo,
     memory: Vec<Memory>,
     series: PaceMetrics,
     tally: Tally,
@@ -71,7 +71,7 @@ struct Watch {
 
 impl Watcher {
     /// The stages must be loaded.
-    pub fn start(metrics: &Metrics, run: Run, outline: Outline, traces: bool) -> Self {
+    pub fn start(metrics: &Metrics, run: Run, outline: RunInfo, traces: bool) -> Self {
         metrics.describe(&outline);
         let (news, (end, ended)) = (metrics.subscribe(), bounded(1));
         let tally = Tally::new(outline.plan.stages.len());
@@ -161,7 +161,7 @@ impl Watch {
     }
 
     fn status(&self, state: State, tally: &Tally) -> Status {
-        let Outline { plan, first_step, total_steps, peak_flops_per_second, .. } = &self.outline;
+        let RunInfo { plan, first_step, total_steps, peak_flops_per_second, .. } = &self.outline;
         let step = first_step + self.tally.steps;
         // Early stopping finishes a run short of its last step.
         let steps_left = match state {

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use crate::observe::{Purpose, Span};
+use crate::observe::{Span, SpanLabel};
 use crate::run::{Interval, Occupation, State};
 
 /// A stage is never more steps ahead than this of the one that is shown.
@@ -32,12 +32,12 @@ impl Timeline {
     pub fn add(&mut self, stage: usize, spans: Vec<Span>) {
         let Track { spans: kept, latest_step } = &mut self.stages[stage];
         for span in spans {
-            let Some(step) = span.purpose.step else { continue };
+            let Some(step) = span.label.step else { continue };
             *latest_step = step.max(*latest_step);
             kept.push_back(span);
         }
         let oldest = Some(latest_step.saturating_sub(STEPS_KEPT));
-        while kept.pop_front_if(|span| span.purpose.step < oldest).is_some() {}
+        while kept.pop_front_if(|span| span.label.step < oldest).is_some() {}
     }
 
     /// All that happened from the first work of the last whole step to its last. While the run goes
@@ -51,9 +51,9 @@ impl Timeline {
         let seconds = |time: Instant| (time.clamp(first, last) - first).as_secs_f64();
         let interval = |(stage, span): (usize, &Span)| Interval {
             stage,
-            kind: span.purpose.kind,
-            micro_batch: span.purpose.action.map(|action| action.micro_batch),
-            chunk: span.purpose.action.map(|action| action.chunk),
+            kind: span.label.kind,
+            micro_batch: span.label.action.map(|action| action.micro_batch),
+            chunk: span.label.action.map(|action| action.chunk),
             start_seconds: seconds(span.start),
             end_seconds: seconds(span.end),
         };
@@ -68,8 +68,8 @@ impl Timeline {
     }
 
     fn bounds(&self, step: u64) -> Option<(Instant, Instant)> {
-        let is_its_work = |x: Purpose| x.step == Some(step) && x.kind != Occupation::Wait;
-        let work = || self.spans().map(|(_, span)| span).filter(|span| is_its_work(span.purpose));
+        let is_its_work = |x: SpanLabel| x.step == Some(step) && x.kind != Occupation::Wait;
+        let work = || self.spans().map(|(_, span)| span).filter(|span| is_its_work(span.label));
         work().map(|span| span.start).min().zip(work().map(|span| span.end).max())
     }
 

@@ -8,7 +8,7 @@ use std::time::Instant;
 use serde_json::{Value, json};
 
 use crate::console::say;
-use crate::observe::{Purpose, Span};
+use crate::observe::{Span, SpanLabel};
 use crate::plan::Plan;
 use crate::run::Occupation;
 
@@ -59,7 +59,7 @@ impl Trace {
     }
 
     pub fn add(&mut self, stage: usize, spans: &[Span]) {
-        for &Span { purpose: Purpose { kind, step, action }, start, end } in spans {
+        for &Span { label: SpanLabel { kind, step, action }, start, end } in spans {
             if self.is_cut_short || self.has_failed {
                 return;
             }
@@ -137,8 +137,8 @@ mod tests {
         let mut counts = Vec::new();
         for step in 1..12 {
             let start = trace.began + Duration::from_millis(step);
-            let purpose = Purpose { kind: Occupation::Update, step: Some(step), action: None };
-            trace.add(0, &[Span { purpose, start, end: start + Duration::from_millis(1) }]);
+            let label = SpanLabel { kind: Occupation::Update, step: Some(step), action: None };
+            trace.add(0, &[Span { label, start, end: start + Duration::from_millis(1) }]);
             trace.flush();
             let text = std::fs::read(&trace.path).unwrap();
             assert!(text.len() <= 1000);

@@ -14,7 +14,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::local::{LinkEnd, LinkMessage};
 use super::proof::{Pattern, Prover};
 use super::remote::RemoteLink;
-use crate::cluster::{Cluster, ClusterError, Lane};
+use crate::cluster::{Cluster, ClusterError, DataConnection};
 use crate::device::cuda::{NcclChannel, NcclId};
 use crate::device::{self, DeviceError, DeviceId, Route, TransferBuffer};
 use crate::observe::Metrics;
@@ -46,17 +46,17 @@ pub fn connect_remote(
     for link @ &Link { stages, .. } in &plan.links {
         let ranks = stages.map(|stage| plan.stages[stage].rank);
         if ranks[0] != ranks[1] && ranks.contains(&cluster.rank()) {
-            links.entry(Lane { stages, ranks }).or_default().push(link);
+            links.entry(DataConnection { stages, ranks }).or_default().push(link);
         }
     }
     // Setting NCCL up blocks both ends, so all take their lanes in one order. In this one
     // neighbours lie far apart, and a long pipeline or ring takes few rounds.
     let mut lanes = Vec::from_iter(links.keys().copied());
     lanes.sort_by_key(|lane| (lane.stages[0].reverse_bits(), lane.stages[1]));
-    let streams = cluster.open_lanes(&lanes)?;
+    let streams = cluster.open_data_connections(&lanes)?;
 
     let builder = Builder { plan, cluster, watchdog: start_watchdog(cluster)? };
-    let wire = |(&lane, stream): (&Lane, _)| match may_use_nccl {
+    let wire = |(&lane, stream): (&DataConnection, _)| match may_use_nccl {
         true => builder.on(lane.stages, || builder.join_wire(lane, stream)),
         false => Ok(None),
     };
@@ -72,7 +72,11 @@ pub fn connect_remote(
 
 impl Builder<'_> {
     /// `None` unless the lane joins two GPUs. Its sender names the wire.
-    fn join_wire(&self, lane: Lane, mut stream: &TcpStream) -> device::Result<Option<NcclChannel>> {
+    fn join_wire(
+        &self,
+        lane: DataConnection,
+        mut stream: &TcpStream,
+    ) -> device::Result<Option<NcclChannel>> {
         let sends = lane.ranks[0] == self.cluster.rank();
         let [Some(from), Some(to)] = lane.stages.map(|stage| self.device(stage).gpu()) else {
             return Ok(None);
@@ -90,7 +94,7 @@ impl Builder<'_> {
     /// Starts a lane's remote link.
     fn open(
         &self,
-        lane: Lane,
+        lane: DataConnection,
         links: &[&Link],
         stream: TcpStream,
         wire: Option<NcclChannel>,
@@ -136,7 +140,7 @@ impl Builder<'_> {
         let devices = BTreeSet::from_iter(ends.iter().map(|end| self.device(end.stage())));
         let provers = devices.into_iter().map(|device| Ok((device, Prover::on(device)?)));
         let mut provers = provers.collect::<device::Result<BTreeMap<_, _>>>()?;
-        self.cluster.meet()?;
+        self.cluster.barrier()?;
         let (sending, receiving): (Vec<_>, Vec<_>) = ends.iter().partition(|end| end.sends);
         for end in sending.into_iter().chain(receiving) {
             let prover = provers.get_mut(&self.device(end.stage())).expect("it was opened");
@@ -154,7 +158,7 @@ impl Builder<'_> {
                 Ok((end.give)(LinkMessage { bytes, ..message }))
             })?;
         }
-        Ok(self.cluster.meet()?)
+        Ok(self.cluster.barrier()?)
     }
 
     /// Does `work` for the link between these stages, which an error or a hang then names.

@@ -14,7 +14,7 @@ use crate::device::{self, Arenas, Bound, Buffer, Device, Region, TransferBuffer}
 use crate::graph::Mode;
 use crate::model::Model;
 use crate::objective::TOTALS;
-use crate::observe::{Purpose, Span};
+use crate::observe::{Span, SpanLabel};
 use crate::optimizer::Coefficients;
 use crate::plan::{
     Action, GRANULE, LOSS_SCALE, Memory, Payload, Probes, Role, Routine, StagePlan, Variant,
@@ -238,7 +238,7 @@ impl Executor {
             (_, Pass::WeightGradient) => Occupation::WeightGradient,
         };
         self.device.run(self.passes[&self.binding(turn)])?;
-        self.span_recorder.note(turn.purpose(kind));
+        self.span_recorder.note(turn.label(kind));
         Ok(())
     }
 
@@ -255,7 +255,7 @@ impl Executor {
     pub fn routine(&mut self, routine: Routine, step: u64) -> device::Result<()> {
         if let Some(&bound) = self.routines.get(&(routine, self.version(step))) {
             self.device.run(bound)?;
-            self.span_recorder.note(Purpose {
+            self.span_recorder.note(SpanLabel {
                 kind: Occupation::Update,
                 step: Some(step),
                 action: None,

@@ -7,23 +7,23 @@ use std::collections::VecDeque;
 use std::time::Instant;
 
 use crate::device::BusyInterval;
-use crate::observe::{Purpose, Span};
+use crate::observe::{Span, SpanLabel};
 use crate::run::Occupation;
 
 pub struct SpanRecorder {
     /// Of the work that the device has been given and has not yet reported, oldest first.
-    purposes: VecDeque<Purpose>,
+    labels: VecDeque<SpanLabel>,
     accounted_until: Instant,
 }
 
 impl SpanRecorder {
     pub fn new() -> Self {
-        Self { purposes: VecDeque::new(), accounted_until: Instant::now() }
+        Self { labels: VecDeque::new(), accounted_until: Instant::now() }
     }
 
     /// Must follow each call that gives the device an interval.
-    pub fn note(&mut self, purpose: Purpose) {
-        self.purposes.push_back(purpose);
+    pub fn note(&mut self, label: SpanLabel) {
+        self.labels.push_back(label);
     }
 
     /// The time so far is not to count as waiting.
@@ -35,13 +35,13 @@ impl SpanRecorder {
     pub fn spans(&mut self, intervals: impl ExactSizeIterator<Item = BusyInterval>) -> Vec<Span> {
         let mut spans = Vec::with_capacity(2 * intervals.len());
         for BusyInterval { start, end } in intervals {
-            let purpose = self.purposes.pop_front().expect("it was noted");
+            let label = self.labels.pop_front().expect("it was noted");
             let since = std::mem::replace(&mut self.accounted_until, end);
             if since < start {
-                let purpose = Purpose { kind: Occupation::Wait, ..purpose };
-                spans.push(Span { purpose, start: since, end: start });
+                let label = SpanLabel { kind: Occupation::Wait, ..label };
+                spans.push(Span { label, start: since, end: start });
             }
-            spans.push(Span { purpose, start, end });
+            spans.push(Span { label, start, end });
         }
         spans
     }

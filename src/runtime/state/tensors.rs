@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use crate::compile::{Arena, Place};
 use crate::plan::{Role, StagePlan, Store, WeightSlot, overlap};
-use crate::run::{Checkpoint, CheckpointError};
+use crate::run::{Checkpoint, RunError};
 use crate::tensor::file::Tensors;
 
 /// The kind of tensor that is a weight's own value. The optimizer names the other kinds.
@@ -84,7 +84,7 @@ pub fn weight_named(tensor: &str) -> Option<&str> {
 }
 
 /// The trained weights in a checkpoint, by their names in the model.
-pub fn weights_of(checkpoint: &Checkpoint) -> Result<Tensors, CheckpointError> {
+pub fn weights_of(checkpoint: &Checkpoint) -> Result<Tensors, RunError> {
     let named = checkpoint.names().filter_map(|name| Some((weight_named(name)?, name)));
     named.map(|(weight, name)| Ok((weight.to_owned(), checkpoint.tensor(name)?))).collect()
 }

@@ -145,7 +145,7 @@ impl<'a> Rehearsal<'a> {
             let busy = |executor: &mut Executor| {
                 let mut spans = executor.synchronize().and_then(|()| executor.take_spans())?;
                 spans
-                    .retain(|x| !matches!(x.purpose.kind, Occupation::Transfer | Occupation::Wait));
+                    .retain(|x| !matches!(x.label.kind, Occupation::Transfer | Occupation::Wait));
                 Ok(spans.iter().map(Span::seconds).sum::<f64>())
             };
             rounds.push(self.executors.iter_mut().map(busy).collect::<Result<Vec<_>>>()?);
