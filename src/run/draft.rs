@@ -1,7 +1,7 @@
 //! Writing a checkpoint.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use serde::Serialize;
@@ -12,7 +12,6 @@ use super::disk::{PARTIAL, write_atomically};
 use super::error::{Result, RunError, cannot};
 use super::folder::RunFolder;
 use super::manifest::{self, Entry, FORMAT, Manifest};
-use super::owned::Run;
 use super::standings::Standing;
 use crate::tensor::file::{self, Tensors};
 
@@ -23,7 +22,6 @@ pub struct Draft {
     folder: DraftFolder,
     step: u64,
     shares: Vec<OnceLock<BTreeMap<String, Entry>>>,
-    run: Run,
 }
 
 /// Where a draft's shares go. Any process of the job may write there.
@@ -63,13 +61,13 @@ impl DraftFolder {
 }
 
 impl Draft {
-    pub(super) fn new(run: Run, step: u64, shares: usize) -> Result<Self> {
-        let parent = run.folder().checkpoints();
+    pub(super) fn new(run: &RunFolder, step: u64, shares: usize) -> Result<Self> {
+        let parent = run.checkpoints();
         let temporary = tempfile::Builder::new().prefix(PARTIAL).tempdir_in(&parent);
         let temporary = temporary.map_err(cannot("write in", &parent))?;
-        let (path, destination) = (temporary.path().into(), run.folder().checkpoint(step));
+        let (path, destination) = (temporary.path().into(), run.checkpoint(step));
         let folder = DraftFolder { path, destination };
-        Ok(Self { temporary, folder, step, shares: vec![OnceLock::new(); shares], run })
+        Ok(Self { temporary, folder, step, shares: vec![OnceLock::new(); shares] })
     }
 
     /// By which another process finds it, wherever that has mounted the run.
@@ -85,11 +83,16 @@ impl Draft {
         self.shares[number].set(entries).expect("each share is written once");
     }
 
-    /// Makes the checkpoint visible and durable, along with every line logged so far. It fails
-    /// unless every share has been written, and the step must not have a checkpoint yet.
-    ///
-    /// `state` is kept as JSON. An `f64` that must come back exactly should go in as its bits.
-    pub fn commit(&self, state: &impl Serialize, standing: Standing) -> Result<()> {
+    pub(super) fn step(&self) -> u64 {
+        self.step
+    }
+
+    pub(super) fn path(&self) -> &Path {
+        &self.folder.path
+    }
+
+    /// Completes the draft with its manifest, durably. Fails unless every share has been added.
+    pub(super) fn write_manifest(&self, state: &impl Serialize, standing: Standing) -> Result<()> {
         let step = self.step;
         let mut tensors = BTreeMap::new();
         for (share, entries) in self.shares.iter().enumerate() {
@@ -107,7 +110,6 @@ impl Draft {
             return Err(RunError::TooManyTensors { step, count: manifest.tensors.len() });
         }
         // This also syncs the draft's folder, and so the names of the shares.
-        write_atomically(&self.folder.path.join(manifest::FILE_NAME), &bytes)?;
-        self.run.publish(&self.folder.path, step)
+        write_atomically(&self.folder.path.join(manifest::FILE_NAME), &bytes)
     }
 }

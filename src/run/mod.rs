@@ -4,7 +4,7 @@
 //! read it through a [`RunFolder`]; only the holder of its lock writes, through a [`Run`]:
 //!
 //! ```no_run
-//! # use troupe::checkpoint::{Result, RunFolder, Settings, Standings};
+//! # use troupe::run::{Result, RunFolder, Settings, Standings};
 //! # fn train(weights: troupe::tensor::file::Tensors) -> Result<()> {
 //! let claim = RunFolder::new("runs/digits").claim()?;
 //! let resumed = claim.checkpoint().cloned(); // The job may still be refused: nothing has changed.
@@ -13,7 +13,7 @@
 //! let draft = run.draft(500, 1)?;
 //! draft.add(draft.folder().write(0, &weights)?);
 //! let standings = Standings::default();
-//! draft.commit(&"any serde value", standings.latest())?;
+//! run.commit(&draft, &"any serde value", standings.latest())?;
 //! run.prune(&Settings::default(), 2000, &standings)?;
 //! # Ok(()) }
 //! ```

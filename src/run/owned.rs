@@ -1,8 +1,9 @@
 //! A run folder in the hands of its trainer.
 
 use std::fs;
-use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+
+use serde::Serialize;
 
 use super::crash::crash_point;
 use super::draft::Draft;
@@ -123,7 +124,20 @@ impl Run {
     /// Starts the checkpoint of `step`, which will be made of `shares` parts.
     pub fn draft(&self, step: u64, shares: usize) -> Result<Draft> {
         self.0.lock.confirm()?;
-        Draft::new(self.clone(), step, shares)
+        Draft::new(self.folder(), step, shares)
+    }
+
+    /// Makes the draft a checkpoint, visible and durable, along with every line logged so far.
+    /// Fails unless every share has been added. The step must not have a checkpoint yet.
+    ///
+    /// `state` is kept as JSON. An `f64` that must come back exactly should go in as its bits.
+    pub fn commit(&self, draft: &Draft, state: &impl Serialize, standing: Standing) -> Result<()> {
+        draft.write_manifest(state, standing)?;
+        // The logs go first: a resumed run never repeats the steps that a checkpoint covers.
+        self.sync_logs()?;
+        disk::rename(draft.path(), &self.folder().checkpoint(draft.step()))?;
+        self.kept().add(draft.step());
+        Ok(())
     }
 
     /// Replaces what the checkpoint of `step` holds of the run's evaluations.
@@ -146,15 +160,6 @@ impl Run {
     ) -> Result<Vec<Damage>> {
         self.0.lock.confirm()?;
         self.kept().prune(self.folder(), settings, total_steps, standings)
-    }
-
-    /// Turns a whole, synced draft into the checkpoint of `step`.
-    pub(super) fn publish(&self, draft: &Path, step: u64) -> Result<()> {
-        // The logs go first: a resumed run never repeats the steps that a checkpoint covers.
-        self.sync_logs()?;
-        disk::rename(draft, &self.folder().checkpoint(step))?;
-        self.kept().add(step);
-        Ok(())
     }
 
     fn kept(&self) -> MutexGuard<'_, Kept> {

@@ -43,7 +43,7 @@ impl Checkpoint {
         self.manifest.step
     }
 
-    /// The value that was given to [`Draft::commit`](super::Draft::commit).
+    /// The value that was given to [`Run::commit`](crate::run::Run::commit).
     pub fn state<T: DeserializeOwned>(&self) -> Result<T> {
         let unusable = |cause| RunError::State { path: self.path.clone(), cause };
         T::deserialize(&self.manifest.state).map_err(unusable)

@@ -31,7 +31,7 @@ fn save(run: &Run, step: u64) {
         scope.spawn(|| draft.add(draft.folder().write(1, &share("weights/b", step)).unwrap()));
         scope.spawn(|| draft.add(draft.folder().write(2, &Tensors::new()).unwrap()));
     });
-    draft.commit(&(step * 8), Standing::default()).unwrap();
+    run.commit(&draft, &(step * 8), Standing::default()).unwrap();
 }
 
 fn prune(run: &Run, settings: &str, total_steps: u64) -> Vec<Damage> {
@@ -127,7 +127,7 @@ fn a_draft_is_invisible_and_leaves_nothing_unless_committed() {
     let draft = run.draft(1, 2).unwrap();
     draft.add(draft.folder().write(0, &share("a", 1)).unwrap());
     assert!(matches!(
-        draft.commit(&(), Standing::default()),
+        run.commit(&draft, &(), Standing::default()),
         Err(RunError::Incomplete { share: 1, .. })
     ));
     assert!(folder.steps().unwrap().is_empty());
@@ -145,7 +145,7 @@ fn a_failed_write_names_its_path_and_costs_no_checkpoint() {
 
     let message = draft.folder().write(0, &share("a", 2)).err().unwrap().to_string();
     assert!(message.contains("step-00000002") && message.contains("os error"), "{message}");
-    assert!(draft.commit(&(), Standing::default()).is_err());
+    assert!(run.commit(&draft, &(), Standing::default()).is_err());
     drop(draft);
     assert_eq!(names(&folder.checkpoints()), ["step-00000001"]);
 }
@@ -340,7 +340,7 @@ fn a_trainer_that_lost_its_lock_publishes_nothing() {
     let (_temporary, folder, run) = new_run();
     let draft = run.draft(1, 0).unwrap();
     fs::remove_file(folder.path().join("troupe.lease-0")).unwrap();
-    assert!(matches!(draft.commit(&(), Standing::default()), Err(RunError::LockLost(_))));
+    assert!(matches!(run.commit(&draft, &(), Standing::default()), Err(RunError::LockLost(_))));
     assert!(matches!(run.log_step(&record(1)), Err(RunError::LockLost(_))));
     assert!(folder.steps().unwrap().is_empty());
 }

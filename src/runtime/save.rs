@@ -58,7 +58,7 @@ impl Shares {
         let others = self.others.as_ref().map(Cluster::gather::<Written>).transpose();
         let (own, others) = (own?, others?.into_iter().flatten().flat_map(|written| written.0));
         own.into_iter().chain(others).for_each(|share| draft.add(share));
-        Ok(draft.commit(state, standing)?)
+        Ok(run.commit(&draft, state, standing)?)
     }
 
     fn order(&self, order: Order) {

@@ -144,8 +144,7 @@ impl<'a> Rehearsal<'a> {
             self.round(Executor::run)?;
             let busy = |executor: &mut Executor| {
                 let mut spans = executor.synchronize().and_then(|()| executor.take_spans())?;
-                spans
-                    .retain(|x| !matches!(x.label.kind, Occupation::Transfer | Occupation::Wait));
+                spans.retain(|x| !matches!(x.label.kind, Occupation::Transfer | Occupation::Wait));
                 Ok(spans.iter().map(Span::seconds).sum::<f64>())
             };
             rounds.push(self.executors.iter_mut().map(busy).collect::<Result<Vec<_>>>()?);
