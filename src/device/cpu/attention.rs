@@ -5,13 +5,13 @@
 
 use std::ops::Range;
 
-use super::Routine;
 use super::copy::{copy, fill};
 use super::grid::{Grid, piece, pieces};
 use super::lanes::vectorized;
 use super::loops::{fold, generate, map};
 use super::memory::{LINE_FLOATS, Span, bytes_for, section, vector};
 use super::product::{Panels, WIDEST_TILE, multiply};
+use super::runnable::Routine;
 use super::team::{Needs, Worker};
 use crate::compile::Write::{Add, Overwrite};
 use crate::compile::{AttentionGradients, AttentionWork, Operand};

@@ -3,12 +3,12 @@
 
 use std::ops::Range;
 
-use super::Routine;
 use super::copy::{copy, fill};
 use super::grid::{Grid, piece, pieces};
 use super::lanes::vectorized;
 use super::loops::{fold, map};
 use super::memory::{Span, bytes_for, matrix};
+use super::runnable::Routine;
 use super::runs::{Run, Runs};
 use super::team::{Needs, Worker};
 use crate::compile::{ConvolutionWork, Operand, PoolWork, Write};

@@ -6,12 +6,12 @@
 
 use std::ops::Range;
 
-use super::Routine;
 use super::copy::{copy, fill};
 use super::grid::{Grid, piece, pieces};
 use super::matmul::{BAND, DEPTH, add_product, block_for};
 use super::memory::{Span, bytes_for, matrix};
 use super::product::{Panels, multiply};
+use super::runnable::Routine;
 use super::runs::Runs;
 use super::team::{Needs, Worker};
 use crate::compile::{ConvolutionWork, Write};

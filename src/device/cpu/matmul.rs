@@ -3,11 +3,11 @@
 //! A block of `b` is packed once and stays in the second-level cache, while a few rows of `a` at a
 //! time stay in the first. Only [`DEPTH`] affects the order of a sum.
 
-use super::Routine;
 use super::copy::{copy, fill};
 use super::grid::{Grid, piece, pieces};
 use super::memory::{LINE_FLOATS, Span, bytes_for, section, vector};
 use super::product::{Panels, TILE_ROWS, WIDEST_TILE, multiply};
+use super::runnable::Routine;
 use super::team::{Needs, Worker};
 use crate::compile::{MatMul, Write};
 use crate::tensor::{DType, Scalar};

@@ -15,6 +15,7 @@ mod math;
 mod matmul;
 mod memory;
 mod product;
+mod runnable;
 mod runs;
 mod table;
 mod team;
@@ -27,6 +28,7 @@ use std::time::Instant;
 use rustc_hash::FxHashMap;
 
 use self::memory::{Pages, Span};
+use self::runnable::Routine;
 use self::team::{Needs, Team, Worker};
 use super::transfer::TransferBuffer;
 use super::{Arenas, Bound, Buffer, BusyInterval, BusyIntervals, Device, Loaded, Region, Result};
@@ -43,17 +45,6 @@ pub struct Cpu {
     loaded: Vec<Vec<Call<Place>>>,
     bound: Vec<Vec<Call<Span>>>,
     intervals: Vec<BusyInterval>,
-}
-
-/// A [`Work`], ready to run.
-trait Routine: Sync {
-    fn needs(&self) -> Needs;
-
-    /// Roughly how long it takes on one core.
-    fn cycles(&self) -> usize;
-
-    /// Every worker calls this, so it may touch tensors only within [`Worker::share`].
-    fn run(&self, arguments: &[Span], worker: &mut Worker);
 }
 
 struct Call<Argument> {

@@ -1,9 +1,9 @@
 //! Work that follows indices or runs along rows: gather, scatter-add and running totals.
 
-use super::Routine;
 use super::copy::{copy, fill};
 use super::grid::{Element, Grid, piece};
 use super::memory::{Span, section, vector};
+use super::runnable::Routine;
 use super::team::{Needs, Worker};
 use crate::compile::{Operand, Write};
 use crate::tensor::{DType, Scalar};

@@ -8,10 +8,10 @@ use cudarc::cublaslt::sys::cublasLtMatmulPreferenceAttributes_t::*;
 use cudarc::cublaslt::sys::cublasLtMatrixLayoutAttribute_t::*;
 use cudarc::cublaslt::sys::{self, cublasLtReductionScheme_t as Scheme, cudaDataType};
 
-use super::api::{BlasLt, Status};
 use super::code::Location;
-use super::driver::{Address, Context, Stream, between_captures};
 use crate::compile::{ALIGNMENT_BYTES, MatMul, Operand, Write};
+use crate::device::nvidia::api::{BlasLt, Status};
+use crate::device::nvidia::driver::{Address, Context, Stream, between_captures};
 use crate::device::{DeviceError, Result};
 use crate::tensor::DType;
 

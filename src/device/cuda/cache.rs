@@ -12,8 +12,8 @@ use std::{env, fs, io};
 use tempfile::NamedTempFile;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
-use super::search::variable;
 use crate::device::Result;
+use crate::device::nvidia::search::variable;
 
 /// What `make` gave for this key, which must hold all that the result depends on.
 pub fn cached(key: &str, make: impl FnOnce() -> Result<Vec<u8>>) -> Result<Arc<[u8]>> {

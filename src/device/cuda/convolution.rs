@@ -1,10 +1,10 @@
 //! Convolutions in all three directions, by cuDNN.
 
 use super::cudnn::{Graph, Layout, Plan, Tensor, Wishes, data_type};
-use super::driver::{Address, Context, Stream};
 use crate::compile::{ConvolutionWork, Operand};
 use crate::device::Priority;
 use crate::device::Result;
+use crate::device::nvidia::driver::{Address, Context, Stream};
 use crate::graph::Convolution;
 use crate::tensor::{DType, View};
 

@@ -4,51 +4,41 @@
 //! Stages that share a GPU share its context, and each has its own stream. So nothing here waits
 //! for a whole context while a step runs, and what may do so at other times waits for captures.
 
-mod api;
 mod attention;
 mod blas;
 mod cache;
 mod code;
 mod convolution;
 mod cudnn;
-mod driver;
-mod driver_api;
-mod functions;
 mod fused;
-mod gpus;
-mod inventory;
-mod machine;
 mod nccl;
 mod nvrtc;
 mod prepared;
-mod search;
 mod staging;
-mod stopwatch;
-mod transfer;
 mod tuning;
 mod turns;
 
-pub use api::NcclId;
+pub use super::nvidia::api::NcclId;
+use super::nvidia::driver::{Address, Event, Graph, Memory, Stream};
+pub(super) use super::nvidia::gpus::peak_flops_per_second;
+pub use super::nvidia::gpus::{Gpu, describe, gpus, identities};
+pub use super::nvidia::inventory::{Installed, Library, libraries};
+pub use super::nvidia::machine::{gpu_count, has_driver};
+use super::nvidia::stopwatch::Stopwatch;
 use attention::FusedAttention;
 pub use attention::refuses_all_attention;
 pub(super) use attention::refuses_attention;
 use blas::Blas;
 use code::Target;
-use driver::{Address, Event, Graph, Memory, Stream};
-pub(super) use gpus::peak_flops_per_second;
-pub use gpus::{Gpu, describe, gpus, identities};
-pub use inventory::{Installed, Library, libraries};
-pub use machine::{gpu_count, has_driver};
 pub use nccl::NcclChannel;
 pub use prepared::check_kernels;
 use prepared::{Prepared, in_layer};
 use rustc_hash::FxHashMap;
 use staging::Staging;
 pub(super) use staging::prefetch_bytes;
-use stopwatch::Stopwatch;
-pub use transfer::TransferBuffer;
 use turns::Turns;
 
+use super::transfer::{Part, TransferBuffer};
 use super::{Arenas, Bound, Buffer, BusyIntervals, Device, Loaded, Priority, Region, Result};
 use crate::compile::{Place, Program, Task, Work};
 
@@ -80,7 +70,7 @@ struct Call {
 
 impl Cuda {
     pub fn new(index: usize) -> Result<Self> {
-        let context = gpus::open(index)?;
+        let context = super::nvidia::gpus::open(index)?;
         let (major, minor) = context.chip.compute_capability()?;
         let multiprocessors = context.chip.multiprocessors()?;
         Ok(Self {
@@ -153,8 +143,9 @@ impl Cuda {
         self.buffers[region.buffer.0].at(region.offset_bytes, region.bytes)
     }
 
-    fn parts(&self, regions: &[Region]) -> Vec<(Address, usize)> {
-        regions.iter().map(|&region| (self.address(region), region.bytes)).collect()
+    fn parts(&self, regions: &[Region]) -> Vec<Part> {
+        let part = |&region: &Region| Part { address: self.address(region), bytes: region.bytes };
+        regions.iter().map(part).collect()
     }
 }
 
@@ -233,22 +224,14 @@ impl Device for Cuda {
         self.staging.download(&self.stream, self.address(from), bytes)
     }
 
-    fn pack(
-        &mut self,
-        from: &[Region],
-        transfer_buffer: &mut crate::device::transfer::TransferBuffer,
-    ) -> Result<()> {
+    fn pack(&mut self, from: &[Region], transfer_buffer: &mut TransferBuffer) -> Result<()> {
         let parts = self.parts(from);
-        on_gpu(transfer_buffer).pack(&self.stream, &parts, &mut self.stopwatch)
+        transfer_buffer.on_gpu().pack(&self.stream, &parts, &mut self.stopwatch)
     }
 
-    fn unpack(
-        &mut self,
-        transfer_buffer: &mut crate::device::transfer::TransferBuffer,
-        to: &[Region],
-    ) -> Result<()> {
+    fn unpack(&mut self, transfer_buffer: &mut TransferBuffer, to: &[Region]) -> Result<()> {
         let parts = self.parts(to);
-        on_gpu(transfer_buffer).unpack(&self.stream, &parts, &mut self.stopwatch)
+        transfer_buffer.on_gpu().unpack(&self.stream, &parts, &mut self.stopwatch)
     }
 
     fn synchronize(&mut self) -> Result<()> {
@@ -279,14 +262,5 @@ pub(super) fn workspace_bytes(work: &Work, priority: Priority) -> usize {
         Work::Attention(work) => FusedAttention::estimate_bytes(work, priority),
         Work::Convolution(_) => convolution::WORKSPACE_BYTES,
         _ => PRODUCT_BYTES,
-    }
-}
-
-fn on_gpu(transfer_buffer: &mut crate::device::transfer::TransferBuffer) -> &mut TransferBuffer {
-    match transfer_buffer {
-        crate::device::transfer::TransferBuffer::Cuda(transfer_buffer) => transfer_buffer,
-        crate::device::transfer::TransferBuffer::Host(_) => {
-            panic!("the parcel was made for two CPUs")
-        }
     }
 }

@@ -5,9 +5,9 @@ use std::ptr::null_mut;
 use std::sync::atomic::{AtomicPtr, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use super::api::{Nccl, NcclId, Status};
-use super::driver::{Address, Memory, Stream};
-use super::{gpus, on_gpu};
+use crate::device::nvidia::api::{Nccl, NcclId, Status};
+use crate::device::nvidia::driver::{Address, Memory, Stream};
+use crate::device::nvidia::gpus;
 use crate::device::transfer::TransferBuffer;
 use crate::device::{DeviceError, Result};
 
@@ -62,7 +62,7 @@ impl NcclChannel {
             let _turn = take_turn();
             self.transfer(address, bytes)
         };
-        on_gpu(transfer_buffer).hand_over(&self.stream, self.sends, bytes, transfer)
+        transfer_buffer.on_gpu().hand_over(&self.stream, self.sends, bytes, transfer)
     }
 
     /// Fails if a transfer has. Such a transfer never ends by itself.

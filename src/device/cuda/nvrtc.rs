@@ -3,10 +3,10 @@
 use std::ffi::{CStr, CString};
 use std::ptr::{null, null_mut};
 
-use super::api::Nvrtc;
 use super::cache::cached;
 use super::code::{Code, Launch, Location, Target};
-use super::driver::{Address, Context, Function, Module, Stream};
+use crate::device::nvidia::api::Nvrtc;
+use crate::device::nvidia::driver::{Address, Context, Function, Module, Stream};
 use crate::device::{DeviceError, Result};
 
 /// [`Code`], ready to launch.

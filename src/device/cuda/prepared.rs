@@ -8,12 +8,12 @@ use super::attention::FusedAttention;
 use super::blas::{Algorithm, Blas, Product};
 use super::code::{Code, Target};
 use super::convolution::Convolver;
-use super::driver::{Address, Context, Stream};
 use super::fused::{self, Layout};
 use super::nvrtc::{self, Compiled};
 use super::tuning::{candidates, tuned, tuned_convolution};
 use crate::compile::{Program, Task, Work};
 use crate::device::Priority;
+use crate::device::nvidia::driver::{Address, Context, Stream};
 use crate::device::{DeviceError, Result};
 
 pub enum Prepared {

@@ -7,9 +7,9 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::driver::{Address, Context, Event, Memory, Pinned, Stream};
 use crate::compile::ALIGNMENT_BYTES;
 use crate::device::Result;
+use crate::device::nvidia::driver::{Address, Context, Event, Memory, Pinned, Stream};
 
 const RING_BYTES: usize = 32 << 20;
 /// The host fills or empties one piece while the GPU copies the others.

@@ -3,16 +3,16 @@
 use std::fmt::Debug;
 use std::sync::{Mutex, PoisonError};
 
-use super::api::{BlasLt, Cudnn};
 use super::blas::{Algorithm, Blas, Product};
 use super::cache::cached;
 use super::code::{Code, Target};
 use super::convolution::Convolver;
-use super::driver::{Address, Event, Graph, Memory, Stream};
 use super::nvrtc::Compiled;
 use crate::compile::{MatMul, Operand, Work};
 use crate::device::Priority;
 use crate::device::Result;
+use crate::device::nvidia::api::{BlasLt, Cudnn};
+use crate::device::nvidia::driver::{Address, Event, Graph, Memory, Stream};
 
 const CANDIDATES: usize = 8;
 /// A smaller product takes a few microseconds, whatever runs it.

@@ -7,8 +7,8 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use super::driver::{Context, Event, Stream};
 use crate::device::Result;
+use crate::device::nvidia::driver::{Context, Event, Stream};
 
 /// The end of the latest turn on one GPU.
 #[derive(Clone)]

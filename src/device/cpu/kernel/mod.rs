@@ -14,16 +14,16 @@ use pulp::{Simd, WithSimd};
 
 use self::schedule::{Action, Schedule, Step};
 use self::tiling::Tiling;
-use super::Routine;
 use super::copy::{copy, fill};
 use super::grid::{Grid, piece};
 use super::lanes::ARCH;
 use super::loops::fold;
 use super::memory::{Span, bytes_for};
+use super::runnable::Routine;
 use super::team::{Needs, Worker};
 use crate::compile::{Access, Extent, Kernel, Store, Varies, Write};
 use crate::graph::Reduction;
-use crate::tensor::{Axis, DType, Scalar};
+use crate::tensor::{Axis, Scalar};
 
 /// A reduction moves its running total into a second one after this many tiles, so that a long
 /// row's last terms are not lost beside the sum of all before them.
@@ -306,10 +306,4 @@ fn run(axes: &[Axis], indices: &Range<usize>) -> Run {
             size: indices.len().min(size - indices.start % size),
         },
     }
-}
-
-/// How a register of this type is held. Booleans are the floats 0 and 1, so that they share the
-/// lanes of the floats that they come from and choose between.
-fn held_as(dtype: DType) -> DType {
-    if dtype == DType::I64 { dtype } else { DType::F32 }
 }

@@ -3,7 +3,6 @@
 use std::ops::Range;
 
 use super::arithmetic::Operation;
-use super::held_as;
 use super::tiling::Tiling;
 use crate::compile::{Access, Extent, Instruction, Kernel, Register, Varies, Write};
 use crate::device::cpu::memory::LINE_FLOATS;
@@ -285,4 +284,10 @@ fn definitions(kernel: &Kernel) -> Vec<Step> {
         Step { action, register, operands, dtype, varies: variation[register], room: 0..0 }
     };
     kernel.instructions.iter().enumerate().map(define).collect()
+}
+
+/// How a register of this type is held. Booleans are the floats 0 and 1, so that they share the
+/// lanes of the floats that they come from and choose between.
+fn held_as(dtype: DType) -> DType {
+    if dtype == DType::I64 { dtype } else { DType::F32 }
 }

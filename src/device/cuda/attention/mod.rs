@@ -11,12 +11,12 @@ use pattern::{Home, Pattern};
 use support::Engines;
 pub use support::{refuses_all_attention, refuses_attention};
 
-use super::api::Cudnn;
 use super::code::{Code, Target};
 use super::cudnn::{Plan, Tensor, Wishes};
-use super::driver::{Address, Context, Stream};
 use super::nvrtc::Compiled;
 use crate::compile::AttentionWork;
+use crate::device::nvidia::api::Cudnn;
+use crate::device::nvidia::driver::{Address, Context, Stream};
 use crate::device::{Priority, Result};
 
 /// One direction of attention, compiled.

@@ -1,9 +1,9 @@
 //! Which attention cuDNN computes correctly, by GPU and by version. Any other layer is expanded.
 
 use crate::device::Priority;
-use crate::device::cuda::api::{Cudnn, dotted};
-use crate::device::cuda::machine::compute_capability;
-use crate::device::cuda::search::how_to_install;
+use crate::device::nvidia::api::{Cudnn, dotted};
+use crate::device::nvidia::machine::compute_capability;
+use crate::device::nvidia::search::how_to_install;
 use crate::graph::{Attention, Bias, Op, Value};
 
 /// The most that a launch has along its second or third axis.

@@ -10,9 +10,9 @@ use cudarc::cudnn::sys::cudnnBackendDescriptorType_t::{self as Kind, *};
 use cudarc::cudnn::sys::cudnnBackendHeurMode_t::{self as Heuristic, *};
 use cudarc::cudnn::sys::cudnnBackendNumericalNote_t::{self as Note, *};
 
-use super::super::api::{Cudnn, Status};
-use super::super::driver::{Address, Context, Stream, between_captures};
 use crate::device::Priority;
+use crate::device::nvidia::api::{Cudnn, Status};
+use crate::device::nvidia::driver::{Address, Context, Stream, between_captures};
 use crate::device::{DeviceError, Result};
 
 /// Compiled kernels for one graph. It has a handle of its own, so plans can be built side by side.

@@ -14,8 +14,8 @@ use cudarc::cudnn::sys::{
     cudnnDataType_t as DataType, cudnnPointwiseMode_t as Pointwise, cudnnReduceTensorOp_t as Reduce,
 };
 
-use super::driver::Context;
 use crate::device::Result;
+use crate::device::nvidia::driver::Context;
 use crate::graph::{Convolution, Side, Slide};
 use crate::tensor::{DType, View};
 

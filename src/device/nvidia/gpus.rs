@@ -81,7 +81,7 @@ pub fn peak_flops_per_second(index: usize, dtype: DType) -> Option<f64> {
 }
 
 /// The context of `cuda:index`.
-pub(super) fn open(index: usize) -> Result<Context> {
+pub fn open(index: usize) -> Result<Context> {
     let visible = match gpu_count()? {
         count if index < count => return Context::of(index),
         0 => "no NVIDIA GPU is visible".into(),

@@ -1,34 +1,19 @@
 //! The memory in which tensors travel from one device to another.
 
-use super::{DeviceId, Result, cuda};
+mod gpu;
+mod route;
+
+use gpu::GpuTransferBuffer;
+pub(super) use gpu::Part;
+pub use route::Route;
+
+use super::{DeviceId, Result};
 
 /// Owned by one side at a time: the sender packs it, and the receiver unpacks and returns it.
 pub enum TransferBuffer {
     Host(Vec<u8>),
     /// At least one side is a GPU.
-    Cuda(cuda::TransferBuffer),
-}
-
-/// Where a transfer buffer lies.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Route {
-    /// Ordinary memory, between CPU stages.
-    Host,
-    /// Page-locked host memory, which CPUs and all GPUs can reach.
-    Pinned,
-    /// The receiving GPU's memory, which the sending GPU writes by peer copy.
-    Peer,
-}
-
-impl Route {
-    /// The routes between two devices, fastest first.
-    pub fn between(from: DeviceId, to: DeviceId) -> &'static [Route] {
-        match (from, to) {
-            (DeviceId::Cpu, DeviceId::Cpu) => &[Route::Host],
-            (DeviceId::Cuda(_), DeviceId::Cuda(_)) => &[Route::Peer, Route::Pinned],
-            _ => &[Route::Pinned],
-        }
-    }
+    Cuda(GpuTransferBuffer),
 }
 
 impl TransferBuffer {
@@ -37,7 +22,7 @@ impl TransferBuffer {
         match route {
             Route::Host => Ok(Self::Host(vec![0; bytes])),
             Route::Pinned | Route::Peer => {
-                cuda::TransferBuffer::new(route, from, to, bytes).map(Self::Cuda)
+                GpuTransferBuffer::new(route, from, to, bytes).map(Self::Cuda)
             }
         }
     }
@@ -47,6 +32,14 @@ impl TransferBuffer {
         match self {
             Self::Host(bytes) => Ok(bytes),
             Self::Cuda(transfer_buffer) => transfer_buffer.host_bytes(),
+        }
+    }
+
+    /// The buffer as a GPU uses it. Panics if it was made for two CPUs.
+    pub(super) fn on_gpu(&mut self) -> &mut GpuTransferBuffer {
+        match self {
+            Self::Cuda(buffer) => buffer,
+            Self::Host(_) => panic!("the transfer buffer was made for two CPUs"),
         }
     }
 }

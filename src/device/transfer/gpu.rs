@@ -1,15 +1,15 @@
 //! A transfer buffer with a GPU at one end or both.
 
-use super::driver::{Event, Memory, Pinned, Stream};
-use super::driver_api::Address;
-use super::gpus;
-use super::stopwatch::Stopwatch;
-use crate::device::transfer::Route;
+use super::route::Route;
+use crate::device::nvidia::driver::Address;
+use crate::device::nvidia::driver::{Event, Memory, Pinned, Stream};
+use crate::device::nvidia::gpus;
+use crate::device::nvidia::stopwatch::Stopwatch;
 use crate::device::{DeviceId, Result};
 
 /// Its two events order the copies, so that no host waits between two GPUs. A stream waits for an
 /// event's latest recording, which is the right one because the transfer buffer has one owner at a time.
-pub struct TransferBuffer {
+pub struct GpuTransferBuffer {
     contents: Contents,
     /// Passes when a sending GPU has filled it.
     ready: Option<Event>,
@@ -17,12 +17,19 @@ pub struct TransferBuffer {
     free: Option<Event>,
 }
 
+/// A range of a GPU's memory that is packed or unpacked.
+#[derive(Clone, Copy)]
+pub struct Part {
+    pub address: Address,
+    pub bytes: usize,
+}
+
 enum Contents {
     Pinned(Pinned),
     Peer(Memory),
 }
 
-impl TransferBuffer {
+impl GpuTransferBuffer {
     pub fn new(route: Route, from: DeviceId, to: DeviceId, bytes: usize) -> Result<Self> {
         let context = |device| match device {
             DeviceId::Cpu => Ok(None),
@@ -54,15 +61,15 @@ impl TransferBuffer {
     }
 
     /// Each part is an address and a length in bytes.
-    pub(super) fn pack(
+    pub(in crate::device) fn pack(
         &mut self,
         stream: &Stream,
-        parts: &[(Address, usize)],
+        parts: &[Part],
         stopwatch: &mut Stopwatch,
     ) -> Result<()> {
         self.free.iter().try_for_each(|free| stream.wait_for(free))?;
         stopwatch.time(stream, || {
-            for (from, offset, bytes) in end_to_end(parts) {
+            for (offset, Part { address: from, bytes }) in end_to_end(parts) {
                 match &self.contents {
                     Contents::Pinned(to) => stream.copy_out(from, to, offset, bytes)?,
                     Contents::Peer(to) => {
@@ -74,15 +81,15 @@ impl TransferBuffer {
         })
     }
 
-    pub(super) fn unpack(
+    pub(in crate::device) fn unpack(
         &mut self,
         stream: &Stream,
-        parts: &[(Address, usize)],
+        parts: &[Part],
         stopwatch: &mut Stopwatch,
     ) -> Result<()> {
         self.ready.iter().try_for_each(|ready| stream.wait_for(ready))?;
         stopwatch.time(stream, || {
-            for (to, offset, bytes) in end_to_end(parts) {
+            for (offset, Part { address: to, bytes }) in end_to_end(parts) {
                 match &self.contents {
                     Contents::Pinned(from) => stream.copy_in(from, offset, to, bytes)?,
                     Contents::Peer(from) => {
@@ -96,7 +103,7 @@ impl TransferBuffer {
 
     /// Has `transfer` put work on `stream` that `sends` the front of it, or else receives that. The
     /// transfer buffer must have been made for one GPU at both ends.
-    pub(super) fn hand_over(
+    pub(in crate::device) fn hand_over(
         &mut self,
         stream: &Stream,
         sends: bool,
@@ -118,17 +125,17 @@ impl TransferBuffer {
     }
 }
 
-impl Drop for TransferBuffer {
+impl Drop for GpuTransferBuffer {
     fn drop(&mut self) {
         // An error means that the GPU has stopped, and its copies with it.
         let _ = self.settle();
     }
 }
 
-/// The address, offset in the transfer buffer and length of each part that is not empty.
-fn end_to_end(parts: &[(Address, usize)]) -> impl Iterator<Item = (Address, usize, usize)> {
-    parts.iter().filter(|(_, bytes)| *bytes > 0).scan(0, |end, &(address, bytes)| {
-        *end += bytes;
-        Some((address, *end - bytes, bytes))
+/// Each part that is not empty, with its offset in the transfer buffer.
+fn end_to_end(parts: &[Part]) -> impl Iterator<Item = (usize, Part)> {
+    parts.iter().filter(|part| part.bytes > 0).scan(0, |end, &part| {
+        *end += part.bytes;
+        Some((*end - part.bytes, part))
     })
 }

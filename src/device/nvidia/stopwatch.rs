@@ -5,10 +5,12 @@
 //! to have ended. That keeps the two clocks from drifting apart.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::time::{Duration, Instant};
+use std::vec::Drain;
 
 use super::driver::{Event, Stream};
-use crate::device::{BusyInterval, BusyIntervals, Result};
+use crate::device::Result;
 
 #[derive(Default)]
 pub struct Stopwatch {
@@ -17,7 +19,7 @@ pub struct Stopwatch {
     /// When the last interval that was counted ended, and its events.
     last: Option<(Instant, [Event; 2])>,
     spare: Vec<[Event; 2]>,
-    ended: Vec<BusyInterval>,
+    ended: Vec<Range<Instant>>,
 }
 
 impl Stopwatch {
@@ -34,7 +36,7 @@ impl Stopwatch {
         Ok(())
     }
 
-    pub fn take_intervals(&mut self) -> Result<BusyIntervals<'_>> {
+    pub fn take_intervals(&mut self) -> Result<Drain<'_, Range<Instant>>> {
         let has_ended = |(_, [_, end]): &(_, [Event; 2])| end.has_passed();
         while self.running.front().map_or(Ok(false), has_ended)? {
             let (asked, [start, end]) = self.running.pop_front().expect("it has ended");

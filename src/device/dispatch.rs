@@ -1,0 +1,54 @@
+//! Opening a device, and what a planner may ask about one without opening it.
+
+use rustc_hash::FxHashSet;
+
+use super::{Device, DeviceId, Priority, Result, cpu, cuda};
+use crate::compile::Program;
+use crate::graph::Value;
+use crate::tensor::DType;
+
+impl DeviceId {
+    /// `cpu_threads` is how many cores a CPU device may keep busy.
+    pub fn open(self, cpu_threads: usize) -> Result<Box<dyn Device>> {
+        Ok(match self {
+            Self::Cpu => Box::new(cpu::Cpu::new(cpu_threads)?),
+            Self::Cuda(index) => Box::new(cuda::Cuda::new(index)?),
+        })
+    }
+
+    /// What this kind of device would hold for `programs`, beyond their arenas. For a GPU, whose
+    /// libraries have the last word, it is an estimate.
+    pub fn workspace_bytes(
+        self,
+        programs: &[&Program],
+        cpu_threads: usize,
+        deterministic: bool,
+    ) -> usize {
+        let works = programs.iter().flat_map(|program| &program.tasks).map(|task| &task.work);
+        match self {
+            Self::Cpu => cpu::workspace_bytes(FxHashSet::from_iter(works), cpu_threads),
+            Self::Cuda(_) => works
+                .map(|work| cuda::workspace_bytes(work, Priority::of(deterministic)))
+                .max()
+                .unwrap_or(0),
+        }
+    }
+
+    /// What it would hold for [`Device::expect_inputs`].
+    pub fn prefetch_bytes(self, input_bytes: usize) -> usize {
+        if self == Self::Cpu { 0 } else { cuda::prefetch_bytes(input_bytes) }
+    }
+
+    /// The most FLOP/s that products of this type can reach, if its maker has said.
+    pub fn peak_flops_per_second(self, dtype: DType) -> Option<f64> {
+        cuda::peak_flops_per_second(self.gpu()?, dtype)
+    }
+
+    /// Why this kind of device has no fused kernel for an `Op::Attention` node, if it has none.
+    pub fn refuses_attention(self, attention: Value, priority: Priority) -> Option<String> {
+        match self {
+            Self::Cpu => None,
+            Self::Cuda(index) => cuda::refuses_attention(index, attention, priority),
+        }
+    }
+}
