@@ -3,7 +3,9 @@
 use rustc_hash::FxHashMap;
 use tokenizers::NormalizedString;
 
-use super::example::{Flaw, canonical, quoted};
+use super::error::Flaw;
+use super::phrases::quoted;
+use super::read::canonical;
 use crate::names::{listed, nearest};
 use crate::tensor::{Encoding, Stored, inverse_permutation};
 

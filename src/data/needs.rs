@@ -1,23 +1,21 @@
 //! What a model and its loss ask of data that does not name its own columns as they do.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use super::columns::Columns;
-use super::example::canonical;
-use super::{DataError, Dataset};
+use super::DataError;
+use super::read::canonical;
 use crate::names::listed;
 use crate::signature::{Dimension, Input};
-use crate::tensor::{DType, Shape, Stored};
 
 /// What a column of targets is usually called, the likeliest first.
 pub const LABEL_NAMES: [&str; 5] = ["labels", "label", "target", "class", "y"];
 
 pub struct Needs<'a> {
     /// All of the model's but `label_input`. A Hugging Face model has none.
-    pub(super) inputs: Vec<&'a Input>,
+    pub(crate) inputs: Vec<&'a Input>,
     /// Where a model that computes its own loss takes its targets.
-    pub(super) label_input: Option<&'a Input>,
-    pub(super) has_own_loss: bool,
+    pub(crate) label_input: Option<&'a Input>,
+    pub(crate) has_own_loss: bool,
     /// `loss.target`, which the first data that has a target fills in.
     pub target: Option<String>,
     /// The error to give unless the model is a classifier, which the target was chosen for.
@@ -37,21 +35,8 @@ impl<'a> Needs<'a> {
         Some(self.label_input?.axes.as_ref()?.len())
     }
 
-    /// One row of `length` tokens and one label, which mean nothing, to try a model on.
-    pub fn blank(&self, file: &Path, length: usize) -> Dataset {
-        let zeros = |dtype: DType, shape: Shape| {
-            let bytes = vec![0; shape.iter().product::<usize>() * dtype.bytes()];
-            Stored::new(dtype.into(), shape, bytes.into()).expect("it fits")
-        };
-        let (name, dtype) = self.label_input.map_or(("labels", DType::I64), |x| (&x.name, x.dtype));
-        let tokens = self.inputs.iter().map(|x| (x.name.clone(), zeros(x.dtype, vec![1, length])));
-        let tensors = [(name.to_owned(), zeros(dtype, vec![1]))].into_iter().chain(tokens);
-        let columns = Columns::of_tensors(file, tensors.collect());
-        Dataset::new(&[file.into()], columns.expect("each column has one row"))
-    }
-
     /// The name by which the model or the loss will look for targets that a file calls `column`.
-    pub(super) fn name_target(&mut self, column: &str) -> String {
+    pub(crate) fn name_target(&mut self, column: &str) -> String {
         match self.label_input {
             Some(input) => input.name.clone(),
             None if self.has_own_loss => column.into(),
@@ -60,12 +45,12 @@ impl<'a> Needs<'a> {
     }
 
     /// Whether the loss compares the output with one of the inputs, as an autoencoder's does.
-    pub(super) fn targets_an_input(&self) -> bool {
+    pub(crate) fn targets_an_input(&self) -> bool {
         self.inputs.iter().any(|input| Some(&input.name) == self.target.as_ref())
     }
 
     /// The input that `what`, such as "the images", of `file` make up.
-    pub(super) fn only_input(&self, file: &Path, what: &str) -> Result<&'a Input, DataError> {
+    pub(crate) fn only_input(&self, file: &Path, what: &str) -> Result<&'a Input, DataError> {
         let has = match &self.inputs[..] {
             [only] => return Ok(only),
             [] => "only tokens".into(),
@@ -87,4 +72,16 @@ pub fn is_label_name(name: &str) -> bool {
 pub fn row_sizes(input: &Input) -> Vec<Option<usize>> {
     let size = |axis: &Dimension| if let Dimension::Fixed(n) = axis { Some(*n) } else { None };
     input.axes.iter().flatten().skip(1).map(size).collect()
+}
+
+/// What a model says about the text that it reads.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Language {
+    /// Holds tokenizer.json, tokenizer_config.json, chat_template.jinja and the like.
+    pub folder: PathBuf,
+    pub position_limit: usize,
+    /// The tokens that end a text or a turn.
+    pub end_tokens: Vec<u32>,
+    /// The tokens that the job adds to the tokenizer.
+    pub new_tokens: Vec<String>,
 }

@@ -5,6 +5,8 @@
 
 use std::ops::Range;
 
+use super::hash::mix;
+
 /// The denominator of the share of the positions that a part takes.
 const WHOLE: u128 = 1 << 52;
 
@@ -93,14 +95,6 @@ fn permute(mut index: u64, count: u64, key: u64) -> u64 {
             return index;
         }
     }
-}
-
-/// One step of SplitMix64.
-pub(super) fn mix(x: u64) -> u64 {
-    let x = x.wrapping_add(0x9e37_79b9_7f4a_7c15);
-    let x = (x ^ (x >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    let x = (x ^ (x >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-    x ^ (x >> 31)
 }
 
 #[cfg(test)]

@@ -7,11 +7,8 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Deserializer, Serialize, de};
 
-use super::format::Format;
-use super::images::ImageSettings;
-use super::listing::{self, Lister, absolute};
-use super::splits::{self, Separated};
-use super::{DataError, Files, tokenizer};
+use super::DataError;
+use super::files::{self, Files, Format, Lister, Separated, absolute};
 use crate::tensor::file::Tensors;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -111,7 +108,7 @@ pub enum TokenType {
 }
 
 impl TokenType {
-    pub(super) fn bytes(self) -> usize {
+    pub(crate) fn bytes(self) -> usize {
         match self {
             Self::U16 => 2,
             Self::U32 => 4,
@@ -210,7 +207,7 @@ impl Settings {
             && separation.overlap != Overlap::Keep
         {
             let Separated { train, eval, held_out, is_overlap_asked } =
-                splits::separate(&self.train, files);
+                files::separate(&self.train, files);
             (self.train, *files) = (train, eval);
             separation.held_out = held_out;
             if is_overlap_asked {
@@ -218,10 +215,10 @@ impl Settings {
             }
         }
         if !self.is_settled {
-            splits::require_one_split(&self.train)?;
+            files::require_one_split(&self.train)?;
             let read = Vec::from_iter(self.files().cloned());
             read.iter()
-                .try_for_each(|files| listing::require_all_read(files, &files.skipped(&read)))?;
+                .try_for_each(|files| files::require_all_read(files, &files.skipped(&read)))?;
         }
         Ok(separation)
     }
@@ -246,7 +243,7 @@ impl Settings {
     }
 
     /// Whether the data is only text files, which an ONNX model would read with no special tokens.
-    pub(super) fn is_one_stream(&self) -> bool {
+    pub(crate) fn is_one_stream(&self) -> bool {
         let mut files = self.files().flat_map(|files| files.iter());
         self.pack.is_none() && files.all(|file| Format::of(file) == Some(Format::Plain))
     }
@@ -262,7 +259,7 @@ pub struct Separation {
 
 /// troupe 0.1.0 passed over a folder's Zstandard files, so a run that it began does without them.
 fn without_new_formats(files: &Files, earlier: &Files) -> Files {
-    let is_new = |file: &PathBuf| listing::has_extension(file, &["zst", "zstd"]);
+    let is_new = |file: &PathBuf| files::has_extension(file, &["zst", "zstd"]);
     files.filtered(|file| !is_new(file) || files.names(file) || earlier.iter().any(is_new))
 }
 
@@ -272,7 +269,7 @@ fn resolve_tokenizer(name: &str, base: &Path) -> Result<String, DataError> {
         return Ok(name.into());
     }
     if path.is_dir() {
-        path.push(tokenizer::FILE_NAME);
+        path.push(TOKENIZER_FILE);
     }
     if !path.is_file() {
         return Err(DataError::Missing { key: "data.tokenizer", path });
@@ -288,6 +285,30 @@ fn is_hub_name(name: &str) -> bool {
     };
     name.splitn(2, '/').all(is_word) && !name.to_lowercase().ends_with(".json")
 }
+
+/// What is left out is worked out from the model.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct ImageSettings {
+    pub size: Option<ImageSize>,
+    /// One value for grey images, or three for colour, on a scale of 0 to 1.
+    pub mean: Option<Vec<f64>>,
+    pub std: Option<Vec<f64>>,
+    /// Whether training sees a random part of an image, and evaluation its middle.
+    pub crop: bool,
+    /// Whether training sees half of the images mirrored.
+    pub flip: bool,
+    pub channels_last: Option<bool>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(untagged, expecting = "a number of pixels, or a height and a width such as [224, 320]")]
+pub enum ImageSize {
+    Square(usize),
+    HeightAndWidth([usize; 2]),
+}
+
+pub const TOKENIZER_FILE: &str = "tokenizer.json";
 
 #[cfg(test)]
 mod tests {

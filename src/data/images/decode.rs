@@ -7,7 +7,7 @@ use image::metadata::Orientation;
 use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, RgbImage};
 
 use super::budget::{BUDGET_BYTES, Reservation};
-use crate::data::example::Flaw;
+use crate::data::error::Flaw;
 use crate::panics::catch_panic;
 
 pub const FORMATS: &str = "save it as JPEG, PNG, WebP, BMP, GIF or TIFF, or remove it";

@@ -3,10 +3,9 @@
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
+use super::decode::FORMATS;
 use crate::data::DataError;
-use crate::data::format::Format;
-use crate::data::listing::{Contents, has_extension};
-use crate::data::splits::is_split_word;
+use crate::data::files::{Contents, Format, has_extension, is_split_word};
 
 /// Links may make a loop of folders.
 const DEEPEST: usize = 16;
@@ -96,7 +95,7 @@ impl Listing {
                 self.images.push((file, class.into()));
             } else if has_extension(&file, &UNREAD) {
                 let what = "troupe does not read this kind of image";
-                return Err(DataError::at(file.display(), what, super::decode::FORMATS));
+                return Err(DataError::at(file.display(), what, FORMATS));
             } else {
                 self.strays.push(file);
             }

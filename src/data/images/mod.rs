@@ -14,15 +14,15 @@ use folder::Listing;
 use ndarray::{Array1, ArrayD};
 use rayon::prelude::*;
 use recipe::Recipe;
-pub use recipe::{Settings as ImageSettings, Size as ImageSize};
 use xxhash_rust::xxh3::xxh3_128_with_seed;
 
 use super::classes::Classes;
+use super::content::{AugmentationSeed, Column, Content};
+use super::files::Place;
+use super::hash::digest;
 use super::needs::Needs;
-use super::shard::digest;
-use super::{
-    AugmentationSeed, Column, Content, DataError, Overlap, Place, Settings, counted, listed_files,
-};
+use super::phrases::{counted, listed_files};
+use super::{DataError, Overlap, Settings};
 use crate::tensor::{DType, FileChanged, Tensor};
 
 /// Images that take no more than this in all are decoded before the first step. Of more, only the

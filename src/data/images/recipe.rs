@@ -1,12 +1,12 @@
 //! `data.image`, and what it does to an image: torchvision's resize, crop, flip and normalisation.
 
 use image::RgbImage;
-use serde::{Deserialize, Serialize};
 
 use super::resample::{Stretch, resample};
-use crate::data::example::Flaw;
+use crate::data::error::Flaw;
+use crate::data::hash::mix;
 use crate::data::needs::row_sizes;
-use crate::data::order::mix;
+use crate::data::settings::{ImageSettings, ImageSize};
 use crate::signature::Input;
 use crate::tensor::Shape;
 
@@ -20,28 +20,6 @@ const USUAL_COLOURS: [[f64; 3]; 2] = [[0.485, 0.456, 0.406], [0.229, 0.224, 0.22
 const LEAST_AREA: f64 = 0.08;
 const WIDEST_RATIO: f64 = 4.0 / 3.0;
 
-/// What is left out is worked out from the model.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Settings {
-    pub size: Option<Size>,
-    /// One value for grey images, or three for colour, on a scale of 0 to 1.
-    pub mean: Option<Vec<f64>>,
-    pub std: Option<Vec<f64>>,
-    /// Whether training sees a random part of an image, and evaluation its middle.
-    pub crop: bool,
-    /// Whether training sees half of the images mirrored.
-    pub flip: bool,
-    pub channels_last: Option<bool>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(untagged, expecting = "a number of pixels, or a height and a width such as [224, 320]")]
-pub enum Size {
-    Square(usize),
-    HeightAndWidth([usize; 2]),
-}
-
 pub struct Recipe {
     size: [usize; 2],
     /// For each channel, what each byte becomes.
@@ -53,7 +31,7 @@ pub struct Recipe {
 
 impl Recipe {
     /// Fills in what `settings` leave out.
-    pub fn new(settings: &mut Settings, input: &Input) -> Result<Self, Flaw> {
+    pub fn new(settings: &mut ImageSettings, input: &Input) -> Result<Self, Flaw> {
         let [first, middle, last] = row_sizes(input).try_into().unwrap_or_default();
         let is_channels = |size| matches!(size, Some(1 | 3));
         let channels_last =
@@ -61,12 +39,14 @@ impl Recipe {
         let [channels, height, width] =
             if channels_last { [last, first, middle] } else { [first, middle, last] };
         let size = *settings.size.get_or_insert(match [height, width] {
-            [Some(height), Some(width)] if height != width => Size::HeightAndWidth([height, width]),
-            _ => Size::Square(height.or(width).unwrap_or(USUAL_SIZE)),
+            [Some(height), Some(width)] if height != width => {
+                ImageSize::HeightAndWidth([height, width])
+            }
+            _ => ImageSize::Square(height.or(width).unwrap_or(USUAL_SIZE)),
         });
         let size = match size {
-            Size::Square(side) => [side; 2],
-            Size::HeightAndWidth(sides) => sides,
+            ImageSize::Square(side) => [side; 2],
+            ImageSize::HeightAndWidth(sides) => sides,
         };
         if !size.iter().all(|side| (1..=LARGEST_SIZE).contains(side)) {
             let what = format!("`size` must be from 1 to {LARGEST_SIZE}");

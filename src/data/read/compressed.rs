@@ -7,7 +7,7 @@ use std::rc::Rc;
 
 use flate2::read::MultiGzDecoder;
 
-use crate::data::format::Compression;
+use crate::data::files::Compression;
 
 /// Text shrinks about fivefold, and repetitive logs fiftyfold. A small file that expands much further
 /// would fill the memory or the disk.

@@ -6,11 +6,13 @@ use std::path::Path;
 use minijinja::Value;
 use serde::Deserialize;
 
-use super::{
-    BYTE_ORDER_MARK, Input, ROW_LIMIT_BYTES, Row, RowSink, breaks, broken, too_large, unreadable,
+use super::cell::entries;
+use super::input::{
+    BYTE_ORDER_MARK, Input, ROW_LIMIT_BYTES, breaks, broken, too_large, unreadable,
 };
+use super::row::{Row, RowSink};
 use crate::data::DataError;
-use crate::data::example::{Flaw, entries};
+use crate::data::error::Flaw;
 
 const ADVICE: &str = "the file must be UTF-8, with a JSON object on each line or an array of them; \
     JSON has no `NaN`, comments or single quotes";

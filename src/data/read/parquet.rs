@@ -11,9 +11,11 @@ use parquet::record::{self, Field};
 use parquet::schema::types::{Type, TypePtr};
 
 use super::compressed::check_expansion;
-use super::{ROW_LIMIT_BYTES, Row, RowSink, Wanted, broken, too_large};
+use super::input::{ROW_LIMIT_BYTES, broken, too_large};
+use super::row::{Row, RowSink, Wanted};
+use super::text_columns::unknown_columns;
 use crate::data::DataError;
-use crate::data::example::{self, Flaw};
+use crate::data::error::Flaw;
 use crate::panics::catch_panic;
 
 /// How many values of a column are decoded at once.
@@ -66,7 +68,7 @@ fn open(file: File, wanted: Wanted) -> Result<Table, Flaw> {
     let is_complete = wanted.is_among(all_names());
     let is_for_examples = matches!(wanted, Wanted::Examples(_));
     if !is_complete && is_for_examples {
-        return Err(example::unknown_columns(all_names()));
+        return Err(unknown_columns(all_names()));
     }
     // Where one is missing, the message lists them all.
     let is_decoded = |name: &str| !is_complete || wanted.includes(name);

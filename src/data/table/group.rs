@@ -5,10 +5,10 @@ use std::mem;
 use minijinja::Value;
 use minijinja::value::ValueKind;
 
-use super::notation::Misread;
-use super::truth;
-use crate::data::example::{self, Flaw, is_blank, quoted};
+use crate::data::error::Flaw;
 use crate::data::needs::row_sizes;
+use crate::data::phrases::quoted;
+use crate::data::read::{Misread, is_blank, items, truth};
 use crate::names::listed;
 use crate::signature::Input;
 use crate::tensor::{DType, Encoding, Shape, Stored};
@@ -73,7 +73,7 @@ impl<'a> Group<'a> {
                 truth(text).map_or_else(|| number(text), |truth| Ok(truth.into()))
             }
             ValueKind::Seq => {
-                let items = example::items(cell).unwrap_or_default();
+                let items = items(cell).unwrap_or_default();
                 let shape = self.push(&items[0], number)?;
                 for item in &items[1..] {
                     match self.push(item, number)? {

@@ -7,12 +7,10 @@ use std::path::Path;
 use minijinja::Value;
 use minijinja::value::ValueKind;
 
-use super::notation::is_number;
-use super::truth;
-use crate::data::example::{Flaw, canonical, quoted};
-use crate::data::expansion::check_row_size;
+use crate::data::error::Flaw;
 use crate::data::needs::{LABEL_NAMES, Needs};
-use crate::data::read::{self, Wanted};
+use crate::data::phrases::quoted;
+use crate::data::read::{self, Wanted, canonical, check_row_size, is_number, truth};
 use crate::data::{DataError, Settings};
 use crate::names::{listed, nearest};
 

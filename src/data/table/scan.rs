@@ -7,18 +7,21 @@ use std::path::{Path, PathBuf};
 use minijinja::Value;
 use minijinja::value::ValueKind;
 
-use super::Table;
 use super::group::{Group, MIXED_LABELS, Reader, empty};
 use super::heading::{Heading, missing, no_rows};
-use super::notation::{Mark, Notation, is_number};
 use super::origins::Origins;
+use super::rows::Table;
+use crate::data::arrays::Columns;
 use crate::data::classes::Classes;
-use crate::data::columns::Columns;
-use crate::data::example::{self, Flaw, canonical, is_blank, quoted};
-use crate::data::expansion::{Allowance, FREE_TABLE_BYTES, VALUE_BYTES, check_row_size};
+use crate::data::error::Flaw;
+use crate::data::files::Place;
 use crate::data::needs::Needs;
-use crate::data::read::{self, Row, Wanted};
-use crate::data::{DataError, Place, Settings};
+use crate::data::phrases::quoted;
+use crate::data::read::{
+    self, Allowance, FREE_TABLE_BYTES, Mark, Notation, Row, VALUE_BYTES, Wanted, canonical,
+    check_row_size, is_blank, is_number, text, twice,
+};
+use crate::data::{DataError, Settings};
 use crate::tensor::file::Tensors;
 
 /// What a row's texts take in memory, beside their tokens.
@@ -103,7 +106,8 @@ impl<'a> Scan<'a> {
                 }
                 let mut cells = used.iter().zip(&places).map(|(name, &at)| (name, &row.cells[at]));
                 if let Some(texts) = &mut texts {
-                    let own = cells.by_ref().take(text_count).map(|(name, cell)| text(name, cell));
+                    let own =
+                        cells.by_ref().take(text_count).map(|(name, cell)| cell_text(name, cell));
                     let own = own.collect::<Result<Vec<_>, _>>().map_err(|flaw| flaw.at(place))?;
                     let bytes = own.iter().map(|text| TEXT_BYTES + text.len() as u64).sum();
                     allowance.take(bytes).map_err(|flaw| flaw.at(path.display()))?;
@@ -141,7 +145,7 @@ impl<'a> Scan<'a> {
     ) -> Result<(), Flaw> {
         if let Some((.., classes)) = &mut self.named {
             let (column, cell) = cells.next().expect("the target is used");
-            let name = text(column, cell)?;
+            let name = cell_text(column, cell)?;
             if !classes.are_given() && is_number(&name) {
                 let (column, name) = (quoted(column), quoted(&name));
                 let what = format!("`{column}` is `{name}`, but earlier rows have names there");
@@ -193,7 +197,7 @@ fn locate(used: &[String], names: &[String]) -> Result<Vec<usize>, Flaw> {
         match places[..] {
             [only] => Ok(only),
             [] => Err(missing(name, names.iter().map(String::as_str))),
-            _ => Err(example::twice(name)),
+            _ => Err(twice(name)),
         }
     };
     used.iter().map(place).collect()
@@ -211,10 +215,10 @@ fn survey(path: &Path, wanted: &BTreeSet<String>, columns: &[String]) -> Option<
     mark
 }
 
-fn text(column: &str, cell: &Value) -> Result<String, Flaw> {
+fn cell_text(column: &str, cell: &Value) -> Result<String, Flaw> {
     match cell.kind() {
         _ if is_blank(cell) => Err(empty().about(quoted(column))),
         ValueKind::Bool => Ok(cell.is_true().to_string()),
-        _ => example::text(column, cell),
+        _ => text(column, cell),
     }
 }

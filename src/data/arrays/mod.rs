@@ -1,0 +1,9 @@
+//! Safetensors and NumPy files, whose arrays are columns already.
+
+mod columns;
+pub mod numpy;
+mod pool;
+#[cfg(test)]
+mod tests;
+
+pub use columns::Columns;

@@ -1,0 +1,79 @@
+//! Opens each kind of data that is not text.
+
+use std::path::{Path, PathBuf};
+
+use rayon::prelude::*;
+
+use super::arrays::Columns;
+use super::arrays::numpy;
+use super::dataset::Dataset;
+use super::error::DataError;
+use super::files::{Files, Format, Place};
+use super::images::Images;
+use super::needs::Needs;
+use super::settings::Settings;
+use super::table::Table;
+use crate::tensor::file::Tensors;
+use crate::tensor::{DType, Shape, Stored, Tensor};
+
+impl Dataset {
+    /// Maps and checks safetensors files.
+    pub fn open(files: &[PathBuf]) -> Result<Self, DataError> {
+        Self::new(files, Columns::read(files)?).checked()
+    }
+
+    /// Checks columns that are in memory. Messages call them `name`.
+    pub fn of_arrays(name: &Path, columns: Tensors) -> Result<Self, DataError> {
+        Self::new(&[name.into()], Columns::of_tensors(name, columns)?).checked()
+    }
+
+    /// Arrays, images or a table, for a model with these `needs`. Fills in what `settings` leave to
+    /// the data. Text takes a [`Corpus`] or [`Labelled`] instead.
+    pub fn read(
+        files: &Files,
+        settings: &mut Settings,
+        needs: &mut Needs,
+    ) -> Result<Self, DataError> {
+        match Format::shared_by(files)? {
+            Format::Safetensors => Self::open(files),
+            Format::Npy | Format::Npz => {
+                Self::new(files, numpy::read(files, &mut settings.classes, needs)?).checked()
+            }
+            Format::Images => Ok(Self::new(files, Images::open(files, settings, needs)?)),
+            _ => Ok(Self::new(files, Table::read(files, settings, needs)?)),
+        }
+    }
+
+    /// Refuses a value that is not finite.
+    fn checked(self) -> Result<Self, DataError> {
+        for (column, _) in self.columns().into_iter().filter(|(_, column)| column.dtype.is_float())
+        {
+            let check = |block: Result<(Vec<usize>, Tensor), DataError>| {
+                let (rows, block) = block?;
+                let Tensor::F32(block) = block else { unreachable!("floats decode to f32") };
+                let found = block.iter().enumerate().find(|(_, x)| !x.is_finite());
+                let Some((index, &value)) = found else { return Ok(()) };
+                let Place { file, number: row } =
+                    self.place(rows[index / (block.len() / rows.len())], 0);
+                Err(DataError::NotFinite { path: file.into(), column: column.clone(), row, value })
+            };
+            self.blocks(&column).map(check).find_first(Result::is_err).transpose()?;
+        }
+        Ok(self)
+    }
+}
+
+impl Needs<'_> {
+    /// One row of `length` tokens and one label, which mean nothing, to try a model on.
+    pub fn blank(&self, file: &Path, length: usize) -> Dataset {
+        let zeros = |dtype: DType, shape: Shape| {
+            let bytes = vec![0; shape.iter().product::<usize>() * dtype.bytes()];
+            Stored::new(dtype.into(), shape, bytes.into()).expect("it fits")
+        };
+        let (name, dtype) = self.label_input.map_or(("labels", DType::I64), |x| (&x.name, x.dtype));
+        let tokens = self.inputs.iter().map(|x| (x.name.clone(), zeros(x.dtype, vec![1, length])));
+        let tensors = [(name.to_owned(), zeros(dtype, vec![1]))].into_iter().chain(tokens);
+        let columns = Columns::of_tensors(file, tensors.collect());
+        Dataset::new(&[file.into()], columns.expect("each column has one row"))
+    }
+}

@@ -1,0 +1,56 @@
+//! Decides which of a table's columns feed which of the model's inputs.
+
+use std::path::PathBuf;
+
+use super::group::Group;
+use super::heading::Heading;
+use super::rows::Table;
+use super::scan::Scan;
+use crate::data::error::DataError;
+use crate::data::needs::Needs;
+use crate::data::read::{items, suffice};
+use crate::data::settings::Settings;
+
+impl Table {
+    /// Each of the model's inputs comes from the column of its name, or else its only one from the
+    /// features. Fills in those, and the classes.
+    pub fn read(
+        files: &[PathBuf],
+        settings: &mut Settings,
+        needs: &mut Needs,
+    ) -> Result<Self, DataError> {
+        let (heading, given) =
+            (Heading::read(&files[0], settings, needs)?, settings.features.clone());
+        let inputs = Vec::from_iter(needs.inputs.iter().map(|input| input.name.clone()));
+        // A point's `x` and `y` are two features, though the model may call its input `x`.
+        let is_by_name = given.is_none()
+            && match &inputs[..] {
+                [only] => heading.find(only).is_some_and(|name| {
+                    items(heading.first(name)).is_some() || heading.names().count() == 1
+                }),
+                _ => true,
+            };
+        if given.is_none() && suffice(heading.names()) {
+            return Err(DataError::NoTokenizer(files[0].clone()));
+        }
+        let known = if is_by_name { inputs } else { given.clone().unwrap_or_default() };
+        let target = heading.target(&known, settings, needs)?;
+
+        let (groups, features) = if is_by_name {
+            let group = |&input| Group::feeding(input, vec![input.name.clone()]);
+            (needs.inputs.iter().map(group).collect(), known)
+        } else {
+            let others = || heading.names().filter(|&name| Some(name) != target).map(String::from);
+            let features = given.unwrap_or_else(|| others().collect());
+            if features.is_empty() {
+                return Err(
+                    heading.unclear("are features", "a table needs a column beside its target")
+                );
+            }
+            let input = needs.only_input(&files[0], "a table's features")?;
+            settings.features = Some(features.clone());
+            (vec![Group::feeding(input, features.clone())], features)
+        };
+        Scan::new(&heading, groups, &features, target, settings, needs)?.run(files, settings, None)
+    }
+}

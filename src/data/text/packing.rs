@@ -1,0 +1,171 @@
+//! One shard's documents to rows of one length.
+
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use bytemuck::{Pod, Zeroable};
+use serde::Serialize;
+
+use super::cache::{self, Cache, Entry};
+use super::shard::{Shard, widen};
+use crate::data::error::DataError;
+use crate::data::settings::TooLong;
+use crate::tensor::FileChanged;
+
+#[derive(Clone, Copy, Serialize)]
+pub struct Rules {
+    pub length: usize,
+    /// Whether a row may hold more than one document.
+    pub pack: bool,
+    /// By default a text is split, and a document with a prompt is dropped.
+    pub too_long: Option<TooLong>,
+}
+
+/// The pieces of every row, and where each row's pieces end.
+pub struct Packing(Entry<Tally>);
+
+/// A document, or as much of one as a row takes.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Piece {
+    start: u64,
+    length: u64,
+}
+
+impl Piece {
+    /// Its positions in the shard.
+    pub fn tokens(&self) -> Range<usize> {
+        self.start as usize..self.start.saturating_add(self.length) as usize
+    }
+}
+
+/// What became of the documents.
+#[derive(Default, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
+pub struct Tally {
+    pub with_prompts: u64,
+    pub dropped: u64,
+    pub split: u64,
+    pub truncated: u64,
+    pub without_targets: u64,
+    pub tokens: u64,
+    pub targets: u64,
+    /// The most pieces in a row, where padding counts as one.
+    pub most_pieces: u64,
+    /// The least and the greatest id, each with the first row that holds it.
+    pub extremes: Option<[(u32, u64); 2]>,
+    /// The index of the first document that was dropped.
+    pub first_dropped: Option<u64>,
+}
+
+impl Packing {
+    pub fn new(shard: &Shard, rules: Rules, cache: &Cache) -> Result<Self, DataError> {
+        let key = cache::key((shard.census().digest, shard.census().examples, rules));
+        if let Some(entry) = cache.get(key) {
+            return Ok(Self(entry));
+        }
+        let mut tally = Tally::default();
+        let pieces = cut(shard, rules, &mut tally);
+        let rows = match rules.pack {
+            true => best_fit(&pieces, rules.length as u64),
+            false => pieces.iter().map(|&piece| vec![piece]).collect(),
+        };
+        for (number, row) in (0..).zip(&rows) {
+            let tokens: u64 = row.iter().map(|piece| piece.length).sum();
+            let padding = u64::from(tokens < rules.length as u64);
+            tally.tokens += tokens;
+            tally.most_pieces = tally.most_pieces.max(row.len() as u64 + padding);
+            let ids = row.iter().flat_map(Piece::tokens).map(|at| [(shard.token(at).0, number); 2]);
+            tally.extremes = tally.extremes.into_iter().chain(ids).reduce(widen);
+        }
+        let ends = rows.iter().scan(0, |end, row| {
+            *end += row.len() as u64;
+            Some(*end)
+        });
+        let (ends, pieces) = (Vec::from_iter(ends), rows.concat());
+        cache
+            .put(key, &tally, [bytemuck::cast_slice(&ends), bytemuck::cast_slice(&pieces)])
+            .map(Self)
+    }
+
+    pub fn tally(&self) -> &Tally {
+        &self.0.summary
+    }
+
+    pub fn rows(&self) -> usize {
+        self.0.array::<u64>(0).len()
+    }
+
+    /// Counts only once [`Packing::require_unchanged`] has passed.
+    pub fn row(&self, row: usize) -> &[Piece] {
+        let ends = self.0.array::<u64>(0);
+        let start = row.checked_sub(1).map_or(0, |before| ends[before]);
+        self.0.array(1).get(start as usize..ends[row] as usize).unwrap_or_default()
+    }
+
+    pub fn require_unchanged(&self) -> Result<(), FileChanged> {
+        self.0.require_unchanged()
+    }
+}
+
+/// The pieces that fit a row and have a target. A piece's first token is none, since nothing
+/// comes before it to predict it from.
+fn cut(shard: &Shard, Rules { length, too_long, .. }: Rules, tally: &mut Tally) -> Vec<Piece> {
+    let targets =
+        |piece: &Piece| piece.tokens().skip(1).filter(|&at| shard.token(at).1).count() as u64;
+    let (length, mut pieces) = (length as u64, Vec::new());
+    for (index, document) in shard.documents().iter().enumerate() {
+        let whole = Piece { start: document.start, length: document.length.into() };
+        let count = u64::from(!document.is_continued());
+        if targets(&whole) == 0 {
+            tally.without_targets += count;
+            continue;
+        }
+        tally.with_prompts += u64::from(document.has_prompt());
+        let usual = if document.has_prompt() { TooLong::Drop } else { TooLong::Split };
+        let kept = match too_long.unwrap_or(usual) {
+            _ if whole.length <= length && !document.is_continued() => whole.length,
+            TooLong::Split => {
+                tally.split += count;
+                whole.length
+            }
+            TooLong::Truncate => {
+                tally.truncated += count;
+                whole.length.min(length) * count
+            }
+            TooLong::Drop | TooLong::Error => {
+                tally.dropped += count;
+                tally.first_dropped.get_or_insert(index as u64);
+                continue;
+            }
+        };
+        let before = pieces.len();
+        for offset in (0..kept).step_by(length as usize) {
+            let piece = Piece { start: whole.start + offset, length: length.min(kept - offset) };
+            let targets = targets(&piece);
+            tally.targets += targets;
+            pieces.extend((targets > 0).then_some(piece));
+        }
+        tally.without_targets += if pieces.len() == before { count } else { 0 };
+    }
+    pieces
+}
+
+/// Best fit decreasing: each piece, longest first, goes to the fullest row that has room for it.
+/// Rows and their pieces are then put as near to the files' order as they can be.
+fn best_fit(pieces: &[Piece], length: u64) -> Vec<Vec<Piece>> {
+    let mut pieces = pieces.to_vec();
+    pieces.sort_by_key(|piece| Reverse(piece.length));
+    let (mut rows, mut rooms) = (Vec::<Vec<_>>::new(), BTreeSet::new());
+    for piece in pieces {
+        let fullest = rooms.range((piece.length, 0)..).next().copied();
+        let (room, row) = fullest.unwrap_or((length, rows.len()));
+        rooms.remove(&(room, row));
+        rooms.insert((room - piece.length, row));
+        rows.resize_with(rows.len().max(row + 1), Vec::new);
+        rows[row].push(piece);
+    }
+    rows.iter_mut().for_each(|row| row.sort_by_key(|piece| piece.start));
+    rows.sort_by_key(|row| row[0].start);
+    rows
+}

@@ -1,0 +1,234 @@
+//! Rows of tokens, and the columns that a language model reads them as.
+
+use std::collections::BTreeMap;
+
+use ndarray::Array2;
+
+use super::corpus::Corpus;
+use super::packing::{Packing, Piece, Tally};
+use super::report::Report;
+use super::shard::widen;
+use crate::data::content::{AugmentationSeed, Column, Content, Occurrence};
+use crate::data::error::DataError;
+use crate::data::files::Place;
+use crate::data::starts::Starts;
+use crate::objective::IGNORED;
+use crate::tensor::{DType, FileChanged, Tensor};
+
+/// Every vocabulary has this id. Padding is told by its position, so what it means is no matter.
+const PADDING: u32 = 0;
+
+/// One position of a row.
+#[derive(Clone, Copy)]
+struct Slot {
+    id: u32,
+    /// Within its document. The padding at a row's end is a document of its own.
+    position: usize,
+    is_target: bool,
+    is_real: bool,
+}
+
+type Formula = fn(Slot) -> i64;
+
+/// Packed rows have the first three, since a mask cannot keep their documents apart.
+const COLUMNS: [(&str, Formula); 5] = [
+    ("input_ids", |slot| slot.id.into()),
+    // The loss shifts the labels, as it does in transformers.
+    ("labels", |slot| if slot.is_target { slot.id.into() } else { IGNORED }),
+    ("position_ids", |slot| slot.position as i64),
+    ("attention_mask", |slot| slot.is_real.into()),
+    ("token_type_ids", |_| 0),
+];
+
+pub struct Text {
+    pub corpus: Corpus,
+    pub length: usize,
+    pub layout: Layout,
+}
+
+pub enum Layout {
+    /// One row of padding.
+    Blank,
+    /// The shards' tokens end to end, with where each shard's start.
+    Windows(Starts),
+    /// Each shard's rows, with where they start.
+    Documents { packings: Vec<Packing>, starts: Starts, pack: bool },
+}
+
+impl Content for Text {
+    fn rows(&self) -> usize {
+        match &self.layout {
+            Layout::Blank => 1,
+            Layout::Windows(starts) => starts.total() / self.length,
+            Layout::Documents { starts, .. } => starts.total(),
+        }
+    }
+
+    /// A window that two files share counts as the earlier one's.
+    fn rows_before(&self, file: usize) -> usize {
+        let shard = self.corpus.first_files.partition_point(|&first| first < file);
+        match &self.layout {
+            Layout::Blank => 0,
+            Layout::Windows(starts) => starts.of(shard).div_ceil(self.length).min(self.rows()),
+            Layout::Documents { starts, .. } => starts.of(shard),
+        }
+    }
+
+    fn schema(&self) -> BTreeMap<String, Column> {
+        let column = Column { dtype: DType::I64, row_shape: vec![self.length] };
+        let columns = &COLUMNS[..if self.documents().is_some() { 3 } else { COLUMNS.len() }];
+        columns.iter().map(|&(name, _)| (name.into(), column.clone())).collect()
+    }
+
+    fn gather(
+        &self,
+        column: &str,
+        rows: &[usize],
+        _: Option<AugmentationSeed>,
+    ) -> Result<Tensor, DataError> {
+        let known = COLUMNS.iter().find(|(name, _)| *name == column);
+        let (_, formula) = known.unwrap_or_else(|| panic!("text has no column `{column}`"));
+        let mut values = Vec::with_capacity(rows.len() * self.length);
+        for &row in rows {
+            values.extend(self.slots(row)?.map(formula));
+        }
+        let values = Array2::from_shape_vec((rows.len(), self.length), values);
+        Ok(Tensor::I64(values.expect("every row is filled up").into_dyn()))
+    }
+
+    fn real_tokens(&self, row: usize) -> Option<usize> {
+        Some(match &self.layout {
+            Layout::Blank => 0,
+            Layout::Windows(_) => self.length,
+            Layout::Documents { packings, starts, .. } => {
+                let (shard, row) = starts.locate(row);
+                packings[shard].row(row).iter().map(|piece| piece.tokens().len()).sum()
+            }
+        })
+    }
+
+    /// Where the token at `offset` came from; for padding, the row's last token.
+    fn place(&self, row: usize, offset: usize) -> Place<'_> {
+        let sources = self.sources(row);
+        let last = sources[..sources.len().min(offset + 1)].last();
+        let &(shard, at, _) = last.expect("a row starts with a token");
+        self.corpus.place(shard, at)
+    }
+
+    fn fingerprint(&self) -> Option<u128> {
+        Some(self.corpus.fingerprint())
+    }
+
+    fn summary(&self) -> Option<String> {
+        Some([vec![self.report().to_string()], self.corpus.remarks.clauses()].concat().join("; "))
+    }
+
+    fn bounds(&self, column: &str, ignored: Option<i64>) -> Option<[Occurrence; 2]> {
+        Some(self.extremes(column, ignored))
+    }
+}
+
+impl Text {
+    pub fn documents(&self) -> Option<usize> {
+        let Layout::Documents { packings, pack: true, .. } = &self.layout else { return None };
+        packings.iter().map(|packing| packing.tally().most_pieces as usize).max()
+    }
+
+    /// Bounds on a column's values, from the index alone. The ids' are those of the tokens, each
+    /// with the row that holds it, or the last row for a token that fills no window.
+    fn extremes(&self, column: &str, ignored: Option<i64>) -> [Occurrence; 2] {
+        let from = |extremes: Option<[(u32, u64); 2]>, start: usize, per_row: usize| {
+            let row = |at: u64| ((start + at as usize) / per_row).min(self.rows() - 1);
+            Some(extremes?.map(|(id, at)| (id, row(at) as u64)))
+        };
+        let ids = (0..self.corpus.shards.len()).filter_map(|shard| match &self.layout {
+            Layout::Blank => None,
+            Layout::Windows(starts) => {
+                from(self.corpus.shards[shard].census().extremes, starts.of(shard), self.length)
+            }
+            Layout::Documents { packings, starts, .. } => {
+                from(packings[shard].tally().extremes, starts.of(shard), 1)
+            }
+        });
+        let ids = ids.reduce(widen).unwrap_or([(PADDING, 0); 2]);
+        let ids = ids.map(|(id, row)| Occurrence { value: id.into(), row: row as usize });
+        let anywhere = |value| Occurrence { value, row: 0 };
+        match column {
+            "labels" if ignored != Some(IGNORED) => [anywhere(IGNORED), ids[1]],
+            "input_ids" | "labels" => ids,
+            "position_ids" => [0, self.length as i64 - 1].map(anywhere),
+            "attention_mask" => [0, 1].map(anywhere),
+            _ => [0, 0].map(anywhere),
+        }
+    }
+
+    pub fn report(&self) -> Report {
+        let censuses = || self.corpus.shards.iter().map(|shard| shard.census());
+        let (rows, length) = (self.rows() as u64, self.length as u64);
+        let read = censuses().map(|census| census.examples).sum();
+        let without_targets = censuses().map(|census| census.empty).sum();
+        let report = Report { read, without_targets, rows, length, ..Report::default() };
+        match &self.layout {
+            Layout::Blank => report,
+            Layout::Windows(starts) => Report {
+                tokens: rows * length,
+                targets: rows * (length - 1),
+                leftover: starts.total() as u64 % length,
+                ..report
+            },
+            Layout::Documents { packings, .. } => {
+                let sum =
+                    |count: fn(&Tally) -> u64| packings.iter().map(|it| count(it.tally())).sum();
+                Report {
+                    dropped: sum(|tally| tally.dropped),
+                    split: sum(|tally| tally.split),
+                    truncated: sum(|tally| tally.truncated),
+                    without_targets: without_targets + sum(|tally| tally.without_targets),
+                    tokens: sum(|tally| tally.tokens),
+                    targets: sum(|tally| tally.targets),
+                    ..report
+                }
+            }
+        }
+    }
+
+    fn slots(&self, row: usize) -> Result<impl Iterator<Item = Slot>, FileChanged> {
+        let sources = self.sources(row);
+        if let Layout::Documents { packings, starts, .. } = &self.layout {
+            packings[starts.locate(row).0].require_unchanged()?;
+        }
+        let mut tokens = Vec::with_capacity(sources.len());
+        for run in sources.chunk_by(|a, b| a.0 == b.0) {
+            tokens.extend(self.corpus.shards[run[0].0].read(run.iter().map(|&(_, at, _)| at))?);
+        }
+        let is_window = matches!(self.layout, Layout::Windows(_));
+        let real = sources.into_iter().zip(tokens).map(move |((.., position), (id, is_target))| {
+            // Or the end of one document would be trained to predict the start of the next.
+            let is_target = is_target && (position > 0 || is_window);
+            Slot { id, position, is_target, is_real: true }
+        });
+        let padding = |position| Slot { id: PADDING, position, is_target: false, is_real: false };
+        Ok(real.chain((0..).map(padding)).take(self.length))
+    }
+
+    /// For each real token of a row: its shard, its position there, and that in its document.
+    fn sources(&self, row: usize) -> Vec<(usize, usize, usize)> {
+        assert!(row < self.rows(), "there is no row {row}");
+        match &self.layout {
+            Layout::Blank => Vec::new(),
+            Layout::Windows(starts) => {
+                let source = |position| {
+                    let (shard, at) = starts.locate(row * self.length + position);
+                    (shard, at, position)
+                };
+                (0..self.length).map(source).collect()
+            }
+            Layout::Documents { packings, starts, .. } => {
+                let (shard, row) = starts.locate(row);
+                let tokens = |piece: &Piece| piece.tokens().enumerate();
+                let tokens = packings[shard].row(row).iter().flat_map(tokens);
+                tokens.take(self.length).map(|(position, at)| (shard, at, position)).collect()
+            }
+        }
+    }
+}

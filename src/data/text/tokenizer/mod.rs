@@ -1,0 +1,12 @@
+//! Loads a tokenizer as transformers does, and runs it.
+
+mod class;
+mod config;
+mod encode;
+mod framer;
+mod load;
+
+pub use config::{Config, read_text, take_start, templates, unusable};
+pub use encode::{Cut, encode, untokenised, with_offsets};
+pub use framer::{Framer, Token};
+pub use load::{parse, tokenizer_file, whole_tokenizer};
