@@ -2,6 +2,12 @@
 
 use crate::tensor::DType;
 
+/// The names of a language model's inputs and output, which are transformers' own.
+pub const INPUT_IDS: &str = "input_ids";
+pub const ATTENTION_MASK: &str = "attention_mask";
+pub const POSITION_IDS: &str = "position_ids";
+pub const LOGITS: &str = "logits";
+
 /// A tensor that the data must supply.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Input {

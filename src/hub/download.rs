@@ -2,29 +2,21 @@
 
 use std::env;
 use std::io::Read;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use indicatif::{DecimalBytes, ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::blob::{PartialBlob, has_size};
 use super::cache::{Cache, create, is_commit};
 use super::client::{Client, Listing};
-use super::config::Config;
-use super::error::{HubError, Refusal, Result};
-use super::family::Architecture;
+use super::error::{HubError, NoConfig, Refusal, Result};
+use super::files::{COMPANIONS, CONFIG};
 use super::variables::Variables;
-use super::weights::{INDEX, PICKLES, SINGLE, shards};
-use super::{COMPANIONS, CONFIG};
 use crate::console::say;
 use crate::format::printable;
 
 /// Where there is no terminal for a bar, a file this large gets a line.
 const ANNOUNCED_BYTES: u64 = 20_000_000;
-
-/// A model's config and tokenizer and, if `weights`, its weights, by the hub's usual variables.
-pub fn fetch(name: &str, revision: &str, weights: bool) -> Result<Snapshot> {
-    Hub::from_env().snapshot(name, revision, weights)
-}
 
 /// A model's folder in the cache.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -55,38 +47,46 @@ impl Hub {
         }
     }
 
-    /// See [`fetch`]. A commit that is in the cache needs no network.
-    pub fn snapshot(&self, name: &str, revision: &str, weights: bool) -> Result<Snapshot> {
-        let mut visit = Visit::new(self, name, revision)?;
-        let config = visit.resolve(CONFIG).and_then(|()| visit.require(CONFIG));
+    /// Fetches a model's config and the [`COMPANIONS`] that it has, but no weights. A commit that
+    /// is in the cache needs no network.
+    pub fn snapshot(&self, model: &str, revision: &str) -> Result<Snapshot> {
+        self.snapshot_with(model, revision, |_, _| Ok(()))
+    }
+
+    /// As [`Hub::snapshot`], with the files that `fetch_more` asks for. It is given the path of the
+    /// config, and runs before any other file is fetched.
+    pub fn snapshot_with<E: From<HubError>>(
+        &self,
+        model: &str,
+        revision: &str,
+        fetch_more: impl FnOnce(&mut Download, &Path) -> Result<(), E>,
+    ) -> Result<Snapshot, E> {
+        let mut download = Download::new(self, model, revision)?;
+        let config = download.resolve(CONFIG).and_then(|()| download.require(CONFIG));
         let config = config.map_err(|error| match error {
-            HubError::Fetch { model, refusal: Refusal::NoFile, .. } => HubError::NoConfig { model },
+            HubError::Fetch { model, refusal: Refusal::NoFile, .. } => NoConfig { model }.into(),
             other => other,
         })?;
-        if weights {
-            // A model that would be refused is not worth its gigabytes.
-            Architecture::read(&Config::read(&config)?)?;
-            visit.weights()?;
-        }
-        COMPANIONS.into_iter().try_for_each(|file| visit.get(file).map(drop))?;
-        visit.finish()
+        fetch_more(&mut download, &config)?;
+        COMPANIONS.into_iter().try_for_each(|file| download.get(file).map(drop))?;
+        Ok(download.finish()?)
     }
 
     /// A file on a model's main branch. The hub is asked only if the cache lacks it.
     pub fn file(&self, model: &str, name: &str) -> Result<PathBuf> {
-        let mut visit = Visit::new(self, model, "main")?;
-        let cached = visit.cache.commit("main").map(|x| visit.cache.snapshot(&x).join(name));
+        let mut download = Download::new(self, model, "main")?;
+        let cached = download.cache.commit("main").map(|x| download.cache.snapshot(&x).join(name));
         if let Some(path) = cached.filter(|path| path.exists()) {
             return Ok(path);
         }
-        visit.resolve(name)?;
-        let path = visit.require(name)?;
-        visit.finish().map(|_| path)
+        download.resolve(name)?;
+        let path = download.require(name)?;
+        download.finish().map(|_| path)
     }
 }
 
 /// The fetching of one revision of one model.
-struct Visit<'a> {
+pub struct Download<'a> {
     client: &'a Client,
     cache: Cache,
     model: &'a str,
@@ -99,7 +99,7 @@ struct Visit<'a> {
     has_answered: bool,
 }
 
-impl<'a> Visit<'a> {
+impl<'a> Download<'a> {
     fn new(hub: &'a Hub, model: &'a str, revision: &'a str) -> Result<Self> {
         // Both become paths in the cache.
         let is_word = |part: &str| {
@@ -139,22 +139,18 @@ impl<'a> Visit<'a> {
         Ok(())
     }
 
-    fn weights(&mut self) -> Result<()> {
-        if self.get(SINGLE)?.is_some() {
-            return Ok(());
-        } else if let Some(index) = self.get(INDEX)? {
-            return shards(&index)?.iter().try_for_each(|shard| self.require(shard).map(drop));
-        }
-        let model = self.model.into();
-        Err(match (PICKLES.into_iter().find(|file| self.describe(file).is_ok()), &self.cut_off) {
-            (Some(file), _) => HubError::Pickle { model, file },
-            (None, Some(refusal)) => self.refused(SINGLE, refusal.clone()),
-            (None, None) => HubError::NoWeights { model },
-        })
+    /// Whether the hub lists `file`, which is not fetched.
+    pub fn is_listed(&mut self, file: &str) -> bool {
+        self.describe(file).is_ok()
+    }
+
+    /// Fails if the hub is not being asked, so that `file` may exist although the cache lacks it.
+    pub fn require_online(&self, file: &str) -> Result<()> {
+        self.cut_off.clone().map_or(Ok(()), |refusal| Err(self.refused(file, refusal)))
     }
 
     /// `None` if the commit has no such file, or if only the hub could say and it does not.
-    fn get(&mut self, file: &str) -> Result<Option<PathBuf>> {
+    pub fn get(&mut self, file: &str) -> Result<Option<PathBuf>> {
         if self.cache.is_absent(&self.commit, file) {
             return Ok(None);
         }
@@ -170,7 +166,8 @@ impl<'a> Visit<'a> {
         }
     }
 
-    fn require(&mut self, file: &str) -> Result<PathBuf> {
+    /// Fetches `file` unless the cache has it, and returns its path in the snapshot.
+    pub fn require(&mut self, file: &str) -> Result<PathBuf> {
         let path = self.cache.snapshot(&self.commit).join(file);
         if !path.exists() {
             let listing = self.describe(file).map_err(|refusal| self.refused(file, refusal))?;
@@ -178,7 +175,7 @@ impl<'a> Visit<'a> {
             let _lock = self.cache.lock(&listing.etag, waiting)?;
             if !path.exists() {
                 if !has_size(&self.cache.blob(&listing.etag), &listing) {
-                    self.download(file, &listing)?;
+                    self.download_blob(file, &listing)?;
                 }
                 self.cache.link(&listing.etag, &self.commit, file)?;
             }
@@ -202,7 +199,7 @@ impl<'a> Visit<'a> {
     }
 
     /// What an earlier process left may be damaged, so a file with the wrong hash gets a second try.
-    fn download(&self, file: &str, listing: &Listing) -> Result<()> {
+    fn download_blob(&self, file: &str, listing: &Listing) -> Result<()> {
         let blob = self.cache.blob(&listing.etag);
         let bar = bar(format!("{}/{file}", self.model), listing.bytes);
         for _ in 0..2 {

@@ -1,14 +1,10 @@
-//! What can be wrong with a Hugging Face model, or with getting it.
+//! What can go wrong in fetching files from the hub.
 
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use miette::Diagnostic;
 use thiserror::Error;
-
-use crate::names::listed;
-use crate::tensor::Shape;
-use crate::tensor::file::FileError;
 
 pub(super) type Result<T, E = HubError> = std::result::Result<T, E>;
 
@@ -32,71 +28,19 @@ pub enum HubError {
     #[diagnostic(help("make room there, or point `HF_HUB_CACHE` at another folder"))]
     Cache { path: PathBuf, cause: io::Error },
 
-    #[error("{model} has no config.json")]
-    #[diagnostic(help(
-        "troupe needs a whole model as `save_pretrained` writes it, not a GGUF file or an adapter"
-    ))]
-    NoConfig { model: String },
-
-    #[error("cannot read {path}: {cause}")]
-    #[diagnostic(help("if it is missing, cut short or damaged, copy or download it again"))]
-    Read { path: PathBuf, cause: String },
-
-    #[error("{path}: `{key}` is {found}, but must be {needed}")]
-    #[diagnostic(help("correct it, or copy the file again from the original model"))]
-    Key { path: PathBuf, key: String, found: String, needed: String },
-
-    #[error("{path}: `{key}` is {found}, which troupe does not implement")]
-    #[diagnostic(help("{help}"))]
-    Unsupported { path: PathBuf, key: String, found: String, help: String },
-
-    #[error("{model} has no model.safetensors or model.safetensors.index.json")]
-    #[diagnostic(help("to train it from scratch, set `model.init = \"random\"`"))]
-    NoWeights { model: String },
-
-    #[error("{model} has its weights only as a pickle, {file}, which troupe does not read")]
-    #[diagnostic(help(
-        "convert it once with transformers, and set `model.path` to the result: \
-         `AutoModelForCausalLM.from_pretrained(\"{model}\").save_pretrained(\"converted\")`; \
-         save its tokenizer there too"
-    ))]
-    Pickle { model: String, file: &'static str },
-
-    #[error("{index} names `{file}`, which is not a safetensors file in the model's folder")]
-    #[diagnostic(help("save the model again, with its shards beside the index"))]
-    Escapes { index: PathBuf, file: String },
-
     #[error(transparent)]
     #[diagnostic(transparent)]
-    File(#[from] FileError),
+    NoConfig(#[from] NoConfig),
+}
 
-    #[error("the weights in {folder} lack {}{}", listed(names), instead(spare))]
-    #[diagnostic(help("config.json and the weights must come from the same model"))]
-    Missing { folder: PathBuf, names: Vec<String>, spare: Vec<String> },
-
-    #[error("the weights in {folder} hold {}, for which the config has no place", listed(names))]
-    #[diagnostic(help("config.json and the weights must come from the same language model"))]
-    Spare { folder: PathBuf, names: Vec<String> },
-
-    #[error("the weights in {folder} hold `{name}` twice")]
-    #[diagnostic(help("save the model again, into an empty folder"))]
-    Twice { folder: PathBuf, name: String },
-
-    #[error("`{name}` in {folder} is {found}, but the config needs floats of shape {needed:?}")]
-    #[diagnostic(help("config.json and the weights must come from the same unquantised model"))]
-    Misshapen { folder: PathBuf, name: String, found: String, needed: Shape },
-
-    #[error("the config in {folder} ties `lm_head.weight` to `{embedding}`, but the two differ")]
-    #[diagnostic(help("to train them apart, set `tie_word_embeddings` to false in config.json"))]
-    Untied { folder: PathBuf, embedding: String },
-
-    #[error("cannot store `{name}` in {path}: it is {found}, where {needed:?} is needed")]
-    #[diagnostic(help("the weights must come from a run of this same model"))]
-    Trained { path: PathBuf, name: String, found: String, needed: Shape },
-
-    #[error("cannot write {path}: {cause}")]
-    #[diagnostic(help("check that its folder exists, is writable and has room"))]
-    Write { path: PathBuf, cause: io::Error },
+/// A model, on the hub or in a local folder, lacks the one file that every model has.
+#[derive(Debug, Error, Diagnostic)]
+#[error("{model} has no config.json")]
+#[diagnostic(help(
+    "troupe needs a whole model as `save_pretrained` writes it, not a GGUF file or an adapter"
+))]
+pub struct NoConfig {
+    pub model: String,
 }
 
 /// Why the hub did not give a file.
@@ -157,12 +101,4 @@ pub enum Refusal {
         )
     )]
     Network(String),
-}
-
-fn instead(spare: &[String]) -> String {
-    if spare.is_empty() { String::new() } else { format!(", and hold {} instead", listed(spare)) }
-}
-
-pub(super) fn unreadable<E: ToString>(path: &Path) -> impl FnOnce(E) -> HubError {
-    move |cause| HubError::Read { path: path.into(), cause: cause.to_string() }
 }

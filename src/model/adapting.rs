@@ -41,7 +41,7 @@ impl Model {
         }
         let tokens = settings.train_tokens.as_deref().unwrap_or_default();
         adapters.tokens = self.token_rows(&adapters, tokens)?;
-        if let Some(model) = self.source.as_hub().filter(|_| !tokens.is_empty()) {
+        if let Some(model) = self.source.as_folder().filter(|_| !tokens.is_empty()) {
             // The norm bounds every score, and no adapter before it can lift that bound.
             self.trained_whole.extend(model.final_norm());
         }
@@ -79,7 +79,7 @@ impl Model {
     fn read_adapter(&self, from: &Path) -> Result<peft::Adapter, ModelError> {
         let kept = &self.settings.kept;
         let adapter =
-            peft::Adapter::read(kept.adapter.as_deref().unwrap_or(from), self.source.as_hub())?;
+            peft::Adapter::read(kept.adapter.as_deref().unwrap_or(from), self.source.as_folder())?;
         if !kept.has_begun {
             adapter.require_implemented()?;
         }
@@ -87,13 +87,13 @@ impl Model {
     }
 
     fn is_language_model(&self) -> bool {
-        self.source.as_hub().is_some()
+        self.source.as_folder().is_some()
     }
 
     /// The rows to train: those of the adapter to start from, then the `chosen` and the new tokens'
     /// in each table that has no other way to learn them.
     fn token_rows(&self, adapters: &Adapters, chosen: &[u32]) -> Result<TokenRows, ModelError> {
-        let vocabulary = self.source.as_hub().map_or(0, |model| model.vocabulary());
+        let vocabulary = self.source.as_folder().map_or(0, |model| model.vocabulary());
         if let Some(id) = chosen.iter().find(|&&id| id as usize >= vocabulary) {
             return Err(unfit(
                 format!("`lora.train_tokens` has {id}, for which the model has no row"),

@@ -8,6 +8,7 @@ use std::fs;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
+use super::folder::is_weights_file;
 use super::ledger::Ledger;
 use super::{ModelError, peft, unfit, unwritable};
 use crate::hub;
@@ -219,7 +220,7 @@ impl Form {
 }
 
 fn holds_weights(path: &Path) -> bool {
-    path.file_name().is_some_and(|name| hub::is_weights_file(&name.to_string_lossy()))
+    path.file_name().is_some_and(|name| is_weights_file(&name.to_string_lossy()))
 }
 
 /// Takes files out of the way, the `marker` first and durably.

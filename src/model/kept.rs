@@ -60,7 +60,7 @@ impl Model {
     /// too if they are `another_runs`.
     pub fn keep_in(&self, run: &Path, is_another_runs: bool) -> Result<(), ModelError> {
         let copy = |name: &str, bytes: Bytes| Entry { name: name.into(), bytes, link_to: None };
-        let side_files = self.source.as_hub().map(|model| {
+        let side_files = self.source.as_folder().map(|model| {
             model.side_files().iter().map(|(name, file)| copy(name, file.bytes.clone())).collect()
         });
         let adapter =
@@ -77,7 +77,7 @@ impl Model {
     /// Its side files that are not as the folder `run` has kept them.
     pub fn edited_files(&self, run: &Path) -> Vec<PathBuf> {
         let folder = run.join(SIDE_FILES);
-        let Some(model) = self.source.as_hub().filter(|_| folder.is_dir()) else {
+        let Some(model) = self.source.as_folder().filter(|_| folder.is_dir()) else {
             return Vec::new();
         };
         let edited = hub::COMPANIONS.into_iter().filter_map(|name| {
@@ -91,7 +91,7 @@ impl Model {
     fn weight_files(&self) -> Vec<Entry> {
         let files = self.source.files().into_iter().zip(&self.contents);
         // A Hugging Face model's first file is its config.
-        let files = Vec::from_iter(files.skip(usize::from(self.source.as_hub().is_some())));
+        let files = Vec::from_iter(files.skip(usize::from(self.source.as_folder().is_some())));
         let folder = files.first().map(|(path, _)| path.with_file_name("")).unwrap_or_default();
         let entry = |(path, bytes): (PathBuf, &Bytes)| Entry {
             name: path.strip_prefix(&folder).expect("they lie beside the first").into(),

@@ -5,6 +5,8 @@
 
 mod adapting;
 mod destination;
+pub mod families;
+pub mod folder;
 mod kept;
 mod layers;
 mod ledger;
@@ -25,6 +27,7 @@ use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
 pub use destination::{Destination, Foreign, sync_folder};
+use folder::ModelFolder;
 pub use kept::Kept;
 pub use ledger::Ledger;
 pub use lora::{Adapters, Settings as LoraSettings};
@@ -88,7 +91,7 @@ pub enum ModelError {
     Onnx(#[from] onnx::ModelError),
     #[error(transparent)]
     #[diagnostic(transparent)]
-    Hub(#[from] hub::HubError),
+    Folder(#[from] folder::FolderError),
 }
 
 fn unfit(what: impl Into<String>, advice: impl Into<String>) -> ModelError {
@@ -101,7 +104,7 @@ fn unwritable(path: &Path) -> impl FnOnce(io::Error) -> ModelError {
 
 /// The files that say what a source computes. They stay as they are if another takes their name.
 fn contents(source: &Source) -> Result<Vec<Bytes>, ModelError> {
-    let config = source.as_hub().and_then(|model| model.side_files().get(hub::CONFIG));
+    let config = source.as_folder().and_then(|model| model.side_files().get(hub::CONFIG));
     let content = |path: PathBuf| match config.filter(|config| config.path == path) {
         Some(config) => Ok(config.bytes.clone()),
         None => map_file(&path)
@@ -135,16 +138,16 @@ impl Model {
                     model.replace_head(&scores(model.outputs(), output), classes.get(), seed)?;
                 }
             }
-            Source::Hub(_) if settings.classes.is_some() => {
+            Source::Folder(_) if settings.classes.is_some() => {
                 let advice = "a Hugging Face model predicts tokens; export a classifier to ONNX";
                 return Err(unfit("`model.classes` is for ONNX models", advice));
             }
-            Source::Hub(_) => {}
+            Source::Folder(_) => {}
         }
         let groups = settings.tie.take().map_or_else(|| ties::of_export(&source), Ok)?;
         let ties = Ties::new(settings.tie.insert(groups), &source)?;
         let mut shapes = source.weight_shapes();
-        let tied_head = source.as_hub().filter(|model| model.is_tied()).map(hub::Model::head);
+        let tied_head = source.as_folder().filter(|model| model.is_tied()).map(ModelFolder::head);
         let names = Vec::from_iter(shapes.keys().chain(&tied_head));
         require_matches("model.unfreeze", &settings.unfreeze, &names)?;
         shapes.retain(|name, _| ties.owner(name) == name);
@@ -228,7 +231,7 @@ impl Model {
         let unfreeze = &self.settings.unfreeze;
         let is_implied = match &self.source {
             Source::Onnx(model) => model.fresh_weights().contains(name),
-            Source::Hub(model) => {
+            Source::Folder(model) => {
                 model.is_tied() && name == model.embedding() && any_matches(unfreeze, &model.head())
             }
         };

@@ -12,7 +12,7 @@ use crate::tensor::{DType, Encoding, Stored};
 impl Model {
     /// Has it written as `output` says. `has_lora` is whether the job gives it adapters.
     pub fn set_output(&mut self, output: OutputSettings, has_lora: bool) -> Result<(), ModelError> {
-        if !output.merge && (!has_lora || self.source.as_hub().is_none()) {
+        if !output.merge && (!has_lora || self.source.as_folder().is_none()) {
             return Err(unfit(
                 "`output.merge` is false, but the run has no peft adapter to write",
                 "remove it: only a Hugging Face model that is trained with `[lora]` has one",
@@ -24,7 +24,7 @@ impl Model {
 
     /// Whether it has adapters that peft can load, which takes a Hugging Face model.
     pub fn has_peft_adapter(&self) -> bool {
-        self.adapters.is_some() && self.source.as_hub().is_some()
+        self.adapters.is_some() && self.source.as_folder().is_some()
     }
 
     /// Whether its output is the whole model, and not only an adapter.
@@ -36,7 +36,7 @@ impl Model {
     pub fn written_bytes(&self, precision: DType) -> u64 {
         let elements = |name: &str| self.shapes[name].iter().product::<usize>();
         let width = self.saved_encoding(precision).bytes();
-        let sides = self.source.as_hub().into_iter().flat_map(|model| model.side_files().iter());
+        let sides = self.source.as_folder().into_iter().flat_map(|model| model.side_files().iter());
         // The run keeps them, and they go with both the model and the adapter.
         let sides = 3 * sides.map(|(_, file)| file.bytes.len()).sum::<usize>();
         let in_adapter = self.shapes.keys().filter(|name| {
@@ -45,7 +45,7 @@ impl Model {
         let adapter = 4 * in_adapter.map(|name| elements(name)).sum::<usize>();
         let model = match &self.source {
             _ if !self.output.merge => 0,
-            Source::Hub(model) => {
+            Source::Folder(model) => {
                 width * model.weight_shapes().keys().map(|x| elements(x)).sum::<usize>()
             }
             Source::Onnx(model) => {
@@ -83,10 +83,10 @@ impl Model {
             let values = self.ties.view(name, value).unwrap_or_else(|| value(name));
             overflow.watch(name, values, encoding)
         };
-        let form = if self.source.as_hub().is_some() { Form::Folder } else { Form::Onnx };
+        let form = if self.source.as_folder().is_some() { Form::Folder } else { Form::Onnx };
         to.fill(form, |draft| {
             let written = match &self.source {
-                Source::Hub(model) => {
+                Source::Folder(model) => {
                     model.write(&saved, encoding, draft).map_err(ModelError::from)
                 }
                 Source::Onnx(model) => {
@@ -104,7 +104,7 @@ impl Model {
 
     /// Writes just its adapter, with the `trained` values, as peft does.
     pub fn write_adapter(&self, trained: &Tensors, to: &Destination) -> Result<(), ModelError> {
-        let Some((adapters, base)) = self.adapters.as_ref().zip(self.source.as_hub()) else {
+        let Some((adapters, base)) = self.adapters.as_ref().zip(self.source.as_folder()) else {
             let advice = "only a Hugging Face model that was trained with `[lora]` has one";
             return Err(unfit("the run has no peft adapter", advice));
         };
@@ -145,7 +145,7 @@ impl Model {
         }
         let is_own = |output: &Path, file: &Path| {
             let name = file.strip_prefix(output).ok().and_then(Path::to_str).unwrap_or_default();
-            let source = self.source.as_hub().and_then(|model| model.side_files().get(name));
+            let source = self.source.as_folder().and_then(|model| model.side_files().get(name));
             let is_side_file = name == hub::CONFIG || hub::COMPANIONS.contains(&name);
             let is_copy =
                 || source.zip(std::fs::read(file).ok()).is_some_and(|(x, bytes)| x.bytes == bytes);
@@ -170,7 +170,7 @@ impl Model {
     fn refuse_source(&self, to: &Path) -> Result<(), ModelError> {
         let Ok(target) = to.canonicalize() else { return Ok(()) };
         let files = self.source.files();
-        let folders = files.iter().filter(|_| self.source.as_hub().is_some());
+        let folders = files.iter().filter(|_| self.source.as_folder().is_some());
         let mut sources = files.iter().map(|x| &**x).chain(folders.filter_map(|x| x.parent()));
         match sources.any(|source| source.canonicalize().is_ok_and(|source| source == target)) {
             true => Err(unfit(

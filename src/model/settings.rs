@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use super::folder::{self, FolderError, ModelFolder};
 use super::{Kept, ModelError, Source, onnx, unfit};
-use crate::hub;
+use crate::hub::Hub;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -80,9 +81,13 @@ impl Settings {
             )),
             (Some(path), None) => Ok(path.clone()),
             (None, Some(name)) => {
-                let revision = self.commit.as_deref().or(self.revision.as_deref());
-                let with_weights = self.init == Init::Pretrained;
-                let snapshot = hub::fetch(name, revision.unwrap_or("main"), with_weights)?;
+                let revision =
+                    self.commit.as_deref().or(self.revision.as_deref()).unwrap_or("main");
+                let hub = Hub::from_env();
+                let snapshot = match self.init {
+                    Init::Pretrained => folder::fetch(&hub, name, revision)?,
+                    Init::Random => hub.snapshot(name, revision).map_err(FolderError::from)?,
+                };
                 self.commit = Some(snapshot.commit);
                 Ok(snapshot.folder)
             }
@@ -99,11 +104,11 @@ impl Settings {
         match (path.is_dir(), self.init) {
             (true, init) => {
                 let init = match init {
-                    Init::Pretrained => hub::Init::Pretrained,
-                    Init::Random => hub::Init::Random { seed },
+                    Init::Pretrained => folder::Init::Pretrained,
+                    Init::Random => folder::Init::Random { seed },
                 };
                 let folder = self.kept.side_files.as_ref().unwrap_or(&path);
-                let model = hub::Model::open_apart(folder, &path, init)?;
+                let model = ModelFolder::open_apart(folder, &path, init)?;
                 if !self.kept.has_begun {
                     model.require_known_keys(&self.ignore_config)?;
                 }

@@ -3,16 +3,17 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+use super::families::{Layout, Tokens};
+use super::folder::ModelFolder;
 use super::{ModelError, onnx, unfit};
 use crate::data::{Dataset, Language};
 use crate::graph::{Graph, Mode};
-use crate::hub::{self, ATTENTION_MASK, INPUT_IDS, LOGITS, Layout, POSITION_IDS, Tokens};
-use crate::signature::{Dimension, Input};
+use crate::signature::{ATTENTION_MASK, Dimension, INPUT_IDS, Input, LOGITS, POSITION_IDS};
 use crate::tensor::{DType, Encoding, Shape, Stored};
 
 pub enum Source {
     Onnx(Box<onnx::Model>),
-    Hub(Box<hub::Model>),
+    Folder(Box<ModelFolder>),
 }
 
 /// What a graph is built for.
@@ -31,9 +32,9 @@ impl From<onnx::Model> for Source {
     }
 }
 
-impl From<hub::Model> for Source {
-    fn from(model: hub::Model) -> Self {
-        Self::Hub(model.into())
+impl From<ModelFolder> for Source {
+    fn from(model: ModelFolder) -> Self {
+        Self::Folder(model.into())
     }
 }
 
@@ -42,7 +43,7 @@ impl Source {
     pub fn files(&self) -> Vec<PathBuf> {
         match self {
             Self::Onnx(model) => model.files(),
-            Self::Hub(model) => model.files(),
+            Self::Folder(model) => model.files(),
         }
     }
 
@@ -57,13 +58,13 @@ impl Source {
         }
     }
 
-    pub fn as_hub(&self) -> Option<&hub::Model> {
-        if let Self::Hub(model) = self { Some(model) } else { None }
+    pub fn as_folder(&self) -> Option<&ModelFolder> {
+        if let Self::Folder(model) = self { Some(model) } else { None }
     }
 
     /// What it says of text, which an ONNX file does not.
     pub fn language(&self) -> Option<Language> {
-        let model = self.as_hub()?;
+        let model = self.as_folder()?;
         Some(Language {
             folder: model.folder().into(),
             position_limit: model.position_limit(),
@@ -107,14 +108,14 @@ impl Source {
             Self::Onnx(model) => {
                 model.weights().iter().map(|(name, x)| (name.clone(), x.shape().into())).collect()
             }
-            Self::Hub(model) => model.weight_shapes(),
+            Self::Folder(model) => model.weight_shapes(),
         }
     }
 
     pub(super) fn weight(&self, name: &str) -> Stored {
         match self {
             Self::Onnx(model) => model.weights()[name].clone(),
-            Self::Hub(model) => model.weight(name),
+            Self::Folder(model) => model.weight(name),
         }
     }
 
@@ -123,7 +124,7 @@ impl Source {
             Self::Onnx(model) => {
                 return Ok(model.graph_in(graph, call.shapes, call.output, call.mode)?);
             }
-            Self::Hub(model) => model,
+            Self::Folder(model) => model,
         };
         let ([rows, length], limit) =
             ([0, 1].map(|axis| call.shapes[INPUT_IDS][axis]), model.position_limit());
@@ -150,7 +151,7 @@ impl Source {
     pub(super) fn encodings(&self) -> Vec<Encoding> {
         match self {
             Self::Onnx(model) => model.weights().values().map(Stored::encoding).collect(),
-            Self::Hub(model) => model.stored_encodings(),
+            Self::Folder(model) => model.stored_encodings(),
         }
     }
 }

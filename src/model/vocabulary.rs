@@ -6,10 +6,11 @@ use std::path::Path;
 
 use ndarray::{Array2, ArrayView1, Ix2};
 
+use super::folder::ModelFolder;
 use super::token_rows::select_rows;
 use super::{Model, ModelError, Source, peft, unfit};
 use crate::data::{self, Codec, Dataset, Language};
-use crate::hub::{self, INPUT_IDS};
+use crate::signature::INPUT_IDS;
 use crate::tensor::{Stored, Tensor};
 
 /// The most tokens of the data that are searched for added ones, in rows from all over it.
@@ -45,7 +46,7 @@ impl Model {
     ) -> Result<(), ModelError> {
         self.source.describe(data.metadata());
         let language = self.source.language();
-        let (Source::Hub(model), Some(language)) = (&mut self.source, language) else {
+        let (Source::Folder(model), Some(language)) = (&mut self.source, language) else {
             let advice = "add the tokens and their rows before exporting the model to ONNX";
             let refusal = unfit("`model.new_tokens` is for Hugging Face models", advice);
             return if settings.new_tokens.is_empty() { Ok(()) } else { Err(refusal) };
@@ -86,13 +87,13 @@ impl Model {
 
     /// The weights that have a row for each token.
     pub(super) fn token_tables(&self) -> Vec<String> {
-        let names = self.source.as_hub().into_iter().flat_map(|x| [x.embedding(), x.head()]);
+        let names = self.source.as_folder().into_iter().flat_map(|x| [x.embedding(), x.head()]);
         names.filter(|name| self.shapes.contains_key(name)).collect()
     }
 
     /// The added tokens in the `data` that the model has never learned to read or to write.
     pub(super) fn untrained_tokens(&self, data: &Dataset) -> Result<Vec<u32>, ModelError> {
-        let Some(model) = self.source.as_hub() else { return Ok(Vec::new()) };
+        let Some(model) = self.source.as_folder() else { return Ok(Vec::new()) };
         let added = self.vocabulary.added.range(..model.vocabulary() as u32).copied();
         let added = Vec::from_iter(added);
         let used = occurring(&added, data).map_err(Box::new)?;
@@ -106,7 +107,7 @@ impl Model {
 
 impl Vocabulary {
     /// Gives the model the codec's added tokens, if any are `new`, and its stop tokens.
-    fn give(model: &mut hub::Model, codec: &Codec, new: &[String]) -> Result<Self, ModelError> {
+    fn give(model: &mut ModelFolder, codec: &Codec, new: &[String]) -> Result<Self, ModelError> {
         let added = codec.added_tokens();
         let rows_before = model.vocabulary() as u32;
         if !new.is_empty() {

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use miette::Diagnostic;
 use serde_json::Value;
-use troupe::hub::{HubError, Init, Model};
+use troupe::model::folder::{FolderError, Init, ModelFolder};
 use troupe::tensor::file::{self, Tensors};
 use troupe::tensor::{Stored, Tensor};
 
@@ -48,8 +48,8 @@ pub fn configured(case: &str, keys: Value) -> Project {
     project
 }
 
-pub fn open(project: &Project) -> Result<Model, HubError> {
-    Model::open(&project.path("model"), Init::Pretrained)
+pub fn open(project: &Project) -> Result<ModelFolder, FolderError> {
+    ModelFolder::open(&project.path("model"), Init::Pretrained)
 }
 
 /// What all the safetensors files of a folder hold.
@@ -65,7 +65,7 @@ pub fn floats(stored: &Stored) -> Vec<f32> {
 
 /// `result` must be an error whose message and help hold all of `words`.
 #[track_caller]
-pub fn assert_says<T>(result: Result<T, HubError>, words: &[&str]) {
+pub fn assert_says<T>(result: Result<T, impl Diagnostic>, words: &[&str]) {
     let Err(error) = result else { panic!("there was no error to say {words:?}") };
     let message = format!("{error}\n{}", error.help().expect("every error says what to do"));
     assert!(words.iter().all(|word| message.contains(word)), "{message}\nshould say {words:?}");

@@ -6,7 +6,8 @@ use std::process::Command;
 use std::sync::mpsc;
 use std::{fs, thread};
 
-use troupe::hub::{Init, Model, Snapshot};
+use troupe::hub::Snapshot;
+use troupe::model::folder::{Init, ModelFolder, fetch};
 
 use crate::case::assert_says;
 use crate::mock::{MODEL, Mock, TOKEN, etag};
@@ -36,7 +37,7 @@ fn a_sharded_model_arrives_once_in_the_shared_layout() {
     assert!(fs::read_link(snapshot.folder.join("config.json")).unwrap().starts_with("../../blobs"));
 
     mock.state().hub_requests.clear();
-    assert_eq!(mock.client(&[]).snapshot(MODEL, &snapshot.commit, true).unwrap(), snapshot);
+    assert_eq!(fetch(&mock.client(&[]), MODEL, &snapshot.commit).unwrap(), snapshot);
     assert_eq!(mock.state().hub_requests.len(), 0, "a cached commit needs no network");
     assert_eq!(mock.fetch().unwrap(), snapshot);
     assert_eq!(mock.state().hub_requests.len(), 1, "a branch may have moved");
@@ -56,16 +57,16 @@ fn a_branch_that_moved_brings_only_the_files_that_changed() {
 #[test]
 fn a_renamed_model_and_a_revision_with_slashes_are_found() {
     let mock = Mock::of("mistral");
-    let snapshot = mock.client(&[]).snapshot("old/name", "refs/pr/1", true).unwrap();
+    let snapshot = fetch(&mock.client(&[]), "old/name", "refs/pr/1").unwrap();
     assert_whole(&mock, &snapshot);
-    assert_eq!(mock.client(&[OFFLINE]).snapshot("old/name", "refs/pr/1", true).unwrap(), snapshot);
+    assert_eq!(fetch(&mock.client(&[OFFLINE]), "old/name", "refs/pr/1").unwrap(), snapshot);
 }
 
 #[test]
 fn the_token_goes_to_the_hub_and_not_to_its_storage() {
     let mock = Mock::of("mistral");
     fs::write(mock.home.path().join("token"), format!("{TOKEN}\n")).unwrap();
-    mock.client(&[("HF_TOKEN", "")]).snapshot("old/name", "main", true).unwrap();
+    fetch(&mock.client(&[("HF_TOKEN", "")]), "old/name", "main").unwrap();
     let state = mock.state();
     assert!(state.hub_requests.iter().all(|request| request.token.as_deref() == Some(TOKEN)));
     assert_eq!(Vec::from_iter(state.storage_requests.iter().map(|x| x.token.is_some())), [false]);
@@ -75,7 +76,7 @@ fn the_token_goes_to_the_hub_and_not_to_its_storage() {
 fn weights_stay_on_the_hub_if_they_are_not_wanted_or_cannot_be_used() {
     let mock = Mock::of("mistral");
     mock.state().files.insert("config.json".into(), r#"{"model_type": "mamba"}"#.into());
-    mock.client(&[]).snapshot(MODEL, "main", false).unwrap();
+    mock.client(&[]).snapshot(MODEL, "main").unwrap();
     assert_says(mock.fetch(), &["mamba", "`llama`"]);
     assert!(mock.state().storage_requests.is_empty());
 }
@@ -86,7 +87,7 @@ fn a_download_carries_on_from_where_it_broke_off() {
     mock.state().burst_bytes = Some(6000);
     mock.state().reach_bytes = Some(8000);
     assert_says(mock.fetch(), &[WEIGHTS, "broke off", "carries on"]);
-    assert_says(mock.client(&[OFFLINE]).snapshot(MODEL, &mock.state().commit, true), &[WEIGHTS]);
+    assert_says(fetch(&mock.client(&[OFFLINE]), MODEL, &mock.state().commit), &[WEIGHTS]);
 
     mock.state().reach_bytes = None;
     assert_whole(&mock, &mock.fetch().unwrap());
@@ -116,15 +117,15 @@ fn jobs_that_start_together_share_one_download() {
 #[test]
 fn the_cache_serves_when_the_hub_does_not() {
     let mock = Mock::of("llama3");
-    assert_says(mock.client(&[OFFLINE]).snapshot(MODEL, "main", true), &["HF_HUB_OFFLINE"]);
+    assert_says(fetch(&mock.client(&[OFFLINE]), MODEL, "main"), &["HF_HUB_OFFLINE"]);
     assert!(mock.state().hub_requests.is_empty());
     let snapshot = mock.fetch().unwrap();
     // Python's client leaves no note of the files that it never asked for.
     fs::remove_dir_all(snapshot.folder.join("../../.no_exist")).unwrap();
     mock.state().refusal = Some(("", "503 Down"));
     for revision in ["main", &snapshot.commit] {
-        assert_eq!(mock.client(&[]).snapshot(MODEL, revision, true).unwrap(), snapshot);
-        assert_eq!(mock.client(&[OFFLINE]).snapshot(MODEL, revision, true).unwrap(), snapshot);
+        assert_eq!(fetch(&mock.client(&[]), MODEL, revision).unwrap(), snapshot);
+        assert_eq!(fetch(&mock.client(&[OFFLINE]), MODEL, revision).unwrap(), snapshot);
     }
 }
 
@@ -141,7 +142,7 @@ fn a_failure_is_not_taken_for_a_file_that_the_model_lacks() {
 #[test]
 fn each_refusal_says_what_to_do() {
     let mock = Mock::of("mistral");
-    let fetch = |name, revision| mock.client(&[]).snapshot(name, revision, true);
+    let fetch = |name, revision| fetch(&mock.client(&[]), name, revision);
     assert_says(fetch("no/such", "main"), &["`no/such`", "private", "HF_TOKEN"]);
     assert_says(fetch(MODEL, "v9"), &["`v9`", "no such revision"]);
     assert_says(fetch(MODEL, "../main"), &["model.revision"]);
@@ -175,7 +176,7 @@ fn a_template_in_a_folder_of_its_own_reaches_the_output() {
     const TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
     let mock = Mock::of("mistral");
     mock.state().files.insert(TEMPLATE.into(), "{{ tools }}".into());
-    let model = Model::open(&mock.fetch().unwrap().folder, Init::Pretrained).unwrap();
+    let model = ModelFolder::open(&mock.fetch().unwrap().folder, Init::Pretrained).unwrap();
     let out = mock.home.path().join("out");
     model.write_companions(&out).unwrap();
     assert_eq!(fs::read_to_string(out.join(TEMPLATE)).unwrap(), "{{ tools }}");
@@ -251,12 +252,12 @@ fn jobs_that_all_get_the_lock_still_publish_the_right_file() {
             fs::create_dir(&cache).unwrap();
             std::os::unix::fs::symlink(&model, cache.join("models--some--model")).unwrap();
             let hub = mock.client(&[("HF_HUB_CACHE", cache.to_str().unwrap())]);
-            scope.spawn(move || hub.snapshot(MODEL, "main", true).unwrap());
+            scope.spawn(move || fetch(&hub, MODEL, "main").unwrap());
         }
     });
     let cache = mock.home.path().join("0");
     let hub = mock.client(&[("HF_HUB_CACHE", cache.to_str().unwrap()), OFFLINE]);
-    assert_whole(&mock, &hub.snapshot(MODEL, "main", true).unwrap());
+    assert_whole(&mock, &fetch(&hub, MODEL, "main").unwrap());
 }
 
 #[test]
@@ -290,7 +291,7 @@ fn the_variables_are_read_as_pythons_client_reads_them() {
     fs::write(home.join("stored_tokens"), "[oauth-work]\nhf_token = from_the_profile\n").unwrap();
     let token = |variables: &[(&str, &str)]| {
         let user = [("HOME", home.to_str().unwrap())];
-        mock.client(&[variables, &user].concat()).snapshot(MODEL, "main", false).unwrap();
+        mock.client(&[variables, &user].concat()).snapshot(MODEL, "main").unwrap();
         mock.state().hub_requests.pop().unwrap().token
     };
     let unset = ("HF_TOKEN", "");
@@ -303,7 +304,7 @@ fn the_variables_are_read_as_pythons_client_reads_them() {
     let elsewhere = mock.client(&[("HUGGINGFACE_HUB_CACHE", "$HF_HOME/other")]);
     assert!(elsewhere.file(MODEL, "config.json").unwrap().starts_with(home.join("other")));
     let offline = mock.client(&[("TRANSFORMERS_OFFLINE", "1")]);
-    assert_says(offline.snapshot(MODEL, "main", true), &["TRANSFORMERS_OFFLINE"]);
+    assert_says(fetch(&offline, MODEL, "main"), &["TRANSFORMERS_OFFLINE"]);
 }
 
 #[test]
@@ -314,7 +315,7 @@ fn an_expired_login_is_renewed_once_and_stored_for_other_clients() {
     let login = "[oauth-me]\nhf_token = expired\nrefresh_token = first\nexpires_at = 5\n";
     fs::write(&stored, format!("{login}[Other]\nhf_token = a#b\n")).unwrap();
     for _ in 0..2 {
-        mock.client(&[("HF_TOKEN", "")]).snapshot(MODEL, "main", false).unwrap();
+        mock.client(&[("HF_TOKEN", "")]).snapshot(MODEL, "main").unwrap();
     }
     let state = mock.state();
     let (renewal, rest) = state.hub_requests.split_first().unwrap();
@@ -337,7 +338,7 @@ fn an_https_endpoint_is_greeted_in_tls() {
         sender.send(byte).unwrap();
     });
     let mock = Mock::of("mistral");
-    let fetched = mock.client(&[("HF_ENDPOINT", &endpoint)]).snapshot(MODEL, "main", true);
+    let fetched = fetch(&mock.client(&[("HF_ENDPOINT", &endpoint)]), MODEL, "main");
     assert_says(fetched, &["cannot reach", &endpoint]);
     assert_eq!(first_byte.try_recv(), Ok([HANDSHAKE]));
 }

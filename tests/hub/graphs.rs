@@ -5,17 +5,19 @@ use std::collections::{BTreeMap, BTreeSet};
 use ndarray::Array2;
 use serde_json::json;
 use troupe::graph::{Graph, Mode, Rows, evaluate};
-use troupe::hub::{INPUT_IDS, Init, LOGITS, Layout, Model, POSITION_IDS, Tokens};
+use troupe::model::families::{Layout, Tokens};
+use troupe::model::folder::{Init, ModelFolder};
+use troupe::signature::{INPUT_IDS, LOGITS, POSITION_IDS};
 use troupe::tensor::Scalar;
 
 use crate::case::{FAMILIES, configured, floats, folder};
 
-fn model(case: &str) -> Model {
-    Model::open(&folder(case).join("model"), Init::Pretrained).unwrap()
+fn model(case: &str) -> ModelFolder {
+    ModelFolder::open(&folder(case).join("model"), Init::Pretrained).unwrap()
 }
 
 /// For one row.
-fn logits(model: &Model, layout: Layout, ids: &[i64], positions: &[i64]) -> Vec<f64> {
+fn logits(model: &ModelFolder, layout: Layout, ids: &[i64], positions: &[i64]) -> Vec<f64> {
     let names = model.weight_shapes().into_keys();
     let weights = names.map(|name| (name.clone(), model.weight(&name).decode().to_scalars()));
     let row =
@@ -63,7 +65,7 @@ fn origins_are_the_same_for_any_shape_and_mode_and_rows_never_mix() {
 #[test]
 fn fresh_weights_have_the_distributions_of_transformers() {
     let fresh = |case, keys| {
-        Model::open(&configured(case, keys).path("model"), Init::Random { seed: 7 }).unwrap()
+        ModelFolder::open(&configured(case, keys).path("model"), Init::Random { seed: 7 }).unwrap()
     };
     let gpt2 = fresh("gpt2", json!({"n_embd": 256, "n_layer": 8}));
     let llama = fresh("llama2", json!({"hidden_size": 256, "initializer_range": 0.1}));

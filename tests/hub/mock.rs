@@ -8,7 +8,8 @@ use std::{fs, thread};
 
 use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY as SHA1, SHA256, digest};
 use tempfile::TempDir;
-use troupe::hub::{Hub, HubError, Snapshot};
+use troupe::hub::{Hub, Snapshot};
+use troupe::model::folder::{FolderError, fetch};
 
 use crate::case::folder;
 
@@ -78,8 +79,8 @@ impl Mock {
         })
     }
 
-    pub fn fetch(&self) -> Result<Snapshot, HubError> {
-        self.client(&[]).snapshot(MODEL, "main", true)
+    pub fn fetch(&self) -> Result<Snapshot, FolderError> {
+        fetch(&self.client(&[]), MODEL, "main")
     }
 }
 

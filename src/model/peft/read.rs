@@ -12,6 +12,7 @@ use serde_json::{Map, Value};
 use super::config::{ends_in, excluding, unimplemented};
 use super::{CONFIG, PREFIX, TENSORS, UNDER_LORA, UNDER_TOKENS, module_of};
 use crate::hub;
+use crate::model::folder::ModelFolder;
 use crate::model::lora::{Adapters, Settings};
 use crate::model::token_rows::{ROWS, TokenRows, rows_name};
 use crate::model::{ModelError, unfit};
@@ -35,7 +36,7 @@ pub struct Adapter {
 
 impl Adapter {
     /// `model` is the one that it adapts, unless that is an ONNX file.
-    pub fn read(path: &Path, model: Option<&hub::Model>) -> Result<Self, ModelError> {
+    pub fn read(path: &Path, model: Option<&ModelFolder>) -> Result<Self, ModelError> {
         let config = read_json(&path.join(CONFIG))?;
         let mapped = file::read(&path.join(TENSORS))?;
         let stored = Tensors::from_iter(mapped.iter().map(|(name, x)| (name.clone(), copied(x))));
@@ -144,7 +145,7 @@ impl Adapter {
     }
 
     /// Reads what it does with the model's embedding and head.
-    fn read_tables(&mut self, model: &hub::Model) -> Result<(), ModelError> {
+    fn read_tables(&mut self, model: &ModelFolder) -> Result<(), ModelError> {
         let embedding = model.embedding();
         let mut tables = vec![embedding.clone(), model.head()];
         let is_tied_whole = model.is_tied() && tables.iter().any(|table| self.saves_whole(table));

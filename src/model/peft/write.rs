@@ -8,14 +8,14 @@ use std::path::Path;
 use serde_json::json;
 
 use super::{CONFIG, PREFIX, TENSORS, UNDER_LORA, UNDER_TOKENS, module_of};
-use crate::hub;
+use crate::model::folder::ModelFolder;
 use crate::model::lora::Adapters;
 use crate::tensor::Stored;
 use crate::tensor::file::{self, Tensors};
 
 /// What goes into an adapter's folder.
 pub struct Contents<'a> {
-    pub base: &'a hub::Model,
+    pub base: &'a ModelFolder,
     /// The base's name on the hub, or its path.
     pub base_name: String,
     pub base_commit: Option<&'a str>,

@@ -7,9 +7,9 @@ use std::path::Path;
 
 use serde_json::json;
 
-use super::Model;
-use super::error::{HubError, Result};
+use super::error::{FolderError, Result};
 use super::weights::{INDEX, SINGLE};
+use crate::model::families::Parameter;
 use crate::tensor::{Encoding, Stored, file};
 
 /// The most that a file holds, unless one tensor is larger.
@@ -19,14 +19,14 @@ pub const SHARD_BYTES: usize = 5_000_000_000;
 type Entry<'m> = (&'m str, Encoding, &'m [usize]);
 
 pub fn weights(
-    model: &Model,
+    parameters: &BTreeMap<String, Parameter>,
     weight: &dyn Fn(&str) -> Stored,
     encoding: Encoding,
     to: &Path,
     shard_bytes: usize,
 ) -> Result<()> {
-    let failed = |cause| HubError::Write { path: to.into(), cause };
-    let shards = shards(model, encoding, shard_bytes);
+    let failed = |cause| FolderError::Write { path: to.into(), cause };
+    let shards = shards(parameters, encoding, shard_bytes);
     for (file, entries) in &shards {
         let mut writer = BufWriter::new(File::create_new(to.join(file)).map_err(failed)?);
         // Some versions of transformers refuse a file that does not name its framework.
@@ -37,7 +37,7 @@ pub fn weights(
             if tensor.shape() != shape || !tensor.encoding().dtype().is_float() {
                 let found = format!("{tensor:?}");
                 let needed = shape.into();
-                return Err(HubError::Trained {
+                return Err(FolderError::Trained {
                     path: to.into(),
                     name: name.into(),
                     found,
@@ -62,12 +62,16 @@ pub fn file(path: &Path, bytes: &[u8]) -> Result<()> {
         file.write_all(bytes)?;
         file.sync_all()
     };
-    write().map_err(|cause| HubError::Write { path: path.into(), cause })
+    write().map_err(|cause| FolderError::Write { path: path.into(), cause })
 }
 
 /// Each file's name and tensors.
-fn shards(model: &Model, encoding: Encoding, shard_bytes: usize) -> Vec<(String, Vec<Entry<'_>>)> {
-    let entries = model.parameters.iter().map(|(name, x)| (&**name, encoding, &*x.shape));
+fn shards(
+    parameters: &BTreeMap<String, Parameter>,
+    encoding: Encoding,
+    shard_bytes: usize,
+) -> Vec<(String, Vec<Entry<'_>>)> {
+    let entries = parameters.iter().map(|(name, x)| (&**name, encoding, &*x.shape));
     let (mut shards, mut room) = (Vec::<Vec<_>>::new(), 0);
     for entry in entries {
         if bytes(&entry) > room {
@@ -100,7 +104,8 @@ fn index(shards: &[(String, Vec<Entry>)]) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::hub::{CONFIG, Init};
+    use crate::hub::CONFIG;
+    use crate::model::folder::{Init, ModelFolder};
 
     #[test]
     fn shards_keep_to_their_size_and_come_back_through_their_index() {
@@ -108,11 +113,11 @@ mod tests {
         let config =
             json!({"model_type": "gpt2", "vocab_size": 500, "n_embd": 12, "n_positions": 8});
         fs::write(folder.path().join(CONFIG), config.to_string()).unwrap();
-        let model = Model::open(folder.path(), Init::Random { seed: 0 }).unwrap();
+        let model = ModelFolder::open(folder.path(), Init::Random { seed: 0 }).unwrap();
         let to = folder.path().to_owned();
-        weights(&model, &|name| model.weight(name), Encoding::F32, &to, 10_000).unwrap();
+        weights(&model.parameters, &|name| model.weight(name), Encoding::F32, &to, 10_000).unwrap();
 
-        let written = Model::open(&to, Init::Pretrained).unwrap();
+        let written = ModelFolder::open(&to, Init::Pretrained).unwrap();
         assert!(model.parameters.keys().all(|name| written.weight(name) == model.weight(name)));
         for shard in &written.files()[2..] {
             let sizes =

@@ -10,32 +10,13 @@ use bytes::Bytes;
 use serde_json::{Map, Value as Json, json};
 use tokenizers::AddedToken;
 
-use super::config::{Config, DTYPES};
-use super::error::{Result, unreadable};
-use super::known_keys::GENERATION_KEYS;
-use crate::tensor::Encoding;
-
-pub const CONFIG: &str = "config.json";
-pub const GENERATION_CONFIG: &str = "generation_config.json";
-pub const TOKENIZER: &str = "tokenizer.json";
-pub const TEMPLATE: &str = "chat_template.jinja";
-const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
-const ADDED_TOKENS: &str = "added_tokens.json";
-const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
-
-/// The files that go with a model's config and weights, if it has them.
-pub const COMPANIONS: [&str; 10] = [
-    GENERATION_CONFIG,
-    TOKENIZER,
-    TOKENIZER_CONFIG,
-    TEMPLATE,
+use super::error::Result;
+use crate::hub::{
+    ADDED_TOKENS, COMPANIONS, CONFIG, GENERATION_CONFIG, TEMPLATE, TOKENIZER, TOKENIZER_CONFIG,
     TOOL_TEMPLATE,
-    "special_tokens_map.json",
-    ADDED_TOKENS,
-    "vocab.json",
-    "merges.txt",
-    "tokenizer.model",
-];
+};
+use crate::model::families::{Config, DTYPES, GENERATION_KEYS, unreadable};
+use crate::tensor::Encoding;
 
 /// By their names in a model's folder.
 #[derive(Clone)]
@@ -79,7 +60,7 @@ impl SideFiles {
     }
 
     pub(super) fn config(&self, name: &str) -> Result<Option<Config>> {
-        self.get(name).map(|file| Config::parse(&file.path, &file.bytes)).transpose()
+        Ok(self.get(name).map(|file| Config::parse(&file.path, &file.bytes)).transpose()?)
     }
 
     /// Has config.json state the type of the weights, which `from_pretrained` converts them to.

@@ -6,8 +6,9 @@ use std::collections::BTreeMap;
 use std::f64::consts::{FRAC_1_SQRT_2, PI};
 use std::fmt::Display;
 
-use super::{ATTENTION_MASK, INPUT_IDS, LOGITS, Layout, POSITION_IDS, Tokens};
+use super::tokens::{Layout, Tokens};
 use crate::graph::{Attend, Bounds, Graph, Mode, Origin, Unary, Value};
+use crate::signature::{ATTENTION_MASK, INPUT_IDS, LOGITS, POSITION_IDS};
 use crate::tensor::{DType, Shape};
 
 /// A place in the model's tree, such as `model.layers.3.mlp`.

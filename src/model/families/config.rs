@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use serde_json::{Map, Value as Json};
 
-use super::error::{HubError, Result, unreadable};
+use super::error::{ConfigError, Result, unreadable};
 use crate::names::listed;
 use crate::tensor::Encoding;
 
@@ -158,14 +158,14 @@ impl Config {
         Ok(Some(row.ok_or_else(|| self.unsupported(key, &known()))?.1))
     }
 
-    pub fn wrong(&self, key: &str, needed: &str) -> HubError {
+    pub fn wrong(&self, key: &str, needed: &str) -> ConfigError {
         let (path, key, found) = self.describe(key);
-        HubError::Key { path, key, found, needed: needed.into() }
+        ConfigError::Key { path, key, found, needed: needed.into() }
     }
 
-    pub fn unsupported(&self, key: &str, help: &str) -> HubError {
+    pub fn unsupported(&self, key: &str, help: &str) -> ConfigError {
         let (path, key, found) = self.describe(key);
-        HubError::Unsupported { path, key, found, help: help.into() }
+        ConfigError::Unsupported { path, key, found, help: help.into() }
     }
 
     fn ask(&self, key: &str) -> Option<&Json> {

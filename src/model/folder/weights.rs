@@ -3,10 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use super::blocks::Parameter;
-use super::config::Config;
-use super::error::{HubError, Result};
-use super::family::{Architecture, HEAD};
+use super::error::{FolderError, Result};
+use crate::model::families::{Architecture, Config, HEAD, Parameter};
 use crate::names::any_matches;
 use crate::tensor::file::{self, Tensors};
 use crate::tensor::{DType, Stored};
@@ -38,7 +36,7 @@ impl Weights {
                 let name = if parameters.contains_key(&prefixed) { prefixed } else { stored_as };
                 let is_buffer = BUFFERS.iter().any(|end| name.ends_with(end));
                 if !is_buffer && tensors.insert(name.clone(), tensor).is_some() {
-                    return Err(HubError::Twice { folder: folder.into(), name });
+                    return Err(FolderError::Twice { folder: folder.into(), name });
                 }
             }
         }
@@ -48,7 +46,7 @@ impl Weights {
         {
             let embedding = architecture.embedding_weight();
             if !are_equal(tensors.entry(embedding.clone()).or_insert(head.clone()), &head) {
-                return Err(HubError::Untied { folder: folder.into(), embedding });
+                return Err(FolderError::Untied { folder: folder.into(), embedding });
             }
         }
         check(folder.into(), &tensors, parameters)?;
@@ -73,8 +71,8 @@ fn find(folder: &Path) -> Result<(Option<PathBuf>, Vec<PathBuf>)> {
     }
     let model = folder.display().to_string();
     Err(match PICKLES.into_iter().find(|name| folder.join(name).exists()) {
-        Some(file) => HubError::Pickle { model, file },
-        None => HubError::NoWeights { model },
+        Some(file) => FolderError::Pickle { model, file },
+        None => FolderError::NoWeights { model },
     })
 }
 
@@ -85,7 +83,7 @@ pub fn shards(index: &Path) -> Result<BTreeSet<String>> {
         let file = places.text(tensor)?.unwrap_or_default().to_owned();
         match file.ends_with(".safetensors") && !file.contains(['/', '\\', ':']) {
             true => Ok(file),
-            false => Err(HubError::Escapes { index: index.into(), file }),
+            false => Err(FolderError::Escapes { index: index.into(), file }),
         }
     };
     places.keys().map(shard).collect()
@@ -103,15 +101,15 @@ fn check(
     let spare = Vec::from_iter(tensors.keys().filter(|x| !parameters.contains_key(*x)).cloned());
     let names = Vec::from_iter(parameters.keys().filter(|x| !tensors.contains_key(*x)).cloned());
     if !names.is_empty() {
-        return Err(HubError::Missing { folder, names, spare });
+        return Err(FolderError::Missing { folder, names, spare });
     } else if !spare.is_empty() {
-        return Err(HubError::Spare { folder, names: spare });
+        return Err(FolderError::Spare { folder, names: spare });
     }
     for (name, Parameter { shape, .. }) in parameters {
         let tensor = &tensors[name];
         if tensor.shape() != shape || tensor.encoding().dtype() != DType::F32 {
             let (name, found, needed) = (name.clone(), format!("{tensor:?}"), shape.clone());
-            return Err(HubError::Misshapen { folder, name, found, needed });
+            return Err(FolderError::Misshapen { folder, name, found, needed });
         }
     }
     Ok(())

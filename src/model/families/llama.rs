@@ -2,10 +2,10 @@
 
 use serde_json::Value as Json;
 
+use super::architecture::{Architecture, Decoder, LAYER_LIMIT, deviation};
 use super::blocks::{ACTIVATIONS, Activation, Module, silu, split_heads};
 use super::config::Config;
 use super::error::Result;
-use super::family::{Architecture, Decoder, LAYER_LIMIT, deviation};
 use super::rotary::{Rotary, Turns};
 use crate::graph::Value;
 

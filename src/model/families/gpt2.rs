@@ -1,9 +1,9 @@
 //! GPT-2: learned positions, layer norms, and linear layers that are stored transposed.
 
+use super::architecture::{Architecture, Decoder, LAYER_LIMIT, deviation};
 use super::blocks::{ACTIVATIONS, Activation, Module, split_heads, tanh_gelu};
 use super::config::{Config, SIZE_LIMIT};
 use super::error::Result;
-use super::family::{Architecture, Decoder, LAYER_LIMIT, deviation};
 use crate::graph::Value;
 
 const EMBEDDING: &str = "wte";

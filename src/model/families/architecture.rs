@@ -1,0 +1,64 @@
+//! What all families share: a vocabulary, and a head on a decoder.
+
+use std::collections::BTreeMap;
+
+use super::blocks::{Module, Parameter};
+use super::config::Config;
+use super::error::Result;
+use super::tokens::{Layout, Tokens};
+use crate::graph::{Graph, Mode, Value};
+
+/// Far above any real model's, and few enough to build at once.
+pub const LAYER_LIMIT: usize = 1024;
+
+pub const HEAD: &str = "lm_head";
+
+/// All that a config says of the mathematics.
+pub struct Architecture {
+    pub decoder: Box<dyn Decoder>,
+    /// The decoder's module, which a checkpoint that was saved with no head leaves out of its names.
+    pub prefix: &'static str,
+    /// The decoder's module that embeds tokens.
+    pub embedding: &'static str,
+    pub is_tied: bool,
+    pub vocabulary: usize,
+    pub position_limit: usize,
+    /// The standard deviation of fresh matrices.
+    pub deviation: f64,
+}
+
+/// A model without its head.
+pub trait Decoder: Send + Sync {
+    /// Each token's features, `[rows, length, width]`.
+    fn features<'g>(&self, module: &Module<'_, 'g>) -> Value<'g>;
+}
+
+impl Architecture {
+    pub fn logits<'g>(&self, root: &Module<'_, 'g>) -> Value<'g> {
+        let features = self.decoder.features(&root.child(self.prefix));
+        let head = root.child(HEAD);
+        if !self.is_tied {
+            return head.linear(features, self.vocabulary, false, self.deviation);
+        }
+        head.enter();
+        let shape = [self.vocabulary, features.size(2)];
+        features.matmul(features.graph().weight(&self.embedding_weight(), &shape).transpose())
+    }
+
+    pub fn embedding_weight(&self) -> String {
+        format!("{}.{}.weight", self.prefix, self.embedding)
+    }
+
+    /// The weights are whatever building the model asks for, so no list of them can disagree.
+    pub fn parameters(&self) -> BTreeMap<String, Parameter> {
+        let tokens = Tokens { rows: 1, length: 1, layout: Layout::Plain };
+        Module::build(&Graph::new(), tokens, Mode::Evaluation, |root| self.logits(root))
+    }
+}
+
+/// The standard deviation of fresh matrices, for which transformers reads 0 as its default.
+pub fn deviation(config: &Config) -> Result<f64> {
+    let read = |x: &serde_json::Value| x.as_f64().filter(|&x| x >= 0.0);
+    let given = config.get("initializer_range", "a positive number", read)?;
+    Ok(given.filter(|&x| x > 0.0).unwrap_or(0.02))
+}
