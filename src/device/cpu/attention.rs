@@ -9,10 +9,10 @@ use super::copy::{copy, fill};
 use super::grid::{Grid, piece, pieces};
 use super::lanes::vectorized;
 use super::loops::{fold, generate, map};
-use super::memory::{LINE_FLOATS, Span, bytes_for, section, vector};
+use super::memory::{ByteSpan, LINE_FLOATS, bytes_for, section, vector};
 use super::product::{Panels, WIDEST_TILE, multiply};
-use super::runnable::Routine;
-use super::team::{Needs, Worker};
+use super::runnable::Runnable;
+use super::workers::{Worker, WorkspaceSize};
 use crate::compile::Write::{Add, Overwrite};
 use crate::compile::{AttentionGradients, AttentionWork, Operand};
 use crate::graph::{Reduction, random};
@@ -23,7 +23,7 @@ const BLOCK_QUERIES: usize = 32;
 const JOB_QUERIES: usize = 8 * BLOCK_QUERIES;
 const ZERO: Scalar = Scalar::Float(0.0);
 
-pub struct Plan {
+pub struct CpuAttention {
     work: AttentionWork,
     batch: usize,
     queries: usize,
@@ -35,7 +35,7 @@ pub struct Plan {
 }
 
 /// Some queries of one head of one sequence.
-struct Block {
+struct QueryBlock {
     sequence: usize,
     head: usize,
     queries: Range<usize>,
@@ -43,7 +43,7 @@ struct Block {
     keys: Range<usize>,
 }
 
-impl Plan {
+impl CpuAttention {
     pub fn new(work: AttentionWork) -> Self {
         let [batch, queries, heads, key_size] = [0, 1, 2, 3].map(|i| work.q.view.axes[i].size);
         let [keys, kv_heads, value_size] = [1, 2, 3].map(|i| work.v.view.axes[i].size);
@@ -69,24 +69,24 @@ impl Plan {
     /// The blocks of these queries, for each head that `kv_head` serves.
     fn blocks(
         &self,
-        arguments: &[Span],
+        arguments: &[ByteSpan],
         sequence: usize,
         kv_head: usize,
         all: Range<usize>,
-    ) -> impl Iterator<Item = Block> {
+    ) -> impl Iterator<Item = QueryBlock> {
         piece(self.heads, self.heads / self.kv_heads, kv_head).flat_map(move |head| {
             pieces(all.len(), BLOCK_QUERIES).map(move |part| {
                 let queries = all.start + part.start..all.start + part.end;
                 let firsts = queries.clone().map(self.first_key(arguments, sequence));
                 let start = firsts.min().unwrap_or(0) / WIDEST_TILE * WIDEST_TILE;
                 let end = if self.work.settings.causal { queries.end } else { self.keys };
-                Block { sequence, head, queries, keys: start..end }
+                QueryBlock { sequence, head, queries, keys: start..end }
             })
         })
     }
 
     /// The first key that a query of this sequence sees.
-    fn first_key(&self, arguments: &[Span], sequence: usize) -> impl Fn(usize) -> usize {
+    fn first_key(&self, arguments: &[ByteSpan], sequence: usize) -> impl Fn(usize) -> usize {
         let positions = self.work.positions.as_ref().map(|x| section(arguments, x, [0, 1], &[]));
         let reach = self.work.settings.window.map_or(usize::MAX, |window| window - 1);
         move |query| {
@@ -95,9 +95,10 @@ impl Plan {
         }
     }
 
-    fn forward(&self, arguments: &[Span], job: usize, mut scratch: Span) {
+    fn forward(&self, arguments: &[ByteSpan], job: usize, mut scratch: ByteSpan) {
         let parts = self.queries.div_ceil(JOB_QUERIES);
-        let (sequence, kv_head) = (job / parts / self.kv_heads, job / parts % self.kv_heads);
+        let sequence = job / parts / self.kv_heads;
+        let kv_head = job / parts % self.kv_heads;
         let [weights, spare, tokens, totals, ..] = self.grids().map(|shape| scratch.take(shape));
         let [keys, values, ..] = self.panels().map(|shape| Panels::take(&mut scratch, shape));
         let keys = keys.pack(head(arguments, &self.work.k, sequence, kv_head).transposed());
@@ -119,10 +120,10 @@ impl Plan {
 
     fn backward(
         &self,
-        arguments: &[Span],
+        arguments: &[ByteSpan],
         gradients: &AttentionGradients,
         [sequence, kv_head]: [usize; 2],
-        mut scratch: Span,
+        mut scratch: ByteSpan,
     ) {
         let [weights, spare, tokens, totals, d_scores, kept, dk, dv] =
             self.grids().map(|shape| scratch.take(shape));
@@ -173,7 +174,14 @@ impl Plan {
     }
 
     /// Turns `q·kᵀ` into weights, in place.
-    fn softmax(&self, arguments: &[Span], block: &Block, scores: Grid, spare: Grid, totals: Grid) {
+    fn softmax(
+        &self,
+        arguments: &[ByteSpan],
+        block: &QueryBlock,
+        scores: Grid,
+        spare: Grid,
+        totals: Grid,
+    ) {
         scale(scores, self.scale());
         if let Some(bias) = &self.work.bias {
             copy(
@@ -183,8 +191,8 @@ impl Plan {
             );
         }
         if self.work.settings.causal {
-            let (first_key, Range { start, end }) =
-                (self.first_key(arguments, block.sequence), &block.keys);
+            let first_key = self.first_key(arguments, block.sequence);
+            let Range { start, end } = &block.keys;
             for (row, query) in block.queries.clone().enumerate() {
                 let hidden = (*start..first_key(query)).chain(query + 1..*end);
                 hidden.for_each(|key| scores.set(row, key - start, f32::NEG_INFINITY));
@@ -194,7 +202,7 @@ impl Plan {
     }
 
     /// Writes what dropout multiplies each weight by, and says whether there is any dropout.
-    fn draw_gains(&self, arguments: &[Span], block: &Block, gains: Grid) -> bool {
+    fn draw_gains(&self, arguments: &[ByteSpan], block: &QueryBlock, gains: Grid) -> bool {
         let (Some(dropout), Some(seed)) = (self.work.settings.dropout, &self.work.seed) else {
             return false;
         };
@@ -214,7 +222,7 @@ impl Plan {
         bias.is_some_and(|bias| bias.view.axes[0].size < self.batch)
     }
 
-    fn write_bias_gradient(&self, to: Grid, block: &Block, d_scores: Grid, spare: Grid) {
+    fn write_bias_gradient(&self, to: Grid, block: &QueryBlock, d_scores: Grid, spare: Grid) {
         let seen = to.columns(block.keys.clone());
         if self.shares_bias() && block.sequence > 0 {
             copy(seen, spare, Overwrite);
@@ -227,43 +235,43 @@ impl Plan {
     }
 }
 
-impl Routine for Plan {
-    fn needs(&self) -> Needs {
+impl Runnable for CpuAttention {
+    fn workspace(&self) -> WorkspaceSize {
         let grids: usize = self.grids().map(bytes_for).iter().sum();
         let panels: usize = self.panels().map(Panels::bytes).iter().sum();
-        Needs { scratch_bytes: grids + panels, ..Needs::default() }
+        WorkspaceSize { scratch_bytes: grids + panels, ..WorkspaceSize::default() }
     }
 
     fn cycles(&self) -> usize {
         self.batch * self.heads * self.queries * self.keys * self.key_size.div_ceil(4)
     }
 
-    fn run(&self, arguments: &[Span], worker: &mut Worker) {
+    fn run(&self, arguments: &[ByteSpan], worker: &mut Worker) {
         let Some(gradients) = &self.work.gradients else {
             let jobs = self.batch * self.kv_heads * self.queries.div_ceil(JOB_QUERIES);
             return worker
-                .share(jobs, |job, desk| self.forward(arguments, job, desk.scratch.span()));
+                .run_jobs(jobs, |job, memory| self.forward(arguments, job, memory.scratch.span()));
         };
         for together in pieces(self.batch, if self.shares_bias() { 1 } else { self.batch.max(1) }) {
-            worker.share(together.len() * self.kv_heads, |job, desk| {
+            worker.run_jobs(together.len() * self.kv_heads, |job, memory| {
                 let at = [together.start + job / self.kv_heads, job % self.kv_heads];
-                self.backward(arguments, gradients, at, desk.scratch.span());
+                self.backward(arguments, gradients, at, memory.scratch.span());
             });
         }
     }
 }
 
-impl Block {
+impl QueryBlock {
     fn shape(&self) -> [usize; 2] {
         [self.queries.len(), self.keys.len()]
     }
 
-    fn tokens(&self, arguments: &[Span], operand: &Operand) -> Grid {
+    fn tokens(&self, arguments: &[ByteSpan], operand: &Operand) -> Grid {
         head(arguments, operand, self.sequence, self.head).rows(self.queries.clone())
     }
 
     /// Its rows of a bias, for all keys; or the one row that all queries share.
-    fn bias(&self, arguments: &[Span], bias: &Operand) -> Grid {
+    fn bias(&self, arguments: &[ByteSpan], bias: &Operand) -> Grid {
         let at = |axis: usize, index: usize| (axis, index % bias.view.axes[axis].size);
         let grid = section(arguments, bias, [2, 3], &[at(0, self.sequence), at(1, self.head)]);
         if grid.shape()[0] == 1 { grid } else { grid.rows(self.queries.clone()) }
@@ -271,7 +279,7 @@ impl Block {
 }
 
 /// `[tokens, size]`, from `[batch, tokens, heads, size]`.
-fn head(arguments: &[Span], operand: &Operand, sequence: usize, head: usize) -> Grid {
+fn head(arguments: &[ByteSpan], operand: &Operand, sequence: usize, head: usize) -> Grid {
     section(arguments, operand, [1, 3], &[(0, sequence), (2, head)])
 }
 

@@ -7,10 +7,10 @@ use super::copy::{copy, fill};
 use super::grid::{Grid, piece, pieces};
 use super::lanes::vectorized;
 use super::loops::{fold, map};
-use super::memory::{Span, bytes_for, matrix};
-use super::runnable::Routine;
-use super::runs::{Run, Runs};
-use super::team::{Needs, Worker};
+use super::memory::{ByteSpan, bytes_for, matrix};
+use super::runnable::Runnable;
+use super::runs::{TapRun, TapRuns};
+use super::workers::{Worker, WorkspaceSize};
 use crate::compile::{ConvolutionWork, Operand, PoolWork, Write};
 use crate::graph::{Pooling, Reduction, Side, Windows};
 use crate::tensor::{DType, Scalar};
@@ -19,9 +19,9 @@ const BLOCK_ELEMENTS: usize = 1 << 13;
 const FEWEST_ROWS: usize = 32;
 const ZERO: Scalar = Scalar::Float(0.0);
 
-pub struct Plan {
-    formula: Formula,
-    runs: Runs,
+pub struct Channelwise {
+    update: TapUpdate,
+    runs: TapRuns,
     taps: usize,
     /// What it reads and what it gives, each with the side that it is on.
     inputs: Vec<(Side, Operand)>,
@@ -32,51 +32,53 @@ pub struct Plan {
 
 /// What each tap does to the result.
 #[derive(Clone, Copy, PartialEq)]
-enum Formula {
+enum TapUpdate {
     Add,
     /// If the second input names the tap.
     AddWinner,
     AddProduct,
-    Compete,
+    FindWinner,
 }
 
-impl Plan {
+impl Channelwise {
     pub fn pool(PoolWork { settings, input, winners, out }: PoolWork) -> Self {
-        let formula = match (settings.kind, &winners) {
-            (Pooling::Winner, _) => Formula::Compete,
-            (_, Some(_)) => Formula::AddWinner,
-            (_, None) => Formula::Add,
+        let update = match (settings.kind, &winners) {
+            (Pooling::Winner, _) => TapUpdate::FindWinner,
+            (_, Some(_)) => TapUpdate::AddWinner,
+            (_, None) => TapUpdate::Add,
         };
-        let ([from, to], channels) = (settings.sides(), input.view.axes[1].size);
+        let [from, to] = settings.sides();
+        let channels = input.view.axes[1].size;
         let inputs = [(from, input)].into_iter().chain(winners.map(|x| (Side::Output, x)));
-        Self::new(formula, &settings.windows, inputs.collect(), (to, out), channels)
+        Self::new(update, &settings.windows, inputs.collect(), (to, out), channels)
     }
 
     /// `None` unless each group is one channel and one feature.
     pub fn depthwise(ConvolutionWork { settings, sides }: &ConvolutionWork) -> Option<Self> {
         let operand = |side: Side| (side, sides[side as usize].clone());
-        let (inputs, out) =
-            (settings.result.others().map(operand).into(), operand(settings.result));
+        let inputs = settings.result.others().map(operand).into();
+        let out = operand(settings.result);
         let weights = settings.groups * settings.windows.count(Side::Filter);
         (sides[Side::Filter as usize].view.elements() == weights).then(|| {
-            Self::new(Formula::AddProduct, &settings.windows, inputs, out, settings.groups)
+            Self::new(TapUpdate::AddProduct, &settings.windows, inputs, out, settings.groups)
         })
     }
 
     fn new(
-        formula: Formula,
+        update: TapUpdate,
         windows: &Windows,
         inputs: Vec<(Side, Operand)>,
         out: (Side, Operand),
         channels: usize,
     ) -> Self {
-        let (runs, taps) = (Runs::new(windows), windows.count(Side::Filter));
+        let runs = TapRuns::new(windows);
+        let taps = windows.count(Side::Filter);
         let block = [(BLOCK_ELEMENTS / channels).max(FEWEST_ROWS), channels];
-        Self { formula, runs, taps, inputs, out, block }
+        Self { update, runs, taps, inputs, out, block }
     }
 
     /// With a column for each channel. A filter has a row for each tap.
-    fn grid(&self, arguments: &[Span], (side, operand): &(Side, Operand)) -> Grid {
+    fn grid(&self, arguments: &[ByteSpan], (side, operand): &(Side, Operand)) -> Grid {
         match side {
             Side::Filter => matrix(arguments, operand, self.taps).transposed(),
             _ => matrix(arguments, operand, self.block[1]),
@@ -92,7 +94,7 @@ impl Plan {
     /// Takes one tap into `sums` and `best`, which stand for these `rows` of `side`.
     fn take_tap(
         &self,
-        arguments: &[Span],
+        arguments: &[ByteSpan],
         tap: usize,
         (side, rows): (Side, &Range<usize>),
         [sums, best, rooms @ ..]: [Grid; 4],
@@ -109,7 +111,7 @@ impl Plan {
                 image => image,
             }
         });
-        let read = |run: Run, index: usize| match inputs[index] {
+        let read = |run: TapRun, index: usize| match inputs[index] {
             (Side::Filter, weights) => weights,
             (side, image) if image.dtype() == DType::F32 => run.of(side, image, 0),
             (side, image) => widened(run.of(side, image, 0), rooms[index]),
@@ -119,28 +121,34 @@ impl Plan {
         self.runs.each(tap, side, rows, |run| {
             for run in run.pieces(longest) {
                 let [sums, best] = [sums, best].map(|block| run.of(side, block, rows.start));
-                apply(self.formula, tap as f32, [read(run, 0), read(run, 1), sums, best]);
+                apply(self.update, tap as f32, [read(run, 0), read(run, 1), sums, best]);
             }
         });
     }
 }
 
-impl Routine for Plan {
-    fn needs(&self) -> Needs {
-        Needs { scratch_bytes: 4 * bytes_for(self.block), ..Needs::default() }
+impl Runnable for Channelwise {
+    fn workspace(&self) -> WorkspaceSize {
+        WorkspaceSize { scratch_bytes: 4 * bytes_for(self.block), ..WorkspaceSize::default() }
     }
 
     fn cycles(&self) -> usize {
         self.rows() * self.block[1] * self.taps / 4
     }
 
-    fn run(&self, arguments: &[Span], worker: &mut Worker) {
-        let (side, all, height) = (self.out.0, self.rows(), self.block[0]);
+    fn run(&self, arguments: &[ByteSpan], worker: &mut Worker) {
+        let side = self.out.0;
+        let all = self.rows();
+        let height = self.block[0];
         let jobs = if side == Side::Filter { self.taps } else { all.div_ceil(height) };
-        worker.share(jobs, |job, desk| {
-            let (mut scratch, out) = (desk.scratch.span(), self.grid(arguments, &self.out));
+        worker.run_jobs(jobs, |job, memory| {
+            let mut scratch = memory.scratch.span();
+            let out = self.grid(arguments, &self.out);
             let blocks @ [sums, ..] = [(); 4].map(|()| scratch.take(self.block));
-            fill(sums, if self.formula == Formula::Compete { Scalar::Float(-1.0) } else { ZERO });
+            fill(
+                sums,
+                if self.update == TapUpdate::FindWinner { Scalar::Float(-1.0) } else { ZERO },
+            );
             if side == Side::Filter {
                 pieces(all, height)
                     .for_each(|rows| self.take_tap(arguments, job, (Side::Output, &rows), blocks));
@@ -156,13 +164,13 @@ impl Routine for Plan {
 }
 
 vectorized! {
-    fn apply<S>(simd, formula: Formula, tap: f32, grids: [Grid; 4]) {
+    fn apply<S>(simd, update: TapUpdate, tap: f32, grids: [Grid; 4]) {
         let [a, b, out, best] = grids;
-        match formula {
-            Formula::Add => map!(simd, out, |a, out| out + a),
-            Formula::AddWinner => map!(simd, out, |a, b, out| b.equal(tap).select(out + a, out)),
-            Formula::AddProduct => map!(simd, out, |a, b, out| a.mul_add(b, out)),
-            Formula::Compete => {
+        match update {
+            TapUpdate::Add => map!(simd, out, |a, out| out + a),
+            TapUpdate::AddWinner => map!(simd, out, |a, b, out| b.equal(tap).select(out + a, out)),
+            TapUpdate::AddProduct => map!(simd, out, |a, b, out| a.mul_add(b, out)),
+            TapUpdate::FindWinner => {
                 map!(simd, out, |a, best, out| {
                     let unless_nan = best.equal(best).select(tap, out);
                     out.less(0.0).select(tap, a.less_or_equal(best).select(out, unless_nan))

@@ -9,23 +9,25 @@ use std::ops::Range;
 use super::copy::{copy, fill};
 use super::grid::{Grid, piece, pieces};
 use super::matmul::{BAND, DEPTH, add_product, block_for};
-use super::memory::{Span, bytes_for, matrix};
+use super::memory::{ByteSpan, bytes_for, matrix};
 use super::product::{Panels, multiply};
-use super::runnable::Routine;
-use super::runs::Runs;
-use super::team::{Needs, Worker};
+use super::runnable::Runnable;
+use super::runs::TapRuns;
+use super::workers::{Worker, WorkspaceSize};
 use crate::compile::{ConvolutionWork, Write};
 use crate::graph::Side;
 use crate::tensor::{DType, Scalar};
 
 const ZERO: Scalar = Scalar::Float(0.0);
 
-pub struct Plan {
+pub struct CpuConvolution {
     work: ConvolutionWork,
-    runs: Runs,
+    runs: TapRuns,
     taps: usize,
-    /// The channels and the features of one group.
-    widths: [usize; 2],
+    /// The input channels of one group.
+    channels: usize,
+    /// The output features of one group.
+    features: usize,
     /// `[m, n, k]` of one group's product.
     sizes: [usize; 3],
     /// The part of it that one job computes.
@@ -33,8 +35,8 @@ pub struct Plan {
 }
 
 /// One job: its group's part of each side, and its part of the result.
-struct Job<'a> {
-    plan: &'a Plan,
+struct ConvolutionJob<'a> {
+    prepared: &'a CpuConvolution,
     x: Grid,
     /// `[features, taps × channels]`.
     filter: Grid,
@@ -46,22 +48,23 @@ struct Job<'a> {
     band: Grid,
 }
 
-impl Plan {
+impl CpuConvolution {
     pub fn new(work: ConvolutionWork, threads: usize) -> Self {
         let (settings, [x, filter, _]) = (&work.settings, &work.sides);
         let [positions, taps, places] = Side::ALL.map(|side| settings.windows.count(side));
         let (batch, all_features) = (x.view.axes[0].size, filter.view.axes[0].size);
-        let (channels, features) =
-            (filter.view.elements() / all_features / taps, all_features / settings.groups);
+        let channels = filter.view.elements() / all_features / taps;
+        let features = all_features / settings.groups;
         let [m, n, k] = match settings.result {
             Side::Input => [batch * positions, channels, taps * features],
             Side::Filter => [features, taps * channels, batch * places],
             Side::Output => [batch * places, features, taps * channels],
         };
         Self {
-            runs: Runs::new(&settings.windows),
+            runs: TapRuns::new(&settings.windows),
             taps,
-            widths: [channels, features],
+            channels,
+            features,
             sizes: [m, n, k],
             block: block_for([settings.groups, m, n, k], threads),
             work,
@@ -77,8 +80,9 @@ impl Plan {
         if self.work.sides[0].dtype == DType::F32 { [0, 0] } else { self.block }
     }
 
-    fn group(&self, arguments: &[Span], group: usize) -> [Grid; 3] {
-        let ([channels, features], groups) = (self.widths, self.work.settings.groups);
+    fn group(&self, arguments: &[ByteSpan], group: usize) -> [Grid; 3] {
+        let Self { channels, features, .. } = *self;
+        let groups = self.work.settings.groups;
         let whole =
             |side: Side, columns| matrix(arguments, &self.work.sides[side as usize], columns);
         let own = |width: usize| piece(groups * width, width, group);
@@ -90,31 +94,35 @@ impl Plan {
     }
 }
 
-impl Routine for Plan {
-    fn needs(&self) -> Needs {
+impl Runnable for CpuConvolution {
+    fn workspace(&self) -> WorkspaceSize {
         let copies = [BAND, self.sums_shape(), self.panels_shape()].map(bytes_for);
         let scratch_bytes = Panels::bytes(self.panels_shape()) + copies.iter().sum::<usize>();
-        Needs { scratch_bytes, ..Needs::default() }
+        WorkspaceSize { scratch_bytes, ..WorkspaceSize::default() }
     }
 
     fn cycles(&self) -> usize {
         self.work.settings.groups * self.sizes.iter().product::<usize>() / 16
     }
 
-    fn run(&self, arguments: &[Span], worker: &mut Worker) {
-        let ([m, n, _], [height, width], result) =
-            (self.sizes, self.block, self.work.settings.result);
-        let (down, across) = (m.div_ceil(height), n.div_ceil(width));
-        worker.share(self.work.settings.groups * down * across, |job, desk| {
-            let (rows, columns) =
-                (piece(m, height, job / across % down), piece(n, width, job % across));
+    fn run(&self, arguments: &[ByteSpan], worker: &mut Worker) {
+        let [m, n, _] = self.sizes;
+        let [height, width] = self.block;
+        let result = self.work.settings.result;
+        let down = m.div_ceil(height);
+        let across = n.div_ceil(width);
+        worker.run_jobs(self.work.settings.groups * down * across, |job, memory| {
+            let rows = piece(m, height, job / across % down);
+            let columns = piece(n, width, job % across);
             let sides @ [x, filter, y] = self.group(arguments, job / across / down);
             let out = sides[result as usize].rows(rows.clone()).columns(columns.clone());
-            let (mut scratch, narrow) = (desk.scratch.span(), out.dtype() != DType::F32);
-            let (panels, band) =
-                (Panels::take(&mut scratch, self.panels_shape()), scratch.take(BAND));
+            let mut scratch = memory.scratch.span();
+            let narrow = out.dtype() != DType::F32;
+            let panels = Panels::take(&mut scratch, self.panels_shape());
+            let band = scratch.take(BAND);
             let sums = if narrow { scratch.take(out.shape()) } else { out };
-            let job = Job { plan: self, x, filter, y, rows, columns, sums, panels, band };
+            let job =
+                ConvolutionJob { prepared: self, x, filter, y, rows, columns, sums, panels, band };
             match result {
                 Side::Input => job.input(),
                 Side::Filter => job.filter(scratch.take(self.panels_shape())),
@@ -127,10 +135,11 @@ impl Routine for Plan {
     }
 }
 
-impl Job<'_> {
+impl ConvolutionJob<'_> {
     fn output(&self) {
-        let (filter, top) = (self.filter.rows(self.columns.clone()).transposed(), self.rows.start);
-        for terms in pieces(self.plan.sizes[2], DEPTH) {
+        let filter = self.filter.rows(self.columns.clone()).transposed();
+        let top = self.rows.start;
+        for terms in pieces(self.prepared.sizes[2], DEPTH) {
             let panels = self.panels.pack(filter.rows(terms.clone()));
             for rows in pieces(self.rows.len(), BAND[0]) {
                 let patches = self.unfold(top + rows.start..top + rows.end, &terms, self.band);
@@ -142,7 +151,7 @@ impl Job<'_> {
 
     fn filter(&self, room: Grid) {
         let y = self.y.columns(self.rows.clone()).transposed();
-        for places in pieces(self.plan.sizes[2], DEPTH) {
+        for places in pieces(self.prepared.sizes[2], DEPTH) {
             let panels = self.panels.pack(self.unfold(places.clone(), &self.columns, room));
             let addend = (places.start > 0).then_some(self.sums);
             add_product(y.columns(places), panels, addend, self.sums, self.band);
@@ -150,14 +159,15 @@ impl Job<'_> {
     }
 
     fn input(&self) {
-        let ([channels, features], Range { start, end }) = (self.plan.widths, self.columns.clone());
+        let CpuConvolution { channels, features, .. } = *self.prepared;
+        let Range { start, end } = self.columns.clone();
         fill(self.sums, ZERO);
-        for tap in 0..self.plan.taps {
+        for tap in 0..self.prepared.taps {
             let filter = self.filter.columns(tap * channels + start..tap * channels + end);
             for terms in pieces(features, DEPTH) {
-                let (panels, y) =
-                    (self.panels.pack(filter.rows(terms.clone())), self.y.columns(terms));
-                self.plan.runs.each(tap, Side::Input, &self.rows, |run| {
+                let panels = self.panels.pack(filter.rows(terms.clone()));
+                let y = self.y.columns(terms);
+                self.prepared.runs.each(tap, Side::Input, &self.rows, |run| {
                     let sums = run.of(Side::Input, self.sums, self.rows.start);
                     add_product(run.of(Side::Output, y, 0), panels, Some(sums), sums, self.band);
                 });
@@ -167,14 +177,16 @@ impl Job<'_> {
 
     /// These rows and columns of the patches, copied into a corner of `room`.
     fn unfold(&self, places: Range<usize>, terms: &Range<usize>, room: Grid) -> Grid {
-        let (patches, channels) = (room.corner([places.len(), terms.len()]), self.plan.widths[0]);
+        let patches = room.corner([places.len(), terms.len()]);
+        let channels = self.prepared.channels;
         for tap in terms.start / channels..terms.end.div_ceil(channels) {
             let first = tap * channels;
-            let (start, end) = (terms.start.max(first), terms.end.min(first + channels));
+            let start = terms.start.max(first);
+            let end = terms.end.min(first + channels);
             let x = self.x.columns(start - first..end - first);
             let to = patches.columns(start - terms.start..end - terms.start);
             let mut filled = 0;
-            self.plan.runs.each(tap, Side::Output, &places, |run| {
+            self.prepared.runs.each(tap, Side::Output, &places, |run| {
                 let top = run.place - places.start;
                 fill(to.rows(filled..top), ZERO);
                 filled = top + run.count;

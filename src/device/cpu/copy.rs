@@ -24,10 +24,10 @@ vectorized! {
             (F32, F32, Overwrite) if dense => map!(simd, to, |from| from),
             (F32, F32, Add) if dense => map!(simd, to, |from, to| from + to),
             (F32, F32, Overwrite) if from.strides()[0] == 1 && to.strides()[1] == 1 => {
-                turn(from.transposed(), to);
+                transpose(from.transposed(), to);
             }
             (F32, F32, Overwrite) if from.strides()[1] == 1 && to.strides()[0] == 1 => {
-                turn(from, to.transposed());
+                transpose(from, to.transposed());
             }
             (F32, F32, Overwrite) => update(from, to, |x: f32, _| x),
             (F32, F32, Add) => update(from, to, |x: f32, old: f32| old + x),
@@ -54,14 +54,15 @@ vectorized! {
 
 /// `to = fromᵀ`, a square at a time.
 #[inline(always)]
-fn turn(from: Grid, to: Grid) {
+fn transpose(from: Grid, to: Grid) {
     const SIDE: usize = 4;
     let [rows, columns] = from.shape();
     assert!(to.shape() == [columns, rows] && from.has_dense_rows() && to.has_dense_rows());
     let [height, width] = [rows / SIDE * SIDE, columns / SIDE * SIDE];
     for top in (0..height).step_by(SIDE) {
         let [a, b, c, d] = [0, 1, 2, 3].map(|i| from.pointer::<f32>(top + i));
-        let (mut out, down) = (to.pointer::<f32>(0).wrapping_add(top), to.strides()[0]);
+        let mut out = to.pointer::<f32>(0).wrapping_add(top);
+        let down = to.strides()[0];
         for left in 0..width / SIDE {
             // Four squares use a cache line of each row: fetch as many, two bands further down.
             let later =
@@ -70,7 +71,7 @@ fn turn(from: Grid, to: Grid) {
             // SAFETY: the rows of both are dense, and the square lies within both.
             unsafe {
                 let read = |row: *mut f32| *row.add(left * SIDE).cast::<[f32; SIDE]>();
-                for line in turn_square([read(a), read(b), read(c), read(d)]) {
+                for line in transpose_square([read(a), read(b), read(c), read(d)]) {
                     *out.cast() = line;
                     out = out.wrapping_offset(down);
                 }
@@ -85,7 +86,7 @@ fn turn(from: Grid, to: Grid) {
 
 #[cfg(target_arch = "x86_64")]
 #[inline(always)]
-fn turn_square(rows: [[f32; 4]; 4]) -> [[f32; 4]; 4] {
+fn transpose_square(rows: [[f32; 4]; 4]) -> [[f32; 4]; 4] {
     use std::arch::x86_64::{__m128, _MM_TRANSPOSE4_PS};
     let [mut a, mut b, mut c, mut d]: [__m128; 4] = bytemuck::cast(rows);
     // SAFETY: every x86-64 processor has SSE.
@@ -95,7 +96,7 @@ fn turn_square(rows: [[f32; 4]; 4]) -> [[f32; 4]; 4] {
 
 #[cfg(not(target_arch = "x86_64"))]
 #[inline(always)]
-fn turn_square([a, b, c, d]: [[f32; 4]; 4]) -> [[f32; 4]; 4] {
+fn transpose_square([a, b, c, d]: [[f32; 4]; 4]) -> [[f32; 4]; 4] {
     [0, 1, 2, 3].map(|i| [a[i], b[i], c[i], d[i]])
 }
 
@@ -120,9 +121,12 @@ fn update<From: Element, To: Element>(from: Grid, to: Grid, formula: impl Fn(Fro
     assert!(from.shape() == to.shape());
     let downwards = rows > columns && columns < SHORT || to.strides()[0] == 1 && rows >= SHORT;
     let (from, to) = if downwards { (from.transposed(), to.transposed()) } else { (from, to) };
-    let ([rows, columns], from_step, to_step) = (to.shape(), from.strides()[1], to.strides()[1]);
+    let [rows, columns] = to.shape();
+    let from_step = from.strides()[1];
+    let to_step = to.strides()[1];
     for row in 0..rows {
-        let (from, to) = (from.pointer::<From>(row), to.pointer::<To>(row));
+        let from = from.pointer::<From>(row);
+        let to = to.pointer::<To>(row);
         // SAFETY: both rows have so many columns, at those strides.
         unsafe {
             if (from_step, to_step) == (1, 1) {

@@ -85,7 +85,8 @@ impl Grid {
 
     #[inline(always)]
     pub fn transposed(self) -> Self {
-        let ([rows, columns], [down, across]) = (self.shape, self.strides);
+        let [rows, columns] = self.shape;
+        let [down, across] = self.strides;
         Self { shape: [columns, rows], strides: [across, down], ..self }
     }
 
@@ -134,7 +135,8 @@ impl Grid {
     /// The same elements as one row, if they are evenly spaced.
     #[inline(always)]
     pub fn flattened(self) -> Option<Self> {
-        let ([rows, columns], [down, across]) = (self.shape, self.strides);
+        let [rows, columns] = self.shape;
+        let [down, across] = self.strides;
         let even = rows == 1 || down == across * columns as isize;
         if even {
             Some(Self { shape: [1, rows * columns], strides: [0, across], ..self })

@@ -14,8 +14,8 @@ macro_rules! vectorized {
     ) $body:block) => {
         $(#[$doc])*
         $visibility fn $name($($argument: $type),*) {
-            struct Call($($type),*);
-            impl pulp::WithSimd for Call {
+            struct Dispatch($($type),*);
+            impl pulp::WithSimd for Dispatch {
                 type Output = ();
 
                 #[inline(always)]
@@ -24,7 +24,7 @@ macro_rules! vectorized {
                     $body
                 }
             }
-            $crate::device::cpu::lanes::ARCH.dispatch(Call($($argument),*))
+            $crate::device::cpu::lanes::ARCH.dispatch(Dispatch($($argument),*))
         }
     };
 }
@@ -44,20 +44,20 @@ pub struct Mask<S: Simd>(S, S::m32s);
 pub struct Bits<S: Simd>(S, S::u32s);
 
 /// Lanes, or a number that stands for itself in every lane.
-pub trait Spread<S: Simd>: Copy {
-    fn spread(self, simd: S) -> S::f32s;
+pub trait IntoVector<S: Simd>: Copy {
+    fn into_vector(self, simd: S) -> S::f32s;
 }
 
-impl<S: Simd> Spread<S> for f32 {
+impl<S: Simd> IntoVector<S> for f32 {
     #[inline(always)]
-    fn spread(self, simd: S) -> S::f32s {
+    fn into_vector(self, simd: S) -> S::f32s {
         simd.splat_f32s(self)
     }
 }
 
-impl<S: Simd> Spread<S> for Lanes<S> {
+impl<S: Simd> IntoVector<S> for Lanes<S> {
     #[inline(always)]
-    fn spread(self, _: S) -> S::f32s {
+    fn into_vector(self, _: S) -> S::f32s {
         self.1
     }
 }
@@ -115,8 +115,11 @@ impl<S: Simd> Lanes<S> {
 
     /// `self · factor + term`, rounded once where the processor can.
     #[inline(always)]
-    pub fn mul_add(self, factor: impl Spread<S>, term: impl Spread<S>) -> Self {
-        Self(self.0, self.0.mul_add_e_f32s(self.1, factor.spread(self.0), term.spread(self.0)))
+    pub fn mul_add(self, factor: impl IntoVector<S>, term: impl IntoVector<S>) -> Self {
+        Self(
+            self.0,
+            self.0.mul_add_e_f32s(self.1, factor.into_vector(self.0), term.into_vector(self.0)),
+        )
     }
 
     #[inline(always)]
@@ -130,18 +133,18 @@ impl<S: Simd> Lanes<S> {
     }
 
     #[inline(always)]
-    pub fn less(self, other: impl Spread<S>) -> Mask<S> {
-        Mask(self.0, self.0.less_than_f32s(self.1, other.spread(self.0)))
+    pub fn less(self, other: impl IntoVector<S>) -> Mask<S> {
+        Mask(self.0, self.0.less_than_f32s(self.1, other.into_vector(self.0)))
     }
 
     #[inline(always)]
-    pub fn less_or_equal(self, other: impl Spread<S>) -> Mask<S> {
-        Mask(self.0, self.0.less_than_or_equal_f32s(self.1, other.spread(self.0)))
+    pub fn less_or_equal(self, other: impl IntoVector<S>) -> Mask<S> {
+        Mask(self.0, self.0.less_than_or_equal_f32s(self.1, other.into_vector(self.0)))
     }
 
     #[inline(always)]
-    pub fn equal(self, other: impl Spread<S>) -> Mask<S> {
-        Mask(self.0, self.0.equal_f32s(self.1, other.spread(self.0)))
+    pub fn equal(self, other: impl IntoVector<S>) -> Mask<S> {
+        Mask(self.0, self.0.equal_f32s(self.1, other.into_vector(self.0)))
     }
 
     #[inline(always)]
@@ -156,8 +159,8 @@ struct Unaligned<T>(T);
 
 impl<S: Simd> Mask<S> {
     #[inline(always)]
-    pub fn select(self, yes: impl Spread<S>, no: impl Spread<S>) -> Lanes<S> {
-        Lanes(self.0, self.0.select_f32s(self.1, yes.spread(self.0), no.spread(self.0)))
+    pub fn select(self, yes: impl IntoVector<S>, no: impl IntoVector<S>) -> Lanes<S> {
+        Lanes(self.0, self.0.select_f32s(self.1, yes.into_vector(self.0), no.into_vector(self.0)))
     }
 }
 
@@ -170,12 +173,12 @@ impl<S: Simd> Bits<S> {
 
 macro_rules! float_operators {
     ($($trait:ident $method:ident $instruction:ident),*) => {$(
-        impl<S: Simd, T: Spread<S>> $trait<T> for Lanes<S> {
+        impl<S: Simd, T: IntoVector<S>> $trait<T> for Lanes<S> {
             type Output = Self;
 
             #[inline(always)]
             fn $method(self, other: T) -> Self {
-                Self(self.0, self.0.$instruction(self.1, other.spread(self.0)))
+                Self(self.0, self.0.$instruction(self.1, other.into_vector(self.0)))
             }
         }
     )*};

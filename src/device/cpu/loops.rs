@@ -34,7 +34,8 @@ pub fn map_lanes<S: Simd, const N: usize>(
     formula: impl Fn([Lanes<S>; N]) -> Lanes<S>,
 ) {
     let (inputs, out) = align(inputs, out);
-    let ([rows, columns], lanes) = (out.shape(), Lanes::<S>::COUNT);
+    let [rows, columns] = out.shape();
+    let lanes = Lanes::<S>::COUNT;
     let zero = Lanes::splat(simd, 0.0);
     let mut repeats = [None; N];
     for row in 0..rows {
@@ -48,7 +49,8 @@ pub fn map_lanes<S: Simd, const N: usize>(
                 |x| [zero.all(x); UNROLL],
             );
         }
-        let (mut to, mut left) = (out.pointer::<f32>(row), columns);
+        let mut to = out.pointer::<f32>(row);
+        let mut left = columns;
         // SAFETY: `left` elements of the row lie ahead of `to` and of each cursor that moves, and
         // `UNROLL` vectors ahead of each that does not.
         unsafe {
@@ -80,7 +82,8 @@ unsafe fn map_vectors<S: Simd, const N: usize, const COUNT: usize>(
     to: *mut f32,
     formula: &impl Fn([Lanes<S>; N]) -> Lanes<S>,
 ) {
-    let (zero, lanes) = (Lanes::splat(simd, 0.0), Lanes::<S>::COUNT);
+    let zero = Lanes::splat(simd, 0.0);
+    let lanes = Lanes::<S>::COUNT;
     let mut results = [zero; COUNT];
     for (vector, result) in results.iter_mut().enumerate() {
         let mut values = [zero; N];
@@ -192,14 +195,14 @@ impl<T: Element> Cursor<T> {
 /// Gives all the grids one shape, with rows that are dense in `out` and as long as can be.
 #[inline(always)]
 fn align<const N: usize>(mut inputs: [Grid; N], mut out: Grid) -> ([Grid; N], Grid) {
-    let turn = out.strides()[1] != 1 && out.shape()[0] > 1;
+    let transposes = out.strides()[1] != 1 && out.shape()[0] > 1;
     for input in &mut inputs {
         *input = input.stretched(out.shape());
-        if turn {
+        if transposes {
             *input = input.transposed();
         }
     }
-    if turn {
+    if transposes {
         out = out.transposed();
     }
     assert!(out.has_dense_rows());
@@ -248,7 +251,8 @@ fn fold_floats<S: Simd>(
     combine_lanes: impl Fn(Lanes<S>, Lanes<S>) -> Lanes<S>,
     combine: impl Fn(f32, f32) -> f32,
 ) {
-    let ([rows, columns], lanes) = (grid.shape(), Lanes::<S>::COUNT);
+    let [rows, columns] = grid.shape();
+    let lanes = Lanes::<S>::COUNT;
     if grid.strides()[1] != 1 && matches!(grid.strides()[0], 0 | 1) {
         for column in 0..columns {
             let values = grid.columns(column..column + 1);
@@ -273,7 +277,8 @@ fn fold_floats<S: Simd>(
             // SAFETY: as above.
             sum = combine_lanes(sum, unsafe { Lanes::read(simd, from.add(vector * lanes)) });
         }
-        let (floats, mut half) = (sum.floats_mut(), lanes / 2);
+        let floats = sum.floats_mut();
+        let mut half = lanes / 2;
         while half > 0 {
             for i in 0..half {
                 floats[i] = combine(floats[i], floats[i + half]);

@@ -5,10 +5,10 @@
 
 use super::copy::{copy, fill};
 use super::grid::{Grid, piece, pieces};
-use super::memory::{LINE_FLOATS, Span, bytes_for, section, vector};
+use super::memory::{ByteSpan, LINE_FLOATS, bytes_for, section, vector};
 use super::product::{Panels, TILE_ROWS, WIDEST_TILE, multiply};
-use super::runnable::Routine;
-use super::team::{Needs, Worker};
+use super::runnable::Runnable;
+use super::workers::{Worker, WorkspaceSize};
 use crate::compile::{MatMul, Write};
 use crate::tensor::{DType, Scalar};
 
@@ -22,7 +22,7 @@ pub const BAND: [usize; 2] = [8 * TILE_ROWS, DEPTH + LINE_FLOATS];
 /// A job with fewer multiplications than this is not worth handing to another thread.
 const SMALLEST_JOB: usize = 1 << 18;
 
-pub struct Plan {
+pub struct CpuMatMul {
     /// With a row-major `out`.
     work: MatMul,
     /// `[batch, m, n, k]`.
@@ -31,7 +31,7 @@ pub struct Plan {
     block: [usize; 2],
 }
 
-impl Plan {
+impl CpuMatMul {
     pub fn new(mut work: MatMul, threads: usize) -> Self {
         if work.out.view.axes[2].stride != 1 {
             std::mem::swap(&mut work.a, &mut work.b);
@@ -54,7 +54,7 @@ impl Plan {
         if self.work.out.dtype == DType::F32 { [0, 0] } else { self.block }
     }
 
-    fn run_block(&self, a: Grid, b: Grid, bias: Option<Grid>, out: Grid, mut scratch: Span) {
+    fn run_block(&self, a: Grid, b: Grid, bias: Option<Grid>, out: Grid, mut scratch: ByteSpan) {
         let panels = Panels::take(&mut scratch, self.panels_shape());
         let band = scratch.take(BAND);
         let narrow = out.dtype() != DType::F32;
@@ -67,7 +67,8 @@ impl Plan {
             }
         }
         for terms in pieces(self.sizes[3], DEPTH) {
-            let (a, b) = (a.columns(terms.clone()), panels.pack(b.rows(terms)));
+            let a = a.columns(terms.clone());
+            let b = panels.pack(b.rows(terms));
             add_product(a, b, addend, sums, band);
             addend = Some(sums);
         }
@@ -77,23 +78,28 @@ impl Plan {
     }
 }
 
-impl Routine for Plan {
-    fn needs(&self) -> Needs {
+impl Runnable for CpuMatMul {
+    fn workspace(&self) -> WorkspaceSize {
         let copies = bytes_for(BAND) + bytes_for(self.sums_shape());
-        Needs { scratch_bytes: Panels::bytes(self.panels_shape()) + copies, ..Needs::default() }
+        WorkspaceSize {
+            scratch_bytes: Panels::bytes(self.panels_shape()) + copies,
+            ..WorkspaceSize::default()
+        }
     }
 
     fn cycles(&self) -> usize {
         self.sizes.iter().product::<usize>() / 16
     }
 
-    fn run(&self, arguments: &[Span], worker: &mut Worker) {
+    fn run(&self, arguments: &[ByteSpan], worker: &mut Worker) {
         let MatMul { a, b, bias, out, .. } = &self.work;
-        let ([batch, m, n, _], [height, width]) = (self.sizes, self.block);
-        let (down, across) = (m.div_ceil(height), n.div_ceil(width));
-        worker.share(batch * down * across, |job, desk| {
-            let (rows, columns) =
-                (piece(m, height, job / across % down), piece(n, width, job % across));
+        let [batch, m, n, _] = self.sizes;
+        let [height, width] = self.block;
+        let down = m.div_ceil(height);
+        let across = n.div_ceil(width);
+        worker.run_jobs(batch * down * across, |job, memory| {
+            let rows = piece(m, height, job / across % down);
+            let columns = piece(n, width, job % across);
             let [a, b, out] =
                 [a, b, out].map(|x| section(arguments, x, [1, 2], &[(0, job / across / down)]));
             self.run_block(
@@ -101,7 +107,7 @@ impl Routine for Plan {
                 b.columns(columns.clone()),
                 bias.as_ref().map(|bias| vector(arguments, bias).columns(columns.clone())),
                 out.rows(rows).columns(columns),
-                desk.scratch.span(),
+                memory.scratch.span(),
             );
         });
     }

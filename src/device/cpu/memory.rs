@@ -1,11 +1,11 @@
 //! The memory that a CPU device owns, and bounds-checked ways into it.
 //!
-//! A [`Span`], and each [`Grid`] made from one, is a pointer that knows its bounds. Two rules, kept
+//! A [`ByteSpan`], and each [`Grid`] made from one, is a pointer that knows its bounds. Two rules, kept
 //! by this device's modules, make them safe to use:
 //!
 //! 1. None is used after its [`Pages`] are dropped. Buffers last as long as the device, and grids
 //!    over a workspace are made afresh in each run.
-//! 2. No job touches an element that another job of the same `Worker::share` writes.
+//! 2. No job touches an element that another job of the same `Worker::run_jobs` writes.
 
 use memmap2::{MmapMut, MmapRaw};
 
@@ -32,8 +32,8 @@ impl Pages {
         Ok(Self(map.into()))
     }
 
-    pub fn span(&self) -> Span {
-        Span { start: self.0.as_mut_ptr(), bytes: self.0.len() }
+    pub fn span(&self) -> ByteSpan {
+        ByteSpan { start: self.0.as_mut_ptr(), bytes: self.0.len() }
     }
 
     pub fn size_bytes(&self) -> usize {
@@ -49,15 +49,15 @@ impl Pages {
 
 /// Part of some [`Pages`].
 #[derive(Clone, Copy)]
-pub struct Span {
+pub struct ByteSpan {
     start: *mut u8,
     bytes: usize,
 }
 
 // SAFETY: by the module's second rule.
-unsafe impl Sync for Span {}
+unsafe impl Sync for ByteSpan {}
 
-impl Span {
+impl ByteSpan {
     #[inline]
     pub fn part(self, offset_bytes: usize, bytes: usize) -> Self {
         assert!(offset_bytes <= self.bytes && bytes <= self.bytes - offset_bytes, "out of range");
@@ -92,7 +92,7 @@ pub fn bytes_for([rows, columns]: [usize; 2]) -> usize {
 
 /// The grid over two `axes` of an operand, at these `(axis, index)` positions along the others.
 pub fn section(
-    arguments: &[Span],
+    arguments: &[ByteSpan],
     operand: &Operand,
     axes: [usize; 2],
     at: &[(usize, usize)],
@@ -106,13 +106,13 @@ pub fn section(
 }
 
 /// A contiguous operand, as a grid with so many columns.
-pub fn matrix(arguments: &[Span], operand: &Operand, columns: usize) -> Grid {
+pub fn matrix(arguments: &[ByteSpan], operand: &Operand, columns: usize) -> Grid {
     let shape = [operand.view.elements() / columns, columns];
     arguments[operand.argument].grid(operand.dtype, 0, shape, [columns as isize, 1])
 }
 
 /// An operand that is a vector, as a grid of one row.
-pub fn vector(arguments: &[Span], operand: &Operand) -> Grid {
+pub fn vector(arguments: &[ByteSpan], operand: &Operand) -> Grid {
     let stride = operand.view.axes.last().map_or(0, |axis| axis.stride);
     let shape = [1, operand.view.elements()];
     arguments[operand.argument].grid(operand.dtype, operand.view.offset, shape, [0, stride])

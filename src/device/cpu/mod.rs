@@ -18,18 +18,18 @@ mod product;
 mod runnable;
 mod runs;
 mod table;
-mod team;
 #[cfg(test)]
 mod tests;
+mod workers;
 
 use std::ops::Range;
 use std::time::Instant;
 
 use rustc_hash::FxHashMap;
 
-use self::memory::{Pages, Span};
-use self::runnable::Routine;
-use self::team::{Needs, Team, Worker};
+use self::memory::{ByteSpan, Pages};
+use self::runnable::Runnable;
+use self::workers::{Worker, WorkerPool, WorkspaceSize};
 use super::transfer::TransferBuffer;
 use super::{Arenas, Bound, Buffer, BusyInterval, BusyIntervals, Device, Loaded, Region, Result};
 use crate::compile::{Place, Program, Work};
@@ -38,27 +38,29 @@ use crate::compile::{Place, Program, Work};
 const WORTH_WAKING_CYCLES: usize = 200_000;
 
 pub struct Cpu {
-    team: Team,
+    workers: WorkerPool,
     buffers: Vec<Pages>,
-    routines: Vec<Box<dyn Routine>>,
-    prepared: FxHashMap<Work, usize>,
-    loaded: Vec<Vec<Call<Place>>>,
-    bound: Vec<Vec<Call<Span>>>,
+    prepared: Vec<Box<dyn Runnable>>,
+    /// Where each work lies in `prepared`.
+    known: FxHashMap<Work, usize>,
+    loaded: Vec<Vec<CpuTask<Place>>>,
+    bound: Vec<Vec<CpuTask<ByteSpan>>>,
     intervals: Vec<BusyInterval>,
 }
 
-struct Call<Argument> {
-    routine: usize,
+struct CpuTask<Argument> {
+    /// An index into `Cpu::prepared`.
+    work: usize,
     arguments: Vec<Argument>,
 }
 
 impl Cpu {
     pub fn new(threads: usize) -> Result<Self> {
         Ok(Self {
-            team: Team::new(threads.max(1))?,
+            workers: WorkerPool::new(threads.max(1))?,
             buffers: Vec::new(),
-            routines: Vec::new(),
-            prepared: FxHashMap::default(),
+            prepared: Vec::new(),
+            known: FxHashMap::default(),
             loaded: Vec::new(),
             bound: Vec::new(),
             intervals: Vec::new(),
@@ -66,24 +68,25 @@ impl Cpu {
     }
 
     fn prepare(&mut self, work: &Work) -> usize {
-        *self.prepared.entry(work.clone()).or_insert_with(|| {
-            self.routines.push(routine(work, self.team.size()));
-            self.routines.len() - 1
+        *self.known.entry(work.clone()).or_insert_with(|| {
+            self.prepared.push(runnable(work, self.workers.size()));
+            self.prepared.len() - 1
         })
     }
 
     /// Runs some of a program's tasks.
-    fn timed(&mut self, program: Bound, tasks: Range<usize>) -> BusyInterval {
+    fn timed(&mut self, program: Bound, range: Range<usize>) -> BusyInterval {
         let start = Instant::now();
-        let (calls, routines) = (&self.bound[program.0][tasks], &self.routines);
-        let script = |worker: &mut Worker| {
-            calls.iter().for_each(|call| routines[call.routine].run(&call.arguments, worker));
+        let tasks = &self.bound[program.0][range];
+        let prepared = &self.prepared;
+        let body = |worker: &mut Worker| {
+            tasks.iter().for_each(|task| prepared[task.work].run(&task.arguments, worker));
         };
-        let cycles: usize = calls.iter().map(|call| routines[call.routine].cycles()).sum();
+        let cycles: usize = tasks.iter().map(|task| prepared[task.work].cycles()).sum();
         if cycles < WORTH_WAKING_CYCLES {
-            self.team.run_alone(script);
+            self.workers.run_alone(body);
         } else {
-            self.team.run(script);
+            self.workers.run(body);
         }
         start..Instant::now()
     }
@@ -93,16 +96,16 @@ impl Cpu {
     }
 }
 
-fn routine(work: &Work, threads: usize) -> Box<dyn Routine> {
+fn runnable(work: &Work, threads: usize) -> Box<dyn Runnable> {
     match work.clone() {
-        Work::Kernel(kernel) => Box::new(kernel::Plan::new(kernel)),
-        Work::MatMul(work) => Box::new(matmul::Plan::new(work, threads)),
-        Work::Attention(work) => Box::new(attention::Plan::new(*work)),
-        Work::Convolution(work) => match channelwise::Plan::depthwise(&work) {
-            Some(plan) => Box::new(plan),
-            None => Box::new(convolution::Plan::new(work, threads)),
+        Work::Kernel(kernel) => Box::new(kernel::CpuKernel::new(kernel)),
+        Work::MatMul(work) => Box::new(matmul::CpuMatMul::new(work, threads)),
+        Work::Attention(work) => Box::new(attention::CpuAttention::new(*work)),
+        Work::Convolution(work) => match channelwise::Channelwise::depthwise(&work) {
+            Some(depthwise) => Box::new(depthwise),
+            None => Box::new(convolution::CpuConvolution::new(work, threads)),
         },
-        Work::Pool(work) => Box::new(channelwise::Plan::pool(work)),
+        Work::Pool(work) => Box::new(channelwise::Channelwise::pool(work)),
         Work::Gather { table, indices, out } => Box::new(table::Gather { table, indices, out }),
         Work::ScatterAdd { table, indices, updates } => {
             Box::new(table::ScatterAdd { table, indices, updates })
@@ -116,7 +119,8 @@ pub(super) fn workspace_bytes<'a>(
     works: impl IntoIterator<Item = &'a Work>,
     threads: usize,
 ) -> usize {
-    let most = Needs::most(works.into_iter().map(|work| routine(work, threads).needs()));
+    let most =
+        WorkspaceSize::largest(works.into_iter().map(|work| runnable(work, threads).workspace()));
     threads * most.scratch_bytes + most.shared_bytes
 }
 
@@ -141,14 +145,14 @@ impl Device for Cpu {
     fn load(&mut self, programs: &[&Program]) -> Result<Vec<Loaded>> {
         let first = self.loaded.len();
         for program in programs {
-            let calls = program.tasks.iter().map(|task| Call {
-                routine: self.prepare(&task.work),
+            let tasks = program.tasks.iter().map(|task| CpuTask {
+                work: self.prepare(&task.work),
                 arguments: task.arguments.clone(),
             });
-            let calls = calls.collect();
-            self.loaded.push(calls);
+            let tasks = tasks.collect();
+            self.loaded.push(tasks);
         }
-        self.team.reserve(self.routines.iter().map(|routine| routine.needs()))?;
+        self.workers.reserve(self.prepared.iter().map(|work| work.workspace()))?;
         Ok((first..self.loaded.len()).map(Loaded).collect())
     }
 
@@ -161,11 +165,11 @@ impl Device for Cpu {
             let buffer = buffer.unwrap_or_else(|| panic!("{:?} is not bound", place.arena));
             self.buffers[buffer.0].span().part(place.offset_bytes, place.bytes)
         };
-        let calls = self.loaded[program.0].iter().map(|call| Call {
-            routine: call.routine,
-            arguments: call.arguments.iter().map(locate).collect(),
+        let tasks = self.loaded[program.0].iter().map(|task| CpuTask {
+            work: task.work,
+            arguments: task.arguments.iter().map(locate).collect(),
         });
-        self.bound.push(calls.collect());
+        self.bound.push(tasks.collect());
         Ok(Bound(self.bound.len() - 1))
     }
 
@@ -193,9 +197,11 @@ impl Device for Cpu {
     }
 
     fn pack(&mut self, from: &[Region], transfer_buffer: &mut TransferBuffer) -> Result<()> {
-        let (mut rest, start) = (transfer_buffer.host_bytes()?, Instant::now());
+        let mut rest = transfer_buffer.host_bytes()?;
+        let start = Instant::now();
         for &region in from {
-            let bytes = rest.split_off_mut(..region.bytes).expect("the parcel holds every region");
+            let bytes =
+                rest.split_off_mut(..region.bytes).expect("the transfer buffer holds every region");
             self.download(region, bytes)?;
         }
         self.intervals.push(start..Instant::now());
@@ -203,9 +209,11 @@ impl Device for Cpu {
     }
 
     fn unpack(&mut self, transfer_buffer: &mut TransferBuffer, to: &[Region]) -> Result<()> {
-        let (mut rest, start) = (&*transfer_buffer.host_bytes()?, Instant::now());
+        let mut rest = &*transfer_buffer.host_bytes()?;
+        let start = Instant::now();
         for &region in to {
-            let bytes = rest.split_off(..region.bytes).expect("the parcel holds every region");
+            let bytes =
+                rest.split_off(..region.bytes).expect("the transfer buffer holds every region");
             self.upload(bytes, region)?;
         }
         self.intervals.push(start..Instant::now());
@@ -221,6 +229,6 @@ impl Device for Cpu {
     }
 
     fn workspace_bytes(&self) -> usize {
-        self.team.workspace_bytes()
+        self.workers.workspace_bytes()
     }
 }

@@ -8,7 +8,7 @@ use pulp::Simd;
 use super::copy::{copy, fill};
 use super::grid::{Grid, pieces};
 use super::lanes::{ARCH, Lanes, vectorized};
-use super::memory::{LINE_FLOATS, Span, bytes_for, prefetch};
+use super::memory::{ByteSpan, LINE_FLOATS, bytes_for, prefetch};
 use crate::compile::Write;
 use crate::tensor::{DType, Scalar};
 
@@ -23,15 +23,15 @@ const fn tile_vectors<S: Simd>() -> usize {
 }
 
 fn tile_columns() -> usize {
-    struct Ask;
-    impl pulp::WithSimd for Ask {
+    struct TileColumns;
+    impl pulp::WithSimd for TileColumns {
         type Output = usize;
 
         fn with_simd<S: Simd>(self, _: S) -> usize {
             tile_vectors::<S>() * Lanes::<S>::COUNT
         }
     }
-    ARCH.dispatch(Ask)
+    ARCH.dispatch(TileColumns)
 }
 
 /// An f32 matrix, cut into narrow panels that lie one below the other.
@@ -45,7 +45,7 @@ pub struct Panels {
 
 impl Panels {
     /// Room for a matrix of this shape or less.
-    pub fn take(scratch: &mut Span, shape: [usize; 2]) -> Self {
+    pub fn take(scratch: &mut ByteSpan, shape: [usize; 2]) -> Self {
         Self { stack: scratch.take(Self::stack_shape(shape)), shape, pitch: shape[0] + 1 }
     }
 
@@ -59,12 +59,14 @@ impl Panels {
 
     pub fn pack(self, matrix: Grid) -> Self {
         let packed = Self { shape: matrix.shape(), pitch: matrix.shape()[0] + 1, ..self };
-        let (columns, width) = (matrix.shape()[1], self.stack.shape()[1]);
+        let columns = matrix.shape()[1];
+        let width = self.stack.shape()[1];
         let plain = matrix.dtype() == DType::F32 && matrix.has_dense_rows();
-        let dealt = if plain { columns / width } else { 0 };
-        deal(matrix, packed, dealt);
-        for (index, columns) in pieces(columns, width).enumerate().skip(dealt) {
-            let (panel, used) = (packed.panel(index), columns.len());
+        let dense_panels = if plain { columns / width } else { 0 };
+        pack_dense(matrix, packed, dense_panels);
+        for (index, columns) in pieces(columns, width).enumerate().skip(dense_panels) {
+            let panel = packed.panel(index);
+            let used = columns.len();
             copy(matrix.columns(columns), panel.columns(0..used), Write::Overwrite);
             if used < width {
                 // Nothing reads these sums, but stale subnormal numbers would slow them.
@@ -92,8 +94,9 @@ impl Panels {
 vectorized! {
     /// Fills the first `count` panels from dense rows. It reads them in the order of memory, which
     /// matters because weights are seldom in cache.
-    fn deal<S>(simd, matrix: Grid, panels: Panels, count: usize) {
-        let (lanes, depth) = (Lanes::<S>::COUNT, matrix.shape()[0]);
+    fn pack_dense<S>(simd, matrix: Grid, panels: Panels, count: usize) {
+        let lanes = Lanes::<S>::COUNT;
+        let depth = matrix.shape()[0];
         let width = tile_vectors::<S>() * lanes;
         if count == 0 {
             return;
@@ -101,7 +104,8 @@ vectorized! {
         assert!(matrix.has_dense_rows() && count * width <= matrix.shape()[1]);
         assert!(count * (depth + 1) <= panels.stack.shape()[0] && panels.stack.shape()[1] == width);
         for row in 0..depth {
-            let (from, to) = (matrix.pointer::<f32>(row), panels.stack.pointer::<f32>(row));
+            let from = matrix.pointer::<f32>(row);
+            let to = panels.stack.pointer::<f32>(row);
             let ahead = from.wrapping_offset(PREFETCH_ROWS * matrix.strides()[0]);
             for panel in 0..count {
                 for column in (0..tile_vectors::<S>()).map(|vector| vector * lanes) {
@@ -156,8 +160,10 @@ fn multiply_rows<S: Simd, const ROWS: usize>(
     addend: Option<Grid>,
     out: Grid,
 ) {
-    let (vectors, lanes) = (tile_vectors::<S>(), Lanes::<S>::COUNT);
-    let (columns, width) = (out.shape()[1], vectors * lanes);
+    let vectors = tile_vectors::<S>();
+    let lanes = Lanes::<S>::COUNT;
+    let columns = out.shape()[1];
+    let width = vectors * lanes;
     assert!(out.has_dense_rows() && addend.is_none_or(Grid::has_dense_rows));
     for panel in 0..columns.div_ceil(width) {
         let (first, mut sums) = (panel * width, tile::<S, ROWS>(simd, a, b.panel(panel)));
@@ -184,7 +190,8 @@ fn multiply_rows<S: Simd, const ROWS: usize>(
 /// `a·panel`, in the first [`tile_vectors`] of each row.
 #[inline(always)]
 fn tile<S: Simd, const ROWS: usize>(simd: S, a: Grid, panel: Grid) -> [[Lanes<S>; 4]; ROWS] {
-    let (vectors, lanes) = (tile_vectors::<S>(), Lanes::<S>::COUNT);
+    let vectors = tile_vectors::<S>();
+    let lanes = Lanes::<S>::COUNT;
     let ([rows, depth], [down, across]) = (a.shape(), a.strides());
     assert!(rows == ROWS && depth <= panel.shape()[0] && panel.shape()[1] == vectors * lanes);
     let zero = Lanes::splat(simd, 0.0);

@@ -1,15 +1,15 @@
 //! What every kind of work looks like once the CPU has prepared it.
 
-use super::memory::Span;
-use super::team::{Needs, Worker};
+use super::memory::ByteSpan;
+use super::workers::{Worker, WorkspaceSize};
 
 /// A [`Work`](crate::compile::Work), ready to run.
-pub trait Routine: Sync {
-    fn needs(&self) -> Needs;
+pub trait Runnable: Sync {
+    fn workspace(&self) -> WorkspaceSize;
 
     /// Roughly how long it takes on one core.
     fn cycles(&self) -> usize;
 
-    /// Every worker calls this, so it may touch tensors only within [`Worker::share`].
-    fn run(&self, arguments: &[Span], worker: &mut Worker);
+    /// Every worker calls this, so it may touch tensors only within [`Worker::run_jobs`].
+    fn run(&self, arguments: &[ByteSpan], worker: &mut Worker);
 }

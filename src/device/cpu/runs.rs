@@ -9,25 +9,25 @@ use crate::graph::{Side, Slide, Windows};
 
 /// Windows over exactly three axes.
 #[derive(Clone, Copy)]
-pub struct Runs([Slide; 3]);
+pub struct TapRuns([Slide; 3]);
 
 /// Neighbouring places, and the evenly spaced positions that a tap meets from them.
 #[derive(Clone, Copy)]
-pub struct Run {
+pub struct TapRun {
     pub place: usize,
     position: usize,
     stride: usize,
     pub count: usize,
 }
 
-impl Runs {
+impl TapRuns {
     pub fn new(windows: &Windows) -> Self {
         Self(windows.widened(3).0.try_into().expect("there are at most three axes"))
     }
 
     /// Visits, in order, the runs of `tap` within these `rows` of the input or the output.
     #[inline(always)]
-    pub fn each(&self, tap: usize, side: Side, rows: &Range<usize>, mut visit: impl FnMut(Run)) {
+    pub fn each(&self, tap: usize, side: Side, rows: &Range<usize>, mut visit: impl FnMut(TapRun)) {
         let [outer, middle, inner] = self.0;
         let lead = inner.dilation * (tap % inner.taps);
         let taps = [tap / inner.taps / middle.taps, tap / inner.taps % middle.taps];
@@ -40,7 +40,8 @@ impl Runs {
         for line in rows.start / width..rows.end.div_ceil(width) {
             let Some(z) = meet(outer, taps[0], side, line / height % depth) else { continue };
             let Some(y) = meet(middle, taps[1], side, line % height) else { continue };
-            let (start, end) = (rows.start.saturating_sub(line * width), rows.end - line * width);
+            let start = rows.start.saturating_sub(line * width);
+            let end = rows.end - line * width;
             let places = match side {
                 Side::Input => reaching(start)..reaching(end).min(inside.end),
                 _ => start.max(inside.start)..end.min(inside.end),
@@ -50,7 +51,7 @@ impl Runs {
                 let position =
                     ((image * outer.positions + z[0]) * middle.positions + y[0]) * inner.positions;
                 let place = ((image * outer.places + z[1]) * middle.places + y[1]) * inner.places;
-                visit(Run {
+                visit(TapRun {
                     place: place + places.start,
                     position: position + places.start * inner.stride + lead - inner.padding,
                     stride: inner.stride,
@@ -72,7 +73,7 @@ fn meet(slide: Slide, tap: usize, side: Side, index: usize) -> Option<[usize; 2]
     (place * slide.stride == start && place < slide.places).then_some([index, place])
 }
 
-impl Run {
+impl TapRun {
     /// Its rows of the input or the output, from a `block` of that side which starts at row `top`.
     #[inline(always)]
     pub fn of(self, side: Side, block: Grid, top: usize) -> Grid {

@@ -2,9 +2,9 @@
 
 use super::copy::{copy, fill};
 use super::grid::{Element, Grid, piece};
-use super::memory::{Span, section, vector};
-use super::runnable::Routine;
-use super::team::{Needs, Worker};
+use super::memory::{ByteSpan, section, vector};
+use super::runnable::Runnable;
+use super::workers::{Worker, WorkspaceSize};
 use crate::compile::{Operand, Write};
 use crate::tensor::{DType, Scalar};
 
@@ -29,40 +29,41 @@ pub struct CumulativeSum {
     pub out: Operand,
 }
 
-impl Routine for Gather {
-    fn needs(&self) -> Needs {
-        Needs::default()
+impl Runnable for Gather {
+    fn workspace(&self) -> WorkspaceSize {
+        WorkspaceSize::default()
     }
 
     fn cycles(&self) -> usize {
         self.out.view.elements()
     }
 
-    fn run(&self, arguments: &[Span], worker: &mut Worker) {
+    fn run(&self, arguments: &[ByteSpan], worker: &mut Worker) {
         let [table, out] = [&self.table, &self.out].map(|x| section(arguments, x, [0, 1], &[]));
         let indices = vector(arguments, &self.indices);
         let missing = Scalar::Float(if out.dtype().is_float() { f64::NAN } else { 0.0 });
-        share_rows(worker, out, |row| match row_at(table, indices.get(0, row)) {
+        for_each_row(worker, out, |row| match row_at(table, indices.get(0, row)) {
             Some(found) => copy(found, out.row(row), Write::Overwrite),
             None => fill(out.row(row), missing),
         });
     }
 }
 
-impl Routine for ScatterAdd {
-    fn needs(&self) -> Needs {
-        Needs::default()
+impl Runnable for ScatterAdd {
+    fn workspace(&self) -> WorkspaceSize {
+        WorkspaceSize::default()
     }
 
     fn cycles(&self) -> usize {
         self.updates.view.elements()
     }
 
-    fn run(&self, arguments: &[Span], worker: &mut Worker) {
+    fn run(&self, arguments: &[ByteSpan], worker: &mut Worker) {
         let [table, updates] =
             [&self.table, &self.updates].map(|x| section(arguments, x, [0, 1], &[]));
-        let (indices, [rows, columns]) = (vector(arguments, &self.indices), updates.shape());
-        worker.share(columns.div_ceil(SCATTER_JOB_COLUMNS), |job, _| {
+        let indices = vector(arguments, &self.indices);
+        let [rows, columns] = updates.shape();
+        worker.run_jobs(columns.div_ceil(SCATTER_JOB_COLUMNS), |job, _| {
             let [table, updates] =
                 [table, updates].map(|x| x.columns(piece(columns, SCATTER_JOB_COLUMNS, job)));
             for row in 0..rows {
@@ -74,18 +75,18 @@ impl Routine for ScatterAdd {
     }
 }
 
-impl Routine for CumulativeSum {
-    fn needs(&self) -> Needs {
-        Needs::default()
+impl Runnable for CumulativeSum {
+    fn workspace(&self) -> WorkspaceSize {
+        WorkspaceSize::default()
     }
 
     fn cycles(&self) -> usize {
         4 * self.out.view.elements()
     }
 
-    fn run(&self, arguments: &[Span], worker: &mut Worker) {
+    fn run(&self, arguments: &[ByteSpan], worker: &mut Worker) {
         let [input, out] = [&self.input, &self.out].map(|x| section(arguments, x, [0, 1], &[]));
-        share_rows(worker, out, |row| match out.dtype() {
+        for_each_row(worker, out, |row| match out.dtype() {
             DType::I64 => scan(input.row(row), out.row(row), i64::wrapping_add, |total| total),
             _ => scan(input.row(row), out.row(row), |a: f64, b| a + f64::from(b), |x| x as f32),
         });
@@ -112,8 +113,8 @@ fn row_at(table: Grid, index: i64) -> Option<Grid> {
     (0..rows).contains(&row).then(|| table.row(row as usize))
 }
 
-fn share_rows(worker: &mut Worker, grid: Grid, visit: impl Fn(usize)) {
+fn for_each_row(worker: &mut Worker, grid: Grid, visit: impl Fn(usize)) {
     let [rows, columns] = grid.shape();
     let size = JOB_ELEMENTS.div_ceil(columns.max(1));
-    worker.share(rows.div_ceil(size), |job, _| piece(rows, size, job).for_each(&visit));
+    worker.run_jobs(rows.div_ceil(size), |job, _| piece(rows, size, job).for_each(&visit));
 }

@@ -8,10 +8,10 @@ use cudarc::cublaslt::sys::cublasLtMatmulPreferenceAttributes_t::*;
 use cudarc::cublaslt::sys::cublasLtMatrixLayoutAttribute_t::*;
 use cudarc::cublaslt::sys::{self, cublasLtReductionScheme_t as Scheme, cudaDataType};
 
-use super::code::Location;
+use super::code::ArgumentOffset;
 use crate::compile::{ALIGNMENT_BYTES, MatMul, Operand, Write};
 use crate::device::nvidia::api::{BlasLt, Status};
-use crate::device::nvidia::driver::{Address, Context, Stream, between_captures};
+use crate::device::nvidia::driver::{Address, CudaContext, Stream, between_captures};
 use crate::device::{DeviceError, Result};
 use crate::tensor::DType;
 
@@ -22,7 +22,7 @@ const WORKSPACE_LIMIT_BYTES: usize = 32 << 20;
 pub struct Blas(Owned<sys::cublasLtHandle_t>);
 
 impl Blas {
-    pub fn new(context: Context) -> Result<Self> {
+    pub fn new(context: CudaContext) -> Result<Self> {
         context.enter()?;
         let api = BlasLt::get()?;
         // SAFETY: the pointer is `Owned`'s own.
@@ -31,34 +31,34 @@ impl Blas {
 }
 
 /// A [`MatMul`], and the algorithms that can run it, in the order that the heuristic expects.
-pub struct Product {
+pub struct BlasProduct {
     description: Owned<sys::cublasLtMatmulDesc_t>,
     /// The two factors and the result, in cuBLAS's order.
-    matrices: [(Location, Owned<sys::cublasLtMatrixLayout_t>); 3],
-    bias: Option<Location>,
+    matrices: [(ArgumentOffset, Owned<sys::cublasLtMatrixLayout_t>); 3],
+    bias: Option<ArgumentOffset>,
     beta: f32,
     pub algorithms: Vec<Algorithm>,
 }
 
 pub type Algorithm = sys::cublasLtMatmulHeuristicResult_t;
 
-impl Product {
+impl BlasProduct {
     pub fn new(blas: &Blas, work: &MatMul, most_algorithms: usize) -> Result<Self> {
         let api = BlasLt::get()?;
         // cuBLAS writes column-major results, and a row-major a·b lies as a column-major bᵀ·aᵀ.
         let swaps = is_row_major(&work.out);
         let (left, right) = if swaps { (&work.b, &work.a) } else { (&work.a, &work.b) };
         // This kind of arithmetic is f32 throughout: TF32 has one of its own.
-        let (compute, scale) =
-            (sys::cublasComputeType_t::CUBLAS_COMPUTE_32F, data_type(DType::F32));
-        let matrix = |operand| layout(operand).map(|layout| (Location::of(operand), layout));
+        let compute = sys::cublasComputeType_t::CUBLAS_COMPUTE_32F;
+        let scale = data_type(DType::F32);
+        let matrix = |operand| layout(operand).map(|layout| (ArgumentOffset::of(operand), layout));
         let mut product = Self {
             // SAFETY: the pointer is `Owned`'s own.
             description: Owned::new(api.destroy_product, |raw| unsafe {
                 (api.create_product)(raw, compute, scale)
             })?,
             matrices: [matrix(left)?, matrix(right)?, matrix(&work.out)?],
-            bias: work.bias.as_ref().map(Location::of),
+            bias: work.bias.as_ref().map(ArgumentOffset::of),
             beta: if work.write == Write::Add { 1.0 } else { 0.0 },
             algorithms: Vec::new(),
         };
@@ -127,24 +127,27 @@ impl Product {
     ) -> Result<Vec<Algorithm>> {
         let api = BlasLt::get()?;
         // SAFETY: the pointer is `Owned`'s own.
-        let wishes =
+        let preference =
             Owned::new(api.destroy_preference, |raw| unsafe { (api.create_preference)(raw) })?;
         let set = api.set_preference;
-        wishes.set(set, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, WORKSPACE_LIMIT_BYTES)?;
-        wishes.set(set, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, a)?;
-        wishes.set(set, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, b)?;
-        wishes.set(set, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, out)?;
-        wishes.set(set, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, out)?;
+        preference.set(set, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, WORKSPACE_LIMIT_BYTES)?;
+        preference.set(set, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, a)?;
+        preference.set(set, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, b)?;
+        preference.set(set, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, out)?;
+        preference.set(set, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, out)?;
         if work.out.dtype.is_narrow() {
             // The other schemes round each part of a split sum to that type.
             let scheme = Scheme::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE as u32;
-            wishes.set(set, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, scheme)?;
+            preference.set(set, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, scheme)?;
         }
         let [a, b, out] = self.matrices.each_ref().map(|(_, layout)| layout.raw);
-        let (mut found, mut count) = (Vec::<Algorithm>::with_capacity(most), 0);
+        let mut found = Vec::<Algorithm>::with_capacity(most);
+        let mut count = 0;
         // SAFETY: the handles are live, and it writes `count` results, which is at most `most`.
         unsafe {
-            let (handle, product, into) = (blas.0.raw, self.description.raw, found.as_mut_ptr());
+            let handle = blas.0.raw;
+            let product = self.description.raw;
+            let into = found.as_mut_ptr();
             check((api.heuristic)(
                 handle,
                 product,
@@ -152,7 +155,7 @@ impl Product {
                 b,
                 out,
                 out,
-                wishes.raw,
+                preference.raw,
                 most as i32,
                 into,
                 &mut count,
@@ -175,7 +178,8 @@ fn layout(operand: &Operand) -> Result<Owned<sys::cublasLtMatrixLayout_t>> {
     let api = BlasLt::get()?;
     let [batch, rows, columns] = [0, 1, 2].map(|axis| operand.view.axes[axis]);
     let (inner, outer) = if is_row_major(operand) { (columns, rows) } else { (rows, columns) };
-    let (dtype, stride) = (data_type(operand.dtype), outer.stride as i64);
+    let dtype = data_type(operand.dtype);
+    let stride = outer.stride as i64;
     // SAFETY: the pointer is `Owned`'s own.
     let layout = Owned::new(api.destroy_layout, |raw| unsafe {
         (api.create_layout)(raw, dtype, inner.size as u64, outer.size as u64, stride)

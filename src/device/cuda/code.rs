@@ -12,14 +12,14 @@ use crate::tensor::DType;
 /// Each launch is passed the operands' addresses, the workspace's, and its own index in the list.
 pub struct Code {
     pub source: String,
-    pub operands: Vec<Location>,
+    pub operands: Vec<ArgumentOffset>,
     pub launches: Vec<Launch>,
     pub workspace_bytes: usize,
 }
 
 /// Where something starts within one of a task's arguments.
 #[derive(Clone, Copy)]
-pub struct Location {
+pub struct ArgumentOffset {
     pub argument: usize,
     pub offset_bytes: usize,
 }
@@ -33,7 +33,7 @@ pub struct Launch {
 
 /// The GPU that code is made for.
 #[derive(Clone, Copy)]
-pub struct Target {
+pub struct GpuTarget {
     /// The 90 of `sm_90`.
     pub architecture: u32,
     pub multiprocessors: usize,
@@ -43,7 +43,8 @@ pub const THREADS: usize = 256;
 
 impl Code {
     pub fn gather(table: &Operand, indices: &Operand, out: &Operand) -> Self {
-        let (rows, count) = (table.view.axes[0].size, indices.view.elements());
+        let rows = table.view.axes[0].size;
+        let count = indices.view.elements();
         let (width, chunks) = chunked(table, 16 / table.dtype.bytes());
         // These bits are NaN as an f32, and as each of two narrow floats.
         let missing = if table.dtype.is_float() { 0x7fc0_7fc0 } else { 0 };
@@ -57,7 +58,7 @@ impl Code {
         ];
         Self {
             source: source(table.dtype, &sizes, include_str!("../../../kernels/gather.cu")),
-            operands: [table, indices, out].map(Location::of).into(),
+            operands: [table, indices, out].map(ArgumentOffset::of).into(),
             launches: vec![Launch::covering(c"gather", count * chunks)],
             workspace_bytes: 0,
         }
@@ -65,7 +66,8 @@ impl Code {
 
     pub fn scatter_add(table: &Operand, indices: &Operand, updates: &Operand) -> Self {
         const WAYS: usize = 32;
-        let (rows, count) = (table.view.axes[0].size, indices.view.elements());
+        let rows = table.view.axes[0].size;
+        let count = indices.view.elements();
         assert!(rows.max(count) < 1 << 31, "a row and a position must share a 64-bit key");
         let (width, chunks) = chunked(table, 16 / table.dtype.bytes());
         let merges = (0..).take_while(|&merges| THREADS * WAYS.pow(merges) < count).count();
@@ -90,7 +92,7 @@ impl Code {
         let sums_bytes = count.div_ceil(slab) * chunks * width * table.dtype.bytes();
         Self {
             source: source(updates.dtype, &sizes, include_str!("../../../kernels/scatter_add.cu")),
-            operands: [table, indices, updates].map(Location::of).into(),
+            operands: [table, indices, updates].map(ArgumentOffset::of).into(),
             launches,
             workspace_bytes: 2 * keys_stride * size_of::<u64>() + sums_bytes,
         }
@@ -102,7 +104,7 @@ impl Code {
         let sizes = [("COLUMNS", columns), ("THREADS", threads)];
         Self {
             source: source(input.dtype, &sizes, include_str!("../../../kernels/cumulative_sum.cu")),
-            operands: [input, out].map(Location::of).into(),
+            operands: [input, out].map(ArgumentOffset::of).into(),
             launches: vec![Launch { function: c"cumulative_sum", blocks: rows, threads }],
             workspace_bytes: 0,
         }
@@ -134,7 +136,7 @@ impl Code {
         Self {
             source: prelude([input, winners, out].map(|x| x.dtype))
                 + &sized(input.dtype, &sizes, &text),
-            operands: [input, winners, out].map(Location::of).into(),
+            operands: [input, winners, out].map(ArgumentOffset::of).into(),
             launches: vec![Launch::covering(c"pool", count)],
             workspace_bytes: 0,
         }
@@ -146,7 +148,7 @@ impl Code {
         let sizes = [("HEADS", heads)];
         Self {
             source: source(DType::I64, &sizes, include_str!("../../../kernels/attention_seed.cu")),
-            operands: [key, first].map(Location::of).into(),
+            operands: [key, first].map(ArgumentOffset::of).into(),
             launches: vec![Launch { function: c"attention_seed", blocks: 1, threads: 1 }],
             workspace_bytes: 3 * size_of::<u64>(),
         }
@@ -157,14 +159,14 @@ impl Code {
         let text = include_str!("../../../kernels/noise.cu");
         Self {
             source: source(DType::F32, &[("THREADS", THREADS)], text),
-            operands: Location::whole_arguments(2),
+            operands: ArgumentOffset::whole_arguments(2),
             launches: vec![Launch { function: c"noise", blocks: 1024, threads: THREADS }],
             workspace_bytes: 0,
         }
     }
 }
 
-impl Location {
+impl ArgumentOffset {
     pub fn of(operand: &Operand) -> Self {
         Self {
             argument: operand.argument,

@@ -1,26 +1,28 @@
 //! Convolutions in all three directions, by cuDNN.
 
-use super::cudnn::{Graph, Layout, Plan, Tensor, Wishes, data_type};
+use super::cudnn::{
+    CudnnTensor, EngineRequirements, ExecutionPlan, OperationGraph, TensorLayout, data_type,
+};
 use crate::compile::{ConvolutionWork, Operand};
 use crate::device::Priority;
 use crate::device::Result;
-use crate::device::nvidia::driver::{Address, Context, Stream};
+use crate::device::nvidia::driver::{Address, CudaContext, Stream};
 use crate::graph::Convolution;
 use crate::tensor::{DType, View};
 
 /// An engine that asks for more workspace is taken only if no other will do.
 pub const WORKSPACE_BYTES: usize = 64 << 20;
 
-pub struct Convolver {
-    pub plan: Plan,
+pub struct CudnnConvolution {
+    pub plan: ExecutionPlan,
     /// Each side, and the task's argument that holds it.
-    sides: [(Tensor, usize); 3],
+    sides: [(CudnnTensor, usize); 3],
 }
 
-impl Convolver {
+impl CudnnConvolution {
     pub(super) fn new(
         work: &ConvolutionWork,
-        context: Context,
+        context: CudaContext,
         priority: Priority,
         choices: usize,
     ) -> Result<Self> {
@@ -31,20 +33,21 @@ impl Convolver {
             let mut shape = view.shape();
             shape.splice(1..1, vec![1; axes - shape.len()]);
             let order = Vec::from_iter([0, axes - 1].into_iter().chain(1..axes - 1));
-            Layout { view: View::contiguous(&shape).permute(&order), starts: None }
+            TensorLayout { view: View::contiguous(&shape).permute(&order), starts: None }
         };
-        let (mut graph, dtype) = (Graph::default(), work.sides[0].dtype);
+        let mut graph = OperationGraph::default();
+        let dtype = work.sides[0].dtype;
         let ty = data_type(dtype);
         let sides =
             work.sides.each_ref().map(|side| (graph.input(ty, layout(side)), side.argument));
         graph.convolve(settings, sides.map(|(tensor, _)| tensor));
-        let wishes = Wishes {
+        let requirements = EngineRequirements {
             priority,
             in_f32: dtype == DType::F32,
             workspace_bytes: WORKSPACE_BYTES,
             choices,
         };
-        Ok(Self { plan: graph.compile(context, wishes)?, sides })
+        Ok(Self { plan: graph.compile(context, requirements)?, sides })
     }
 
     /// # Safety

@@ -14,12 +14,12 @@ mod fused;
 mod nccl;
 mod nvrtc;
 mod prepared;
+mod queue;
 mod staging;
 mod tuning;
-mod turns;
 
 pub use super::nvidia::api::NcclId;
-use super::nvidia::driver::{Address, Event, Graph, Memory, Stream};
+use super::nvidia::driver::{Address, CudaEvent, CudaGraph, GpuMemory, Stream};
 pub(super) use super::nvidia::gpus::peak_flops_per_second;
 pub use super::nvidia::gpus::{Gpu, describe, gpus, identities};
 pub use super::nvidia::inventory::{Installed, Library, libraries};
@@ -29,14 +29,14 @@ use attention::FusedAttention;
 pub use attention::refuses_all_attention;
 pub(super) use attention::refuses_attention;
 use blas::Blas;
-use code::Target;
+use code::GpuTarget;
 pub use nccl::NcclChannel;
 pub use prepared::check_kernels;
-use prepared::{Prepared, in_layer};
+use prepared::{PreparedWork, in_layer};
+use queue::ProgramQueue;
 use rustc_hash::FxHashMap;
 use staging::Staging;
 pub(super) use staging::prefetch_bytes;
-use turns::Turns;
 
 use super::transfer::{Part, TransferBuffer};
 use super::{Arenas, Bound, Buffer, BusyIntervals, Device, Loaded, Priority, Region, Result};
@@ -44,25 +44,33 @@ use crate::compile::{Place, Program, Task, Work};
 
 /// One stage's stream on a GPU, with all that its work needs.
 pub struct Cuda {
-    target: Target,
+    target: GpuTarget,
     priority: Priority,
-    graphs: Vec<(Graph, Loaded, Arenas)>,
-    programs: Vec<Vec<Call>>,
-    prepared: Vec<Prepared>,
+    bound: Vec<BoundProgram>,
+    programs: Vec<Vec<CudaTask>>,
+    prepared: Vec<PreparedWork>,
     /// Where each work lies in `prepared`.
     known: FxHashMap<Work, usize>,
-    buffers: Vec<Memory>,
+    buffers: Vec<GpuMemory>,
     /// The last serves every task, since they run one at a time. Graphs may still use the others.
-    workspaces: Vec<Memory>,
+    workspaces: Vec<GpuMemory>,
     staging: Staging,
     stopwatch: Stopwatch,
-    turns: Turns,
+    queue: ProgramQueue,
     blas: Blas,
     stream: Stream,
 }
 
+/// A program, captured as a CUDA graph over these arenas.
+struct BoundProgram {
+    graph: CudaGraph,
+    program: Loaded,
+    arenas: Arenas,
+}
+
 /// A task whose work is prepared.
-struct Call {
+struct CudaTask {
+    /// An index into `Cuda::prepared`.
     prepared: usize,
     arguments: Vec<Place>,
     layer: String,
@@ -71,12 +79,12 @@ struct Call {
 impl Cuda {
     pub fn new(index: usize) -> Result<Self> {
         let context = super::nvidia::gpus::open(index)?;
-        let (major, minor) = context.chip.compute_capability()?;
-        let multiprocessors = context.chip.multiprocessors()?;
+        let (major, minor) = context.gpu.compute_capability()?;
+        let multiprocessors = context.gpu.multiprocessors()?;
         Ok(Self {
-            target: Target { architecture: 10 * major + minor, multiprocessors },
+            target: GpuTarget { architecture: 10 * major + minor, multiprocessors },
             priority: Priority::Speed,
-            graphs: Vec::new(),
+            bound: Vec::new(),
             programs: Vec::new(),
             prepared: Vec::new(),
             known: FxHashMap::default(),
@@ -84,7 +92,7 @@ impl Cuda {
             workspaces: Vec::new(),
             staging: Staging::new(context, 0)?,
             stopwatch: Stopwatch::default(),
-            turns: Turns::on(index, context)?,
+            queue: ProgramQueue::of_gpu(index, context)?,
             blas: Blas::new(context)?,
             stream: Stream::new(context)?,
         })
@@ -101,7 +109,7 @@ impl Cuda {
             }
         }
         self.stream.context.enter()?;
-        self.prepared.extend(Prepared::all(
+        self.prepared.extend(PreparedWork::all(
             &fresh,
             &self.blas,
             &self.stream,
@@ -110,33 +118,33 @@ impl Cuda {
         )?);
         self.known.extend(places);
 
-        let needed = self.prepared.iter().map(Prepared::workspace_bytes).max().unwrap_or(0);
+        let needed = self.prepared.iter().map(PreparedWork::workspace_bytes).max().unwrap_or(0);
         if self.workspaces.last().is_none_or(|workspace| workspace.bytes < needed) {
-            if self.graphs.is_empty() {
+            if self.bound.is_empty() {
                 self.workspaces.clear();
             }
-            self.workspaces.push(Memory::new(self.stream.context, needed)?);
+            self.workspaces.push(GpuMemory::new(self.stream.context, needed)?);
         }
         Ok(())
     }
 
     /// Puts one task on the stream, whether or not that is being captured.
-    fn launch(&self, call: &Call, arguments: &[Address]) -> Result<()> {
+    fn launch(&self, task: &CudaTask, arguments: &[Address]) -> Result<()> {
         let workspace = self.workspaces.last().expect("`load` made one").address;
         // SAFETY: no task reaches outside its places, which `addresses` checked, and `prepare`
         // sized the workspace. All that memory lasts until the stream is idle.
         unsafe {
-            self.prepared[call.prepared].launch(&self.blas, &self.stream, arguments, workspace)
+            self.prepared[task.prepared].launch(&self.blas, &self.stream, arguments, workspace)
         }
-        .map_err(|error| in_layer(&call.layer, error))
+        .map_err(|error| in_layer(&task.layer, error))
     }
 
-    fn addresses(&self, call: &Call, arenas: &Arenas) -> Vec<Address> {
+    fn addresses(&self, task: &CudaTask, arenas: &Arenas) -> Vec<Address> {
         let address = |&Place { arena, offset_bytes, bytes }: &Place| {
             let buffer = arenas[arena as usize].unwrap_or_else(|| panic!("{arena:?} is not bound"));
             self.address(Region { buffer, offset_bytes, bytes })
         };
-        call.arguments.iter().map(address).collect()
+        task.arguments.iter().map(address).collect()
     }
 
     fn address(&self, region: Region) -> Address {
@@ -151,7 +159,7 @@ impl Cuda {
 
 impl Device for Cuda {
     fn allocate(&mut self, bytes: usize) -> Result<Buffer> {
-        let memory = Memory::new(self.stream.context, bytes)?;
+        let memory = GpuMemory::new(self.stream.context, bytes)?;
         self.stream.zero(&memory)?;
         self.buffers.push(memory);
         Ok(Buffer(self.buffers.len() - 1))
@@ -159,13 +167,13 @@ impl Device for Cuda {
 
     fn load(&mut self, programs: &[&Program]) -> Result<Vec<Loaded>> {
         self.prepare(programs)?;
-        let call = |Task { work, arguments, layer, .. }: &Task| Call {
+        let task = |Task { work, arguments, layer, .. }: &Task| CudaTask {
             prepared: self.known[work],
             arguments: arguments.clone(),
             layer: layer.clone(),
         };
         let first = self.programs.len();
-        self.programs.extend(programs.iter().map(|x| x.tasks.iter().map(call).collect()));
+        self.programs.extend(programs.iter().map(|x| x.tasks.iter().map(task).collect()));
         Ok((first..self.programs.len()).map(Loaded).collect())
     }
 
@@ -174,30 +182,30 @@ impl Device for Cuda {
     }
 
     fn bind(&mut self, program: Loaded, arenas: &Arenas) -> Result<Bound> {
-        let calls = self.programs[program.0].iter();
-        let calls: Vec<_> = calls.map(|call| (call, self.addresses(call, arenas))).collect();
+        let tasks = self.programs[program.0].iter();
+        let tasks: Vec<_> = tasks.map(|task| (task, self.addresses(task, arenas))).collect();
         let enqueue =
-            || calls.iter().try_for_each(|(call, arguments)| self.launch(call, arguments));
+            || tasks.iter().try_for_each(|(task, arguments)| self.launch(task, arguments));
         let graph = self.stream.capture(enqueue)?;
-        self.graphs.push((graph, program, *arenas));
-        Ok(Bound(self.graphs.len() - 1))
+        self.bound.push(BoundProgram { graph, program, arenas: *arenas });
+        Ok(Bound(self.bound.len() - 1))
     }
 
     fn run(&mut self, program: Bound) -> Result<()> {
-        let replay = || self.stream.replay(&self.graphs[program.0].0);
-        self.turns.take(&self.stream, || self.stopwatch.time(&self.stream, replay))
+        let replay = || self.stream.replay(&self.bound[program.0].graph);
+        self.queue.submit(&self.stream, || self.stopwatch.time(&self.stream, replay))
     }
 
     /// A graph, so that the host's launch time is not in the figures. Each event costs a little.
     fn time_tasks(&mut self, program: Bound) -> Result<Vec<f64>> {
-        let (_, loaded, arenas) = &self.graphs[program.0];
-        let calls = &self.programs[loaded.0];
-        let events = (0..=calls.len()).map(|_| Event::timed(self.stream.context));
+        let BoundProgram { program: loaded, arenas, .. } = &self.bound[program.0];
+        let tasks = &self.programs[loaded.0];
+        let events = (0..=tasks.len()).map(|_| CudaEvent::timed(self.stream.context));
         let events = events.collect::<Result<Vec<_>>>()?;
         let graph = self.stream.capture(|| {
             self.stream.record_on_replay(&events[0])?;
-            calls.iter().zip(&events[1..]).try_for_each(|(call, end)| {
-                self.launch(call, &self.addresses(call, arenas))?;
+            tasks.iter().zip(&events[1..]).try_for_each(|(task, end)| {
+                self.launch(task, &self.addresses(task, arenas))?;
                 self.stream.record_on_replay(end)
             })
         })?;

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use crate::device::nvidia::api::{Nccl, NcclId, Status};
-use crate::device::nvidia::driver::{Address, Memory, Stream};
+use crate::device::nvidia::driver::{Address, GpuMemory, Stream};
 use crate::device::nvidia::gpus;
 use crate::device::transfer::TransferBuffer;
 use crate::device::{DeviceError, Result};
@@ -16,7 +16,7 @@ const BYTES: c_int = 1;
 
 /// NCCL forbids calls in parallel for communicators that share a GPU. Once a wire has joined, none
 /// of its calls waits for the far side, so taking turns holds nobody up.
-static TURNS: Mutex<()> = Mutex::new(());
+static CALLS: Mutex<()> = Mutex::new(());
 
 /// A communicator of two, for one direction, with a stream of its own so that stages go on
 /// computing. It lasts until it is aborted, or else as long as the process.
@@ -30,7 +30,8 @@ pub struct NcclChannel {
 
 impl NcclId {
     pub fn fresh() -> Result<Self> {
-        let (nccl, mut id) = (Nccl::get()?, Self::default());
+        let nccl = Nccl::get()?;
+        let mut id = Self::default();
         // SAFETY: the pointer is to a live id.
         check(nccl, unsafe { (nccl.unique_id)(&mut id) }).map(|()| id)
     }
@@ -45,29 +46,33 @@ impl Default for NcclId {
 impl NcclChannel {
     /// On `cuda:index`. It waits for the far side, and no other wire may be in use meanwhile.
     pub fn join(index: usize, id: NcclId, sends: bool) -> Result<Self> {
-        let (nccl, context, mut raw) = (Nccl::get()?, gpus::open(index)?, null_mut());
-        let (stream, word) = (Stream::new(context)?, Memory::new(context, 4)?);
+        let nccl = Nccl::get()?;
+        let context = gpus::open(index)?;
+        let mut raw = null_mut();
+        let stream = Stream::new(context)?;
+        let word = GpuMemory::new(context, 4)?;
         // SAFETY: the pointer is to a live handle, and making the stream entered the context.
         check(nccl, unsafe { (nccl.join)(&mut raw, 2, id, c_int::from(!sends)) })?;
-        let wire = Self { nccl, communicator: raw.into(), sends, stream };
+        let channel = Self { nccl, communicator: raw.into(), sends, stream };
         // The first transfer also connects, and is the only one that blocks its caller.
-        wire.transfer(word.address, word.bytes)?;
-        wire.stream.synchronize().map(|()| wire)
+        channel.transfer(word.address, word.bytes)?;
+        channel.stream.synchronize().map(|()| channel)
     }
 
     /// Starts to send or to receive the front of a transfer buffer that lies on its GPU. It sends only once
     /// the transfer buffer is full, so that the far GPU is not kept waiting in its receive.
     pub fn start_transfer(&self, transfer_buffer: &mut TransferBuffer, bytes: usize) -> Result<()> {
         let transfer = |address| {
-            let _turn = take_turn();
+            let _lock = lock_calls();
             self.transfer(address, bytes)
         };
-        transfer_buffer.on_gpu().hand_over(&self.stream, self.sends, bytes, transfer)
+        transfer_buffer.on_gpu().transfer_with(&self.stream, self.sends, bytes, transfer)
     }
 
     /// Fails if a transfer has. Such a transfer never ends by itself.
     pub fn check(&self) -> Result<()> {
-        let (_turn, mut status) = (take_turn(), 0);
+        let _lock = lock_calls();
+        let mut status = 0;
         // SAFETY: the communicator is live for as long as the turn, and so is the integer.
         check(self.nccl, unsafe { (self.nccl.late_error)(self.communicator()?, &mut status) })?;
         check(self.nccl, status)
@@ -75,10 +80,10 @@ impl NcclChannel {
 
     /// Ends its transfers, which leaves their transfer buffers with any content.
     pub fn abort(&self) {
-        let turn = take_turn();
+        let lock = lock_calls();
         let raw = self.communicator.swap(null_mut(), Ordering::Relaxed);
         // An abort waits for the other wires' kernels, so all must be able to abort at once.
-        drop(turn);
+        drop(lock);
         if !raw.is_null() && self.stream.context.enter().is_ok() {
             // SAFETY: it is aborted once, and no later turn finds it.
             unsafe { (self.nccl.abort)(raw) };
@@ -88,7 +93,8 @@ impl NcclChannel {
     fn transfer(&self, address: Address, bytes: usize) -> Result<()> {
         self.stream.context.enter()?;
         let call = if self.sends { self.nccl.send } else { self.nccl.receive };
-        let (peer, communicator) = (c_int::from(self.sends), self.communicator()?);
+        let peer = c_int::from(self.sends);
+        let communicator = self.communicator()?;
         // SAFETY: the range was checked, and its owner waits for the stream before freeing it.
         check(self.nccl, unsafe {
             call(address, bytes, BYTES, peer, communicator, self.stream.raw)
@@ -106,8 +112,8 @@ unsafe impl Send for NcclChannel {}
 // SAFETY: as above.
 unsafe impl Sync for NcclChannel {}
 
-fn take_turn() -> MutexGuard<'static, ()> {
-    TURNS.lock().unwrap_or_else(PoisonError::into_inner)
+fn lock_calls() -> MutexGuard<'static, ()> {
+    CALLS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn check(nccl: &Nccl, status: Status) -> Result<()> {

@@ -4,24 +4,24 @@ use std::ffi::{CStr, CString};
 use std::ptr::{null, null_mut};
 
 use super::cache::cached;
-use super::code::{Code, Launch, Location, Target};
+use super::code::{ArgumentOffset, Code, GpuTarget, Launch};
 use crate::device::nvidia::api::Nvrtc;
-use crate::device::nvidia::driver::{Address, Context, Function, Module, Stream};
+use crate::device::nvidia::driver::{Address, CudaContext, CudaModule, Function, Stream};
 use crate::device::{DeviceError, Result};
 
 /// [`Code`], ready to launch.
-pub struct Compiled {
-    operands: Vec<Location>,
+pub struct LoadedCode {
+    operands: Vec<ArgumentOffset>,
     launches: Vec<(Function, Launch)>,
     pub workspace_bytes: usize,
-    _module: Module,
+    _module: CudaModule,
 }
 
-impl Compiled {
-    pub fn new(code: Code, context: Context, target: Target) -> Result<Self> {
+impl LoadedCode {
+    pub fn new(code: Code, context: CudaContext, target: GpuTarget) -> Result<Self> {
         let Code { source, operands, launches, workspace_bytes } = code;
         let key = format!("NVRTC {} sm_{}\n{source}", Nvrtc::get()?.version(), target.architecture);
-        let module = Module::new(context, &cached(&key, || compile(&source, target))?)?;
+        let module = CudaModule::new(context, &cached(&key, || compile(&source, target))?)?;
         let find = |launch: Launch| Ok((module.function(launch.function)?, launch));
         let launches = launches.into_iter().map(find).collect::<Result<_>>()?;
         Ok(Self { operands, launches, workspace_bytes, _module: module })
@@ -49,13 +49,15 @@ impl Compiled {
 
 /// Gives a cubin, with no GPU or driver. PTX would be compiled a second time by the driver, which
 /// refuses it if NVRTC is the newer.
-pub fn compile(source: &str, target: Target) -> Result<Vec<u8>> {
+pub fn compile(source: &str, target: GpuTarget) -> Result<Vec<u8>> {
     let nvrtc = Nvrtc::get()?;
     let text = |text: &str| CString::new(text).expect("generated text has no NUL");
     let architecture = text(&format!("--gpu-architecture=sm_{}", target.architecture));
     let options = [&*architecture, c"--std=c++17", c"-default-device", c"--disable-warnings"]
         .map(CStr::as_ptr);
-    let (source, mut program, mut size) = (text(source), null_mut(), 0);
+    let source = text(source);
+    let mut program = null_mut();
+    let mut size = 0;
     // SAFETY: the strings outlive the calls, each buffer has the size that NVRTC asked for, and
     // the program is destroyed once, at the end.
     let outcome = unsafe {

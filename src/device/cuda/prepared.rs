@@ -5,35 +5,35 @@ use std::collections::BTreeSet;
 use rayon::prelude::*;
 
 use super::attention::FusedAttention;
-use super::blas::{Algorithm, Blas, Product};
-use super::code::{Code, Target};
-use super::convolution::Convolver;
-use super::fused::{self, Layout};
-use super::nvrtc::{self, Compiled};
+use super::blas::{Algorithm, Blas, BlasProduct};
+use super::code::{Code, GpuTarget};
+use super::convolution::CudnnConvolution;
+use super::fused::{self, ThreadLayout};
+use super::nvrtc::{self, LoadedCode};
 use super::tuning::{candidates, tuned, tuned_convolution};
 use crate::compile::{Program, Task, Work};
 use crate::device::Priority;
-use crate::device::nvidia::driver::{Address, Context, Stream};
+use crate::device::nvidia::driver::{Address, CudaContext, Stream};
 use crate::device::{DeviceError, Result};
 
-pub enum Prepared {
-    Code(Compiled),
-    Product(Product, Algorithm),
+pub enum PreparedWork {
+    Code(LoadedCode),
+    Product(BlasProduct, Algorithm),
     Attention(FusedAttention),
-    Convolution(Convolver),
+    Convolution(CudnnConvolution),
 }
 
-impl Prepared {
+impl PreparedWork {
     /// Each task's work, in order. Kernels compile on all cores while this thread times products.
     pub(super) fn all(
         tasks: &[&Task],
         blas: &Blas,
         stream: &Stream,
-        target: Target,
+        target: GpuTarget,
         priority: Priority,
     ) -> Result<Vec<Self>> {
         let context = stream.context;
-        let build = |task: &&Task| Built::new(&task.work, context, target, priority);
+        let build = |task: &&Task| CompiledWork::new(&task.work, context, target, priority);
         let tune = |task: &&Task| match &task.work {
             Work::MatMul(work) => Some(tuned(work, blas, stream, target, priority)),
             _ => None,
@@ -43,13 +43,14 @@ impl Prepared {
             scope.spawn(|_| built = tasks.par_iter().with_max_len(1).map(build).collect());
             tasks.iter().map(tune).collect()
         });
-        let finish = |built: Option<Result<Built>>, product: Option<Result<_>>, work| match built {
-            Some(built) => built?.attached(work, stream, target),
-            None => {
-                let (product, algorithm) = product.expect("only a product is not built")?;
-                Ok(Self::Product(product, algorithm))
-            }
-        };
+        let finish =
+            |built: Option<Result<CompiledWork>>, product: Option<Result<_>>, work| match built {
+                Some(built) => built?.attached(work, stream, target),
+                None => {
+                    let (product, algorithm) = product.expect("only a product is not built")?;
+                    Ok(Self::Product(product, algorithm))
+                }
+            };
         let outcomes =
             built.into_iter().zip(products).zip(tasks).map(|((built, product), task)| {
                 finish(built, product, &task.work).map_err(|error| in_layer(&task.layer, error))
@@ -62,7 +63,7 @@ impl Prepared {
             Self::Code(code) => code.workspace_bytes,
             Self::Product(_, algorithm) => algorithm.workspaceSize,
             Self::Attention(attention) => attention.workspace_bytes(),
-            Self::Convolution(convolver) => convolver.plan.workspace_bytes(),
+            Self::Convolution(convolution) => convolution.plan.workspace_bytes(),
         }
     }
 
@@ -85,24 +86,26 @@ impl Prepared {
                     product.launch(blas, algorithm, stream, arguments, workspace)
                 }
                 Self::Attention(attention) => attention.launch(stream, arguments, workspace),
-                Self::Convolution(convolver) => convolver.launch(0, stream, arguments, workspace),
+                Self::Convolution(convolution) => {
+                    convolution.launch(0, stream, arguments, workspace)
+                }
             }
         }
     }
 }
 
 /// What any thread can prepare.
-enum Built {
-    Code(Compiled),
+enum CompiledWork {
+    Code(LoadedCode),
     Attention(FusedAttention),
-    Convolution(Convolver),
+    Convolution(CudnnConvolution),
 }
 
-impl Built {
+impl CompiledWork {
     fn new(
         work: &Work,
-        context: Context,
-        target: Target,
+        context: CudaContext,
+        target: GpuTarget,
         priority: Priority,
     ) -> Option<Result<Self>> {
         match work {
@@ -112,22 +115,25 @@ impl Built {
             }
             Work::Convolution(convolution) => {
                 let choices = candidates(work.effort().flops, priority);
-                Some(Convolver::new(convolution, context, priority, choices).map(Self::Convolution))
+                Some(
+                    CudnnConvolution::new(convolution, context, priority, choices)
+                        .map(Self::Convolution),
+                )
             }
-            _ => {
-                Some(Compiled::new(codes(work, target).remove(0), context, target).map(Self::Code))
-            }
+            _ => Some(
+                LoadedCode::new(codes(work, target).remove(0), context, target).map(Self::Code),
+            ),
         }
     }
 
-    fn attached(self, work: &Work, stream: &Stream, target: Target) -> Result<Prepared> {
+    fn attached(self, work: &Work, stream: &Stream, target: GpuTarget) -> Result<PreparedWork> {
         match self {
-            Self::Code(code) => Ok(Prepared::Code(code)),
-            Self::Convolution(convolver) => {
-                tuned_convolution(convolver, work, stream, target).map(Prepared::Convolution)
+            Self::Code(code) => Ok(PreparedWork::Code(code)),
+            Self::Convolution(convolution) => {
+                tuned_convolution(convolution, work, stream, target).map(PreparedWork::Convolution)
             }
             Self::Attention(fused) => {
-                fused.plan.attach(stream).map(|()| Prepared::Attention(fused))
+                fused.plan.attach(stream).map(|()| PreparedWork::Attention(fused))
             }
         }
     }
@@ -137,7 +143,7 @@ impl Built {
 /// `sm_90`), and throws the results away. It needs NVRTC, but no GPU or driver.
 pub fn check_kernels(programs: &[&Program], architecture: u32) -> Result<()> {
     // An H100's count. It changes only how rows are dealt to blocks.
-    let target = Target { architecture, multiprocessors: 132 };
+    let target = GpuTarget { architecture, multiprocessors: 132 };
     let tasks = programs.iter().flat_map(|program| &program.tasks);
     let sources: BTreeSet<_> =
         tasks.flat_map(|task| codes(&task.work, target)).map(|code| code.source).collect();
@@ -145,9 +151,9 @@ pub fn check_kernels(programs: &[&Program], architecture: u32) -> Result<()> {
 }
 
 /// The work's own kernels, or those that help a library with it.
-fn codes(work: &Work, target: Target) -> Vec<Code> {
+fn codes(work: &Work, target: GpuTarget) -> Vec<Code> {
     vec![match work {
-        Work::Kernel(kernel) => fused::generate(kernel, Layout::choose(kernel, target)),
+        Work::Kernel(kernel) => fused::generate(kernel, ThreadLayout::choose(kernel, target)),
         Work::Gather { table, indices, out } => Code::gather(table, indices, out),
         Work::ScatterAdd { table, indices, updates } => Code::scatter_add(table, indices, updates),
         Work::CumulativeSum { input, out } => Code::cumulative_sum(input, out),

@@ -9,52 +9,55 @@ use rayon::prelude::*;
 
 use crate::compile::ALIGNMENT_BYTES;
 use crate::device::Result;
-use crate::device::nvidia::driver::{Address, Context, Event, Memory, Pinned, Stream};
+use crate::device::nvidia::driver::{
+    Address, CudaContext, CudaEvent, GpuMemory, PinnedMemory, Stream,
+};
 
 const RING_BYTES: usize = 32 << 20;
 /// The host fills or empties one piece while the GPU copies the others.
 const PIECE_BYTES: usize = 8 << 20;
 
 /// Less than this crosses the bus in a small part of any pass.
-const WORTH_LANDING_BYTES: usize = 4 << 20;
-const LARGEST_LANDING_BYTES: usize = 256 << 20;
+const WORTH_PREFETCHING_BYTES: usize = 4 << 20;
+const LARGEST_PREFETCH_BYTES: usize = 256 << 20;
 
-/// The size of the [`Landing`] for inputs so large.
+/// The size of the [`PrefetchBuffer`] for inputs so large.
 pub fn prefetch_bytes(input_bytes: usize) -> usize {
-    let whole = input_bytes.next_multiple_of(PIECE_BYTES).clamp(RING_BYTES, LARGEST_LANDING_BYTES);
-    if input_bytes < WORTH_LANDING_BYTES { 0 } else { whole }
+    let whole = input_bytes.next_multiple_of(PIECE_BYTES).clamp(RING_BYTES, LARGEST_PREFETCH_BYTES);
+    if input_bytes < WORTH_PREFETCHING_BYTES { 0 } else { whole }
 }
 
 /// The ring's twin on the GPU. A stream of its own fills it while the stage's is busy, which then
 /// has only a copy within the GPU to make.
-struct Landing {
-    memory: Memory,
+struct PrefetchBuffer {
+    memory: GpuMemory,
     stream: Stream,
-    arrived: Event,
+    arrived: CudaEvent,
 }
 
 pub struct Staging {
-    ring: Pinned,
+    ring: PinnedMemory,
     ring_bytes: usize,
-    landing: Option<Landing>,
+    prefetch: Option<PrefetchBuffer>,
     /// Where the next piece starts, if it fits there.
     head: usize,
     /// The pieces that the GPU may still be copying, oldest first.
-    busy: VecDeque<(Range<usize>, Event)>,
-    spare_events: Vec<Event>,
+    busy: VecDeque<(Range<usize>, CudaEvent)>,
+    spare_events: Vec<CudaEvent>,
 }
 
 impl Staging {
-    pub fn new(context: Context, prefetch_bytes: usize) -> Result<Self> {
-        let landing = || -> Result<_> {
-            let (memory, stream) = (Memory::new(context, prefetch_bytes)?, Stream::new(context)?);
-            Ok(Landing { memory, stream, arrived: Event::untimed(context)? })
+    pub fn new(context: CudaContext, prefetch_bytes: usize) -> Result<Self> {
+        let prefetch = || -> Result<_> {
+            let memory = GpuMemory::new(context, prefetch_bytes)?;
+            let stream = Stream::new(context)?;
+            Ok(PrefetchBuffer { memory, stream, arrived: CudaEvent::untimed(context)? })
         };
         let ring_bytes = prefetch_bytes.max(RING_BYTES);
         Ok(Self {
-            ring: Pinned::new(context, ring_bytes)?,
+            ring: PinnedMemory::new(context, ring_bytes)?,
             ring_bytes,
-            landing: (prefetch_bytes > 0).then(landing).transpose()?,
+            prefetch: (prefetch_bytes > 0).then(prefetch).transpose()?,
             head: 0,
             busy: VecDeque::new(),
             spare_events: Vec::new(),
@@ -62,7 +65,7 @@ impl Staging {
     }
 
     pub fn prefetch_bytes(&self) -> usize {
-        self.landing.as_ref().map_or(0, |landing| landing.memory.bytes)
+        self.prefetch.as_ref().map_or(0, |prefetch| prefetch.memory.bytes)
     }
 
     /// Waits for the stream only while the ring is full.
@@ -72,12 +75,12 @@ impl Staging {
             // SAFETY: `claim` waited for every copy that used this range.
             copy(piece, unsafe { self.ring.slice(start, piece.len()) });
             let to = to + (index * PIECE_BYTES) as u64;
-            if let Some(Landing { memory, stream: side, arrived }) = &self.landing {
-                let landed = memory.at(start, piece.len());
-                side.copy_in(&self.ring, start, landed, piece.len())?;
+            if let Some(PrefetchBuffer { memory, stream: side, arrived }) = &self.prefetch {
+                let prefetched = memory.at(start, piece.len());
+                side.copy_in(&self.ring, start, prefetched, piece.len())?;
                 side.record(arrived)?;
                 stream.wait_for(arrived)?;
-                stream.copy(landed, to, stream.context, piece.len())?;
+                stream.copy(prefetched, to, stream.context, piece.len())?;
             } else {
                 stream.copy_in(&self.ring, start, to, piece.len())?;
             }
@@ -95,7 +98,8 @@ impl Staging {
         for (index, piece) in bytes.chunks_mut(PIECE_BYTES).enumerate() {
             while let Some(offset) = requests.next_if(|offset| offset / PIECE_BYTES < index + AHEAD)
             {
-                let (start, length) = (offset % RING_BYTES, PIECE_BYTES.min(total - offset));
+                let start = offset % RING_BYTES;
+                let length = PIECE_BYTES.min(total - offset);
                 stream.copy_out(from + offset as u64, &self.ring, start, length)?;
                 self.mark_busy(stream, start..start + length)?;
             }
@@ -121,7 +125,8 @@ impl Staging {
     }
 
     fn mark_busy(&mut self, stream: &Stream, range: Range<usize>) -> Result<()> {
-        let event = self.spare_events.pop().map_or_else(|| Event::untimed(stream.context), Ok)?;
+        let event =
+            self.spare_events.pop().map_or_else(|| CudaEvent::untimed(stream.context), Ok)?;
         stream.record(&event)?;
         self.busy.push_back((range, event));
         Ok(())

@@ -3,16 +3,16 @@
 use std::fmt::Debug;
 use std::sync::{Mutex, PoisonError};
 
-use super::blas::{Algorithm, Blas, Product};
+use super::blas::{Algorithm, Blas, BlasProduct};
 use super::cache::cached;
-use super::code::{Code, Target};
-use super::convolution::Convolver;
-use super::nvrtc::Compiled;
+use super::code::{Code, GpuTarget};
+use super::convolution::CudnnConvolution;
+use super::nvrtc::LoadedCode;
 use crate::compile::{MatMul, Operand, Work};
 use crate::device::Priority;
 use crate::device::Result;
 use crate::device::nvidia::api::{BlasLt, Cudnn};
-use crate::device::nvidia::driver::{Address, Event, Graph, Memory, Stream};
+use crate::device::nvidia::driver::{Address, CudaEvent, CudaGraph, GpuMemory, Stream};
 
 const CANDIDATES: usize = 8;
 /// A smaller product takes a few microseconds, whatever runs it.
@@ -31,103 +31,104 @@ pub(super) fn tuned(
     work: &MatMul,
     blas: &Blas,
     stream: &Stream,
-    target: Target,
+    target: GpuTarget,
     priority: Priority,
-) -> Result<(Product, Algorithm)> {
+) -> Result<(BlasProduct, Algorithm)> {
     let flops = 2 * work.out.view.elements() * work.a.view.axes[2].size;
-    let product = Product::new(blas, work, candidates(flops, priority))?;
+    let product = BlasProduct::new(blas, work, candidates(flops, priority))?;
     let algorithms = &product.algorithms;
-    let race = Race {
+    let benchmark = Benchmark {
         operands: [&work.a, &work.b, &work.out].into_iter().chain(&work.bias).collect(),
         workspace_bytes: algorithms.iter().map(|x| x.workspaceSize).max().unwrap_or(0),
-        runners: algorithms.len(),
+        candidates: algorithms.len(),
         // SAFETY: a race sizes the arguments and the workspace as it is told here.
-        launch: &|runner, arguments, workspace| unsafe {
-            product.launch(blas, &algorithms[runner], stream, arguments, workspace)
+        launch: &|candidate, arguments, workspace| unsafe {
+            product.launch(blas, &algorithms[candidate], stream, arguments, workspace)
         },
         stream,
         target,
         flops,
     };
     let algorithm =
-        algorithms[race.choice(&format!("cuBLASLt {}", BlasLt::get()?.version()), work)?];
+        algorithms[benchmark.choice(&format!("cuBLASLt {}", BlasLt::get()?.version()), work)?];
     Ok((product, algorithm))
 }
 
 /// The convolver for `work`, left with its fastest engine.
 pub(super) fn tuned_convolution(
-    mut convolver: Convolver,
+    mut convolution: CudnnConvolution,
     work: &Work,
     stream: &Stream,
-    target: Target,
-) -> Result<Convolver> {
-    let Work::Convolution(convolution) = work else { panic!("{work} is no convolution") };
-    convolver.plan.attach(stream)?;
-    let race = Race {
-        operands: convolution.sides.iter().collect(),
-        workspace_bytes: convolver.plan.workspace_bytes(),
-        runners: convolver.plan.choices(),
+    target: GpuTarget,
+) -> Result<CudnnConvolution> {
+    let Work::Convolution(settings) = work else { panic!("{work} is no convolution") };
+    convolution.plan.attach(stream)?;
+    let benchmark = Benchmark {
+        operands: settings.sides.iter().collect(),
+        workspace_bytes: convolution.plan.workspace_bytes(),
+        candidates: convolution.plan.choices(),
         // SAFETY: a race sizes the arguments and the workspace as it is told here.
-        launch: &|runner, arguments, workspace| unsafe {
-            convolver.launch(runner, stream, arguments, workspace)
+        launch: &|candidate, arguments, workspace| unsafe {
+            convolution.launch(candidate, stream, arguments, workspace)
         },
         stream,
         target,
         flops: work.effort().flops,
     };
-    let choice = race.choice(&format!("cuDNN {}", Cudnn::get()?.version_number()), convolution)?;
+    let choice =
+        benchmark.choice(&format!("cuDNN {}", Cudnn::get()?.version_number()), settings)?;
     // An engine may set itself up when it first runs, which is best not done in a capture.
-    if let Ok(track) = race.track() {
-        (race.launch)(choice, &track.addresses, track.workspace.address)
+    if let Ok(memory) = benchmark.allocate() {
+        (benchmark.launch)(choice, &memory.addresses, memory.workspace.address)
             .and(stream.synchronize())?;
     }
-    convolver.plan.keep(choice);
-    Ok(convolver)
+    convolution.plan.keep(choice);
+    Ok(convolution)
 }
 
-struct Race<'a> {
+struct Benchmark<'a> {
     operands: Vec<&'a Operand>,
     workspace_bytes: usize,
-    runners: usize,
-    launch: &'a Launch<'a>,
+    candidates: usize,
+    launch: &'a LaunchCandidate<'a>,
     stream: &'a Stream,
-    target: Target,
+    target: GpuTarget,
     flops: usize,
 }
 
 /// Takes a runner's number, the arguments and the workspace.
-type Launch<'a> = dyn Fn(usize, &[Address], Address) -> Result<()> + 'a;
+type LaunchCandidate<'a> = dyn Fn(usize, &[Address], Address) -> Result<()> + 'a;
 
 /// The memory that a race runs in.
-struct Track {
-    arguments: Vec<Memory>,
+struct BenchmarkMemory {
+    arguments: Vec<GpuMemory>,
     addresses: Vec<Address>,
-    workspace: Memory,
+    workspace: GpuMemory,
 }
 
-impl Race<'_> {
+impl Benchmark<'_> {
     /// Choices are cached, so that equal commands sum in the same order.
     fn choice(&self, library: &str, work: &dyn Debug) -> Result<usize> {
-        if self.runners == 1 {
+        if self.candidates == 1 {
             return Ok(0);
         }
         let key = format!(
             "{library} on {}: {work:?} of {}",
-            self.stream.context.chip.name()?,
-            self.runners
+            self.stream.context.gpu.name()?,
+            self.candidates
         );
         // A race that finds no memory to run in leaves the heuristic's choice, and is not cached.
         // Any other fault of the GPU's is reported by the next call.
-        Ok(cached(&key, || Ok(vec![self.winner()? as u8])).map_or(0, |bytes| bytes[0].into()))
+        Ok(cached(&key, || Ok(vec![self.fastest()? as u8])).map_or(0, |bytes| bytes[0].into()))
     }
 
-    fn winner(&self) -> Result<usize> {
+    fn fastest(&self) -> Result<usize> {
         // Stages that share a GPU would spoil each other's timings.
-        static TURN: Mutex<()> = Mutex::new(());
-        let noise = Compiled::new(Code::noise(), self.stream.context, self.target)?;
-        let _alone = TURN.lock().unwrap_or_else(PoisonError::into_inner);
-        let track = self.track()?;
-        let seconds = self.seconds(&noise, &track);
+        static TIMING: Mutex<()> = Mutex::new(());
+        let noise = LoadedCode::new(Code::noise(), self.stream.context, self.target)?;
+        let _alone = TIMING.lock().unwrap_or_else(PoisonError::into_inner);
+        let memory = self.allocate()?;
+        let seconds = self.seconds(&noise, &memory);
         self.stream.synchronize()?;
         let mut seconds = seconds?;
         seconds[0] *= MARGIN;
@@ -135,18 +136,20 @@ impl Race<'_> {
     }
 
     /// Each runner's best time. They take turns, because a GPU's clock drifts as it warms.
-    fn seconds(&self, noise: &Compiled, track: &Track) -> Result<Vec<f64>> {
+    fn seconds(&self, noise: &LoadedCode, memory: &BenchmarkMemory) -> Result<Vec<f64>> {
         let stream = self.stream;
-        for memory in &track.arguments {
+        for argument in &memory.arguments {
             // SAFETY: the count is of this memory's own words.
-            unsafe { noise.launch(stream, &[memory.address, memory.bytes as u64 / 4], 0) }?;
+            unsafe { noise.launch(stream, &[argument.address, argument.bytes as u64 / 4], 0) }?;
         }
         let repeats = (200 * WORTH_TIMING_FLOPS / self.flops).clamp(1, 8);
-        let launch = |runner| (self.launch)(runner, &track.addresses, track.workspace.address);
-        (0..self.runners).try_for_each(launch)?;
-        let capture = |runner| stream.capture(|| (0..repeats).try_for_each(|_| launch(runner)));
-        let graphs = (0..self.runners).map(capture).collect::<Result<Vec<Graph>>>()?;
-        let marks = (0..=graphs.len()).map(|_| Event::timed(stream.context));
+        let launch =
+            |candidate| (self.launch)(candidate, &memory.addresses, memory.workspace.address);
+        (0..self.candidates).try_for_each(launch)?;
+        let capture =
+            |candidate| stream.capture(|| (0..repeats).try_for_each(|_| launch(candidate)));
+        let graphs = (0..self.candidates).map(capture).collect::<Result<Vec<CudaGraph>>>()?;
+        let marks = (0..=graphs.len()).map(|_| CudaEvent::timed(stream.context));
         let marks = marks.collect::<Result<Vec<_>>>()?;
         let mut best = vec![f64::INFINITY; graphs.len()];
         for _ in 0..ROUNDS {
@@ -165,16 +168,16 @@ impl Race<'_> {
         Ok(best)
     }
 
-    fn track(&self) -> Result<Track> {
+    fn allocate(&self) -> Result<BenchmarkMemory> {
         let mut sizes = Vec::new();
         for operand in &self.operands {
             sizes.resize(sizes.len().max(operand.argument + 1), 0);
             let bytes = operand.view.end() * operand.dtype.bytes();
             sizes[operand.argument] = bytes.max(sizes[operand.argument]);
         }
-        let allocate = |bytes| Memory::new(self.stream.context, bytes);
+        let allocate = |bytes| GpuMemory::new(self.stream.context, bytes);
         let arguments = sizes.into_iter().map(allocate).collect::<Result<Vec<_>>>()?;
         let addresses = arguments.iter().map(|memory| memory.address).collect();
-        Ok(Track { arguments, addresses, workspace: allocate(self.workspace_bytes)? })
+        Ok(BenchmarkMemory { arguments, addresses, workspace: allocate(self.workspace_bytes)? })
     }
 }

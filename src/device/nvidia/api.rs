@@ -15,7 +15,7 @@ use libloading::Library;
 
 use super::functions::functions;
 use super::machine::{OldGpus, cuda_majors, old_gpus};
-use super::search::{Missing, Wanted};
+use super::search::{LibrarySpec, MissingLibrary};
 use crate::device::{DeviceError, Result};
 use crate::tensor::map_file;
 
@@ -24,7 +24,7 @@ macro_rules! found_once {
     ($table:ident, $wanted:expr, $bind:expr) => {
         impl $table {
             pub fn get() -> Result<&'static Self> {
-                static TABLE: LazyLock<Result<$table, Missing>> =
+                static TABLE: LazyLock<Result<$table, MissingLibrary>> =
                     LazyLock::new(|| $wanted.open($bind));
                 TABLE.as_ref().map_err(DeviceError::from)
             }
@@ -37,19 +37,23 @@ found_once!(BlasLt, BLAS_LT, BlasLt::bind);
 found_once!(Cudnn, CUDNN, Cudnn::bind_if_usable);
 found_once!(Nccl, NCCL, Nccl::bind_if_usable);
 
-const NVRTC: Wanted = Wanted {
+const NVRTC: LibrarySpec = LibrarySpec {
     name: "NVRTC",
     file: |cuda| format!("libnvrtc.so.{cuda}"),
     companions: &["libnvrtc-builtins.so.*"],
 };
-const BLAS_LT: Wanted =
-    Wanted { name: "cuBLASLt", file: |cuda| format!("libcublasLt.so.{cuda}"), companions: &[] };
-const CUDNN: Wanted = Wanted {
+const BLAS_LT: LibrarySpec = LibrarySpec {
+    name: "cuBLASLt",
+    file: |cuda| format!("libcublasLt.so.{cuda}"),
+    companions: &[],
+};
+const CUDNN: LibrarySpec = LibrarySpec {
     name: "cuDNN",
     file: |_| "libcudnn.so.9".into(),
     companions: &["libcudnn_graph.so.9", "libcudnn_engines_*.so.9", "libcudnn_heuristic.so.9"],
 };
-const NCCL: Wanted = Wanted { name: "NCCL", file: |_| "libnccl.so.2".into(), companions: &[] };
+const NCCL: LibrarySpec =
+    LibrarySpec { name: "NCCL", file: |_| "libnccl.so.2".into(), companions: &[] };
 
 /// Zero for success. A newer library may return codes that cudarc's enums lack.
 pub type Status = c_int;

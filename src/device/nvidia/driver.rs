@@ -54,9 +54,9 @@ pub fn output<T>(call: impl FnOnce(*mut T) -> CUresult) -> Result<T> {
 
 /// A GPU's fixed properties, which need no context.
 #[derive(Clone, Copy)]
-pub struct Chip(sys::CUdevice);
+pub struct GpuHandle(sys::CUdevice);
 
-impl Chip {
+impl GpuHandle {
     /// The driver must have started.
     pub fn new(index: usize) -> Result<Self> {
         // SAFETY: the driver checks the index.
@@ -98,10 +98,10 @@ impl Chip {
         free
     }
 
-    fn retain(self) -> Result<Context> {
+    fn retain(self) -> Result<CudaContext> {
         // SAFETY: the device came from the driver.
         let raw = output(|raw| unsafe { (api().retain_context)(raw, self.0) })?;
-        Ok(Context { raw, chip: self })
+        Ok(CudaContext { raw, gpu: self })
     }
 
     fn attribute(self, name: Attribute) -> Result<u32> {
@@ -112,20 +112,20 @@ impl Chip {
 
 /// A GPU's primary context, which lasts as long as the process.
 #[derive(Clone, Copy)]
-pub struct Context {
+pub struct CudaContext {
     raw: sys::CUcontext,
-    pub chip: Chip,
+    pub gpu: GpuHandle,
 }
 
-impl Context {
+impl CudaContext {
     /// The driver must have started.
     pub fn of(index: usize) -> Result<Self> {
-        static OPEN: Mutex<BTreeMap<usize, Context>> = Mutex::new(BTreeMap::new());
+        static OPEN: Mutex<BTreeMap<usize, CudaContext>> = Mutex::new(BTreeMap::new());
         let open = || OPEN.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(&context) = open().get(&index) {
             return Ok(context);
         }
-        let context = Chip::new(index)?.retain()?;
+        let context = GpuHandle::new(index)?.retain()?;
         open().insert(index, context);
         Ok(context)
     }
@@ -144,7 +144,7 @@ impl Context {
 
     /// Lets this GPU write `other`'s memory directly, if it can. If it cannot, or already does,
     /// the call fails harmlessly: the driver then stages peer copies through the host.
-    pub fn reach(self, other: Self) -> Result<()> {
+    pub fn enable_peer_access(self, other: Self) -> Result<()> {
         self.enter()?;
         if self.raw != other.raw {
             // SAFETY: both contexts are retained.
@@ -162,25 +162,26 @@ impl Context {
 }
 
 /// Uninitialised memory on a GPU. It is padded, so an aligned vector that starts in it ends in it.
-pub struct Memory {
+pub struct GpuMemory {
     pub address: Address,
     pub bytes: usize,
-    pub context: Context,
+    pub context: CudaContext,
 }
 
-impl Memory {
-    pub fn new(context: Context, bytes: usize) -> Result<Self> {
+impl GpuMemory {
+    pub fn new(context: CudaContext, bytes: usize) -> Result<Self> {
         context.enter()?;
-        let (mut address, padded) = (0, bytes.max(1).next_multiple_of(ALIGNMENT_BYTES));
+        let mut address = 0;
+        let padded = bytes.max(1).next_multiple_of(ALIGNMENT_BYTES);
         // SAFETY: the pointer is to a live integer.
         match unsafe { (api().allocate)(&mut address, padded) } {
             CUresult::CUDA_ERROR_OUT_OF_MEMORY => Err(DeviceError {
                 cause: format!(
                     "cuda:{} is out of memory: {} more is needed, and {} of its {} is free",
-                    context.chip.0,
+                    context.gpu.0,
                     HumanBytes(bytes as u64),
                     HumanBytes(context.free_bytes()? as u64),
-                    HumanBytes(context.chip.memory_bytes()? as u64),
+                    HumanBytes(context.gpu.memory_bytes()? as u64),
                 ),
                 advice: Some(
                     "use smaller micro-batches or more GPUs; `nvidia-smi` shows what else is \
@@ -200,7 +201,7 @@ impl Memory {
     }
 }
 
-impl Drop for Memory {
+impl Drop for GpuMemory {
     fn drop(&mut self) {
         // SAFETY: it is freed once, and its owners wait for their work before dropping it.
         self.context.release(|| unsafe { (api().free)(self.address) });
@@ -208,14 +209,14 @@ impl Drop for Memory {
 }
 
 /// Zeroed, page-locked host memory that every GPU can reach.
-pub struct Pinned {
+pub struct PinnedMemory {
     start: *mut u8,
     pub bytes: usize,
-    context: Context,
+    context: CudaContext,
 }
 
-impl Pinned {
-    pub fn new(context: Context, bytes: usize) -> Result<Self> {
+impl PinnedMemory {
+    pub fn new(context: CudaContext, bytes: usize) -> Result<Self> {
         context.enter()?;
         let flags = sys::CU_MEMHOSTALLOC_PORTABLE;
         // SAFETY: the size is not zero.
@@ -244,45 +245,57 @@ impl Pinned {
     }
 }
 
-impl Drop for Pinned {
+impl Drop for PinnedMemory {
     fn drop(&mut self) {
         // SAFETY: it is freed once, and its owners wait for their copies before dropping it.
         self.context.release(|| unsafe { (api().free_pinned)(self.start.cast()) });
     }
 }
 
-/// A queue of work. The addresses that its methods take must come from [`Memory::at`], and all
+/// A queue of work. The addresses that its methods take must come from [`GpuMemory::at`], and all
 /// memory must outlive the work.
 pub struct Stream {
     pub raw: sys::CUstream,
-    pub context: Context,
+    pub context: CudaContext,
 }
 
 impl Stream {
-    pub fn new(context: Context) -> Result<Self> {
+    pub fn new(context: CudaContext) -> Result<Self> {
         context.enter()?;
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: the context is current.
         Ok(Self { raw: output(|raw| unsafe { (api().create_stream)(raw, flags) })?, context })
     }
 
-    pub fn zero(&self, memory: &Memory) -> Result<()> {
+    pub fn zero(&self, memory: &GpuMemory) -> Result<()> {
         // SAFETY: the range is the memory's own.
         self.call(|raw| unsafe { (api().fill)(memory.address, 0, memory.bytes, raw) })
     }
 
-    pub fn copy_in(&self, from: &Pinned, offset: usize, to: Address, bytes: usize) -> Result<()> {
+    pub fn copy_in(
+        &self,
+        from: &PinnedMemory,
+        offset: usize,
+        to: Address,
+        bytes: usize,
+    ) -> Result<()> {
         // SAFETY: both ranges are checked.
         self.call(|raw| unsafe { (api().copy_in)(to, from.at(offset, bytes), bytes, raw) })
     }
 
-    pub fn copy_out(&self, from: Address, to: &Pinned, offset: usize, bytes: usize) -> Result<()> {
+    pub fn copy_out(
+        &self,
+        from: Address,
+        to: &PinnedMemory,
+        offset: usize,
+        bytes: usize,
+    ) -> Result<()> {
         // SAFETY: both ranges are checked.
         self.call(|raw| unsafe { (api().copy_out)(to.at(offset, bytes), from, bytes, raw) })
     }
 
     /// From this GPU to any GPU, itself included.
-    pub fn copy(&self, from: Address, to: Address, owner: Context, bytes: usize) -> Result<()> {
+    pub fn copy(&self, from: Address, to: Address, owner: CudaContext, bytes: usize) -> Result<()> {
         let own = self.context.raw;
         // SAFETY: both ranges are checked, and both contexts retained.
         self.call(|raw| unsafe { (api().copy_to_peer)(to, owner.raw, from, own, bytes, raw) })
@@ -300,7 +313,8 @@ impl Stream {
         let blocks = u32::try_from(blocks).expect("no tensor has that many blocks");
         let mut pointers: Vec<*mut c_void> =
             parameters.iter().map(|value| from_ref(value).cast_mut().cast()).collect();
-        let (threads, pointers) = (threads as u32, pointers.as_mut_ptr());
+        let threads = threads as u32;
+        let pointers = pointers.as_mut_ptr();
         // SAFETY: the driver copies the parameters during the call; the caller promises the rest.
         self.call(|raw| unsafe {
             (api().launch_kernel)(
@@ -320,7 +334,7 @@ impl Stream {
     }
 
     /// Records what `enqueue` puts on the stream, and runs none of it.
-    pub fn capture(&self, enqueue: impl FnOnce() -> Result<()>) -> Result<Graph> {
+    pub fn capture(&self, enqueue: impl FnOnce() -> Result<()>) -> Result<CudaGraph> {
         let (enqueued, recorded) = {
             let _capturing = CAPTURES.read().unwrap_or_else(PoisonError::into_inner);
             // Other stages go on allocating and copying meanwhile, which the global mode forbids.
@@ -334,7 +348,7 @@ impl Stream {
         let graph = recorded.and_then(|recording| unsafe {
             let raw = output(|raw| (api().instantiate_graph)(raw, recording, 0));
             (api().destroy_recording)(recording);
-            Ok(Graph { raw: raw?, context: self.context })
+            Ok(CudaGraph { raw: raw?, context: self.context })
         });
         let graph = enqueued.and(graph)?;
         // SAFETY: both handles are live.
@@ -342,27 +356,27 @@ impl Stream {
         Ok(graph)
     }
 
-    pub fn replay(&self, graph: &Graph) -> Result<()> {
+    pub fn replay(&self, graph: &CudaGraph) -> Result<()> {
         // SAFETY: both handles are live.
         self.call(|raw| unsafe { (api().launch_graph)(graph.raw, raw) })
     }
 
     /// The event must belong to this stream's GPU.
-    pub fn record(&self, event: &Event) -> Result<()> {
+    pub fn record(&self, event: &CudaEvent) -> Result<()> {
         assert!(event.context.raw == self.context.raw, "an event of another GPU");
         // SAFETY: both handles are live.
         self.call(|raw| unsafe { (api().record_event)(event.raw, raw) })
     }
 
     /// Within a capture: has each replay record the event.
-    pub fn record_on_replay(&self, event: &Event) -> Result<()> {
+    pub fn record_on_replay(&self, event: &CudaEvent) -> Result<()> {
         let flag = sys::CUevent_record_flags::CU_EVENT_RECORD_EXTERNAL as u32;
         // SAFETY: both handles are live.
         self.call(|raw| unsafe { (api().record_event_with_flags)(event.raw, raw, flag) })
     }
 
     /// Holds later work, but not the host, until the event's last recording has passed.
-    pub fn wait_for(&self, event: &Event) -> Result<()> {
+    pub fn wait_for(&self, event: &CudaEvent) -> Result<()> {
         // SAFETY: both handles are live.
         self.call(|raw| unsafe { (api().wait_for_event)(raw, event.raw, 0) })
     }
@@ -386,21 +400,21 @@ impl Drop for Stream {
 }
 
 /// A point in a stream. One that was never recorded has passed.
-pub struct Event {
+pub struct CudaEvent {
     raw: sys::CUevent,
-    context: Context,
+    context: CudaContext,
 }
 
-impl Event {
-    pub fn untimed(context: Context) -> Result<Self> {
+impl CudaEvent {
+    pub fn untimed(context: CudaContext) -> Result<Self> {
         Self::new(context, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING)
     }
 
-    pub fn timed(context: Context) -> Result<Self> {
+    pub fn timed(context: CudaContext) -> Result<Self> {
         Self::new(context, sys::CUevent_flags::CU_EVENT_DEFAULT)
     }
 
-    fn new(context: Context, flags: sys::CUevent_flags) -> Result<Self> {
+    fn new(context: CudaContext, flags: sys::CUevent_flags) -> Result<Self> {
         context.enter()?;
         // SAFETY: the context is current.
         Ok(Self { raw: output(|raw| unsafe { (api().create_event)(raw, flags as u32) })?, context })
@@ -431,7 +445,7 @@ impl Event {
     }
 }
 
-impl Drop for Event {
+impl Drop for CudaEvent {
     fn drop(&mut self) {
         // SAFETY: it is destroyed once; the driver keeps it for any stream that still waits.
         self.context.release(|| unsafe { (api().destroy_event)(self.raw) });
@@ -439,12 +453,12 @@ impl Drop for Event {
 }
 
 /// Captured work, ready to replay.
-pub struct Graph {
+pub struct CudaGraph {
     raw: sys::CUgraphExec,
-    context: Context,
+    context: CudaContext,
 }
 
-impl Drop for Graph {
+impl Drop for CudaGraph {
     fn drop(&mut self) {
         // SAFETY: it is destroyed once; the driver lets a replay in flight end.
         self.context.release(|| unsafe { (api().destroy_graph)(self.raw) });
@@ -452,18 +466,18 @@ impl Drop for Graph {
 }
 
 /// Machine code on a GPU.
-pub struct Module {
+pub struct CudaModule {
     raw: sys::CUmodule,
-    context: Context,
+    context: CudaContext,
 }
 
-/// A kernel, which may be launched while its [`Module`] lives.
+/// A kernel, which may be launched while its [`CudaModule`] lives.
 #[derive(Clone, Copy)]
 pub struct Function(sys::CUfunction);
 
-impl Module {
+impl CudaModule {
     /// `cubin` must be what NVRTC gave.
-    pub fn new(context: Context, cubin: &[u8]) -> Result<Self> {
+    pub fn new(context: CudaContext, cubin: &[u8]) -> Result<Self> {
         context.enter()?;
         // SAFETY: a whole cubin states its own length.
         let raw = output(|raw| unsafe { (api().load_module)(raw, cubin.as_ptr().cast()) })?;
@@ -477,7 +491,7 @@ impl Module {
     }
 }
 
-impl Drop for Module {
+impl Drop for CudaModule {
     fn drop(&mut self) {
         // SAFETY: it is unloaded once, and its owners wait for their work before dropping it.
         self.context.release(|| unsafe { (api().unload_module)(self.raw) });
@@ -485,14 +499,14 @@ impl Drop for Module {
 }
 
 // SAFETY: the driver's handles may be used from any thread that has entered their context.
-unsafe impl Send for Context {}
+unsafe impl Send for CudaContext {}
 // SAFETY: as above, and a context is never changed.
-unsafe impl Sync for Context {}
-// SAFETY: as for `Context`.
-unsafe impl Send for Event {}
-// SAFETY: as for `Context`.
-unsafe impl Send for Module {}
-// SAFETY: as for `Context`.
+unsafe impl Sync for CudaContext {}
+// SAFETY: as for `CudaContext`.
+unsafe impl Send for CudaEvent {}
+// SAFETY: as for `CudaContext`.
+unsafe impl Send for CudaModule {}
+// SAFETY: as for `CudaContext`.
 unsafe impl Send for Function {}
 // SAFETY: it owns its memory, as a `Vec` does.
-unsafe impl Send for Pinned {}
+unsafe impl Send for PinnedMemory {}

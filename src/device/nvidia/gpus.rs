@@ -5,20 +5,28 @@ use std::collections::BTreeSet;
 use rayon::prelude::*;
 
 use super::api::{BlasLt, Nvrtc};
-use super::driver::{Chip, Context};
+use super::driver::{CudaContext, GpuHandle};
 use super::machine::gpu_count;
 use crate::device::{DeviceError, Result};
 use crate::tensor::DType;
 
-/// NVIDIA's figures in TFLOP/s, for dense bf16 or f16 and for f32 without TF32. Names are matched whole,
-/// since that of a part of a GPU begins like the GPU's.
-const PEAKS: [(&str, f64, f64); 6] = [
-    ("NVIDIA H200", 989.0, 67.0),
-    ("NVIDIA H100 80GB HBM3", 989.0, 67.0),
-    ("NVIDIA A100-SXM4-80GB", 312.0, 19.5),
-    ("NVIDIA A100-SXM4-40GB", 312.0, 19.5),
-    ("NVIDIA A100 80GB PCIe", 312.0, 19.5),
-    ("NVIDIA A100-PCIE-40GB", 312.0, 19.5),
+/// NVIDIA's figures for one model of GPU, in TFLOP/s.
+struct Peak {
+    /// Matched whole, since the name of a MIG partition begins with that of its GPU.
+    name: &'static str,
+    /// For dense bf16 or f16.
+    narrow: f64,
+    /// Without TF32.
+    f32: f64,
+}
+
+const PEAKS: [Peak; 6] = [
+    Peak { name: "NVIDIA H200", narrow: 989.0, f32: 67.0 },
+    Peak { name: "NVIDIA H100 80GB HBM3", narrow: 989.0, f32: 67.0 },
+    Peak { name: "NVIDIA A100-SXM4-80GB", narrow: 312.0, f32: 19.5 },
+    Peak { name: "NVIDIA A100-SXM4-40GB", narrow: 312.0, f32: 19.5 },
+    Peak { name: "NVIDIA A100 80GB PCIe", narrow: 312.0, f32: 19.5 },
+    Peak { name: "NVIDIA A100-PCIE-40GB", narrow: 312.0, f32: 19.5 },
 ];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -52,17 +60,17 @@ pub fn describe(indices: BTreeSet<usize>) -> Result<Vec<Gpu>> {
         BlasLt::get()?;
     }
     let describe = |index| {
-        let chip = Chip::new(index)?;
+        let gpu = GpuHandle::new(index)?;
         // A lone GPU is about to be used, and making its context twice would slow every start.
         let free_bytes = match count {
-            1 => Context::of(index).and_then(Context::free_bytes),
-            _ => chip.free_bytes(),
+            1 => CudaContext::of(index).and_then(CudaContext::free_bytes),
+            _ => gpu.free_bytes(),
         };
         Ok(Gpu {
             index,
-            name: chip.name()?,
-            compute_capability: chip.compute_capability()?,
-            memory_bytes: chip.memory_bytes()?,
+            name: gpu.name()?,
+            compute_capability: gpu.compute_capability()?,
+            memory_bytes: gpu.memory_bytes()?,
             free_bytes: free_bytes.unwrap_or(0),
         })
     };
@@ -71,19 +79,19 @@ pub fn describe(indices: BTreeSet<usize>) -> Result<Vec<Gpu>> {
 
 /// What tells each visible GPU from all others, whatever its number in this process.
 pub fn identities() -> Result<Vec<String>> {
-    (0..gpu_count()?).map(|index| Chip::new(index)?.identity()).collect()
+    (0..gpu_count()?).map(|index| GpuHandle::new(index)?.identity()).collect()
 }
 
 pub fn peak_flops_per_second(index: usize, dtype: DType) -> Option<f64> {
-    let name = open(index).and_then(|context| context.chip.name()).ok()?;
-    let (_, narrow, f32) = PEAKS.into_iter().find(|(known, ..)| *known == name)?;
-    Some(1e12 * if dtype.is_narrow() { narrow } else { f32 })
+    let name = open(index).and_then(|context| context.gpu.name()).ok()?;
+    let peak = PEAKS.into_iter().find(|peak| peak.name == name)?;
+    Some(1e12 * if dtype.is_narrow() { peak.narrow } else { peak.f32 })
 }
 
 /// The context of `cuda:index`.
-pub fn open(index: usize) -> Result<Context> {
+pub fn open(index: usize) -> Result<CudaContext> {
     let visible = match gpu_count()? {
-        count if index < count => return Context::of(index),
+        count if index < count => return CudaContext::of(index),
         0 => "no NVIDIA GPU is visible".into(),
         1 => "the only GPU is `cuda:0`".into(),
         count => format!("the GPUs are `cuda:0` to `cuda:{}`", count - 1),

@@ -4,7 +4,7 @@ use std::env;
 
 use cudarc::driver::sys::CUresult;
 
-use super::driver::{Chip, check, output};
+use super::driver::{GpuHandle, check, output};
 use super::driver_api::{self, Driver};
 use crate::device::{DeviceError, Result};
 
@@ -57,7 +57,7 @@ fn start_driver() -> Result<usize> {
 /// That of `cuda:index`, if this machine has such a GPU.
 pub fn compute_capability(index: usize) -> Option<(u32, u32)> {
     gpu_count().ok().filter(|&count| index < count)?;
-    Chip::new(index).and_then(Chip::compute_capability).ok()
+    GpuHandle::new(index).and_then(GpuHandle::compute_capability).ok()
 }
 
 /// How many of the visible GPUs are older than sm_75, which CUDA 13 and cuDNN 9.11 dropped.

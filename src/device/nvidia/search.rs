@@ -12,7 +12,7 @@ use super::machine::{OldGpus, cuda_majors, old_gpus};
 use crate::device::DeviceError;
 
 /// A library to look for.
-pub struct Wanted {
+pub struct LibrarySpec {
     pub name: &'static str,
     /// Its file's name under this major version of CUDA.
     pub file: fn(u32) -> String,
@@ -22,19 +22,19 @@ pub struct Wanted {
 }
 
 /// Why a library cannot be used.
-pub struct Missing {
+pub struct MissingLibrary {
     name: &'static str,
     files: Vec<String>,
     /// What was wrong with each copy that was found.
     faults: Vec<String>,
 }
 
-impl Wanted {
+impl LibrarySpec {
     /// The first copy that opens and that `bind` accepts.
     pub fn open<T>(
         &self,
         bind: impl Fn(Library, &Path) -> Result<T, String>,
-    ) -> Result<T, Missing> {
+    ) -> Result<T, MissingLibrary> {
         let mut files: Vec<String> = cuda_majors().iter().copied().map(self.file).collect();
         files.dedup();
         let mut faults = Vec::new();
@@ -61,12 +61,12 @@ impl Wanted {
                 Err(_) => {}
             }
         }
-        Err(Missing { name: self.name, files, faults })
+        Err(MissingLibrary { name: self.name, files, faults })
     }
 }
 
-impl From<&Missing> for DeviceError {
-    fn from(Missing { name, files, faults }: &Missing) -> Self {
+impl From<&MissingLibrary> for DeviceError {
+    fn from(MissingLibrary { name, files, faults }: &MissingLibrary) -> Self {
         let mut places: Vec<_> = ROOTS.iter().map(|root| root.display().to_string()).collect();
         places.extend(chosen_folder().is_none().then(|| "the loader's path".into()));
         let looked = format!("looked for {} in {}", files.join(" or "), places.join(", "));
@@ -148,8 +148,11 @@ mod tests {
 
     #[test]
     fn a_missing_library_says_where_it_was_sought_and_what_to_install() {
-        let wanted =
-            Wanted { name: "Absent", file: |cuda| format!("libabsent.so.{cuda}"), companions: &[] };
+        let wanted = LibrarySpec {
+            name: "Absent",
+            file: |cuda| format!("libabsent.so.{cuda}"),
+            companions: &[],
+        };
         let missing = wanted.open(|_, _| Ok(())).expect_err("there is no such library");
         let error = DeviceError::from(&missing);
         assert!(error.cause.contains("libabsent.so.12"), "{error}");

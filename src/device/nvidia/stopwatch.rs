@@ -9,49 +9,59 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 use std::vec::Drain;
 
-use super::driver::{Event, Stream};
+use super::driver::{CudaEvent, Stream};
 use crate::device::Result;
 
 #[derive(Default)]
 pub struct Stopwatch {
-    /// When each interval not yet counted was asked for, and its start and end; oldest first.
-    running: VecDeque<(Instant, [Event; 2])>,
-    /// When the last interval that was counted ended, and its events.
-    last: Option<(Instant, [Event; 2])>,
-    spare: Vec<[Event; 2]>,
+    /// The intervals that have not been seen to end, oldest first, each with when it was enqueued.
+    running: VecDeque<(Instant, EventPair)>,
+    /// When the latest finished interval ended, and its events.
+    last: Option<(Instant, EventPair)>,
+    spare: Vec<EventPair>,
     ended: Vec<Range<Instant>>,
 }
 
+struct EventPair {
+    start: CudaEvent,
+    end: CudaEvent,
+}
+
 impl Stopwatch {
+    /// Times the work that `enqueue` puts on `stream`, as one interval.
     pub fn time(&mut self, stream: &Stream, enqueue: impl FnOnce() -> Result<()>) -> Result<()> {
-        let [start, end] = match self.spare.pop() {
+        let events = match self.spare.pop() {
             Some(events) => events,
-            None => [Event::timed(stream.context)?, Event::timed(stream.context)?],
+            None => EventPair {
+                start: CudaEvent::timed(stream.context)?,
+                end: CudaEvent::timed(stream.context)?,
+            },
         };
         let asked = Instant::now();
-        stream.record(&start)?;
+        stream.record(&events.start)?;
         enqueue()?;
-        stream.record(&end)?;
-        self.running.push_back((asked, [start, end]));
+        stream.record(&events.end)?;
+        self.running.push_back((asked, events));
         Ok(())
     }
 
+    /// The intervals that have ended since the last call, in order.
     pub fn take_intervals(&mut self) -> Result<Drain<'_, Range<Instant>>> {
-        let has_ended = |(_, [_, end]): &(_, [Event; 2])| end.has_passed();
+        let has_ended = |(_, events): &(_, EventPair)| events.end.has_passed();
         while self.running.front().map_or(Ok(false), has_ended)? {
-            let (asked, [start, end]) = self.running.pop_front().expect("it has ended");
+            let (asked, events) = self.running.pop_front().expect("it has ended");
             let began = match &self.last {
-                Some((ended, [_, event])) => asked.max(*ended + between(event, &start)?),
+                Some((ended, last)) => asked.max(*ended + between(&last.end, &events.start)?),
                 None => asked,
             };
-            let ended = (began + between(&start, &end)?).min(Instant::now());
+            let ended = (began + between(&events.start, &events.end)?).min(Instant::now());
             self.ended.push(began.min(ended)..ended);
-            self.spare.extend(self.last.replace((ended, [start, end])).map(|(_, events)| events));
+            self.spare.extend(self.last.replace((ended, events)).map(|(_, events)| events));
         }
         Ok(self.ended.drain(..))
     }
 }
 
-fn between(from: &Event, to: &Event) -> Result<Duration> {
+fn between(from: &CudaEvent, to: &CudaEvent) -> Result<Duration> {
     Ok(Duration::from_secs_f64(to.seconds_since(from)?.max(0.0)))
 }

@@ -2,7 +2,7 @@
 
 use super::route::Route;
 use crate::device::nvidia::driver::Address;
-use crate::device::nvidia::driver::{Event, Memory, Pinned, Stream};
+use crate::device::nvidia::driver::{CudaEvent, GpuMemory, PinnedMemory, Stream};
 use crate::device::nvidia::gpus;
 use crate::device::nvidia::stopwatch::Stopwatch;
 use crate::device::{DeviceId, Result};
@@ -12,9 +12,9 @@ use crate::device::{DeviceId, Result};
 pub struct GpuTransferBuffer {
     contents: Contents,
     /// Passes when a sending GPU has filled it.
-    ready: Option<Event>,
+    ready: Option<CudaEvent>,
     /// Passes when a receiving GPU has emptied it.
-    free: Option<Event>,
+    free: Option<CudaEvent>,
 }
 
 /// A range of a GPU's memory that is packed or unpacked.
@@ -25,8 +25,8 @@ pub struct Part {
 }
 
 enum Contents {
-    Pinned(Pinned),
-    Peer(Memory),
+    Pinned(PinnedMemory),
+    Peer(GpuMemory),
 }
 
 impl GpuTransferBuffer {
@@ -38,21 +38,21 @@ impl GpuTransferBuffer {
         let (sender, receiver) = (context(from)?, context(to)?);
         let contents = match (route, sender, receiver) {
             (Route::Peer, Some(sender), Some(receiver)) => {
-                sender.reach(receiver)?;
-                Contents::Peer(Memory::new(receiver, bytes)?)
+                sender.enable_peer_access(receiver)?;
+                Contents::Peer(GpuMemory::new(receiver, bytes)?)
             }
             (Route::Pinned, Some(gpu), _) | (Route::Pinned, _, Some(gpu)) => {
-                Contents::Pinned(Pinned::new(gpu, bytes)?)
+                Contents::Pinned(PinnedMemory::new(gpu, bytes)?)
             }
             _ => panic!("there is no {route:?} route from {from} to {to}"),
         };
-        let [ready, free] = [sender, receiver].map(|gpu| gpu.map(Event::untimed).transpose());
+        let [ready, free] = [sender, receiver].map(|gpu| gpu.map(CudaEvent::untimed).transpose());
         Ok(Self { contents, ready: ready?, free: free? })
     }
 
     /// Waits until no GPU is using it. Panics unless it is pinned.
     pub fn host_bytes(&mut self) -> Result<&mut [u8]> {
-        self.settle()?;
+        self.wait_until_idle()?;
         let Contents::Pinned(pinned) = &mut self.contents else {
             panic!("a CPU cannot reach a GPU's memory")
         };
@@ -77,7 +77,9 @@ impl GpuTransferBuffer {
                     }
                 }
             }
-            stream.record(self.ready.as_ref().expect("the parcel was made for a GPU to send"))
+            stream.record(
+                self.ready.as_ref().expect("the transfer buffer was made for a GPU to send"),
+            )
         })
     }
 
@@ -97,13 +99,15 @@ impl GpuTransferBuffer {
                     }
                 }
             }
-            stream.record(self.free.as_ref().expect("the parcel was made for a GPU to receive"))
+            stream.record(
+                self.free.as_ref().expect("the transfer buffer was made for a GPU to receive"),
+            )
         })
     }
 
     /// Has `transfer` put work on `stream` that `sends` the front of it, or else receives that. The
     /// transfer buffer must have been made for one GPU at both ends.
-    pub(in crate::device) fn hand_over(
+    pub(in crate::device) fn transfer_with(
         &mut self,
         stream: &Stream,
         sends: bool,
@@ -113,22 +117,22 @@ impl GpuTransferBuffer {
         let (Contents::Peer(memory), Some(ready), Some(free)) =
             (&self.contents, &self.ready, &self.free)
         else {
-            panic!("the parcel does not lie on a GPU")
+            panic!("the transfer buffer does not lie on a GPU")
         };
         if sends { ready.synchronize() } else { stream.wait_for(free) }?;
         transfer(memory.at(0, bytes))?;
         stream.record(if sends { free } else { ready })
     }
 
-    fn settle(&self) -> Result<()> {
-        self.ready.iter().chain(&self.free).try_for_each(Event::synchronize)
+    fn wait_until_idle(&self) -> Result<()> {
+        self.ready.iter().chain(&self.free).try_for_each(CudaEvent::synchronize)
     }
 }
 
 impl Drop for GpuTransferBuffer {
     fn drop(&mut self) {
         // An error means that the GPU has stopped, and its copies with it.
-        let _ = self.settle();
+        let _ = self.wait_until_idle();
     }
 }
 

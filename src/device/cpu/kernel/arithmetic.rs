@@ -14,7 +14,7 @@ use crate::tensor::Scalar::{Bool, Int};
 
 /// Of up to three operands: `a`, `b` and `c`.
 #[derive(Clone, Copy)]
-pub enum Operation {
+pub enum VectorOp {
     Unary(Unary),
     Binary(Binary),
     /// A function of two booleans, as its results for `2a + b`.
@@ -29,7 +29,7 @@ pub enum Operation {
     Cast(DType),
 }
 
-impl Operation {
+impl VectorOp {
     pub fn logic(op: Binary) -> Self {
         Self::Logic([0, 1, 2, 3].map(|i| op.apply(Bool(i >= 2), Bool(i % 2 == 1)).as_bool()))
     }
@@ -56,27 +56,27 @@ macro_rules! each {
 }
 
 #[inline(always)]
-pub fn compute<S: Simd>(simd: S, operation: Operation, operands: [Grid; 3], out: Grid) {
+pub fn compute<S: Simd>(simd: S, operation: VectorOp, operands: [Grid; 3], out: Grid) {
     let [a, b, c] = operands;
     match operation {
         _ if c.dtype() == DType::I64 => of_integers(operation, operands, out),
-        Operation::Unary(op) => unary(simd, op, a, out),
-        Operation::Binary(op) => binary(simd, op, a, b, out),
-        Operation::Logic(table) => {
+        VectorOp::Unary(op) => unary(simd, op, a, out),
+        VectorOp::Binary(op) => binary(simd, op, a, b, out),
+        VectorOp::Logic(table) => {
             let [neither, second, first, both] = table.map(f32::from);
             map!(simd, out, |a, b| {
                 let off = b.equal(0.0);
                 a.equal(0.0).select(off.select(neither, second), off.select(first, both))
             });
         }
-        Operation::MulAdd => map!(simd, out, |a, b, c| a.mul_add(b, c)),
-        Operation::MulSub => map!(simd, out, |a, b, c| a.mul_add(b, -c)),
-        Operation::SubMul => map!(simd, out, |a, b, c| (-a).mul_add(b, c)),
-        Operation::Select => map!(simd, out, |a, b, c| a.equal(0.0).select(c, b)),
-        Operation::Cast(DType::Bool) => map!(simd, out, |a| a.equal(0.0).select(0.0, 1.0)),
-        Operation::Cast(DType::Bf16) => each!(out, |a: f32| bf16::from_f32(a).to_f32()),
-        Operation::Cast(DType::F16) => each!(out, |a: f32| f16::from_f32(a).to_f32()),
-        Operation::Cast(DType::F32 | DType::I64) => copy(a, out, Write::Overwrite),
+        VectorOp::MulAdd => map!(simd, out, |a, b, c| a.mul_add(b, c)),
+        VectorOp::MulSub => map!(simd, out, |a, b, c| a.mul_add(b, -c)),
+        VectorOp::SubMul => map!(simd, out, |a, b, c| (-a).mul_add(b, c)),
+        VectorOp::Select => map!(simd, out, |a, b, c| a.equal(0.0).select(c, b)),
+        VectorOp::Cast(DType::Bool) => map!(simd, out, |a| a.equal(0.0).select(0.0, 1.0)),
+        VectorOp::Cast(DType::Bf16) => each!(out, |a: f32| bf16::from_f32(a).to_f32()),
+        VectorOp::Cast(DType::F16) => each!(out, |a: f32| f16::from_f32(a).to_f32()),
+        VectorOp::Cast(DType::F32 | DType::I64) => copy(a, out, Write::Overwrite),
     }
 }
 
@@ -126,24 +126,24 @@ fn call(function: fn(f32, f32) -> f32, a: Grid, b: Grid, out: Grid) {
 }
 
 vectorized! {
-    fn of_integers<S>(_simd, operation: Operation, operands: [Grid; 3], out: Grid) {
+    fn of_integers<S>(_simd, operation: VectorOp, operands: [Grid; 3], out: Grid) {
         let [a, b, _] = operands;
         match operation {
-            Operation::Binary(Binary::Add) => each!(out, |a, b: i64| a.wrapping_add(b)),
-            Operation::Binary(Binary::Less) => each!(out, |a, b: i64| f32::from(a < b)),
-            Operation::Binary(Binary::LessOrEqual) => each!(out, |a, b: i64| f32::from(a <= b)),
-            Operation::Binary(Binary::Equal) => each!(out, |a, b: i64| f32::from(a == b)),
-            Operation::Binary(Binary::Random) => each!(out, |a, b: i64| random(a, b)),
-            Operation::Binary(op) => each!(out, |a, b: i64| op.apply(Int(a), Int(b)).as_i64()),
-            Operation::Unary(op) => each!(out, |a: i64| op.apply(Int(a)).as_i64()),
-            Operation::Select => {
+            VectorOp::Binary(Binary::Add) => each!(out, |a, b: i64| a.wrapping_add(b)),
+            VectorOp::Binary(Binary::Less) => each!(out, |a, b: i64| f32::from(a < b)),
+            VectorOp::Binary(Binary::LessOrEqual) => each!(out, |a, b: i64| f32::from(a <= b)),
+            VectorOp::Binary(Binary::Equal) => each!(out, |a, b: i64| f32::from(a == b)),
+            VectorOp::Binary(Binary::Random) => each!(out, |a, b: i64| random(a, b)),
+            VectorOp::Binary(op) => each!(out, |a, b: i64| op.apply(Int(a), Int(b)).as_i64()),
+            VectorOp::Unary(op) => each!(out, |a: i64| op.apply(Int(a)).as_i64()),
+            VectorOp::Select => {
                 each(operands, out, |a: f32, b: i64, c: i64| if a == 0.0 { c } else { b });
             }
-            Operation::Cast(DType::Bool) => each!(out, |a: i64| f32::from(a != 0)),
-            Operation::Cast(DType::Bf16) => each!(out, |a: i64| bf16::from_f32(a as f32).to_f32()),
-            Operation::Cast(DType::F16) => each!(out, |a: i64| f16::from_f32(a as f32).to_f32()),
-            Operation::Cast(DType::F32 | DType::I64) => copy(a, out, Write::Overwrite),
-            Operation::Logic(_) | Operation::MulAdd | Operation::MulSub | Operation::SubMul => {
+            VectorOp::Cast(DType::Bool) => each!(out, |a: i64| f32::from(a != 0)),
+            VectorOp::Cast(DType::Bf16) => each!(out, |a: i64| bf16::from_f32(a as f32).to_f32()),
+            VectorOp::Cast(DType::F16) => each!(out, |a: i64| f16::from_f32(a as f32).to_f32()),
+            VectorOp::Cast(DType::F32 | DType::I64) => copy(a, out, Write::Overwrite),
+            VectorOp::Logic(_) | VectorOp::MulAdd | VectorOp::MulSub | VectorOp::SubMul => {
                 unreachable!("these take no integers")
             }
         }

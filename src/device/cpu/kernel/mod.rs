@@ -5,22 +5,22 @@
 //! vary by column. It lies in scratch memory or, if that is laid out suitably, in an argument.
 
 mod arithmetic;
-mod schedule;
+mod loop_nest;
 mod tiling;
 
 use std::ops::Range;
 
 use pulp::{Simd, WithSimd};
 
-use self::schedule::{Action, Schedule, Step};
+use self::loop_nest::{LoopNest, Statement, StatementKind};
 use self::tiling::Tiling;
 use super::copy::{copy, fill};
 use super::grid::{Grid, piece};
 use super::lanes::ARCH;
 use super::loops::fold;
-use super::memory::{Span, bytes_for};
-use super::runnable::Routine;
-use super::team::{Needs, Worker};
+use super::memory::{ByteSpan, bytes_for};
+use super::runnable::Runnable;
+use super::workers::{Worker, WorkspaceSize};
 use crate::compile::{Access, Extent, Kernel, Store, Varies, Write};
 use crate::graph::Reduction;
 use crate::tensor::{Axis, Scalar};
@@ -30,21 +30,21 @@ use crate::tensor::{Axis, Scalar};
 const TILES_PER_SUBTOTAL: usize = 64;
 const ZERO: Scalar = Scalar::Float(0.0);
 
-pub struct Plan {
+pub struct CpuKernel {
     kernel: Kernel,
     tiling: Tiling,
-    schedule: Schedule,
+    loop_nest: LoopNest,
     /// The stores that are column sums.
     column_sums: Vec<usize>,
 }
 
-impl Plan {
+impl CpuKernel {
     pub fn new(kernel: Kernel) -> Self {
         let tiling = Tiling::new(&kernel);
-        let schedule = Schedule::new(&kernel, &tiling);
+        let loop_nest = LoopNest::new(&kernel, &tiling);
         let is_sum = |&store: &usize| kernel.stores[store].extent == Extent::ColumnSum;
         let column_sums = (0..kernel.stores.len()).filter(is_sum).collect();
-        Self { kernel, tiling, schedule, column_sums }
+        Self { kernel, tiling, loop_nest, column_sums }
     }
 
     /// A column sum has a row of partial sums for each band of rows.
@@ -52,18 +52,18 @@ impl Plan {
         [self.tiling.jobs[0].max(1), self.kernel.columns]
     }
 
-    fn partial_sums(&self, mut shared: Span, store: usize) -> Grid {
+    fn partial_sums(&self, mut shared: ByteSpan, store: usize) -> Grid {
         let earlier = self.column_sums.iter().take_while(|&&other| other != store).count();
         let [bands, columns] = self.partial_sums_shape();
         shared.take([(earlier + 1) * bands, columns]).rows(earlier * bands..(earlier + 1) * bands)
     }
 }
 
-impl Routine for Plan {
-    fn needs(&self) -> Needs {
+impl Runnable for CpuKernel {
+    fn workspace(&self) -> WorkspaceSize {
         let [bands, columns] = self.partial_sums_shape();
-        Needs {
-            scratch_bytes: self.schedule.scratch_bytes,
+        WorkspaceSize {
+            scratch_bytes: self.loop_nest.scratch_bytes,
             registers: self.kernel.instructions.len(),
             shared_bytes: bytes_for([self.column_sums.len() * bands, columns]),
         }
@@ -73,14 +73,18 @@ impl Routine for Plan {
         self.kernel.rows * self.kernel.columns * self.kernel.instructions.len() / 4
     }
 
-    fn run(&self, arguments: &[Span], worker: &mut Worker) {
-        let (shared, [bands, across]) = (worker.shared, self.tiling.jobs);
-        worker.share(bands * across, |job, desk| {
-            let (scratch, registers) = (desk.scratch.span(), &mut desk.registers[..]);
-            let (band, tile) = (job / across, [0..1, 0..1]);
-            Job { plan: self, arguments, scratch, shared, registers, band, tile }.run(job % across);
+    fn run(&self, arguments: &[ByteSpan], worker: &mut Worker) {
+        let shared = worker.shared;
+        let [bands, across] = self.tiling.jobs;
+        worker.run_jobs(bands * across, |job, memory| {
+            let scratch = memory.scratch.span();
+            let registers = &mut memory.registers[..];
+            let band = job / across;
+            let tile = [0..1, 0..1];
+            KernelJob { prepared: self, arguments, scratch, shared, registers, band, tile }
+                .run(job % across);
         });
-        worker.share(self.column_sums.len(), |job, _| {
+        worker.run_jobs(self.column_sums.len(), |job, _| {
             let sums = self.partial_sums(shared, self.column_sums[job]);
             if bands == 0 {
                 fill(sums, ZERO);
@@ -95,101 +99,108 @@ impl Routine for Plan {
 /// Some rows and columns of a kernel's grid.
 type Tile = [Range<usize>; 2];
 
-struct Job<'a> {
-    plan: &'a Plan,
-    arguments: &'a [Span],
-    scratch: Span,
-    shared: Span,
+struct KernelJob<'a> {
+    prepared: &'a CpuKernel,
+    arguments: &'a [ByteSpan],
+    scratch: ByteSpan,
+    shared: ByteSpan,
     registers: &'a mut [Grid],
     band: usize,
     tile: Tile,
 }
 
-impl Job<'_> {
+impl KernelJob<'_> {
     fn run(&mut self, across: usize) {
-        let Plan { kernel, tiling, schedule, column_sums } = self.plan;
+        let CpuKernel { kernel, tiling, loop_nest, column_sums } = self.prepared;
         let rows = piece(kernel.rows, tiling.job[0], self.band);
         let columns = piece(kernel.columns, tiling.job[1], across);
         for &store in column_sums {
-            let sums = self.plan.partial_sums(self.shared, store);
+            let sums = self.prepared.partial_sums(self.shared, store);
             fill(sums.row(self.band).columns(columns.clone()), ZERO);
         }
         let [height, width] = tiling.tile;
         self.tile[1] = columns.clone();
-        self.steps(&schedule.setup);
+        self.run_all(&loop_nest.setup);
         for top in rows.clone().step_by(height) {
             self.tile[0] = top..rows.end.min(top + height);
-            for pass in &schedule.passes {
-                self.steps(&pass.before);
+            for pass in &loop_nest.passes {
+                self.run_all(&pass.before);
                 let mut left = columns.start;
                 while left < columns.end && !pass.each_tile.is_empty() {
                     self.tile[1] = left..columns.end.min(left + width);
-                    self.steps(&pass.each_tile);
+                    self.run_all(&pass.each_tile);
                     left += width;
                 }
             }
         }
     }
 
-    fn steps(&mut self, steps: &[Step]) {
-        struct Call<'a, 'b>(&'a mut Job<'b>, &'a [Step]);
-        impl WithSimd for Call<'_, '_> {
+    fn run_all(&mut self, statements: &[Statement]) {
+        struct Dispatch<'a, 'b>(&'a mut KernelJob<'b>, &'a [Statement]);
+        impl WithSimd for Dispatch<'_, '_> {
             type Output = ();
 
             #[inline(always)]
             fn with_simd<S: Simd>(self, simd: S) {
-                for step in self.1 {
-                    self.0.step(simd, step);
+                for statement in self.1 {
+                    self.0.execute(simd, statement);
                 }
             }
         }
-        ARCH.dispatch(Call(self, steps));
+        ARCH.dispatch(Dispatch(self, statements));
     }
 
     #[inline(always)]
-    fn step<S: Simd>(&mut self, simd: S, step: &Step) {
-        let (kernel, tile) = (&self.plan.kernel, self.part(step.varies));
-        let [a, b, c] = step.operands;
-        match step.action {
-            Action::Load { argument, ref access, in_place } => {
-                self.registers[step.register] = match self.in_place(argument, access, &tile) {
+    fn execute<S: Simd>(&mut self, simd: S, statement: &Statement) {
+        let kernel = &self.prepared.kernel;
+        let tile = self.part(statement.varies);
+        let [a, b, c] = statement.operands;
+        match statement.kind {
+            StatementKind::Load { argument, ref access, in_place } => {
+                self.registers[statement.register] = match self.in_place(argument, access, &tile) {
                     Some(found) if in_place => found,
-                    _ => self.load(argument, access, &tile, self.room(step, &tile, 0)),
+                    _ => self.load(argument, access, &tile, self.room(statement, &tile, 0)),
                 };
             }
-            Action::Index(ref access) => {
-                self.registers[step.register] = self.room(step, &tile, 0);
-                for_each_block(access, &tile, self.registers[step.register], arithmetic::count);
+            StatementKind::Index(ref access) => {
+                self.registers[statement.register] = self.room(statement, &tile, 0);
+                for_each_block(
+                    access,
+                    &tile,
+                    self.registers[statement.register],
+                    arithmetic::count,
+                );
             }
-            Action::Constant(value) => {
-                self.registers[step.register] = self.room(step, &tile, 0);
-                fill(self.registers[step.register], value);
+            StatementKind::Constant(value) => {
+                self.registers[statement.register] = self.room(statement, &tile, 0);
+                fill(self.registers[statement.register], value);
             }
-            Action::Compute { operation, into } => {
+            StatementKind::Compute { operation, into } => {
                 let target = into.map(|store| &kernel.stores[store]);
                 let direct = target.and_then(|to| self.in_place(to.argument, &to.access, &tile));
-                let out = if let Some(out) = direct { out } else { self.room(step, &tile, 0) };
-                self.registers[step.register] = out;
+                let out = if let Some(out) = direct { out } else { self.room(statement, &tile, 0) };
+                self.registers[statement.register] = out;
                 let operands = [self.registers[a], self.registers[b], self.registers[c]];
                 arithmetic::compute(simd, operation, operands, out);
                 if let (Some(store), None) = (target, direct) {
-                    write(kernel, self.arguments, store, &tile, self.registers[step.register]);
+                    write(kernel, self.arguments, store, &tile, self.registers[statement.register]);
                 }
             }
-            Action::Reduce(reduction) => {
-                let (totals, subtotals) = (self.room(step, &tile, 0), self.room(step, &tile, 1));
+            StatementKind::Reduce(reduction) => {
+                let totals = self.room(statement, &tile, 0);
+                let subtotals = self.room(statement, &tile, 1);
                 self.reduce(reduction, self.registers[a], totals, subtotals);
             }
-            Action::Store(index) if kernel.stores[index].extent == Extent::ColumnSum => {
+            StatementKind::Store(index) if kernel.stores[index].extent == Extent::ColumnSum => {
                 let values = self.registers[a].stretched(shape(&tile));
-                let sums = self.plan.partial_sums(self.shared, index).row(self.band);
+                let sums = self.prepared.partial_sums(self.shared, index).row(self.band);
                 fold(
                     Reduction::Sum,
                     values.transposed(),
                     sums.columns(tile[1].clone()).transposed(),
                 );
             }
-            Action::Store(index) => {
+            StatementKind::Store(index) => {
                 write(kernel, self.arguments, &kernel.stores[index], &tile, self.registers[a]);
             }
         }
@@ -204,14 +215,14 @@ impl Job<'_> {
 
     /// The step's scratch grid with this index. Only a reduction has two.
     #[inline(always)]
-    fn room(&self, step: &Step, tile: &Tile, index: usize) -> Grid {
+    fn room(&self, statement: &Statement, tile: &Tile, index: usize) -> Grid {
         let [rows, columns] = shape(tile);
-        let strides = match self.plan.tiling.vector_axis {
+        let strides = match self.prepared.tiling.vector_axis {
             0 => [1, rows as isize],
             _ => [columns as isize, 1],
         };
-        let span = self.scratch.part(step.room.start, step.room.len());
-        span.grid(step.dtype, index * rows * columns, [rows, columns], strides)
+        let span = self.scratch.part(statement.room.start, statement.room.len());
+        span.grid(statement.dtype, index * rows * columns, [rows, columns], strides)
     }
 
     /// A tile of an argument, if vector loops can use it where it lies.
@@ -219,14 +230,17 @@ impl Job<'_> {
     fn in_place(&self, argument: usize, access: &Access, tile: &Tile) -> Option<Grid> {
         let (rows, columns) = (run(&access.rows, &tile[0]), run(&access.columns, &tile[1]));
         let offset = access.offset.wrapping_add_signed(rows.shift + columns.shift);
-        let (size, dtype) = ([rows.size, columns.size], self.plan.kernel.arguments[argument]);
+        let size = [rows.size, columns.size];
+        let dtype = self.prepared.kernel.arguments[argument];
         let grid =
             self.arguments[argument].grid(dtype, offset, size, [rows.stride, columns.stride]);
-        (size == shape(tile) && grid.strides()[self.plan.tiling.vector_axis] == 1).then_some(grid)
+        (size == shape(tile) && grid.strides()[self.prepared.tiling.vector_axis] == 1)
+            .then_some(grid)
     }
 
     fn load(&self, argument: usize, access: &Access, tile: &Tile, out: Grid) -> Grid {
-        let (span, dtype) = (self.arguments[argument], self.plan.kernel.arguments[argument]);
+        let span = self.arguments[argument];
+        let dtype = self.prepared.kernel.arguments[argument];
         for_each_block(access, tile, out, |offset, strides, to| {
             copy(span.grid(dtype, offset, to.shape(), strides), to, Write::Overwrite);
         });
@@ -234,8 +248,10 @@ impl Job<'_> {
     }
 
     fn reduce(&self, reduction: Reduction, values: Grid, totals: Grid, subtotals: Grid) {
-        let (values, columns) = (values.stretched(shape(&self.tile)), &self.tile[1]);
-        let (width, all) = (self.plan.tiling.tile[1], self.plan.kernel.columns);
+        let values = values.stretched(shape(&self.tile));
+        let columns = &self.tile[1];
+        let width = self.prepared.tiling.tile[1];
+        let all = self.prepared.kernel.columns;
         if all <= TILES_PER_SUBTOTAL * width {
             return fold(reduction, values, totals);
         }
@@ -250,8 +266,9 @@ impl Job<'_> {
     }
 }
 
-fn write(kernel: &Kernel, arguments: &[Span], store: &Store, tile: &Tile, values: Grid) {
-    let (span, dtype) = (arguments[store.argument], kernel.arguments[store.argument]);
+fn write(kernel: &Kernel, arguments: &[ByteSpan], store: &Store, tile: &Tile, values: Grid) {
+    let span = arguments[store.argument];
+    let dtype = kernel.arguments[store.argument];
     for_each_block(&store.access, tile, values.stretched(shape(tile)), |offset, strides, from| {
         copy(from, span.grid(dtype, offset, from.shape(), strides), store.write);
     });
@@ -286,7 +303,7 @@ fn for_each_block(
 }
 
 /// Evenly spaced elements, the first of which is `shift` from an access's offset.
-struct Run {
+struct StridedRun {
     shift: isize,
     stride: isize,
     size: usize,
@@ -294,13 +311,13 @@ struct Run {
 
 /// The longest run with which these `indices` over `axes` begin.
 #[inline(always)]
-fn run(axes: &[Axis], indices: &Range<usize>) -> Run {
+fn run(axes: &[Axis], indices: &Range<usize>) -> StridedRun {
     match *axes {
-        [] => Run { shift: 0, stride: 0, size: indices.len() },
+        [] => StridedRun { shift: 0, stride: 0, size: indices.len() },
         [Axis { stride, .. }] => {
-            Run { shift: indices.start as isize * stride, stride, size: indices.len() }
+            StridedRun { shift: indices.start as isize * stride, stride, size: indices.len() }
         }
-        [.., Axis { size, stride }] => Run {
+        [.., Axis { size, stride }] => StridedRun {
             shift: Axis::displacement(axes, indices.start),
             stride,
             size: indices.len().min(size - indices.start % size),

@@ -164,7 +164,7 @@ fn memory_that_cannot_be_had_is_an_error() {
 #[test]
 #[should_panic(expected = "panicked")]
 fn a_panic_in_one_job_does_not_leave_the_other_threads_waiting() {
-    super::Team::new(3)
+    super::WorkerPool::new(3)
         .unwrap()
-        .run(|worker| worker.share(9, |job, _| assert!(job != 4, "panicked")));
+        .run(|worker| worker.run_jobs(9, |job, _| assert!(job != 4, "panicked")));
 }

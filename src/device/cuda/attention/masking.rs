@@ -3,7 +3,7 @@
 use super::support::{Engines, MOST_SEQUENCES};
 use crate::compile::{AttentionWork, Operand};
 use crate::device::Priority;
-use crate::device::cuda::code::{Code, Launch, Location, THREADS, source};
+use crate::device::cuda::code::{ArgumentOffset, Code, Launch, THREADS, source};
 use crate::tensor::DType;
 
 /// Both directions of one attention must use the same, for their statistics and dropout to agree.
@@ -15,12 +15,13 @@ pub enum Masking {
     Ragged,
     /// The window, the documents and the bias become one bias, with a value for each query and key.
     /// It skips no work but the future's, and is right wherever the others are not known to be.
-    Spelled,
+    DenseBias,
 }
 
 impl Masking {
     pub fn choose(work: &AttentionWork, engines: Engines, priority: Priority) -> Self {
-        let ([rows, _, _, size], settings) = (sizes(work), work.settings);
+        let [rows, _, _, size] = sizes(work);
+        let settings = work.settings;
         // A repeatable ragged gradient needs room for every slot's scores at full length.
         let is_usual = work.bias.is_none() && priority == Priority::Speed;
         match (settings.documents, settings.window) {
@@ -28,11 +29,11 @@ impl Masking {
             (Some(most), _)
                 if engines.has_sound_ragged() && is_usual && size.is_multiple_of(16) =>
             {
-                if rows * most <= MOST_SEQUENCES { Self::Ragged } else { Self::Spelled }
+                if rows * most <= MOST_SEQUENCES { Self::Ragged } else { Self::DenseBias }
             }
             (None, None) => Self::Pattern,
             (None, Some(_)) if is_usual && settings.dropout.is_none() => Self::Pattern,
-            _ => Self::Spelled,
+            _ => Self::DenseBias,
         }
     }
 
@@ -90,7 +91,7 @@ impl Slots {
         let text = format!("#define STRIDES {}\n{text}", strides.join(", "));
         Code {
             source: source(DType::I64, &sizes, &text),
-            operands: work.positions.iter().map(Location::of).collect(),
+            operands: work.positions.iter().map(ArgumentOffset::of).collect(),
             launches: vec![Launch { function: c"attention_slots", blocks: rows, threads }],
             workspace_bytes: self.table_offset_bytes(self.strides.len() + 1),
         }
@@ -110,10 +111,11 @@ pub fn full_lengths(work: &AttentionWork, length: usize) -> Code {
     }
 }
 
-/// Writes the bias of [`Masking::Spelled`].
-pub fn spelled(work: &AttentionWork) -> Code {
+/// Writes the bias of [`Masking::DenseBias`].
+pub fn dense_bias(work: &AttentionWork) -> Code {
     let [rows, length, ..] = sizes(work);
-    let (elements, width) = (rows * length * length, 1 << (length | 8).trailing_zeros());
+    let elements = rows * length * length;
+    let width = 1 << (length | 8).trailing_zeros();
     let sizes = [
         ("ROWS", rows),
         ("LENGTH", length),
@@ -123,7 +125,7 @@ pub fn spelled(work: &AttentionWork) -> Code {
         ("WIDTH", width),
         ("THREADS", THREADS),
     ];
-    let or_unread = |x: &Option<Operand>| Location::of(x.as_ref().unwrap_or(&work.q));
+    let or_unread = |x: &Option<Operand>| ArgumentOffset::of(x.as_ref().unwrap_or(&work.q));
     Code {
         source: source(work.q.dtype, &sizes, include_str!("../../../../kernels/attention_mask.cu")),
         operands: [&work.positions, &work.bias].map(or_unread).into(),

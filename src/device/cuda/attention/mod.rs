@@ -7,24 +7,23 @@ mod pattern;
 mod support;
 
 use masking::{Masking, sizes};
-use pattern::{Home, Pattern};
+use pattern::{AttentionPattern, Helper, TensorLocation};
 use support::Engines;
 pub use support::{refuses_all_attention, refuses_attention};
 
-use super::code::{Code, Target};
-use super::cudnn::{Plan, Tensor, Wishes};
-use super::nvrtc::Compiled;
+use super::code::{Code, GpuTarget};
+use super::cudnn::{CudnnTensor, EngineRequirements, ExecutionPlan};
+use super::nvrtc::LoadedCode;
 use crate::compile::AttentionWork;
 use crate::device::nvidia::api::Cudnn;
-use crate::device::nvidia::driver::{Address, Context, Stream};
+use crate::device::nvidia::driver::{Address, CudaContext, Stream};
 use crate::device::{Priority, Result};
 
 /// One direction of attention, compiled.
 pub struct FusedAttention {
-    pub plan: Plan,
-    /// The kernels that run first, and how far into the workspace each writes.
-    helpers: Vec<(Compiled, usize)>,
-    homes: Vec<(Tensor, Home)>,
+    pub plan: ExecutionPlan,
+    helpers: Vec<Helper<LoadedCode>>,
+    locations: Vec<(CudnnTensor, TensorLocation)>,
     /// All of the workspace that is not cuDNN's.
     scratch_bytes: usize,
 }
@@ -32,31 +31,34 @@ pub struct FusedAttention {
 impl FusedAttention {
     pub(super) fn new(
         work: &AttentionWork,
-        context: Context,
-        target: Target,
+        context: CudaContext,
+        target: GpuTarget,
         priority: Priority,
     ) -> Result<Self> {
         let engines =
             Engines { architecture: target.architecture, version: Cudnn::get()?.version_number() };
-        let Pattern { graph, homes, helpers, scratch_bytes, .. } =
-            Pattern::new(work, engines, priority);
-        let compile =
-            |(code, offset_bytes)| Ok((Compiled::new(code, context, target)?, offset_bytes));
+        let AttentionPattern { graph, locations, helpers, scratch_bytes, .. } =
+            AttentionPattern::new(work, engines, priority);
+        let compile = |Helper { code, offset_bytes }| {
+            Ok(Helper { code: LoadedCode::new(code, context, target)?, offset_bytes })
+        };
         let helpers = helpers.into_iter().map(compile).collect::<Result<_>>()?;
-        let wishes = Wishes { priority, in_f32: false, workspace_bytes: usize::MAX, choices: 1 };
-        Ok(Self { plan: graph.compile(context, wishes)?, helpers, homes, scratch_bytes })
+        let requirements =
+            EngineRequirements { priority, in_f32: false, workspace_bytes: usize::MAX, choices: 1 };
+        Ok(Self { plan: graph.compile(context, requirements)?, helpers, locations, scratch_bytes })
     }
 
     /// Each kernel that it may need, on any GPU.
     pub fn codes(work: &AttentionWork) -> impl Iterator<Item = Code> {
-        let patterns = Engines::OF_EACH_KIND.map(|x| Pattern::new(work, x, Priority::Speed));
-        patterns.into_iter().flat_map(|pattern| pattern.helpers).map(|(code, _)| code)
+        let patterns =
+            Engines::OF_EACH_KIND.map(|x| AttentionPattern::new(work, x, Priority::Speed));
+        patterns.into_iter().flat_map(|pattern| pattern.helpers).map(|helper| helper.code)
     }
 
     /// About the most that [`Self::workspace_bytes`] is, on any GPU.
     pub(super) fn estimate_bytes(work: &AttentionWork, priority: Priority) -> usize {
         let bytes = |engines| {
-            let pattern = Pattern::new(work, engines, priority);
+            let pattern = AttentionPattern::new(work, engines, priority);
             pattern.scratch_bytes + cudnn_bytes(work, pattern.masking, priority)
         };
         Engines::OF_EACH_KIND.into_iter().map(bytes).max().expect("there are some")
@@ -75,14 +77,14 @@ impl FusedAttention {
         workspace: Address,
     ) -> Result<()> {
         let scratch = |offset_bytes: usize| workspace + offset_bytes as u64;
-        let tensors = self.homes.iter().map(|&(x, home)| match home {
-            Home::Argument(location) => (x.id(), location.address(arguments)),
-            Home::Scratch(offset_bytes) => (x.id(), scratch(offset_bytes)),
+        let tensors = self.locations.iter().map(|&(x, location)| match location {
+            TensorLocation::Argument(location) => (x.id(), location.address(arguments)),
+            TensorLocation::Scratch(offset_bytes) => (x.id(), scratch(offset_bytes)),
         });
         // SAFETY: the caller promises the sizes, and `AttentionWork` the alignment.
         unsafe {
-            for (helper, offset_bytes) in &self.helpers {
-                helper.launch(stream, arguments, scratch(*offset_bytes))?;
+            for Helper { code, offset_bytes } in &self.helpers {
+                code.launch(stream, arguments, scratch(*offset_bytes))?;
             }
             self.plan.launch(0, stream, tensors, scratch(self.scratch_bytes))
         }

@@ -18,41 +18,50 @@ use cudarc::cudnn::sys::cudnnReduceTensorOp_t::{
     CUDNN_REDUCE_TENSOR_ADD as SUM, CUDNN_REDUCE_TENSOR_MAX as MAX,
 };
 
-use super::masking::{Masking, Slots, full_lengths, sizes, spelled};
+use super::masking::{Masking, Slots, dense_bias, full_lengths, sizes};
 use super::support::Engines;
 use crate::compile::{ALIGNMENT_BYTES, AttentionGradients, AttentionWork, Operand};
 use crate::device::Priority;
-use crate::device::cuda::code::{Code, Location};
-use crate::device::cuda::cudnn::{F32, Graph, I32, I64, Layout, Tensor, data_type};
+use crate::device::cuda::code::{ArgumentOffset, Code};
+use crate::device::cuda::cudnn::{
+    CudnnTensor, F32, I32, I64, OperationGraph, TensorLayout, data_type,
+};
 use crate::tensor::{Axis, DType, View};
 
 /// A graph, and where its tensors lie.
-pub struct Pattern {
-    pub graph: Graph,
+pub struct AttentionPattern {
+    pub graph: OperationGraph,
     pub masking: Masking,
-    pub homes: Vec<(Tensor, Home)>,
-    /// The kernels that run first, and how far into the workspace each writes.
-    pub helpers: Vec<(Code, usize)>,
+    pub locations: Vec<(CudnnTensor, TensorLocation)>,
+    pub helpers: Vec<Helper<Code>>,
     /// The front of the workspace, which holds what the helpers write and the graph spills.
     pub scratch_bytes: usize,
 }
 
+/// A kernel that runs before cuDNN's graph, and prepares one of its inputs.
+pub struct Helper<C> {
+    pub code: C,
+    /// How far into the workspace the kernel writes.
+    pub offset_bytes: usize,
+}
+
+/// Where a tensor of the graph lies in memory.
 #[derive(Clone, Copy)]
-pub enum Home {
-    Argument(Location),
+pub enum TensorLocation {
+    Argument(ArgumentOffset),
     /// This many bytes into the workspace.
     Scratch(usize),
 }
 
-impl Pattern {
+impl AttentionPattern {
     pub(super) fn new(work: &AttentionWork, engines: Engines, priority: Priority) -> Self {
         let masking = Masking::choose(work, engines, priority);
-        let mut builder = Builder {
+        let mut builder = PatternBuilder {
             work,
             narrow: data_type(work.q.dtype),
             masking,
-            graph: Graph::default(),
-            homes: Vec::new(),
+            graph: OperationGraph::default(),
+            locations: Vec::new(),
             helpers: Vec::new(),
             scratch_bytes: 0,
             tables: BTreeMap::new(),
@@ -67,27 +76,27 @@ impl Pattern {
             None => builder.forward(),
             Some(gradients) => builder.backward(gradients, priority),
         }
-        let Builder { graph, homes, helpers, scratch_bytes, .. } = builder;
-        Self { graph, masking, homes, helpers, scratch_bytes }
+        let PatternBuilder { graph, locations, helpers, scratch_bytes, .. } = builder;
+        Self { graph, masking, locations, helpers, scratch_bytes }
     }
 }
 
-struct Builder<'w> {
+struct PatternBuilder<'w> {
     work: &'w AttentionWork,
     /// The type of every tensor in memory that is not f32.
     narrow: DataType,
     masking: Masking,
-    graph: Graph,
-    homes: Vec<(Tensor, Home)>,
-    helpers: Vec<(Code, usize)>,
+    graph: OperationGraph,
+    locations: Vec<(CudnnTensor, TensorLocation)>,
+    helpers: Vec<Helper<Code>>,
     scratch_bytes: usize,
     /// If ragged: where each slot starts, by the stride from one token to the next.
-    tables: BTreeMap<isize, Tensor>,
+    tables: BTreeMap<isize, CudnnTensor>,
     /// How many queries and how many keys each sequence has, if cuDNN is told.
-    lengths: [Option<Tensor>; 2],
+    lengths: [Option<CudnnTensor>; 2],
 }
 
-impl Builder<'_> {
+impl PatternBuilder<'_> {
     fn read_slots(&mut self) {
         let slots = Slots::of(self.work);
         let start = self.run_first(slots.code(self.work));
@@ -102,7 +111,8 @@ impl Builder<'_> {
 
     /// Gives cuDNN a padding mask that hides nothing, so that it masks what lies past the last key.
     fn state_lengths(&mut self) {
-        let (work, [rows, ..]) = (self.work, sizes(self.work));
+        let work = self.work;
+        let [rows, ..] = sizes(self.work);
         self.lengths = [&work.q, &work.k].map(|operand| {
             let at = self.run_first(full_lengths(work, operand.view.axes[1].size));
             Some(self.prepared(at, I32, [rows, 1, 1, 1]))
@@ -110,7 +120,8 @@ impl Builder<'_> {
     }
 
     fn forward(&mut self) {
-        let (work, [queries, keys]) = (self.work, self.lengths);
+        let work = self.work;
+        let [queries, keys] = self.lengths;
         let (_, _, scores) = self.scores();
         let scores = self.mask_band(scores);
         let v = self.input(&work.v, self.narrow, self.by_head(&work.v));
@@ -133,7 +144,8 @@ impl Builder<'_> {
     }
 
     fn backward(&mut self, gradients: &AttentionGradients, priority: Priority) {
-        let (work, [queries, keys]) = (self.work, self.lengths);
+        let work = self.work;
+        let [queries, keys] = self.lengths;
         let out = self.input(&work.out, self.narrow, self.by_head(&work.out));
         let d_out = self.input(&gradients.out, self.narrow, self.by_head(&gradients.out));
         let statistics = self.input(&work.statistics, F32, self.per_query());
@@ -165,7 +177,7 @@ impl Builder<'_> {
         }
         if let Some(bias) = &gradients.bias {
             let d_bias = self.graph.reduce(SUM, d_scores, 0, bias.view.axes[0].size);
-            self.output(d_bias, bias, self.narrow, Layout::dense(&bias.view.shape()));
+            self.output(d_bias, bias, self.narrow, TensorLayout::dense(&bias.view.shape()));
         }
         let d_product = self.times(d_scores, work.settings.scale.as_f64());
         self.shared_gradient(&gradients.k, d_product, q);
@@ -182,8 +194,9 @@ impl Builder<'_> {
     }
 
     /// Q, Kᵀ and scale·Q Kᵀ + bias, hidden past the end of each sequence.
-    fn scores(&mut self) -> (Tensor, Tensor, Tensor) {
-        let (work, [queries, keys]) = (self.work, self.lengths);
+    fn scores(&mut self) -> (CudnnTensor, CudnnTensor, CudnnTensor) {
+        let work = self.work;
+        let [queries, keys] = self.lengths;
         let q = self.input(&work.q, self.narrow, self.by_head(&work.q));
         let k_t = self.input(&work.k, self.narrow, self.by_head(&work.k).transposed());
         let product = self.graph.matmul(q, k_t, [queries, keys, None]);
@@ -201,14 +214,14 @@ impl Builder<'_> {
         (q, k_t, scores)
     }
 
-    fn bias(&mut self) -> Option<Tensor> {
+    fn bias(&mut self) -> Option<CudnnTensor> {
         let [rows, queries, ..] = sizes(self.work);
-        if self.masking == Masking::Spelled {
-            let at = self.run_first(spelled(self.work));
+        if self.masking == Masking::DenseBias {
+            let at = self.run_first(dense_bias(self.work));
             return Some(self.prepared(at, self.narrow, [rows, 1, queries, queries]));
         }
         let bias = self.work.bias.as_ref()?;
-        let mut layout = Layout::dense(&bias.view.shape());
+        let mut layout = TensorLayout::dense(&bias.view.shape());
         if layout.view.axes[2].size == 1 {
             // cuDNN accepts a query axis of size one, but then computes wrong gradients.
             layout.view.axes[2] = Axis { size: queries, stride: 0 };
@@ -217,14 +230,14 @@ impl Builder<'_> {
     }
 
     /// Hides the future, and what has left the window.
-    fn mask_band(&mut self, scores: Tensor) -> Tensor {
+    fn mask_band(&mut self, scores: CudnnTensor) -> CudnnTensor {
         if !self.work.settings.causal {
             return scores;
         }
         let [query, key] = self.indices(scores);
         let seen = self.graph.compare(AT_LEAST, query, key);
         let scores = self.hide_all_but(seen, scores);
-        let window = self.work.settings.window.filter(|_| self.masking != Masking::Spelled);
+        let window = self.work.settings.window.filter(|_| self.masking != Masking::DenseBias);
         let Some(window) = window else { return scores };
         let [query, key] = self.indices(scores);
         let window = self.graph.scalar(window as f32);
@@ -234,17 +247,17 @@ impl Builder<'_> {
     }
 
     /// Each score's query and key.
-    fn indices(&mut self, scores: Tensor) -> [Tensor; 2] {
+    fn indices(&mut self, scores: CudnnTensor) -> [CudnnTensor; 2] {
         [2, 3].map(|axis| self.graph.index(scores, axis))
     }
 
-    fn hide_all_but(&mut self, seen: Tensor, scores: Tensor) -> Tensor {
+    fn hide_all_but(&mut self, seen: CudnnTensor, scores: CudnnTensor) -> CudnnTensor {
         let hidden = self.graph.scalar(f32::NEG_INFINITY);
         self.graph.pointwise(SELECT, &[scores, hidden, seen])
     }
 
     /// Drawn from what `kernels/attention_seed.cu` leaves in the workspace.
-    fn dropout_mask(&mut self) -> Option<Tensor> {
+    fn dropout_mask(&mut self) -> Option<CudnnTensor> {
         let rate = self.work.settings.dropout?.rate.as_f64();
         let heads = self.masking.sequences_per_row(self.work) * sizes(self.work)[2];
         let at = self.run_first(Code::attention_seed(self.work.seed.as_ref()?, heads));
@@ -254,7 +267,7 @@ impl Builder<'_> {
         Some(self.graph.bernoulli(&shape, 1.0 - rate, seed))
     }
 
-    fn drop_out(&mut self, weights: Tensor, keep: Option<Tensor>) -> Tensor {
+    fn drop_out(&mut self, weights: CudnnTensor, keep: Option<CudnnTensor>) -> CudnnTensor {
         let Some(keep) = keep else { return weights };
         let kept = self.graph.pointwise(MUL, &[weights, keep]);
         self.times(kept, self.gain())
@@ -265,8 +278,9 @@ impl Builder<'_> {
     }
 
     /// Stores `weightsᵀ values`, summed over the query heads that share a key-value head.
-    fn shared_gradient(&mut self, to: &Operand, weights: Tensor, values: Tensor) {
-        let ([queries, keys], shared_heads) = (self.lengths, to.view.axes[2].size);
+    fn shared_gradient(&mut self, to: &Operand, weights: CudnnTensor, values: CudnnTensor) {
+        let [queries, keys] = self.lengths;
+        let shared_heads = to.view.axes[2].size;
         let weights_t = self.graph.transpose(weights);
         self.graph.cast(weights_t, self.narrow);
         let mut gradient = self.graph.matmul(weights_t, values, [keys, None, queries]);
@@ -285,18 +299,18 @@ impl Builder<'_> {
         self.output(gradient, to, self.narrow, self.by_head(to));
     }
 
-    fn times(&mut self, x: Tensor, factor: f64) -> Tensor {
+    fn times(&mut self, x: CudnnTensor, factor: f64) -> CudnnTensor {
         let factor = self.graph.scalar(factor as f32);
         self.graph.pointwise(MUL, &[x, factor])
     }
 
     /// cuDNN names heads before tokens, however they lie in memory.
-    fn by_head(&self, operand: &Operand) -> Layout {
+    fn by_head(&self, operand: &Operand) -> TensorLayout {
         assert!(operand.dtype.is_narrow(), "`refuses_attention` was not asked");
         self.in_slots(operand.view.permute(&[0, 2, 1, 3]))
     }
 
-    fn per_query(&self) -> Layout {
+    fn per_query(&self) -> TensorLayout {
         let [rows, queries, heads, _] = sizes(self.work);
         self.in_slots(match self.masking {
             Masking::Ragged => View::contiguous(&[rows, queries, heads, 1]).permute(&[0, 2, 1, 3]),
@@ -305,21 +319,21 @@ impl Builder<'_> {
     }
 
     /// `[rows, heads, tokens, size]`, with any slots in place of the rows.
-    fn in_slots(&self, mut view: View) -> Layout {
+    fn in_slots(&self, mut view: View) -> TensorLayout {
         view.axes[0].size *= self.masking.sequences_per_row(self.work);
-        Layout { starts: self.tables.get(&view.axes[2].stride).copied(), view }
+        TensorLayout { starts: self.tables.get(&view.axes[2].stride).copied(), view }
     }
 
-    fn input(&mut self, from: &Operand, ty: DataType, layout: Layout) -> Tensor {
+    fn input(&mut self, from: &Operand, ty: DataType, layout: TensorLayout) -> CudnnTensor {
         let x = self.graph.input(ty, layout);
-        self.homes.push((x, Home::Argument(Location::of(from))));
+        self.locations.push((x, TensorLocation::Argument(ArgumentOffset::of(from))));
         x
     }
 
     /// Has a helper kernel run before the graph, and gives the offset at which it writes.
     fn run_first(&mut self, code: Code) -> usize {
         let offset_bytes = self.reserve(code.workspace_bytes);
-        self.helpers.push((code, offset_bytes));
+        self.helpers.push(Helper { code, offset_bytes });
         offset_bytes
     }
 
@@ -331,25 +345,28 @@ impl Builder<'_> {
     }
 
     /// What a helper kernel left in the workspace.
-    fn prepared(&mut self, offset_bytes: usize, ty: DataType, shape: [usize; 4]) -> Tensor {
-        let x = self.graph.input(ty, Layout::dense(&shape));
-        self.homes.push((x, Home::Scratch(offset_bytes)));
+    fn prepared(&mut self, offset_bytes: usize, ty: DataType, shape: [usize; 4]) -> CudnnTensor {
+        let x = self.graph.input(ty, TensorLayout::dense(&shape));
+        self.locations.push((x, TensorLocation::Scratch(offset_bytes)));
         x
     }
 
-    fn output(&mut self, x: Tensor, to: &Operand, ty: DataType, layout: Layout) {
+    fn output(&mut self, x: CudnnTensor, to: &Operand, ty: DataType, layout: TensorLayout) {
         self.graph.store(x, ty, layout);
-        self.homes.push((x, Home::Argument(Location::of(to))));
+        self.locations.push((x, TensorLocation::Argument(ArgumentOffset::of(to))));
     }
 
     /// Gives `x` a place in the workspace: with `layout` if that is ragged, and otherwise dense.
-    fn spill(&mut self, x: Tensor, ty: DataType, layout: Layout) {
-        let layout =
-            if layout.starts.is_some() { layout } else { Layout::dense(&self.graph.shape(x)) };
+    fn spill(&mut self, x: CudnnTensor, ty: DataType, layout: TensorLayout) {
+        let layout = if layout.starts.is_some() {
+            layout
+        } else {
+            TensorLayout::dense(&self.graph.shape(x))
+        };
         let elements = sizes(self.work)[0] * layout.view.axes[0].stride as usize;
         let dtype = if ty == F32 { DType::F32 } else { self.work.q.dtype };
         let offset_bytes = self.reserve(elements * dtype.bytes());
-        self.homes.push((x, Home::Scratch(offset_bytes)));
+        self.locations.push((x, TensorLocation::Scratch(offset_bytes)));
         self.graph.store(x, ty, layout);
     }
 }

@@ -55,7 +55,7 @@ impl Engines {
     }
 
     /// What they lack for any attention at all.
-    fn lack(self) -> Option<String> {
+    fn unmet_need(self) -> Option<String> {
         if self.architecture < 80 {
             return Some("a GPU of compute capability 8.0 or later".into());
         }
@@ -69,7 +69,7 @@ impl Engines {
     }
 
     /// What they lack for attention with these settings.
-    fn lack_for(self, settings: Attention, priority: Priority) -> Option<String> {
+    fn unmet_need_for(self, settings: Attention, priority: Priority) -> Option<String> {
         let is_deterministic = priority == Priority::Determinism;
         let has_dropout = settings.dropout.is_some();
         let needs = match self.architecture / 10 {
@@ -80,7 +80,7 @@ impl Engines {
                 "no dropout beside `train.deterministic` on this GPU"
             }
             12.. if is_deterministic => "`train.deterministic` off on this GPU",
-            _ => return self.lack(),
+            _ => return self.unmet_need(),
         };
         Some(needs.into())
     }
@@ -89,20 +89,20 @@ impl Engines {
 /// Why cuDNN cannot run an `Op::Attention` node on `cuda:gpu`, if it cannot.
 pub fn refuses_attention(gpu: usize, attention: Value, priority: Priority) -> Option<String> {
     let Op::Attention(settings) = attention.op() else { panic!("{attention:?} is not attention") };
-    let on_this_gpu = || Engines::of_gpu(gpu)?.lack_for(settings, priority);
-    lack_on_any_gpu(attention, settings).or_else(on_this_gpu).map(as_refusal)
+    let on_this_gpu = || Engines::of_gpu(gpu)?.unmet_need_for(settings, priority);
+    unmet_need_on_any_gpu(attention, settings).or_else(on_this_gpu).map(as_refusal)
 }
 
 /// Why no attention would be fused on `cuda:gpu`, if none would.
 pub fn refuses_all_attention(gpu: usize) -> Option<String> {
-    Engines::of_gpu(gpu)?.lack().map(as_refusal)
+    Engines::of_gpu(gpu)?.unmet_need().map(as_refusal)
 }
 
 fn as_refusal(needs: String) -> String {
     format!("cuDNN's fused attention needs {needs}")
 }
 
-fn lack_on_any_gpu(attention: Value, settings: Attention) -> Option<String> {
+fn unmet_need_on_any_gpu(attention: Value, settings: Attention) -> Option<String> {
     let [q, k, v] = [0, 1, 2].map(|index| attention.input(index));
     let size = q.size(3);
     Some(if [q, k, v].iter().any(|x| !x.dtype().is_narrow()) {

@@ -12,21 +12,26 @@ use cudarc::cudnn::sys::cudnnBackendNumericalNote_t::{self as Note, *};
 
 use crate::device::Priority;
 use crate::device::nvidia::api::{Cudnn, Status};
-use crate::device::nvidia::driver::{Address, Context, Stream, between_captures};
+use crate::device::nvidia::driver::{Address, CudaContext, Stream, between_captures};
 use crate::device::{DeviceError, Result};
 
 /// Compiled kernels for one graph. It has a handle of its own, so plans can be built side by side.
-pub struct Plan {
-    /// Each engine that may run it, with the bytes of its workspace.
-    choices: Vec<(Descriptor, usize)>,
-    handle: Handle,
+pub struct ExecutionPlan {
+    /// The engines that may run the graph.
+    choices: Vec<CompiledEngine>,
+    handle: CudnnHandle,
     /// The id and value of each number that is passed from the host.
     scalars: Vec<(i64, f32)>,
 }
 
+struct CompiledEngine {
+    plan: Descriptor,
+    workspace_bytes: usize,
+}
+
 /// What an engine must offer, beside accepting the operations.
 #[derive(Clone, Copy)]
-pub(in super::super) struct Wishes {
+pub(in super::super) struct EngineRequirements {
     pub priority: Priority,
     /// Tensor cores would round f32 to TF32.
     pub in_f32: bool,
@@ -37,51 +42,54 @@ pub(in super::super) struct Wishes {
 }
 
 // SAFETY: cuDNN's objects may move between threads, as long as one uses them at a time.
-unsafe impl Send for Plan {}
+unsafe impl Send for ExecutionPlan {}
 
-impl Plan {
+impl ExecutionPlan {
     /// Compiles the first engines that the heuristics offer and that meet the wishes.
     pub(super) fn new(
-        context: Context,
+        context: CudaContext,
         operations: &[Descriptor],
         scalars: Vec<(i64, f32)>,
-        wishes: Wishes,
+        requirements: EngineRequirements,
     ) -> Result<Self> {
-        let handle = Handle::new(context)?;
+        let handle = CudnnHandle::new(context)?;
         let operations: Vec<_> = operations.iter().map(|operation| operation.0).collect();
         let graph = Descriptor::new(CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR)?
             .set(CUDNN_ATTR_OPERATIONGRAPH_HANDLE, CUDNN_TYPE_HANDLE, &[handle.raw])?
             .set(CUDNN_ATTR_OPERATIONGRAPH_OPS, CUDNN_TYPE_BACKEND_DESCRIPTOR, &operations)?
             .finalize()?;
         let compile = |engine: &Descriptor| {
-            wishes.check(engine)?;
+            requirements.check(engine)?;
             let plan = Descriptor::new(CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR)?
                 .link(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, engine)?
                 .set(CUDNN_ATTR_EXECUTION_PLAN_HANDLE, CUDNN_TYPE_HANDLE, &[handle.raw])?
                 .finalize()?;
             let mut bytes = [0i64];
             plan.read(CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE, CUDNN_TYPE_INT64, &mut bytes)?;
-            Ok((plan, bytes[0] as usize))
+            Ok(CompiledEngine { plan, workspace_bytes: bytes[0] as usize })
         };
-        let (mut thrifty, mut greedy) = (Vec::new(), None);
+        let mut within_limit = Vec::new();
+        let mut over_limit = None;
         let mut refusal = DeviceError::new("cuDNN has no engine for it on this GPU");
         // The second heuristic lists the slow engines that take nearly any convolution.
         for heuristic in [CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK] {
             for engine in engines(&graph, heuristic)? {
                 match compile(&engine) {
-                    Ok(found) if found.1 <= wishes.workspace_bytes => thrifty.push(found),
-                    Ok(found) => greedy = greedy.or(Some(found)),
+                    Ok(found) if found.workspace_bytes <= requirements.workspace_bytes => {
+                        within_limit.push(found)
+                    }
+                    Ok(found) => over_limit = over_limit.or(Some(found)),
                     Err(error) => refusal = error,
                 }
-                if thrifty.len() == wishes.choices {
+                if within_limit.len() == requirements.choices {
                     break;
                 }
             }
-            if thrifty.is_empty() {
-                thrifty.extend(greedy.take());
+            if within_limit.is_empty() {
+                within_limit.extend(over_limit.take());
             }
-            if !thrifty.is_empty() {
-                return Ok(Self { choices: thrifty, handle, scalars });
+            if !within_limit.is_empty() {
+                return Ok(Self { choices: within_limit, handle, scalars });
             }
         }
         Err(refusal)
@@ -98,7 +106,7 @@ impl Plan {
 
     /// Enough for any of its choices.
     pub fn workspace_bytes(&self) -> usize {
-        self.choices.iter().map(|(_, bytes)| *bytes).max().unwrap_or(0)
+        self.choices.iter().map(|engine| engine.workspace_bytes).max().unwrap_or(0)
     }
 
     /// # Safety
@@ -121,7 +129,7 @@ impl Plan {
             .set(CUDNN_ATTR_VARIANT_PACK_WORKSPACE, CUDNN_TYPE_VOID_PTR, &[workspace])?
             .finalize()?;
         // SAFETY: the handles are live, and the caller promises the memory.
-        check(unsafe { (api.execute)(self.on(stream)?, self.choices[choice].0.0, pack.0) })
+        check(unsafe { (api.execute)(self.on(stream)?, self.choices[choice].plan.0, pack.0) })
     }
 
     /// Ties the plan to a stream, which cuDNN must be told of before a capture starts.
@@ -137,7 +145,7 @@ impl Plan {
     }
 }
 
-impl Wishes {
+impl EngineRequirements {
     fn check(self, engine: &Descriptor) -> Result<()> {
         if self.priority == Priority::Determinism
             && engine.has(CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC)?
@@ -175,22 +183,23 @@ fn engines(graph: &Descriptor, mode: Heuristic) -> Result<Vec<Descriptor>> {
     Ok(engines)
 }
 
-struct Handle {
+struct CudnnHandle {
     raw: sys::cudnnHandle_t,
-    context: Context,
+    context: CudaContext,
 }
 
-impl Handle {
-    fn new(context: Context) -> Result<Self> {
+impl CudnnHandle {
+    fn new(context: CudaContext) -> Result<Self> {
         context.enter()?;
-        let (api, mut raw) = (Cudnn::get()?, null_mut());
+        let api = Cudnn::get()?;
+        let mut raw = null_mut();
         // SAFETY: the context is current.
         check(between_captures(|| unsafe { (api.create)(&mut raw) }))?;
         Ok(Self { raw, context })
     }
 }
 
-impl Drop for Handle {
+impl Drop for CudnnHandle {
     fn drop(&mut self) {
         if let (Ok(api), Ok(())) = (Cudnn::get(), self.context.enter()) {
             // SAFETY: it is destroyed once.
@@ -211,7 +220,8 @@ impl Descriptor {
 
     /// `T` must be the C type that `ty` names.
     pub fn set<T>(self, name: Attribute, ty: AttributeType, values: &[T]) -> Result<Self> {
-        let (count, values) = (values.len() as i64, values.as_ptr().cast());
+        let count = values.len() as i64;
+        let values = values.as_ptr().cast();
         // SAFETY: it copies `count` values of that type.
         check(unsafe { (Cudnn::get()?.set)(self.0, name, ty, count, values) })?;
         Ok(self)
@@ -240,7 +250,8 @@ impl Descriptor {
 
     /// Fills the front of `out`, whose type `ty` names, and returns how many values there are.
     fn read<T>(&self, name: Attribute, ty: AttributeType, out: &mut [T]) -> Result<usize> {
-        let (room, mut count) = (out.len() as i64, 0);
+        let room = out.len() as i64;
+        let mut count = 0;
         // SAFETY: it writes at most `room` values of that type.
         check(unsafe {
             (Cudnn::get()?.read)(self.0, name, ty, room, &mut count, out.as_mut_ptr().cast())

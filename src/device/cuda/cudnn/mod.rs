@@ -3,8 +3,8 @@
 mod backend;
 
 use backend::Descriptor;
-pub use backend::Plan;
-pub(super) use backend::Wishes;
+pub(super) use backend::EngineRequirements;
+pub use backend::ExecutionPlan;
 use cudarc::cudnn::sys::cudnnBackendAttributeName_t::*;
 use cudarc::cudnn::sys::cudnnBackendAttributeType_t::*;
 use cudarc::cudnn::sys::cudnnBackendDescriptorType_t::*;
@@ -15,7 +15,7 @@ use cudarc::cudnn::sys::{
 };
 
 use crate::device::Result;
-use crate::device::nvidia::driver::Context;
+use crate::device::nvidia::driver::CudaContext;
 use crate::graph::{Convolution, Side, Slide};
 use crate::tensor::{DType, View};
 
@@ -34,31 +34,39 @@ pub fn data_type(dtype: DType) -> DataType {
 }
 
 /// Tensors have four or five axes, and their views' offsets are ignored. An operation's result
-/// is never stored, and is f32, until [`Graph::cast`] or [`Graph::store`] changes it.
+/// is never stored, and is f32, until [`OperationGraph::cast`] or [`OperationGraph::store`] changes it.
 #[derive(Default)]
-pub struct Graph {
-    tensors: Vec<(DataType, Layout, Storage)>,
-    operations: Vec<(Operation, Tensor)>,
+pub struct OperationGraph {
+    tensors: Vec<TensorSpec>,
+    /// Each operation, with its result.
+    operations: Vec<(CudnnOperation, CudnnTensor)>,
 }
 
-#[derive(Clone, Copy)]
-pub struct Tensor(usize);
+struct TensorSpec {
+    ty: DataType,
+    layout: TensorLayout,
+    storage: TensorStorage,
+}
 
-impl Tensor {
-    /// What [`Plan::launch`] knows it by.
+/// A tensor of an [`OperationGraph`].
+#[derive(Clone, Copy)]
+pub struct CudnnTensor(usize);
+
+impl CudnnTensor {
+    /// What [`ExecutionPlan::launch`] knows it by.
     pub fn id(self) -> i64 {
         self.0 as i64 + 1
     }
 }
 
 #[derive(Clone)]
-pub struct Layout {
+pub struct TensorLayout {
     pub view: View,
     /// A table of where each entry along the first axis starts, used in place of that stride.
-    pub starts: Option<Tensor>,
+    pub starts: Option<CudnnTensor>,
 }
 
-impl Layout {
+impl TensorLayout {
     pub fn dense(shape: &[usize]) -> Self {
         Self { view: View::contiguous(shape), starts: None }
     }
@@ -69,80 +77,85 @@ impl Layout {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Storage {
+enum TensorStorage {
     Virtual,
     Device,
     Scalar(f32),
 }
 
-enum Operation {
-    MatMul { a: Tensor, b: Tensor, limits: [Option<Tensor>; 3] },
-    Pointwise { mode: Pointwise, compute: DataType, inputs: Vec<Tensor>, axis: Option<i64> },
-    Reduce(Reduce, Tensor),
-    Transpose(Tensor),
-    Convolution(Convolution, [Tensor; 3]),
-    Bernoulli { probability: f64, seed: Tensor, offset: Tensor },
+enum CudnnOperation {
+    MatMul { a: CudnnTensor, b: CudnnTensor, limits: [Option<CudnnTensor>; 3] },
+    Pointwise { mode: Pointwise, compute: DataType, inputs: Vec<CudnnTensor>, axis: Option<i64> },
+    Reduce(Reduce, CudnnTensor),
+    Transpose(CudnnTensor),
+    Convolution(Convolution, [CudnnTensor; 3]),
+    Bernoulli { probability: f64, seed: CudnnTensor, offset: CudnnTensor },
 }
 
-impl Graph {
-    pub fn input(&mut self, ty: DataType, layout: Layout) -> Tensor {
-        self.tensor(ty, layout, Storage::Device)
+impl OperationGraph {
+    pub fn input(&mut self, ty: DataType, layout: TensorLayout) -> CudnnTensor {
+        self.tensor(ty, layout, TensorStorage::Device)
     }
 
-    pub fn scalar(&mut self, value: f32) -> Tensor {
-        self.tensor(F32, Layout::dense(&[1; 4]), Storage::Scalar(value))
+    pub fn scalar(&mut self, value: f32) -> CudnnTensor {
+        self.tensor(F32, TensorLayout::dense(&[1; 4]), TensorStorage::Scalar(value))
     }
 
-    pub fn cast(&mut self, x: Tensor, ty: DataType) -> Tensor {
-        self.tensors[x.0].0 = ty;
+    pub fn cast(&mut self, x: CudnnTensor, ty: DataType) -> CudnnTensor {
+        self.tensors[x.0].ty = ty;
         x
     }
 
     /// Makes `x` an output.
-    pub fn store(&mut self, x: Tensor, ty: DataType, layout: Layout) {
-        self.tensors[x.0] = (ty, layout, Storage::Device);
+    pub fn store(&mut self, x: CudnnTensor, ty: DataType, layout: TensorLayout) {
+        self.tensors[x.0] = TensorSpec { ty, layout, storage: TensorStorage::Device };
     }
 
-    pub fn shape(&self, x: Tensor) -> Vec<usize> {
-        self.tensors[x.0].1.view.shape()
+    pub fn shape(&self, x: CudnnTensor) -> Vec<usize> {
+        self.tensors[x.0].layout.view.shape()
     }
 
     /// `limits` may give each sequence its own `m`, `n` and `k`.
-    pub fn matmul(&mut self, a: Tensor, b: Tensor, limits: [Option<Tensor>; 3]) -> Tensor {
+    pub fn matmul(
+        &mut self,
+        a: CudnnTensor,
+        b: CudnnTensor,
+        limits: [Option<CudnnTensor>; 3],
+    ) -> CudnnTensor {
         let shape = [&self.shape(a)[..3], &self.shape(b)[3..]].concat();
-        self.apply(Operation::MatMul { a, b, limits }, F32, Layout::dense(&shape))
+        self.apply(CudnnOperation::MatMul { a, b, limits }, F32, TensorLayout::dense(&shape))
     }
 
     /// Computes one of three stored tensors, which are given by [`Side`], from the others. Their
     /// channels tell cuDNN the number of groups.
-    pub fn convolve(&mut self, settings: Convolution, sides: [Tensor; 3]) {
+    pub fn convolve(&mut self, settings: Convolution, sides: [CudnnTensor; 3]) {
         let result = sides[settings.result as usize];
-        self.operations.push((Operation::Convolution(settings, sides), result));
+        self.operations.push((CudnnOperation::Convolution(settings, sides), result));
     }
 
     /// The result has the shape of the first input; the others broadcast.
-    pub fn pointwise(&mut self, mode: Pointwise, inputs: &[Tensor]) -> Tensor {
+    pub fn pointwise(&mut self, mode: Pointwise, inputs: &[CudnnTensor]) -> CudnnTensor {
         self.typed_pointwise(mode, F32, inputs, None)
     }
 
-    pub fn compare(&mut self, mode: Pointwise, a: Tensor, b: Tensor) -> Tensor {
+    pub fn compare(&mut self, mode: Pointwise, a: CudnnTensor, b: CudnnTensor) -> CudnnTensor {
         self.typed_pointwise(mode, DataType::CUDNN_DATA_BOOLEAN, &[a, b], None)
     }
 
     /// Each element's position along `axis`.
-    pub fn index(&mut self, like: Tensor, axis: i64) -> Tensor {
+    pub fn index(&mut self, like: CudnnTensor, axis: i64) -> CudnnTensor {
         self.typed_pointwise(Pointwise::CUDNN_POINTWISE_GEN_INDEX, I32, &[like], Some(axis))
     }
 
     /// Reduces `axis` to `size`, by folding neighbours.
-    pub fn reduce(&mut self, op: Reduce, x: Tensor, axis: usize, size: usize) -> Tensor {
+    pub fn reduce(&mut self, op: Reduce, x: CudnnTensor, axis: usize, size: usize) -> CudnnTensor {
         let mut shape = self.shape(x);
         shape[axis] = size;
-        self.apply(Operation::Reduce(op, x), F32, Layout::dense(&shape))
+        self.apply(CudnnOperation::Reduce(op, x), F32, TensorLayout::dense(&shape))
     }
 
-    pub fn transpose(&mut self, x: Tensor) -> Tensor {
-        self.apply(Operation::Transpose(x), F32, self.tensors[x.0].1.transposed())
+    pub fn transpose(&mut self, x: CudnnTensor) -> CudnnTensor {
+        self.apply(CudnnOperation::Transpose(x), F32, self.tensors[x.0].layout.transposed())
     }
 
     /// Ones with that probability and otherwise zeros, drawn from two i64s in device memory.
@@ -150,28 +163,36 @@ impl Graph {
         &mut self,
         shape: &[usize],
         probability: f64,
-        [seed, offset]: [Tensor; 2],
-    ) -> Tensor {
-        self.apply(Operation::Bernoulli { probability, seed, offset }, F32, Layout::dense(shape))
+        [seed, offset]: [CudnnTensor; 2],
+    ) -> CudnnTensor {
+        self.apply(
+            CudnnOperation::Bernoulli { probability, seed, offset },
+            F32,
+            TensorLayout::dense(shape),
+        )
     }
 
-    pub(super) fn compile(&self, context: Context, wishes: Wishes) -> Result<Plan> {
+    pub(super) fn compile(
+        &self,
+        context: CudaContext,
+        requirements: EngineRequirements,
+    ) -> Result<ExecutionPlan> {
         context.enter()?;
-        let all = || (0..self.tensors.len()).map(Tensor);
+        let all = || (0..self.tensors.len()).map(CudnnTensor);
         let mut tensors = Vec::new();
         for x in all() {
             tensors.push(self.describe(x, &tensors)?);
         }
         let operations = self.operations.iter().map(|(op, out)| op.describe(*out, &tensors));
-        let scalar = |x: Tensor| match self.tensors[x.0].2 {
-            Storage::Scalar(value) => Some((x.id(), value)),
+        let scalar = |x: CudnnTensor| match self.tensors[x.0].storage {
+            TensorStorage::Scalar(value) => Some((x.id(), value)),
             _ => None,
         };
-        Plan::new(
+        ExecutionPlan::new(
             context,
             &operations.collect::<Result<Vec<_>>>()?,
             all().filter_map(scalar).collect(),
-            wishes,
+            requirements,
         )
     }
 
@@ -179,33 +200,44 @@ impl Graph {
         &mut self,
         mode: Pointwise,
         ty: DataType,
-        inputs: &[Tensor],
+        inputs: &[CudnnTensor],
         axis: Option<i64>,
-    ) -> Tensor {
-        let layout = Layout::dense(&self.shape(inputs[0]));
+    ) -> CudnnTensor {
+        let layout = TensorLayout::dense(&self.shape(inputs[0]));
         self.apply(
-            Operation::Pointwise { mode, compute: ty, inputs: inputs.into(), axis },
+            CudnnOperation::Pointwise { mode, compute: ty, inputs: inputs.into(), axis },
             ty,
             layout,
         )
     }
 
-    fn apply(&mut self, operation: Operation, ty: DataType, layout: Layout) -> Tensor {
-        let out = self.tensor(ty, layout, Storage::Virtual);
+    fn apply(
+        &mut self,
+        operation: CudnnOperation,
+        ty: DataType,
+        layout: TensorLayout,
+    ) -> CudnnTensor {
+        let out = self.tensor(ty, layout, TensorStorage::Virtual);
         self.operations.push((operation, out));
         out
     }
 
-    fn tensor(&mut self, ty: DataType, layout: Layout, storage: Storage) -> Tensor {
-        self.tensors.push((ty, layout, storage));
-        Tensor(self.tensors.len() - 1)
+    fn tensor(
+        &mut self,
+        ty: DataType,
+        layout: TensorLayout,
+        storage: TensorStorage,
+    ) -> CudnnTensor {
+        self.tensors.push(TensorSpec { ty, layout, storage });
+        CudnnTensor(self.tensors.len() - 1)
     }
 
-    fn describe(&self, x: Tensor, earlier: &[Descriptor]) -> Result<Descriptor> {
-        let (ty, Layout { ref view, starts }, storage) = self.tensors[x.0];
+    fn describe(&self, x: CudnnTensor, earlier: &[Descriptor]) -> Result<Descriptor> {
+        let TensorSpec { ty, layout: TensorLayout { ref view, starts }, storage } =
+            self.tensors[x.0];
         let (sizes, strides): (Vec<_>, Vec<_>) =
             view.axes.iter().map(|axis| (axis.size as i64, axis.stride as i64)).unzip();
-        let is_scalar = matches!(storage, Storage::Scalar(_));
+        let is_scalar = matches!(storage, TensorStorage::Scalar(_));
         let mut tensor = Descriptor::new(CUDNN_BACKEND_TENSOR_DESCRIPTOR)?;
         if let Some(starts) = starts {
             tensor = tensor.link(CUDNN_ATTR_TENSOR_RAGGED_OFFSET_DESC, &earlier[starts.0])?;
@@ -216,14 +248,18 @@ impl Graph {
             .set(CUDNN_ATTR_TENSOR_DIMENSIONS, CUDNN_TYPE_INT64, &sizes)?
             .set(CUDNN_ATTR_TENSOR_STRIDES, CUDNN_TYPE_INT64, &strides)?
             .set(CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, CUDNN_TYPE_INT64, &[16i64])?
-            .set(CUDNN_ATTR_TENSOR_IS_VIRTUAL, CUDNN_TYPE_BOOLEAN, &[storage == Storage::Virtual])?
+            .set(
+                CUDNN_ATTR_TENSOR_IS_VIRTUAL,
+                CUDNN_TYPE_BOOLEAN,
+                &[storage == TensorStorage::Virtual],
+            )?
             .set(CUDNN_ATTR_TENSOR_IS_BY_VALUE, CUDNN_TYPE_BOOLEAN, &[is_scalar])?
             .finalize()
     }
 }
 
-impl Operation {
-    fn describe(&self, out: Tensor, tensors: &[Descriptor]) -> Result<Descriptor> {
+impl CudnnOperation {
+    fn describe(&self, out: CudnnTensor, tensors: &[Descriptor]) -> Result<Descriptor> {
         let out = &tensors[out.0];
         match *self {
             Self::MatMul { a, b, limits } => {

@@ -2,14 +2,14 @@
 //!
 //! The thresholds come from timing a transformer's kernels in many layouts on an H200.
 
-use super::super::code::Target;
+use super::super::code::GpuTarget;
 use super::access::{
     inner_stride, is_transposed, is_vector, overwrites_row_loads, streamed_loads, streams,
 };
 use crate::compile::{Extent, Instruction, Kernel};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Layout {
+pub struct ThreadLayout {
     /// Neighbouring columns that a thread moves as one vector.
     pub width: usize,
     /// Such vectors that it loads from a row before it uses any.
@@ -36,8 +36,8 @@ const WORKING_REGISTERS: usize = 28;
 const MOST_THREADS: usize = 1024;
 const BLOCK_THREADS: usize = 256;
 
-impl Layout {
-    pub fn choose(kernel: &Kernel, target: Target) -> Self {
+impl ThreadLayout {
+    pub fn choose(kernel: &Kernel, target: GpuTarget) -> Self {
         let width = width(kernel);
         let loads = streamed_loads(kernel).map(|(dtype, access)| {
             if is_vector(access, width) {
@@ -47,7 +47,7 @@ impl Layout {
             }
         });
         let sums = kernel.stores.iter().filter(|store| store.extent == Extent::ColumnSum);
-        let demand = Demand {
+        let demand = KernelDemands {
             rows: kernel.rows.max(1),
             vectors: kernel.columns.div_ceil(width).max(1),
             width,
@@ -68,7 +68,7 @@ impl Layout {
 }
 
 /// What a layout is chosen from.
-struct Demand {
+struct KernelDemands {
     rows: usize,
     /// In each row.
     vectors: usize,
@@ -79,9 +79,9 @@ struct Demand {
     multiprocessors: usize,
 }
 
-impl Demand {
+impl KernelDemands {
     /// For a kernel whose elements are independent.
-    fn tiled(&self, transposes: bool) -> Layout {
+    fn tiled(&self, transposes: bool) -> ThreadLayout {
         let lanes = match self.vectors {
             // A warp then covers a patch, and uses whole sectors along both of its sides.
             vectors if transposes && self.rows >= 8 => vectors.min((4 / self.width).max(2)),
@@ -101,11 +101,11 @@ impl Demand {
         let (chunks, depth) =
             if is_tall { (1, in_flight) } else { (in_flight.min(self.vectors.div_ceil(lanes)), 1) };
         let tiles = self.vectors.div_ceil(lanes * chunks);
-        self.down_the_rows(Layout { chunks, depth, lanes, height, tiles, ..self.plain() })
+        self.down_the_rows(ThreadLayout { chunks, depth, lanes, height, tiles, ..self.plain() })
     }
 
     /// For a kernel in which the threads of a row must meet.
-    fn whole_rows(&self) -> Layout {
+    fn whole_rows(&self) -> ThreadLayout {
         let per_chunk = self.loaded_registers + self.sum_registers;
         let busy = self.vectors_a_thread();
         // Column sums take few threads, so each must have more in flight and share its row's
@@ -130,7 +130,7 @@ impl Demand {
             let spans = chunks.div_ceil((28 / self.loaded_registers).clamp(1, 8));
             let chunks = chunks.div_ceil(spans);
             let residents = if is_crowded { 2 } else { 1 };
-            return self.down_the_rows(Layout {
+            return self.down_the_rows(ThreadLayout {
                 chunks,
                 lanes,
                 residents,
@@ -148,7 +148,12 @@ impl Demand {
             ..=32 => 128 / lanes,
             _ => 1,
         };
-        self.down_the_rows(Layout { chunks, lanes, height: height.min(self.rows), ..self.plain() })
+        self.down_the_rows(ThreadLayout {
+            chunks,
+            lanes,
+            height: height.min(self.rows),
+            ..self.plain()
+        })
     }
 
     /// How many vectors a thread should ask for at once: enough to hide the memory's latency, but
@@ -164,10 +169,10 @@ impl Demand {
     }
 
     /// Gives each band of rows a block; or, to sum columns, only as many as run at once.
-    fn down_the_rows(&self, layout: Layout) -> Layout {
+    fn down_the_rows(&self, layout: ThreadLayout) -> ThreadLayout {
         let bands = self.rows.div_ceil(layout.height * layout.depth);
         if self.sum_registers == 0 {
-            return Layout { groups: bands, ..layout };
+            return ThreadLayout { groups: bands, ..layout };
         }
         let per_chunk = layout.depth * self.loaded_registers + self.sum_registers;
         let registers = layout.chunks * per_chunk + WORKING_REGISTERS + 8;
@@ -175,11 +180,11 @@ impl Demand {
         let residents = (threads / layout.threads()).clamp(1, 8);
         let most = (self.multiprocessors * residents / layout.tiles).max(1);
         // With this many, no block has more bands than with the most.
-        Layout { groups: bands.div_ceil(bands.div_ceil(most)), residents, ..layout }
+        ThreadLayout { groups: bands.div_ceil(bands.div_ceil(most)), residents, ..layout }
     }
 
-    fn plain(&self) -> Layout {
-        Layout {
+    fn plain(&self) -> ThreadLayout {
+        ThreadLayout {
             width: self.width,
             chunks: 1,
             depth: 1,
@@ -238,10 +243,20 @@ mod tests {
         let kinds = [(false, 0), (false, 2), (true, 0), (true, 1), (true, 5)];
         for ((rows, columns), (reduces, sums)) in grids.flat_map(|x| kinds.map(|kind| (x, kind))) {
             for (dtype, multiprocessors) in [(DType::F32, 20), (DType::Bf16, 132)] {
-                let target = Target { architecture: 90, multiprocessors };
-                let layout = Layout::choose(&kernel(rows, columns, dtype, reduces, sums), target);
-                let Layout { width, chunks, depth, lanes, height, tiles, groups, rereads, .. } =
-                    layout;
+                let target = GpuTarget { architecture: 90, multiprocessors };
+                let layout =
+                    ThreadLayout::choose(&kernel(rows, columns, dtype, reduces, sums), target);
+                let ThreadLayout {
+                    width,
+                    chunks,
+                    depth,
+                    lanes,
+                    height,
+                    tiles,
+                    groups,
+                    rereads,
+                    ..
+                } = layout;
                 let case = format!("{rows}×{columns} of {dtype} with {sums} sums: {layout:?}");
                 assert!(layout.threads() * layout.residents <= MOST_THREADS, "{case}");
                 assert!(rereads || tiles * lanes * chunks * width >= columns, "{case}");

@@ -11,14 +11,14 @@ mod values;
 
 use access::{is_streamed, is_vector};
 use expression::{displacement, position};
-pub use layout::Layout;
-use values::{Usual, Values};
+pub use layout::ThreadLayout;
+use values::{KnownComparison, RegisterValues};
 
-use super::code::{Code, Launch, Location, prelude, type_name};
+use super::code::{ArgumentOffset, Code, Launch, prelude, type_name};
 use crate::compile::{Access, Extent, Instruction, Kernel, Register, Store, Varies, Write};
 use crate::graph::Reduction;
 
-/// Appends a formatted line to a [`Writer`].
+/// Appends a formatted line to a [`SourceWriter`].
 macro_rules! emit {
     ($writer:expr, $($format:tt)*) => {{
         let line = format!($($format)*);
@@ -26,21 +26,22 @@ macro_rules! emit {
     }};
 }
 
-pub fn generate(kernel: &Kernel, layout: Layout) -> Code {
-    let mut writer = Writer::new(kernel, layout);
+pub fn generate(kernel: &Kernel, layout: ThreadLayout) -> Code {
+    let mut writer = SourceWriter::new(kernel, layout);
     let sums = writer.column_sums().len();
     let finish_height = layout.groups.next_power_of_two().min(32);
     let finish_lanes = 256 / finish_height;
     writer.constants(finish_lanes, finish_height);
     writer.main_function();
-    let (blocks, threads) = (layout.tiles * layout.groups, layout.threads());
+    let blocks = layout.tiles * layout.groups;
+    let threads = layout.threads();
     let mut code = Code {
         source: String::new(),
-        operands: Location::whole_arguments(kernel.arguments.len()),
+        operands: ArgumentOffset::whole_arguments(kernel.arguments.len()),
         launches: vec![Launch { function: c"fused", blocks, threads }],
         workspace_bytes: 0,
     };
-    if sums > 0 && writer.leaves_shares() {
+    if sums > 0 && writer.leaves_partial_sums() {
         writer.finishing_function();
         let blocks = kernel.columns.div_ceil(finish_lanes);
         code.launches.push(Launch { function: c"finish", blocks, threads: 256 });
@@ -50,23 +51,28 @@ pub fn generate(kernel: &Kernel, layout: Layout) -> Code {
     Code { source: writer.text, ..code }
 }
 
-/// A reduction's result, kind and operand.
-type Fold = (Register, Reduction, Register);
+/// An `Instruction::Reduce`.
+#[derive(Clone, Copy)]
+struct RowReduction {
+    result: Register,
+    reduction: Reduction,
+    operand: Register,
+}
 
 /// Register 3 is `r3`. A load of it lies in `p3`, and a reduction into it goes through `x3`.
 /// Argument 3 is `a3`. Store 3's values gather in `o3`, and column sum 3 in `s3`.
-struct Writer<'k> {
+struct SourceWriter<'k> {
     kernel: &'k Kernel,
-    layout: Layout,
-    values: Values<'k>,
+    layout: ThreadLayout,
+    values: RegisterValues<'k>,
     /// How many a row passes.
     row_barriers: usize,
     text: String,
     indent: usize,
 }
 
-impl<'k> Writer<'k> {
-    fn new(kernel: &'k Kernel, layout: Layout) -> Self {
+impl<'k> SourceWriter<'k> {
+    fn new(kernel: &'k Kernel, layout: ThreadLayout) -> Self {
         let casts = kernel.instructions.iter().filter_map(|instruction| match instruction {
             Instruction::Cast(dtype, _) => Some(dtype),
             _ => None,
@@ -75,7 +81,7 @@ impl<'k> Writer<'k> {
         Self {
             kernel,
             layout,
-            values: Values::new(kernel, layout.width),
+            values: RegisterValues::new(kernel, layout.width),
             row_barriers: 0,
             text: prelude + include_str!("../../../../kernels/scalar.cuh"),
             indent: 0,
@@ -83,9 +89,10 @@ impl<'k> Writer<'k> {
     }
 
     fn constants(&mut self, finish_lanes: usize, finish_height: usize) {
-        let Layout { width, chunks, depth, lanes, height, tiles, groups, .. } = self.layout;
+        let ThreadLayout { width, chunks, depth, lanes, height, tiles, groups, .. } = self.layout;
         let Kernel { rows, columns, .. } = self.kernel;
-        let (signed, unsigned) = if self.values.is_vast { ("i64", "u64") } else { ("int", "u32") };
+        let (signed, unsigned) =
+            if self.values.needs_64_bits { ("i64", "u64") } else { ("int", "u32") };
         emit!(self, "typedef {signed} Index;");
         emit!(self, "typedef {unsigned} Unsigned;");
         emit!(self, "constexpr Index ROWS = {rows}, COLUMNS = {columns};");
@@ -136,7 +143,7 @@ impl<'k> Writer<'k> {
         }
         let held_sums = if self.layout.rereads { Vec::new() } else { self.column_sums() };
         for (sum, store) in held_sums {
-            let keep = match self.leaves_shares() {
+            let keep = match self.leaves_partial_sums() {
                 true => format!("share(partials, {sum}, group())[column] = total;"),
                 false => store_sum(store, "total"),
             };
@@ -173,9 +180,9 @@ impl<'k> Writer<'k> {
                 values.varies[r] == by_row_alone && values.passes[r] == pass
             });
             let reductions = self.reductions(pass);
-            for &(r, reduction, _) in &reductions {
-                let (ty, identity) =
-                    (type_name(self.values.dtypes[r]), self.values.identity(r, reduction));
+            for &RowReduction { result: r, reduction, .. } in &reductions {
+                let ty = type_name(self.values.dtypes[r]);
+                let identity = self.values.identity(r, reduction);
                 emit!(self, "__shared__ Exchange<{ty}> x{r};");
                 emit!(self, "{ty} r{r} = {identity};");
             }
@@ -186,7 +193,8 @@ impl<'k> Writer<'k> {
             self.row_barrier();
         }
         for store in by_row {
-            let (add, value) = (store.write == Write::Add, store.value);
+            let add = store.write == Write::Add;
+            let value = store.value;
             let Access { offset, rows, .. } = &store.access;
             let to = format!("a{} + ({offset}{})", store.argument, displacement(rows, "row"));
             emit!(self, "if (left == 0) store<{add}>({to}, r{value});");
@@ -194,8 +202,8 @@ impl<'k> Writer<'k> {
         self.line("turn ^= 1;");
     }
 
-    fn pass(&mut self, reductions: &[Fold], stores: &[&Store]) {
-        let results = reductions.iter().map(|&(.., x)| x).chain(stores.iter().map(|x| x.value));
+    fn pass(&mut self, reductions: &[RowReduction], stores: &[&Store]) {
+        let results = reductions.iter().map(|x| x.operand).chain(stores.iter().map(|x| x.value));
         let results: Vec<_> = results.collect();
         if results.is_empty() {
             return;
@@ -216,12 +224,13 @@ impl<'k> Writer<'k> {
             emit!(self, "{} o{index}[WIDTH] = {{}};", type_name(self.values.dtypes[store.value]));
         }
         // A long row is bound by arithmetic, and only a few of its chunks hold a label or an edge.
-        let usual: Vec<_> = needed.iter().filter_map(|&r| self.values.usual(r)).collect();
+        let known: Vec<_> =
+            needed.iter().filter_map(|&r| self.values.known_comparison(r)).collect();
         let is_ragged = !self.kernel.columns.is_multiple_of(self.layout.width);
-        if self.layout.rereads && (is_ragged || !usual.is_empty()) {
-            let conditions = usual.iter().map(|usual| format!(" && {}", usual.condition));
+        if self.layout.rereads && (is_ragged || !known.is_empty()) {
+            let conditions = known.iter().map(|comparison| format!(" && {}", comparison.condition));
             emit!(self, "if (is_whole(column){}) EACH_OF_WHOLE {{", String::from_iter(conditions));
-            self.element(&needed, &usual, reductions, stores);
+            self.element(&needed, &known, reductions, stores);
             self.line("} else EACH_ELEMENT {");
         } else {
             self.line("EACH_ELEMENT {");
@@ -238,17 +247,17 @@ impl<'k> Writer<'k> {
     fn element(
         &mut self,
         needed: &[Register],
-        known: &[Usual],
-        reductions: &[Fold],
+        known: &[KnownComparison],
+        reductions: &[RowReduction],
         stores: &[&Store],
     ) {
         for &r in needed {
-            match known.iter().find(|usual| usual.register == r) {
-                Some(usual) => self.define(r, &usual.value.to_string()),
+            match known.iter().find(|comparison| comparison.register == r) {
+                Some(comparison) => self.define(r, &comparison.value.to_string()),
                 None => self.define(r, &self.values.expression(r)),
             }
         }
-        for (r, reduction, x) in reductions {
+        for RowReduction { result: r, reduction, operand: x } in reductions {
             emit!(self, "r{r} = {reduction:?}()(r{r}, r{x});");
         }
         for (index, store) in stores.iter().enumerate() {
@@ -277,14 +286,14 @@ impl<'k> Writer<'k> {
     }
 
     /// Turns each thread's part of these reductions into the row's result, with one barrier.
-    fn exchange(&mut self, reductions: &[Fold]) {
-        for (r, reduction, _) in reductions {
+    fn exchange(&mut self, reductions: &[RowReduction]) {
+        for RowReduction { result: r, reduction, .. } in reductions {
             emit!(self, "x{r}.offer(r{r}, turn, {reduction:?}());");
         }
         if !reductions.is_empty() && self.layout.lanes > 32 {
             self.row_barrier();
         }
-        for &(r, reduction, _) in reductions {
+        for &RowReduction { result: r, reduction, .. } in reductions {
             let identity = self.values.identity(r, reduction);
             emit!(self, "r{r} = x{r}.result(r{r}, {identity}, turn, {reduction:?}());");
         }
@@ -328,7 +337,7 @@ impl<'k> Writer<'k> {
         }
     }
 
-    fn define_all(&mut self, wanted: impl Fn(&Values, Register) -> bool) {
+    fn define_all(&mut self, wanted: impl Fn(&RegisterValues, Register) -> bool) {
         for r in self.registers() {
             if wanted(&self.values, r)
                 && !matches!(self.kernel.instructions[r], Instruction::Reduce(..))
@@ -351,10 +360,10 @@ impl<'k> Writer<'k> {
     }
 
     /// Those that this pass makes.
-    fn reductions(&self, pass: usize) -> Vec<Fold> {
+    fn reductions(&self, pass: usize) -> Vec<RowReduction> {
         let reduction = |r: Register| match self.kernel.instructions[r] {
             Instruction::Reduce(reduction, x) if self.values.passes[x] == pass => {
-                Some((r, reduction, x))
+                Some(RowReduction { result: r, reduction, operand: x })
             }
             _ => None,
         };
@@ -371,7 +380,7 @@ impl<'k> Writer<'k> {
     }
 
     /// Whether column sums need a second launch.
-    fn leaves_shares(&self) -> bool {
+    fn leaves_partial_sums(&self) -> bool {
         self.layout.groups > 1 || self.layout.rereads
     }
 

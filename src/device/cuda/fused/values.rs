@@ -6,7 +6,7 @@ use crate::compile::{Access, Extent, Instruction, Kernel, Register, Varies};
 use crate::graph::{Binary, Reduction, Unary};
 use crate::tensor::DType;
 
-pub struct Values<'k> {
+pub struct RegisterValues<'k> {
     kernel: &'k Kernel,
     width: usize,
     accuracy: Accuracy,
@@ -14,17 +14,17 @@ pub struct Values<'k> {
     pub varies: Vec<Varies>,
     pub passes: Vec<usize>,
     /// Whether positions need 64 bits.
-    pub is_vast: bool,
+    pub needs_64_bits: bool,
 }
 
 /// What a comparison gives for every element of a chunk that meets the condition.
-pub struct Usual {
+pub struct KnownComparison {
     pub register: Register,
     pub value: bool,
     pub condition: String,
 }
 
-impl<'k> Values<'k> {
+impl<'k> RegisterValues<'k> {
     pub fn new(kernel: &'k Kernel, width: usize) -> Self {
         Self {
             kernel,
@@ -33,7 +33,7 @@ impl<'k> Values<'k> {
             dtypes: kernel.dtypes(),
             varies: kernel.variation(),
             passes: kernel.passes(),
-            is_vast: is_vast(kernel),
+            needs_64_bits: needs_64_bits(kernel),
         }
     }
 
@@ -75,7 +75,7 @@ impl<'k> Values<'k> {
     }
 
     /// For a comparison of consecutive positions with a label, or with a limit beyond them.
-    pub fn usual(&self, register: Register) -> Option<Usual> {
+    pub fn known_comparison(&self, register: Register) -> Option<KnownComparison> {
         let (index, access, other) = self.compared_index(register)?;
         let Instruction::Binary(op, left, _) = self.kernel.instructions[register] else {
             return None;
@@ -87,7 +87,7 @@ impl<'k> Values<'k> {
         };
         let consecutive = access::inner_stride(&access.columns) == Some(1)
             && stays_on_one_axis(access, self.width);
-        consecutive.then_some(Usual { register, value, condition })
+        consecutive.then_some(KnownComparison { register, value, condition })
     }
 
     /// The position of element `i` of a chunk, sharing the chunk's divisions if it can.
@@ -132,7 +132,7 @@ impl<'k> Values<'k> {
         [(a, b), (b, a)]
             .into_iter()
             .find_map(ordered)
-            .filter(|_| op.is_comparison() && !self.is_vast)
+            .filter(|_| op.is_comparison() && !self.needs_64_bits)
     }
 
     fn is_maximised_float(&self, r: Register) -> bool {
@@ -159,7 +159,7 @@ fn accuracy(kernel: &Kernel) -> Accuracy {
 }
 
 /// Whether a position, or a counter that runs a block past the grid's edge, could overflow an int.
-fn is_vast(kernel: &Kernel) -> bool {
+fn needs_64_bits(kernel: &Kernel) -> bool {
     let read = kernel.instructions.iter().filter_map(|instruction| match instruction {
         Instruction::Load(_, access) | Instruction::Index(access) => Some(access),
         _ => None,

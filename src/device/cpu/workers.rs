@@ -11,32 +11,32 @@ use rayon::prelude::*;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use super::grid::Grid;
-use super::memory::{Pages, Span};
+use super::memory::{ByteSpan, Pages};
 use crate::device::{DeviceError, Result};
 
-pub struct Team {
+pub struct WorkerPool {
     /// Absent for a team of one, which works on its caller's thread.
     pool: Option<ThreadPool>,
-    desks: Vec<Desk>,
+    memories: Vec<WorkerMemory>,
     shared: Pages,
 }
 
 /// What one worker has to itself.
-pub struct Desk {
+pub struct WorkerMemory {
     pub scratch: Pages,
     pub registers: Vec<Grid>,
 }
 
 /// The workspace that a routine uses. It holds nothing from one task to the next.
 #[derive(Clone, Copy, Default)]
-pub struct Needs {
+pub struct WorkspaceSize {
     pub scratch_bytes: usize,
     pub registers: usize,
     pub shared_bytes: usize,
 }
 
-impl Needs {
-    pub fn most(needs: impl Iterator<Item = Self>) -> Self {
+impl WorkspaceSize {
+    pub fn largest(needs: impl Iterator<Item = Self>) -> Self {
         needs.fold(Self::default(), |a, b| Self {
             scratch_bytes: a.scratch_bytes.max(b.scratch_bytes),
             registers: a.registers.max(b.registers),
@@ -46,9 +46,9 @@ impl Needs {
 }
 
 pub struct Worker<'a> {
-    /// Memory in which the jobs of one `share` can leave results for the next.
-    pub shared: Span,
-    desk: &'a mut Desk,
+    /// Memory in which the jobs of one `run_jobs` can leave results for the next.
+    pub shared: ByteSpan,
+    memory: &'a mut WorkerMemory,
     progress: &'a Progress,
     /// Jobs are numbered through the whole program. All before this one are done.
     position: usize,
@@ -61,7 +61,7 @@ struct Progress {
     panicked: AtomicBool,
 }
 
-impl Team {
+impl WorkerPool {
     pub fn new(threads: usize) -> Result<Self> {
         let builder = ThreadPoolBuilder::new().num_threads(threads);
         let pool = (threads > 1).then(|| builder.thread_name(|i| format!("cpu-{i}")).build());
@@ -69,54 +69,56 @@ impl Team {
             cause: format!("cannot start {threads} threads: {error}"),
             advice: Some("use fewer threads".into()),
         })?;
-        let desk = |_| Ok(Desk { scratch: Pages::new(0)?, registers: Vec::new() });
-        let desks = (0..threads).map(desk).collect::<Result<_>>()?;
-        Ok(Self { pool, desks, shared: Pages::new(0)? })
+        let memory = |_| Ok(WorkerMemory { scratch: Pages::new(0)?, registers: Vec::new() });
+        let memories = (0..threads).map(memory).collect::<Result<_>>()?;
+        Ok(Self { pool, memories, shared: Pages::new(0)? })
     }
 
     pub fn size(&self) -> usize {
-        self.desks.len()
+        self.memories.len()
     }
 
     /// Makes room for whichever of these needs the most.
-    pub fn reserve(&mut self, needs: impl Iterator<Item = Needs>) -> Result<()> {
-        let most = Needs::most(needs);
+    pub fn reserve(&mut self, needs: impl Iterator<Item = WorkspaceSize>) -> Result<()> {
+        let most = WorkspaceSize::largest(needs);
         self.shared = Pages::new(most.shared_bytes)?;
-        for desk in &mut self.desks {
-            desk.scratch = Pages::new(most.scratch_bytes)?;
-            desk.registers.resize(most.registers, Grid::EMPTY);
+        for memory in &mut self.memories {
+            memory.scratch = Pages::new(most.scratch_bytes)?;
+            memory.registers.resize(most.registers, Grid::EMPTY);
         }
         Ok(())
     }
 
     pub fn workspace_bytes(&self) -> usize {
-        let scratch: usize = self.desks.iter().map(|desk| desk.scratch.size_bytes()).sum();
+        let scratch: usize = self.memories.iter().map(|memory| memory.scratch.size_bytes()).sum();
         scratch + self.shared.size_bytes()
     }
 
-    pub fn run(&mut self, script: impl Fn(&mut Worker) + Sync) {
-        let Some(pool) = &self.pool else { return self.run_alone(script) };
-        let (progress, shared) = (&Progress::default(), &self.shared);
+    pub fn run(&mut self, body: impl Fn(&mut Worker) + Sync) {
+        let Some(pool) = &self.pool else { return self.run_alone(body) };
+        let progress = &Progress::default();
+        let shared = &self.shared;
         let work =
-            |desk| script(&mut Worker { shared: shared.span(), desk, progress, position: 0 });
-        pool.install(|| self.desks.par_iter_mut().with_max_len(1).for_each(work));
+            |memory| body(&mut Worker { shared: shared.span(), memory, progress, position: 0 });
+        pool.install(|| self.memories.par_iter_mut().with_max_len(1).for_each(work));
     }
 
     /// Runs on the caller's thread.
-    pub fn run_alone(&mut self, script: impl Fn(&mut Worker)) {
-        let (desk, progress) = (&mut self.desks[0], &Progress::default());
-        script(&mut Worker { shared: self.shared.span(), desk, progress, position: 0 });
+    pub fn run_alone(&mut self, body: impl Fn(&mut Worker)) {
+        let memory = &mut self.memories[0];
+        let progress = &Progress::default();
+        body(&mut Worker { shared: self.shared.span(), memory, progress, position: 0 });
     }
 }
 
 impl Worker<'_> {
     /// Has some worker run each of `0..jobs`, and returns once all have ended.
-    pub fn share(&mut self, jobs: usize, mut job: impl FnMut(usize, &mut Desk)) {
+    pub fn run_jobs(&mut self, jobs: usize, mut job: impl FnMut(usize, &mut WorkerMemory)) {
         let Progress { taken, done, panicked } = self.progress;
         let end = self.position + jobs;
         let take = |next| (next < end && !panicked.load(Relaxed)).then_some(next + 1);
         while let Ok(number) = taken.fetch_update(Relaxed, Relaxed, take) {
-            job(number - self.position, self.desk);
+            job(number - self.position, self.memory);
             done.fetch_add(1, Release);
         }
         let backoff = Backoff::new();

@@ -8,22 +8,22 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use crate::device::Result;
-use crate::device::nvidia::driver::{Context, Event, Stream};
+use crate::device::nvidia::driver::{CudaContext, CudaEvent, Stream};
 
 /// The end of the latest turn on one GPU.
 #[derive(Clone)]
-pub struct Turns(Arc<Mutex<Event>>);
+pub struct ProgramQueue(Arc<Mutex<CudaEvent>>);
 
-impl Turns {
-    pub fn on(index: usize, context: Context) -> Result<Self> {
-        static GPUS: Mutex<BTreeMap<usize, Turns>> = Mutex::new(BTreeMap::new());
-        let first = Self(Arc::new(Mutex::new(Event::untimed(context)?)));
+impl ProgramQueue {
+    pub fn of_gpu(index: usize, context: CudaContext) -> Result<Self> {
+        static GPUS: Mutex<BTreeMap<usize, ProgramQueue>> = Mutex::new(BTreeMap::new());
+        let first = Self(Arc::new(Mutex::new(CudaEvent::untimed(context)?)));
         let mut gpus = GPUS.lock().unwrap_or_else(PoisonError::into_inner);
         Ok(gpus.entry(index).or_insert(first).clone())
     }
 
     /// Holds `stream`, but not the host, until the turns before this one have ended.
-    pub fn take(&self, stream: &Stream, enqueue: impl FnOnce() -> Result<()>) -> Result<()> {
+    pub fn submit(&self, stream: &Stream, enqueue: impl FnOnce() -> Result<()>) -> Result<()> {
         let latest = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         stream.wait_for(&latest)?;
         enqueue()?;
