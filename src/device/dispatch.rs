@@ -8,7 +8,7 @@ use crate::graph::Value;
 use crate::tensor::DType;
 
 impl DeviceId {
-    /// `cpu_threads` is how many cores a CPU device may keep busy.
+    /// Opens the device. `cpu_threads` is how many cores a CPU device may keep busy.
     pub fn open(self, cpu_threads: usize) -> Result<Box<dyn Device>> {
         Ok(match self {
             Self::Cpu => Box::new(cpu::Cpu::new(cpu_threads)?),
@@ -16,8 +16,8 @@ impl DeviceId {
         })
     }
 
-    /// What this kind of device would hold for `programs`, beyond their arenas. For a GPU, whose
-    /// libraries have the last word, it is an estimate.
+    /// The memory that this kind of device would hold for `programs`, beyond their arenas. For a
+    /// GPU it is an estimate, because NVIDIA's libraries choose their own workspaces.
     pub fn workspace_bytes(
         self,
         programs: &[&Program],
@@ -34,12 +34,13 @@ impl DeviceId {
         }
     }
 
-    /// What it would hold for [`Device::expect_inputs`].
+    /// The memory that this kind of device would hold for [`Device::expect_inputs`].
     pub fn prefetch_bytes(self, input_bytes: usize) -> usize {
         if self == Self::Cpu { 0 } else { cuda::prefetch_bytes(input_bytes) }
     }
 
-    /// The most FLOP/s that products of this type can reach, if its maker has said.
+    /// The most FLOP/s that matrix products of `dtype` can reach, if the device's maker has
+    /// published a figure.
     pub fn peak_flops_per_second(self, dtype: DType) -> Option<f64> {
         cuda::peak_flops_per_second(self.gpu()?, dtype)
     }

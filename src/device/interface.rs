@@ -12,49 +12,54 @@ use crate::compile::{Arena, Program};
 /// Calls may return before their work is done. Only `download` and `synchronize` wait for it.
 /// A device stays on the thread that opened it, and frees its memory when dropped.
 pub trait Device {
-    /// Zeroed memory, aligned to `ALIGNMENT_BYTES`. It may be empty.
+    /// Allocates zeroed memory, aligned to `ALIGNMENT_BYTES`. `bytes` may be zero.
     fn allocate(&mut self, bytes: usize) -> Result<Buffer>;
 
     /// Does all that can be done for `programs` before they are bound: compiling, choosing
     /// algorithms, reserving workspace. Equal work is prepared once.
     fn load(&mut self, programs: &[&Program]) -> Result<Vec<Loaded>>;
 
-    /// Has every later `load` choose only work whose results repeat bit for bit, or fail.
+    /// Makes every later `load` choose only work whose results repeat bit for bit, or else fail.
     fn require_determinism(&mut self);
 
-    /// Ties a program to memory. Panics if an arena that it uses is missing or too small.
-    /// It leaves that memory as it is, and comes after every `load`.
+    /// Ties a program to memory, whose contents it leaves as they are. Call it only after the last
+    /// `load`. Panics if an arena that the program uses is missing or too small.
     fn bind(&mut self, program: Loaded, arenas: &Arenas) -> Result<Bound>;
 
-    /// Allocates nothing, and waits for nothing.
+    /// Queues a program. It allocates nothing, and waits for nothing.
     fn run(&mut self, program: Bound) -> Result<()>;
 
     /// Runs a program once, waits for it, and gives each task's seconds.
     fn time_tasks(&mut self, program: Bound) -> Result<Vec<f64>>;
 
-    /// Lets the inputs of a pass, which are so large, travel while the pass before it runs.
+    /// Announces how large one pass's inputs are, so that the device can upload them while the pass
+    /// before is still running.
     fn expect_inputs(&mut self, _bytes: usize) -> Result<()> {
         Ok(())
     }
 
-    /// `bytes` is free again on return.
+    /// Copies `bytes` to the device. The caller may reuse `bytes` as soon as this returns.
     fn upload(&mut self, bytes: &[u8], to: Region) -> Result<()>;
 
+    /// Copies a region to the host, once all earlier work has ended.
     fn download(&mut self, from: Region, bytes: &mut [u8]) -> Result<()>;
 
-    /// Copies the regions, end to end, into a transfer buffer that was made for this device to send.
+    /// Copies the regions, end to end, into a transfer buffer that was made for this device to
+    /// send.
     fn pack(&mut self, from: &[Region], transfer_buffer: &mut TransferBuffer) -> Result<()>;
 
-    /// The reverse, on the receiving device. The transfer buffer may go back to its sender on return.
+    /// Copies a received transfer buffer into the regions. The buffer may go back to its sender as
+    /// soon as this returns.
     fn unpack(&mut self, transfer_buffer: &mut TransferBuffer, to: &[Region]) -> Result<()>;
 
+    /// Waits for all queued work.
     fn synchronize(&mut self) -> Result<()>;
 
-    /// Each `run`, `pack` and `unpack` is one interval. This gives those that have ended since the
-    /// last call, in order, and waits for none.
+    /// The intervals that have ended since the last call, in order: one for each `run`, `pack` and
+    /// `unpack`. It does not wait for work that is still running.
     fn take_intervals(&mut self) -> Result<BusyIntervals<'_>>;
 
-    /// What it holds beyond the buffers that it was asked for.
+    /// The memory that the device holds beyond the buffers from `allocate`.
     fn workspace_bytes(&self) -> usize;
 }
 
@@ -67,7 +72,7 @@ pub enum Priority {
 }
 
 impl Priority {
-    /// For a job's `train.deterministic`.
+    /// The priority that a job's `train.deterministic` asks for.
     pub fn of(deterministic: bool) -> Self {
         if deterministic { Self::Determinism } else { Self::Speed }
     }

@@ -39,7 +39,7 @@ struct QueryBlock {
     sequence: usize,
     head: usize,
     queries: Range<usize>,
-    /// Those that any of them sees, and a few before, so as to start at a panel's edge.
+    /// The keys that any of the queries sees, and a few before, so as to start at a panel's edge.
     keys: Range<usize>,
 }
 
@@ -270,7 +270,7 @@ impl QueryBlock {
         head(arguments, operand, self.sequence, self.head).rows(self.queries.clone())
     }
 
-    /// Its rows of a bias, for all keys; or the one row that all queries share.
+    /// The block's rows of a bias, for all keys; or the one row that all queries share.
     fn bias(&self, arguments: &[ByteSpan], bias: &Operand) -> Grid {
         let at = |axis: usize, index: usize| (axis, index % bias.view.axes[axis].size);
         let grid = section(arguments, bias, [2, 3], &[at(0, self.sequence), at(1, self.head)]);
@@ -316,7 +316,7 @@ vectorized! {
 }
 
 vectorized! {
-    /// In place, along each row. One that is −∞ throughout gives zeros.
+    /// The softmax of each row, in place. A row that is −∞ throughout gives zeros.
     fn softmax<S>(simd, x: Grid, totals: Grid) {
         fill(totals, Scalar::Float(f32::MIN.into()));
         fold(Reduction::Max, x, totals);

@@ -23,10 +23,11 @@ pub struct Channelwise {
     update: TapUpdate,
     runs: TapRuns,
     taps: usize,
-    /// What it reads and what it gives, each with the side that it is on.
+    /// The operands that are read, each with the side that it is on.
     inputs: Vec<(Side, Operand)>,
+    /// The result, with its side.
     out: (Side, Operand),
-    /// The rows that it works on at once, and the channels.
+    /// The rows that a job works on at once, and the channels.
     block: [usize; 2],
 }
 
@@ -34,7 +35,7 @@ pub struct Channelwise {
 #[derive(Clone, Copy, PartialEq)]
 enum TapUpdate {
     Add,
-    /// If the second input names the tap.
+    /// Adds only where the second input names the tap.
     AddWinner,
     AddProduct,
     FindWinner,
@@ -53,7 +54,7 @@ impl Channelwise {
         Self::new(update, &settings.windows, inputs.collect(), (to, out), channels)
     }
 
-    /// `None` unless each group is one channel and one feature.
+    /// A depthwise convolution, or `None` unless each group is one channel and one feature.
     pub fn depthwise(ConvolutionWork { settings, sides }: &ConvolutionWork) -> Option<Self> {
         let operand = |side: Side| (side, sides[side as usize].clone());
         let inputs = settings.result.others().map(operand).into();
@@ -77,7 +78,7 @@ impl Channelwise {
         Self { update, runs, taps, inputs, out, block }
     }
 
-    /// With a column for each channel. A filter has a row for each tap.
+    /// An operand as a grid with a column for each channel. A filter has a row for each tap.
     fn grid(&self, arguments: &[ByteSpan], (side, operand): &(Side, Operand)) -> Grid {
         match side {
             Side::Filter => matrix(arguments, operand, self.taps).transposed(),

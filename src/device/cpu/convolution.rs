@@ -30,7 +30,7 @@ pub struct CpuConvolution {
     features: usize,
     /// `[m, n, k]` of one group's product.
     sizes: [usize; 3],
-    /// The part of it that one job computes.
+    /// The rows and columns of that product that one job computes.
     block: [usize; 2],
 }
 

@@ -127,7 +127,7 @@ fn update<From: Element, To: Element>(from: Grid, to: Grid, formula: impl Fn(Fro
     for row in 0..rows {
         let from = from.pointer::<From>(row);
         let to = to.pointer::<To>(row);
-        // SAFETY: both rows have so many columns, at those strides.
+        // SAFETY: both rows have `columns` elements, at those strides.
         unsafe {
             if (from_step, to_step) == (1, 1) {
                 for column in 0..columns {

@@ -118,7 +118,7 @@ impl Grid {
         self.rows(row..row + 1)
     }
 
-    /// Its first rows and columns.
+    /// The grid's first rows and columns.
     #[inline(always)]
     pub fn corner(self, [rows, columns]: [usize; 2]) -> Self {
         self.rows(0..rows).columns(0..columns)

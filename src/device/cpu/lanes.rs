@@ -92,7 +92,7 @@ impl<S: Simd> Lanes<S> {
         unsafe { (*to.cast::<Unaligned<S::f32s>>()).0 = self.1 }
     }
 
-    /// From fewer than `COUNT` floats.
+    /// Reads fewer than `COUNT` floats.
     #[inline(always)]
     pub fn read_some(simd: S, from: &[f32]) -> Self {
         Self(simd, simd.partial_load_f32s(from))

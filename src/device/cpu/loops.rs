@@ -117,7 +117,7 @@ pub fn each<A: Element, B: Element, C: Element, Out: Element>(
         let mut b = Cursor::new(b, row, &mut same_b, |x| [x; BATCH]);
         let mut c = Cursor::new(c, row, &mut same_c, |x| [x; BATCH]);
         let to = out.pointer::<Out>(row);
-        // SAFETY: so many elements lie ahead of `to` and of each cursor that moves, and `BATCH`
+        // SAFETY: `columns` elements lie ahead of `to` and of each cursor that moves, and `BATCH`
         // ahead of each that does not.
         unsafe {
             for batch in 0..columns / BATCH {

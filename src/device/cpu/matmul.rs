@@ -23,7 +23,7 @@ pub const BAND: [usize; 2] = [8 * TILE_ROWS, DEPTH + LINE_FLOATS];
 const SMALLEST_JOB: usize = 1 << 18;
 
 pub struct CpuMatMul {
-    /// With a row-major `out`.
+    /// The product, transposed if need be so that `out` is row-major.
     work: MatMul,
     /// `[batch, m, n, k]`.
     sizes: [usize; 4],

@@ -105,7 +105,7 @@ pub fn section(
     arguments[operand.argument].grid(operand.dtype, offset, shape, strides)
 }
 
-/// A contiguous operand, as a grid with so many columns.
+/// A contiguous operand, as a grid that is `columns` wide.
 pub fn matrix(arguments: &[ByteSpan], operand: &Operand, columns: usize) -> Grid {
     let shape = [operand.view.elements() / columns, columns];
     arguments[operand.argument].grid(operand.dtype, 0, shape, [columns as isize, 1])

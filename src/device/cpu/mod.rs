@@ -74,7 +74,7 @@ impl Cpu {
         })
     }
 
-    /// Runs some of a program's tasks.
+    /// Runs a range of a program's tasks, and says when that began and ended.
     fn timed(&mut self, program: Bound, range: Range<usize>) -> BusyInterval {
         let start = Instant::now();
         let tasks = &self.bound[program.0][range];
@@ -114,7 +114,7 @@ fn runnable(work: &Work, threads: usize) -> Box<dyn Runnable> {
     }
 }
 
-/// What a CPU device of so many threads holds for these works.
+/// The workspace that a CPU device with `threads` holds for these works.
 pub(super) fn workspace_bytes<'a>(
     works: impl IntoIterator<Item = &'a Work>,
     threads: usize,
@@ -124,12 +124,13 @@ pub(super) fn workspace_bytes<'a>(
     threads * most.scratch_bytes + most.shared_bytes
 }
 
-/// Those that this process may use.
+/// How many cores this process may use.
 pub fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
 }
 
-/// The memory that a process could take without swapping. Only Linux says, so elsewhere it is all.
+/// The memory that a process could take without swapping. Only Linux reports it; elsewhere this is
+/// `u64::MAX`.
 pub fn free_bytes() -> u64 {
     let info = std::fs::read_to_string("/proc/meminfo").unwrap_or_default();
     let line = info.lines().find_map(|line| line.strip_prefix("MemAvailable:")?.strip_suffix("kB"));
@@ -156,7 +157,7 @@ impl Device for Cpu {
         Ok((first..self.loaded.len()).map(Loaded).collect())
     }
 
-    /// It has no other kind of work.
+    /// All of the CPU's work is deterministic already.
     fn require_determinism(&mut self) {}
 
     fn bind(&mut self, program: Loaded, arenas: &Arenas) -> Result<Bound> {

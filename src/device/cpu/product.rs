@@ -76,7 +76,8 @@ impl Panels {
         packed
     }
 
-    /// Without so many of its first rows and columns. `columns` is a multiple of [`WIDEST_TILE`].
+    /// The matrix without its first `rows` and `columns`. `columns` is a multiple of
+    /// [`WIDEST_TILE`].
     pub fn skipping(self, [rows, columns]: [usize; 2]) -> Self {
         let [height, width] = self.stack.shape();
         assert!(columns.is_multiple_of(width));

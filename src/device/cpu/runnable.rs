@@ -7,9 +7,10 @@ use super::workers::{Worker, WorkspaceSize};
 pub trait Runnable: Sync {
     fn workspace(&self) -> WorkspaceSize;
 
-    /// Roughly how long it takes on one core.
+    /// Roughly how long the work takes on one core.
     fn cycles(&self) -> usize;
 
-    /// Every worker calls this, so it may touch tensors only within [`Worker::run_jobs`].
+    /// Does the work. Every worker calls this, so it may touch tensors only within
+    /// [`Worker::run_jobs`].
     fn run(&self, arguments: &[ByteSpan], worker: &mut Worker);
 }

@@ -74,7 +74,8 @@ fn meet(slide: Slide, tap: usize, side: Side, index: usize) -> Option<[usize; 2]
 }
 
 impl TapRun {
-    /// Its rows of the input or the output, from a `block` of that side which starts at row `top`.
+    /// The run's rows of the input or the output, from a `block` of that side which starts at row
+    /// `top`.
     #[inline(always)]
     pub fn of(self, side: Side, block: Grid, top: usize) -> Grid {
         match side {
@@ -83,7 +84,7 @@ impl TapRun {
         }
     }
 
-    /// Itself, in runs of at most `longest`.
+    /// This run, cut into runs of at most `longest`.
     #[inline(always)]
     pub fn pieces(self, longest: usize) -> impl Iterator<Item = Self> {
         (0..self.count).step_by(longest).map(move |first| Self {

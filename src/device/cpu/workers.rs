@@ -15,19 +15,19 @@ use super::memory::{ByteSpan, Pages};
 use crate::device::{DeviceError, Result};
 
 pub struct WorkerPool {
-    /// Absent for a team of one, which works on its caller's thread.
+    /// Absent if there is only one worker, which runs on its caller's thread.
     pool: Option<ThreadPool>,
     memories: Vec<WorkerMemory>,
     shared: Pages,
 }
 
-/// What one worker has to itself.
+/// The memory that one worker has to itself.
 pub struct WorkerMemory {
     pub scratch: Pages,
     pub registers: Vec<Grid>,
 }
 
-/// The workspace that a routine uses. It holds nothing from one task to the next.
+/// The size of the workspace that a task uses. A workspace holds nothing from one task to the next.
 #[derive(Clone, Copy, Default)]
 pub struct WorkspaceSize {
     pub scratch_bytes: usize,
@@ -50,7 +50,7 @@ pub struct Worker<'a> {
     pub shared: ByteSpan,
     memory: &'a mut WorkerMemory,
     progress: &'a Progress,
-    /// Jobs are numbered through the whole program. All before this one are done.
+    /// Jobs are numbered through the whole program. All before this number are done.
     position: usize,
 }
 
@@ -78,7 +78,7 @@ impl WorkerPool {
         self.memories.len()
     }
 
-    /// Makes room for whichever of these needs the most.
+    /// Allocates a workspace that is large enough for each of `needs`.
     pub fn reserve(&mut self, needs: impl Iterator<Item = WorkspaceSize>) -> Result<()> {
         let most = WorkspaceSize::largest(needs);
         self.shared = Pages::new(most.shared_bytes)?;
@@ -103,7 +103,7 @@ impl WorkerPool {
         pool.install(|| self.memories.par_iter_mut().with_max_len(1).for_each(work));
     }
 
-    /// Runs on the caller's thread.
+    /// Runs `body` with one worker, on the caller's thread.
     pub fn run_alone(&mut self, body: impl Fn(&mut Worker)) {
         let memory = &mut self.memories[0];
         let progress = &Progress::default();
@@ -112,7 +112,7 @@ impl WorkerPool {
 }
 
 impl Worker<'_> {
-    /// Has some worker run each of `0..jobs`, and returns once all have ended.
+    /// Runs each job of `0..jobs` on whichever worker is free, and returns once all have ended.
     pub fn run_jobs(&mut self, jobs: usize, mut job: impl FnMut(usize, &mut WorkerMemory)) {
         let Progress { taken, done, panicked } = self.progress;
         let end = self.position + jobs;
@@ -131,7 +131,7 @@ impl Worker<'_> {
 }
 
 impl Drop for Worker<'_> {
-    /// The others must not wait for a job that will never end.
+    /// Tells the other workers of a panic, so that they do not wait for a job that will never end.
     fn drop(&mut self) {
         if std::thread::panicking() {
             self.progress.panicked.store(true, Relaxed);

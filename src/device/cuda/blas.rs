@@ -15,10 +15,10 @@ use crate::device::nvidia::driver::{Address, CudaContext, Stream, between_captur
 use crate::device::{DeviceError, Result};
 use crate::tensor::DType;
 
-/// What NVIDIA advises for Hopper, and more than older GPUs use.
+/// The workspace that NVIDIA advises for Hopper, which is more than older GPUs use.
 const WORKSPACE_LIMIT_BYTES: usize = 32 << 20;
 
-/// One stage's handle.
+/// One stage's cuBLASLt handle.
 pub struct Blas(Owned<sys::cublasLtHandle_t>);
 
 impl Blas {
@@ -30,7 +30,7 @@ impl Blas {
     }
 }
 
-/// A [`MatMul`], and the algorithms that can run it, in the order that the heuristic expects.
+/// A [`MatMul`], and the algorithms that can run it, with the heuristic's favourite first.
 pub struct BlasProduct {
     description: Owned<sys::cublasLtMatmulDesc_t>,
     /// The two factors and the result, in cuBLAS's order.
@@ -48,7 +48,7 @@ impl BlasProduct {
         // cuBLAS writes column-major results, and a row-major a·b lies as a column-major bᵀ·aᵀ.
         let swaps = is_row_major(&work.out);
         let (left, right) = if swaps { (&work.b, &work.a) } else { (&work.a, &work.b) };
-        // This kind of arithmetic is f32 throughout: TF32 has one of its own.
+        // This compute type is f32 throughout: TF32 is a separate one.
         let compute = sys::cublasComputeType_t::CUBLAS_COMPUTE_32F;
         let scale = data_type(DType::F32);
         let matrix = |operand| layout(operand).map(|layout| (ArgumentOffset::of(operand), layout));
@@ -200,7 +200,7 @@ fn is_row_major(operand: &Operand) -> bool {
     columns.stride == 1 && rows.stride >= columns.size as isize
 }
 
-/// What the start of every matrix in the batch is aligned to. cuBLASLt checks rows' strides itself.
+/// The alignment of the start of every matrix in the batch. cuBLASLt checks rows' strides itself.
 fn alignment_bytes(operand: &Operand) -> u32 {
     let batch = operand.view.axes[0];
     let steps = operand.view.offset | if batch.size > 1 { batch.stride.unsigned_abs() } else { 0 };

@@ -9,7 +9,8 @@ use crate::compile::{Operand, PoolWork};
 use crate::graph::{Pooling, Slide};
 use crate::tensor::DType;
 
-/// Each launch is passed the operands' addresses, the workspace's, and its own index in the list.
+/// CUDA source, and the launches that run it. Each launch is passed the operands' addresses, the
+/// workspace's, and its own index in the list.
 pub struct Code {
     pub source: String,
     pub operands: Vec<ArgumentOffset>,
@@ -34,7 +35,7 @@ pub struct Launch {
 /// The GPU that code is made for.
 #[derive(Clone, Copy)]
 pub struct GpuTarget {
-    /// The 90 of `sm_90`.
+    /// The compute capability as one number: 90 for `sm_90`.
     pub architecture: u32,
     pub multiprocessors: usize,
 }
@@ -142,8 +143,8 @@ impl Code {
         }
     }
 
-    /// Leaves cuDNN's seed at the start of the workspace, and its offset 16 bytes on. `heads`
-    /// counts those of all the sequences that cuDNN sees in one row.
+    /// The kernel that writes cuDNN's dropout seed at the start of the workspace, and its offset 16
+    /// bytes on. `heads` counts the heads of all the sequences that cuDNN sees in one row.
     pub fn attention_seed([key, first]: &[Operand; 2], heads: usize) -> Self {
         let sizes = [("HEADS", heads)];
         Self {
@@ -154,7 +155,8 @@ impl Code {
         }
     }
 
-    /// Its two arguments are an address and a number of 32-bit words.
+    /// The kernel that fills memory with random numbers, for timing. Its two arguments are an
+    /// address and a number of 32-bit words.
     pub fn noise() -> Self {
         let text = include_str!("../../../kernels/noise.cu");
         Self {
@@ -189,7 +191,7 @@ impl Launch {
     }
 }
 
-/// What a kernel that uses these types starts with.
+/// The text that a kernel with these types starts with.
 pub fn prelude(dtypes: impl IntoIterator<Item = DType>) -> String {
     let f16 = dtypes.into_iter().any(|dtype| dtype == DType::F16);
     let f16 = if f16 { include_str!("../../../kernels/f16.cuh") } else { "" };

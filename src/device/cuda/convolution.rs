@@ -15,7 +15,7 @@ pub const WORKSPACE_BYTES: usize = 64 << 20;
 
 pub struct CudnnConvolution {
     pub plan: ExecutionPlan,
-    /// Each side, and the task's argument that holds it.
+    /// The input, filter and output, each with the index of the task's argument that holds it.
     sides: [(CudnnTensor, usize); 3],
 }
 

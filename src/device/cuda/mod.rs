@@ -2,7 +2,8 @@
 //! `docs/reference/gpus.md` describes it for users.
 //!
 //! Stages that share a GPU share its context, and each has its own stream. So nothing here waits
-//! for a whole context while a step runs, and what may do so at other times waits for captures.
+//! for a whole context while a step runs. At other times, a call that may do so first waits for any
+//! stream capture to end.
 
 mod attention;
 mod blas;
@@ -52,7 +53,8 @@ pub struct Cuda {
     /// Where each work lies in `prepared`.
     known: FxHashMap<Work, usize>,
     buffers: Vec<GpuMemory>,
-    /// The last serves every task, since they run one at a time. Graphs may still use the others.
+    /// The last workspace serves every task, since tasks run one at a time. Graphs that were
+    /// captured earlier may still use the others.
     workspaces: Vec<GpuMemory>,
     staging: Staging,
     stopwatch: Stopwatch,
@@ -196,7 +198,8 @@ impl Device for Cuda {
         self.queue.submit(&self.stream, || self.stopwatch.time(&self.stream, replay))
     }
 
-    /// A graph, so that the host's launch time is not in the figures. Each event costs a little.
+    /// Times a CUDA graph, so that the host's launch time is not in the figures. The event after
+    /// each task adds a little.
     fn time_tasks(&mut self, program: Bound) -> Result<Vec<f64>> {
         let BoundProgram { program: loaded, arenas, .. } = &self.bound[program.0];
         let tasks = &self.programs[loaded.0];

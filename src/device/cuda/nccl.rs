@@ -14,12 +14,12 @@ use crate::device::{DeviceError, Result};
 /// `ncclUint8`.
 const BYTES: c_int = 1;
 
-/// NCCL forbids calls in parallel for communicators that share a GPU. Once a wire has joined, none
-/// of its calls waits for the far side, so taking turns holds nobody up.
+/// Serialises calls to NCCL, which forbids parallel calls on communicators that share a GPU. Once a
+/// channel has joined, none of its calls waits for the far side, so the lock is held only briefly.
 static CALLS: Mutex<()> = Mutex::new(());
 
-/// A communicator of two, for one direction, with a stream of its own so that stages go on
-/// computing. It lasts until it is aborted, or else as long as the process.
+/// An NCCL communicator of two ranks, used in one direction. It has a stream of its own, so that
+/// stages go on computing, and lasts until it is aborted or the process ends.
 pub struct NcclChannel {
     nccl: &'static Nccl,
     /// Null once it has been aborted.
@@ -44,7 +44,8 @@ impl Default for NcclId {
 }
 
 impl NcclChannel {
-    /// On `cuda:index`. It waits for the far side, and no other wire may be in use meanwhile.
+    /// Opens this end of a channel on `cuda:index`, and waits for the far side. No other channel
+    /// may be in use meanwhile.
     pub fn join(index: usize, id: NcclId, sends: bool) -> Result<Self> {
         let nccl = Nccl::get()?;
         let context = gpus::open(index)?;
@@ -59,8 +60,9 @@ impl NcclChannel {
         channel.stream.synchronize().map(|()| channel)
     }
 
-    /// Starts to send or to receive the front of a transfer buffer that lies on its GPU. It sends only once
-    /// the transfer buffer is full, so that the far GPU is not kept waiting in its receive.
+    /// Starts to send or to receive the first `bytes` of a transfer buffer on the channel's GPU. A
+    /// send starts only once the buffer is full, so that the far GPU is not kept waiting in its
+    /// receive.
     pub fn start_transfer(&self, transfer_buffer: &mut TransferBuffer, bytes: usize) -> Result<()> {
         let transfer = |address| {
             let _lock = lock_calls();
@@ -69,23 +71,24 @@ impl NcclChannel {
         transfer_buffer.on_gpu().transfer_with(&self.stream, self.sends, bytes, transfer)
     }
 
-    /// Fails if a transfer has. Such a transfer never ends by itself.
+    /// Returns the error of any transfer that has failed. A failed transfer never ends by itself.
     pub fn check(&self) -> Result<()> {
         let _lock = lock_calls();
         let mut status = 0;
-        // SAFETY: the communicator is live for as long as the turn, and so is the integer.
+        // SAFETY: the communicator is live while the lock is held, and so is the integer.
         check(self.nccl, unsafe { (self.nccl.late_error)(self.communicator()?, &mut status) })?;
         check(self.nccl, status)
     }
 
-    /// Ends its transfers, which leaves their transfer buffers with any content.
+    /// Ends the channel's transfers, and leaves the contents of their buffers undefined.
     pub fn abort(&self) {
         let lock = lock_calls();
         let raw = self.communicator.swap(null_mut(), Ordering::Relaxed);
-        // An abort waits for the other wires' kernels, so all must be able to abort at once.
+        // An abort waits for other channels' kernels, so all channels must be able to abort at
+        // once.
         drop(lock);
         if !raw.is_null() && self.stream.context.enter().is_ok() {
-            // SAFETY: it is aborted once, and no later turn finds it.
+            // SAFETY: it is aborted once, and no later holder of the lock finds it.
             unsafe { (self.nccl.abort)(raw) };
         }
     }
@@ -107,7 +110,7 @@ impl NcclChannel {
     }
 }
 
-// SAFETY: any thread may use a stream, and calls on the communicator take turns.
+// SAFETY: any thread may use a stream, and `CALLS` serialises calls on the communicator.
 unsafe impl Send for NcclChannel {}
 // SAFETY: as above.
 unsafe impl Sync for NcclChannel {}

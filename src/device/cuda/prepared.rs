@@ -24,7 +24,8 @@ pub enum PreparedWork {
 }
 
 impl PreparedWork {
-    /// Each task's work, in order. Kernels compile on all cores while this thread times products.
+    /// Prepares each task's work, in order. Kernels compile on all cores while this thread times
+    /// matrix products.
     pub(super) fn all(
         tasks: &[&Task],
         blas: &Blas,
@@ -67,7 +68,7 @@ impl PreparedWork {
         }
     }
 
-    /// Puts it on the stream, whether or not that is being captured.
+    /// Puts the work on the stream, whether or not that is being captured.
     ///
     /// # Safety
     /// The arguments must be those of a task with this work, and the workspace as it asked.
@@ -94,7 +95,7 @@ impl PreparedWork {
     }
 }
 
-/// What any thread can prepare.
+/// Work that has been compiled, which any thread can do, but is not yet tuned or tied to a stream.
 enum CompiledWork {
     Code(LoadedCode),
     Attention(FusedAttention),
@@ -142,7 +143,7 @@ impl CompiledWork {
 /// Compiles each kernel that these programs would need on a GPU of this architecture (90 for
 /// `sm_90`), and throws the results away. It needs NVRTC, but no GPU or driver.
 pub fn check_kernels(programs: &[&Program], architecture: u32) -> Result<()> {
-    // An H100's count. It changes only how rows are dealt to blocks.
+    // An H100's count. It changes only how rows are divided among blocks.
     let target = GpuTarget { architecture, multiprocessors: 132 };
     let tasks = programs.iter().flat_map(|program| &program.tasks);
     let sources: BTreeSet<_> =

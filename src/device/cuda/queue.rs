@@ -1,8 +1,9 @@
-//! Makes the stages that share a GPU take turns, a whole program at a time.
+//! Runs the programs of stages that share a GPU one at a time.
 //!
-//! Each kernel is laid out to fill the GPU, and finds its input in the L2 cache. Interleaving those
-//! of four streams made a step 8% slower. Turns go in the order in which hosts ask for them, which
-//! is after all that a program waits for, so they cannot deadlock.
+//! Each kernel is laid out to fill the GPU, and finds its input in the L2 cache. Interleaving the
+//! kernels of four streams made a step 8% slower. Programs run in the order in which they are
+//! submitted. A program is submitted only after everything that it waits for, so the queue cannot
+//! deadlock.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -10,7 +11,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use crate::device::Result;
 use crate::device::nvidia::driver::{CudaContext, CudaEvent, Stream};
 
-/// The end of the latest turn on one GPU.
+/// One GPU's queue, held as the event that marks the end of its latest program.
 #[derive(Clone)]
 pub struct ProgramQueue(Arc<Mutex<CudaEvent>>);
 
@@ -22,7 +23,8 @@ impl ProgramQueue {
         Ok(gpus.entry(index).or_insert(first).clone())
     }
 
-    /// Holds `stream`, but not the host, until the turns before this one have ended.
+    /// Puts what `enqueue` launches behind all earlier programs. `stream` waits for those; the host
+    /// does not.
     pub fn submit(&self, stream: &Stream, enqueue: impl FnOnce() -> Result<()>) -> Result<()> {
         let latest = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         stream.wait_for(&latest)?;

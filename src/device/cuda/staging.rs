@@ -17,18 +17,18 @@ const RING_BYTES: usize = 32 << 20;
 /// The host fills or empties one piece while the GPU copies the others.
 const PIECE_BYTES: usize = 8 << 20;
 
-/// Less than this crosses the bus in a small part of any pass.
+/// Smaller inputs are not prefetched: they cross the bus in a small part of any pass.
 const WORTH_PREFETCHING_BYTES: usize = 4 << 20;
 const LARGEST_PREFETCH_BYTES: usize = 256 << 20;
 
-/// The size of the [`PrefetchBuffer`] for inputs so large.
+/// The size of the [`PrefetchBuffer`] for inputs of `input_bytes`, or zero if they need none.
 pub fn prefetch_bytes(input_bytes: usize) -> usize {
     let whole = input_bytes.next_multiple_of(PIECE_BYTES).clamp(RING_BYTES, LARGEST_PREFETCH_BYTES);
     if input_bytes < WORTH_PREFETCHING_BYTES { 0 } else { whole }
 }
 
-/// The ring's twin on the GPU. A stream of its own fills it while the stage's is busy, which then
-/// has only a copy within the GPU to make.
+/// A copy of the ring on the GPU. Its own stream fills it while the stage's stream is busy, which
+/// then only has to copy within the GPU.
 struct PrefetchBuffer {
     memory: GpuMemory,
     stream: Stream,
@@ -68,7 +68,7 @@ impl Staging {
         self.prefetch.as_ref().map_or(0, |prefetch| prefetch.memory.bytes)
     }
 
-    /// Waits for the stream only while the ring is full.
+    /// Copies `bytes` to the GPU. It waits for the stream only while the ring is full.
     pub fn upload(&mut self, stream: &Stream, bytes: &[u8], to: Address) -> Result<()> {
         for (index, piece) in bytes.chunks(PIECE_BYTES).enumerate() {
             let start = self.claim(piece.len())?;
@@ -89,7 +89,8 @@ impl Staging {
         Ok(())
     }
 
-    /// The stream orders these copies after any uploads, so they may have the whole ring.
+    /// Copies from the GPU into `bytes`. The stream orders these copies after any uploads, so they
+    /// may use the whole ring.
     pub fn download(&mut self, stream: &Stream, from: Address, bytes: &mut [u8]) -> Result<()> {
         const AHEAD: usize = RING_BYTES / PIECE_BYTES;
         let total = bytes.len();
@@ -110,7 +111,7 @@ impl Staging {
         Ok(())
     }
 
-    /// The start of that many bytes which no copy is using.
+    /// Finds `bytes` of the ring that no copy is using, and gives their offset.
     fn claim(&mut self, bytes: usize) -> Result<usize> {
         while self.busy.front().map_or(Ok(false), |(_, event)| event.has_passed())? {
             self.await_oldest()?;
@@ -140,7 +141,8 @@ impl Staging {
     }
 }
 
-/// One core cannot keep up with the bus, least of all while it takes page faults.
+/// Copies on several cores: one cannot keep up with the bus, least of all while it takes page
+/// faults.
 fn copy(from: &[u8], to: &mut [u8]) {
     const SHARE_BYTES: usize = 512 << 10;
     if from.len() <= 2 * SHARE_BYTES {

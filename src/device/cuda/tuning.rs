@@ -1,4 +1,5 @@
-//! Chooses a product's or a convolution's algorithm by timing, since the heuristic's first can be a sixth slower.
+//! Chooses the algorithm of a matrix product or a convolution by timing, since the heuristic's
+//! first choice can be a sixth slower.
 
 use std::fmt::Debug;
 use std::sync::{Mutex, PoisonError};
@@ -21,7 +22,7 @@ const ROUNDS: usize = 3;
 /// A later candidate must beat the first by more than timings vary.
 const MARGIN: f64 = 0.98;
 
-/// How many ways of doing so much work are worth a race.
+/// How many candidate algorithms are worth timing for work of `flops`.
 pub(super) fn candidates(flops: usize, priority: Priority) -> usize {
     if priority == Priority::Speed && flops >= WORTH_TIMING_FLOPS { CANDIDATES } else { 1 }
 }
@@ -41,7 +42,7 @@ pub(super) fn tuned(
         operands: [&work.a, &work.b, &work.out].into_iter().chain(&work.bias).collect(),
         workspace_bytes: algorithms.iter().map(|x| x.workspaceSize).max().unwrap_or(0),
         candidates: algorithms.len(),
-        // SAFETY: a race sizes the arguments and the workspace as it is told here.
+        // SAFETY: a benchmark sizes the arguments and the workspace as it is told here.
         launch: &|candidate, arguments, workspace| unsafe {
             product.launch(blas, &algorithms[candidate], stream, arguments, workspace)
         },
@@ -54,7 +55,7 @@ pub(super) fn tuned(
     Ok((product, algorithm))
 }
 
-/// The convolver for `work`, left with its fastest engine.
+/// Leaves `convolution` with only its fastest engine for `work`.
 pub(super) fn tuned_convolution(
     mut convolution: CudnnConvolution,
     work: &Work,
@@ -67,7 +68,7 @@ pub(super) fn tuned_convolution(
         operands: settings.sides.iter().collect(),
         workspace_bytes: convolution.plan.workspace_bytes(),
         candidates: convolution.plan.choices(),
-        // SAFETY: a race sizes the arguments and the workspace as it is told here.
+        // SAFETY: a benchmark sizes the arguments and the workspace as it is told here.
         launch: &|candidate, arguments, workspace| unsafe {
             convolution.launch(candidate, stream, arguments, workspace)
         },
@@ -86,6 +87,7 @@ pub(super) fn tuned_convolution(
     Ok(convolution)
 }
 
+/// Times the candidate algorithms for one piece of work, on random operands.
 struct Benchmark<'a> {
     operands: Vec<&'a Operand>,
     workspace_bytes: usize,
@@ -96,10 +98,10 @@ struct Benchmark<'a> {
     flops: usize,
 }
 
-/// Takes a runner's number, the arguments and the workspace.
+/// Launches a candidate, given its index, the arguments and the workspace.
 type LaunchCandidate<'a> = dyn Fn(usize, &[Address], Address) -> Result<()> + 'a;
 
-/// The memory that a race runs in.
+/// The memory that a benchmark runs in.
 struct BenchmarkMemory {
     arguments: Vec<GpuMemory>,
     addresses: Vec<Address>,
@@ -107,7 +109,8 @@ struct BenchmarkMemory {
 }
 
 impl Benchmark<'_> {
-    /// Choices are cached, so that equal commands sum in the same order.
+    /// The index of the fastest candidate. Choices are cached, so that running the same command
+    /// again sums in the same order.
     fn choice(&self, library: &str, work: &dyn Debug) -> Result<usize> {
         if self.candidates == 1 {
             return Ok(0);
@@ -117,8 +120,8 @@ impl Benchmark<'_> {
             self.stream.context.gpu.name()?,
             self.candidates
         );
-        // A race that finds no memory to run in leaves the heuristic's choice, and is not cached.
-        // Any other fault of the GPU's is reported by the next call.
+        // A benchmark that finds no memory to run in leaves the heuristic's choice, and is not
+        // cached. Any other fault of the GPU's is reported by the next call.
         Ok(cached(&key, || Ok(vec![self.fastest()? as u8])).map_or(0, |bytes| bytes[0].into()))
     }
 
@@ -135,7 +138,8 @@ impl Benchmark<'_> {
         Ok((0..seconds.len()).min_by(|&a, &b| seconds[a].total_cmp(&seconds[b])).unwrap_or(0))
     }
 
-    /// Each runner's best time. They take turns, because a GPU's clock drifts as it warms.
+    /// Each candidate's best time. Their runs are interleaved, because a GPU's clock drifts as it
+    /// warms.
     fn seconds(&self, noise: &LoadedCode, memory: &BenchmarkMemory) -> Result<Vec<f64>> {
         let stream = self.stream;
         for argument in &memory.arguments {

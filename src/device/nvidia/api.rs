@@ -139,7 +139,7 @@ functions! {
 
 type Communicator = *mut c_void;
 
-/// `ncclUniqueId`: what the two ends of a wire find each other by.
+/// `ncclUniqueId`: the token by which the two ends of an NCCL channel find each other.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct NcclId(pub [u8; 128]);
@@ -213,14 +213,15 @@ impl Cudnn {
         dotted(self.version_number())
     }
 
-    /// 91900 for 9.19.0.
+    /// The version as one number: 91900 for 9.19.0.
     pub fn version_number(&self) -> usize {
         // SAFETY: it takes nothing.
         unsafe { (self.get_version)() }
     }
 }
 
-/// For a library whose file has one name under every major version of CUDA.
+/// Refuses a library that was built for a major version of CUDA which cannot run here. cuDNN and
+/// NCCL need this check, because their files have the same name under every version.
 fn require_cuda(major: u32) -> Result<(), String> {
     match cuda_majors() {
         majors if majors.contains(&major) => Ok(()),
@@ -228,7 +229,7 @@ fn require_cuda(major: u32) -> Result<(), String> {
     }
 }
 
-/// 9.19.0 for 91900.
+/// A version number as text: 9.19.0 for 91900.
 pub fn dotted(version: usize) -> String {
     format!("{}.{}.{}", version / 10000, version / 100 % 100, version % 100)
 }

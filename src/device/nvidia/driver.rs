@@ -17,7 +17,7 @@ use super::driver_api::Driver;
 use crate::compile::ALIGNMENT_BYTES;
 use crate::device::{DeviceError, Result};
 
-/// Shared by every capture in progress.
+/// Every stream capture in progress holds this for reading.
 static CAPTURES: RwLock<()> = RwLock::new(());
 
 /// Runs a call that may wait for a whole context, which would end any thread's capture.
@@ -52,12 +52,12 @@ pub fn output<T>(call: impl FnOnce(*mut T) -> CUresult) -> Result<T> {
     Ok(unsafe { value.assume_init() })
 }
 
-/// A GPU's fixed properties, which need no context.
+/// The driver's handle to a GPU, which gives its fixed properties without a context.
 #[derive(Clone, Copy)]
 pub struct GpuHandle(sys::CUdevice);
 
 impl GpuHandle {
-    /// The driver must have started.
+    /// The GPU `cuda:index`. The driver must have started.
     pub fn new(index: usize) -> Result<Self> {
         // SAFETY: the driver checks the index.
         output(|device| unsafe { (api().device)(device, index as i32) }).map(Self)
@@ -90,7 +90,8 @@ impl GpuHandle {
         output(|bytes| unsafe { (api().device_memory)(bytes, self.0) })
     }
 
-    /// Leaves no context behind, since each takes hundreds of megabytes of its GPU.
+    /// The GPU's free memory. This leaves no context behind, since each takes hundreds of
+    /// megabytes.
     pub fn free_bytes(self) -> Result<usize> {
         let free = self.retain()?.free_bytes();
         // SAFETY: this releases only the reference taken above.
@@ -118,7 +119,7 @@ pub struct CudaContext {
 }
 
 impl CudaContext {
-    /// The driver must have started.
+    /// The context of `cuda:index`. The driver must have started.
     pub fn of(index: usize) -> Result<Self> {
         static OPEN: Mutex<BTreeMap<usize, CudaContext>> = Mutex::new(BTreeMap::new());
         let open = || OPEN.lock().unwrap_or_else(PoisonError::into_inner);
@@ -130,7 +131,7 @@ impl CudaContext {
         Ok(context)
     }
 
-    /// Makes it this thread's context.
+    /// Makes this the calling thread's current context.
     pub fn enter(self) -> Result<()> {
         // SAFETY: the context is retained.
         check(unsafe { (api().enter_context)(self.raw) })
@@ -153,7 +154,8 @@ impl CudaContext {
         Ok(())
     }
 
-    /// Destroys one of its handles. A failure here has been or will be reported by another call.
+    /// Destroys a handle of this context. A failure here has been or will be reported by another
+    /// call.
     fn release(self, destroy: impl FnOnce() -> CUresult) {
         if self.enter().is_ok() {
             between_captures(destroy);
@@ -193,7 +195,7 @@ impl GpuMemory {
         }
     }
 
-    /// Panics unless the range lies within it.
+    /// The address at `offset_bytes`. Panics unless `bytes` from there lie within this memory.
     pub fn at(&self, offset_bytes: usize, bytes: usize) -> Address {
         let end = offset_bytes + bytes;
         assert!(end <= self.bytes, "bytes {offset_bytes}..{end} of a buffer of {}", self.bytes);
@@ -294,7 +296,7 @@ impl Stream {
         self.call(|raw| unsafe { (api().copy_out)(to.at(offset, bytes), from, bytes, raw) })
     }
 
-    /// From this GPU to any GPU, itself included.
+    /// Copies from this GPU to the GPU of `owner`, which may be the same one.
     pub fn copy(&self, from: Address, to: Address, owner: CudaContext, bytes: usize) -> Result<()> {
         let own = self.context.raw;
         // SAFETY: both ranges are checked, and both contexts retained.
@@ -361,14 +363,14 @@ impl Stream {
         self.call(|raw| unsafe { (api().launch_graph)(graph.raw, raw) })
     }
 
-    /// The event must belong to this stream's GPU.
+    /// Records `event`, which must belong to this stream's GPU.
     pub fn record(&self, event: &CudaEvent) -> Result<()> {
         assert!(event.context.raw == self.context.raw, "an event of another GPU");
         // SAFETY: both handles are live.
         self.call(|raw| unsafe { (api().record_event)(event.raw, raw) })
     }
 
-    /// Within a capture: has each replay record the event.
+    /// Within a capture, makes each replay of the graph record `event`.
     pub fn record_on_replay(&self, event: &CudaEvent) -> Result<()> {
         let flag = sys::CUevent_record_flags::CU_EVENT_RECORD_EXTERNAL as u32;
         // SAFETY: both handles are live.
@@ -435,7 +437,7 @@ impl CudaEvent {
         check(unsafe { (api().synchronize_event)(self.raw) })
     }
 
-    /// Both must be timed, and have passed.
+    /// The time between two events. Both must be timed, and have passed.
     pub fn seconds_since(&self, start: &Self) -> Result<f64> {
         self.context.enter()?;
         // SAFETY: both events are live.
@@ -476,7 +478,7 @@ pub struct CudaModule {
 pub struct Function(sys::CUfunction);
 
 impl CudaModule {
-    /// `cubin` must be what NVRTC gave.
+    /// Loads `cubin`, which must come from NVRTC.
     pub fn new(context: CudaContext, cubin: &[u8]) -> Result<Self> {
         context.enter()?;
         // SAFETY: a whole cubin states its own length.

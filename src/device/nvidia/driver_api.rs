@@ -90,7 +90,7 @@ impl Driver {
         TABLE.as_ref().map_err(String::as_str)
     }
 
-    /// The newest CUDA that it runs, as major and minor. It does not start the driver.
+    /// The newest CUDA that the driver runs, as major and minor. Asking does not start the driver.
     pub fn version(&self) -> (u32, u32) {
         let mut version = 0;
         // SAFETY: the pointer is to a live integer.

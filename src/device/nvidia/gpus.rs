@@ -34,7 +34,7 @@ pub struct Gpu {
     /// The `N` of `cuda:N`.
     pub index: usize,
     pub name: String,
-    /// Major and minor: `(9, 0)` for an H100.
+    /// The major and minor version: `(9, 0)` for an H100.
     pub compute_capability: (u32, u32),
     pub memory_bytes: usize,
     /// Zero if the GPU is too full to say, or another process has it to itself.
@@ -52,7 +52,7 @@ pub fn gpus() -> Result<Vec<Gpu>> {
     describe((0..gpu_count()?).collect())
 }
 
-/// These of the visible GPUs. It leaves the others alone.
+/// Describes the visible GPUs that have these indices, and does not touch the others.
 pub fn describe(indices: BTreeSet<usize>) -> Result<Vec<Gpu>> {
     let count = indices.len();
     if count > 0 {
@@ -77,7 +77,7 @@ pub fn describe(indices: BTreeSet<usize>) -> Result<Vec<Gpu>> {
     indices.into_par_iter().map(describe).collect()
 }
 
-/// What tells each visible GPU from all others, whatever its number in this process.
+/// Each visible GPU's UUID, which is the same whatever its index in this process.
 pub fn identities() -> Result<Vec<String>> {
     (0..gpu_count()?).map(|index| GpuHandle::new(index)?.identity()).collect()
 }

@@ -9,9 +9,9 @@ use crate::device::{DeviceError, Result};
 #[derive(Debug)]
 pub struct Library {
     pub name: &'static str,
-    /// What cannot be done without it.
+    /// What cannot be done without the library.
     pub needed_for: &'static str,
-    /// The error says where it was sought and what to install.
+    /// The copy that would be used, or an error that says where it was sought and what to install.
     pub found: Result<Installed>,
 }
 
@@ -22,7 +22,7 @@ pub struct Installed {
     pub path: PathBuf,
 }
 
-/// The driver and each library, as they would be used. It needs no GPU.
+/// The driver and each library, as they would be used. Listing them needs no GPU.
 pub fn libraries() -> Vec<Library> {
     let installed = |version, path: &Path| Installed { version, path: path.into() };
     let driver = Driver::get()

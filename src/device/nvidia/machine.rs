@@ -8,12 +8,12 @@ use super::driver::{GpuHandle, check, output};
 use super::driver_api::{self, Driver};
 use crate::device::{DeviceError, Result};
 
-/// It does not start the driver.
+/// Whether NVIDIA's driver is installed. Asking does not start it.
 pub fn has_driver() -> bool {
     Driver::get().is_ok()
 }
 
-/// How many GPUs are visible. It starts the driver.
+/// How many GPUs are visible. Asking starts the driver.
 pub fn gpu_count() -> Result<usize> {
     let hidden =
         env::var_os("CUDA_VISIBLE_DEVICES").is_some_and(|list| list.is_empty() || list == "-1");
@@ -54,7 +54,7 @@ fn start_driver() -> Result<usize> {
     Ok(output(|count| unsafe { (driver.device_count)(count) })? as usize)
 }
 
-/// That of `cuda:index`, if this machine has such a GPU.
+/// The compute capability of `cuda:index`, if this machine has such a GPU.
 pub fn compute_capability(index: usize) -> Option<(u32, u32)> {
     gpu_count().ok().filter(|&count| index < count)?;
     GpuHandle::new(index).and_then(GpuHandle::compute_capability).ok()

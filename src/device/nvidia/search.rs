@@ -14,10 +14,10 @@ use crate::device::DeviceError;
 /// A library to look for.
 pub struct LibrarySpec {
     pub name: &'static str,
-    /// Its file's name under this major version of CUDA.
+    /// The library's file name under a major version of CUDA.
     pub file: fn(u32) -> String,
-    /// Patterns for files beside it that it opens by bare name. Opened first, they are the ones
-    /// that it gets, whatever is on the loader's path.
+    /// Patterns for files in the same folder that the library opens by bare name. Opening those
+    /// first makes it use them, whatever is on the loader's path.
     pub companions: &'static [&'static str],
 }
 

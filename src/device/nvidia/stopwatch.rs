@@ -1,8 +1,8 @@
 //! Times work on a stream without waiting for it.
 //!
-//! Events give only the time from one to another. So each interval is laid after the one before, and
-//! then kept between two readings of the host's clock: when it was asked for, and when it was seen
-//! to have ended. That keeps the two clocks from drifting apart.
+//! CUDA events give only the time from one to another. So each interval is placed relative to the
+//! one before, and then clamped between two readings of the host's clock: when it was enqueued, and
+//! when it was seen to have ended. That keeps the two clocks from drifting apart.
 
 use std::collections::VecDeque;
 use std::ops::Range;

@@ -7,13 +7,14 @@ use crate::device::nvidia::gpus;
 use crate::device::nvidia::stopwatch::Stopwatch;
 use crate::device::{DeviceId, Result};
 
-/// Its two events order the copies, so that no host waits between two GPUs. A stream waits for an
-/// event's latest recording, which is the right one because the transfer buffer has one owner at a time.
+/// A buffer whose two events order the copies, so that no host thread waits between two GPUs. A
+/// stream waits for an event's latest recording, which is the right one because the buffer has one
+/// owner at a time.
 pub struct GpuTransferBuffer {
     contents: Contents,
-    /// Passes when a sending GPU has filled it.
+    /// Passes when a sending GPU has filled the buffer.
     ready: Option<CudaEvent>,
-    /// Passes when a receiving GPU has emptied it.
+    /// Passes when a receiving GPU has emptied the buffer.
     free: Option<CudaEvent>,
 }
 
@@ -50,7 +51,7 @@ impl GpuTransferBuffer {
         Ok(Self { contents, ready: ready?, free: free? })
     }
 
-    /// Waits until no GPU is using it. Panics unless it is pinned.
+    /// The buffer's bytes, once no GPU is using them. Panics unless they are in pinned memory.
     pub fn host_bytes(&mut self) -> Result<&mut [u8]> {
         self.wait_until_idle()?;
         let Contents::Pinned(pinned) = &mut self.contents else {
@@ -60,7 +61,7 @@ impl GpuTransferBuffer {
         Ok(unsafe { pinned.slice(0, pinned.bytes) })
     }
 
-    /// Each part is an address and a length in bytes.
+    /// Queues copies of `parts` into the buffer, to start once the receiver has emptied it.
     pub(in crate::device) fn pack(
         &mut self,
         stream: &Stream,
@@ -83,6 +84,7 @@ impl GpuTransferBuffer {
         })
     }
 
+    /// Queues copies from the buffer into `parts`, to start once the sender has filled it.
     pub(in crate::device) fn unpack(
         &mut self,
         stream: &Stream,
@@ -105,8 +107,9 @@ impl GpuTransferBuffer {
         })
     }
 
-    /// Has `transfer` put work on `stream` that `sends` the front of it, or else receives that. The
-    /// transfer buffer must have been made for one GPU at both ends.
+    /// Sends or receives the buffer's first `bytes` by some outside means, such as NCCL. `transfer`
+    /// gets their address, and queues its work on `stream`. The buffer must have been made with the
+    /// same GPU at both ends.
     pub(in crate::device) fn transfer_with(
         &mut self,
         stream: &Stream,

@@ -9,7 +9,8 @@ pub use route::Route;
 
 use super::{DeviceId, Result};
 
-/// Owned by one side at a time: the sender packs it, and the receiver unpacks and returns it.
+/// A buffer between two devices. One side owns it at a time: the sender packs it, and the receiver
+/// unpacks and returns it.
 pub enum TransferBuffer {
     Host(Vec<u8>),
     /// At least one side is a GPU.
@@ -17,7 +18,7 @@ pub enum TransferBuffer {
 }
 
 impl TransferBuffer {
-    /// `route` must be one of [`Route::between`] the devices.
+    /// Allocates a buffer on `route`, which must be one of [`Route::between`] the devices.
     pub fn new(route: Route, from: DeviceId, to: DeviceId, bytes: usize) -> Result<Self> {
         match route {
             Route::Host => Ok(Self::Host(vec![0; bytes])),
@@ -27,7 +28,7 @@ impl TransferBuffer {
         }
     }
 
-    /// Its bytes, for a CPU to read or write, once no GPU is using them.
+    /// The buffer's bytes, for a CPU to read or write. Waits until no GPU is using them.
     pub fn host_bytes(&mut self) -> Result<&mut [u8]> {
         match self {
             Self::Host(bytes) => Ok(bytes),

@@ -12,7 +12,7 @@ use crate::graph::{Binary, Unary, random};
 use crate::tensor::DType;
 use crate::tensor::Scalar::{Bool, Int};
 
-/// Of up to three operands: `a`, `b` and `c`.
+/// An elementwise operation on up to three operands: `a`, `b` and `c`.
 #[derive(Clone, Copy)]
 pub enum VectorOp {
     Unary(Unary),
@@ -119,7 +119,7 @@ fn binary<S: Simd>(simd: S, op: Binary, a: Grid, b: Grid, out: Grid) {
     }
 }
 
-/// For the rare functions that have no vector form here.
+/// Applies `function` an element at a time, for the rare functions that have no vector form here.
 #[inline(never)]
 fn call(function: fn(f32, f32) -> f32, a: Grid, b: Grid, out: Grid) {
     each!(out, |a, b: f32| function(a, b));

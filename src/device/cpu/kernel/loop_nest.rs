@@ -12,9 +12,9 @@ use crate::tensor::{DType, Scalar};
 const EVERYWHERE: Varies = Varies { by_row: true, by_column: true };
 
 pub struct LoopNest {
-    /// Once for each job.
+    /// The statements that run once for each job.
     pub setup: Vec<Statement>,
-    /// In turn, for each tile's worth of rows.
+    /// The passes that run in turn over each tile's worth of rows.
     pub passes: Vec<RowPass>,
     pub scratch_bytes: usize,
 }
@@ -22,7 +22,7 @@ pub struct LoopNest {
 /// One walk along some rows.
 #[derive(Default)]
 pub struct RowPass {
-    /// What does not vary along them.
+    /// The statements that do not vary along a row.
     pub before: Vec<Statement>,
     pub each_tile: Vec<Statement>,
 }
@@ -31,11 +31,11 @@ pub struct RowPass {
 pub struct Statement {
     pub kind: StatementKind,
     pub register: Register,
-    /// The last is repeated to make up three.
+    /// The registers that the statement reads. The last is repeated to make up three.
     pub operands: [Register; 3],
     pub dtype: DType,
     pub varies: Varies,
-    /// Its bytes of scratch memory.
+    /// The bytes of scratch memory that hold the result.
     pub room: Range<usize>,
 }
 
@@ -49,7 +49,8 @@ pub enum StatementKind {
     },
     Index(Access),
     Constant(Scalar),
-    /// Also makes the store `into`, if possible by computing the result where that puts it.
+    /// Computes `operation`, and also performs the store with index `into`: if possible by
+    /// computing the result straight into that memory.
     Compute {
         operation: VectorOp,
         into: Option<usize>,
@@ -202,7 +203,8 @@ impl LoopNestBuilder {
         self.ready[register] = true;
     }
 
-    /// Any store may overwrite what a load reads, so all come after the last computation.
+    /// Adds the kernel's stores. Any of them may overwrite what a load reads, so all come after the
+    /// last computation.
     fn store(&mut self, kernel: &Kernel) {
         let statement = |index: usize| {
             let (register, extent) = (kernel.stores[index].value, kernel.stores[index].extent);
@@ -234,7 +236,7 @@ impl LoopNestBuilder {
     }
 }
 
-/// Has `last` make the store itself, if it computes just what that writes.
+/// Merges `store` into the statement `last`, if that computes exactly what the store writes.
 fn absorb(kernel: &Kernel, last: &mut Statement, store: &Statement) -> bool {
     let (StatementKind::Compute { into: into @ None, .. }, &StatementKind::Store(index)) =
         (&mut last.kind, &store.kind)
@@ -249,7 +251,7 @@ fn absorb(kernel: &Kernel, last: &mut Statement, store: &Statement) -> bool {
     fits
 }
 
-/// The step that computes each register.
+/// The statement that computes each register.
 fn definitions(kernel: &Kernel) -> Vec<Statement> {
     let (dtypes, variation) = (kernel.dtypes(), kernel.variation());
     let mut uses = vec![0; dtypes.len()];

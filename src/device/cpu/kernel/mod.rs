@@ -213,7 +213,7 @@ impl KernelJob<'_> {
         [if varies.by_row { rows } else { 0..1 }, if varies.by_column { columns } else { 0..1 }]
     }
 
-    /// The step's scratch grid with this index. Only a reduction has two.
+    /// The statement's scratch grid with this index. Only a reduction has two.
     #[inline(always)]
     fn room(&self, statement: &Statement, tile: &Tile, index: usize) -> Grid {
         let [rows, columns] = shape(tile);

@@ -3,25 +3,29 @@
 use crate::compile::{Access, Extent, Instruction, Kernel};
 use crate::tensor::Axis;
 
-/// Long enough to hide the cost of starting a loop, yet several fit the first-level cache.
+/// A tile is long enough to hide the cost of starting a loop, yet several fit the first-level
+/// cache.
 const TILE_ELEMENTS: usize = 2048;
 /// A row up to this long is one tile, so that the passes of a reduction recompute nothing.
 const LONGEST_WHOLE_ROW: usize = 8192;
 /// Vectors do not run along an axis shorter than this, if the other is longer.
 const SHORT: usize = 16;
 const JOB_ELEMENTS: usize = 1 << 14;
-/// Bounds on the partial sums of a column sum: the rows that make one, and how many there are.
+/// A partial sum of a column covers at least this many rows.
 const FEWEST_SUMMED_ROWS: usize = 32;
+/// The most partial sums that one column sum keeps, over all its columns.
 const MOST_PARTIAL_SUMS: usize = 1 << 20;
+/// The most partial sums for one column.
 const MOST_BANDS: usize = 1024;
 
-/// Pairs are `[rows, columns]`.
+/// How a kernel's grid is cut up. Each pair is `[rows, columns]`.
 pub struct Tiling {
     /// Vectors run down the columns if this is 0, and along the rows if it is 1.
     pub vector_axis: usize,
     pub tile: [usize; 2],
-    /// The size of a job, and how many there are.
+    /// The size of a job.
     pub job: [usize; 2],
+    /// How many jobs there are, down and across.
     pub jobs: [usize; 2],
 }
 

@@ -6,7 +6,8 @@ use crate::device::Priority;
 use crate::device::cuda::code::{ArgumentOffset, Code, Launch, THREADS, source};
 use crate::tensor::DType;
 
-/// Both directions of one attention must use the same, for their statistics and dropout to agree.
+/// How the mask reaches cuDNN. Both directions of one attention must use the same way, for their
+/// statistics and dropout to agree.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Masking {
     /// Any causal mask and window are part of the pattern, and any bias is read as it is.
@@ -14,7 +15,8 @@ pub enum Masking {
     /// Each document is a sequence of its own, in one of a fixed number of [`Slots`].
     Ragged,
     /// The window, the documents and the bias become one bias, with a value for each query and key.
-    /// It skips no work but the future's, and is right wherever the others are not known to be.
+    /// This skips no work but that for future keys. It is the fallback wherever the other two are
+    /// not known to be correct.
     DenseBias,
 }
 
@@ -45,7 +47,7 @@ impl Masking {
 
 /// What `kernels/attention_slots.cu` writes: a table of offsets for each stride, then the lengths.
 pub struct Slots {
-    /// In the whole batch.
+    /// The number of slots in the whole batch.
     pub count: usize,
     /// Each distance from one token to the next that some tensor has.
     pub strides: Vec<isize>,
@@ -71,7 +73,7 @@ impl Slots {
         self.table_offset_bytes(self.strides.len())
     }
 
-    /// Rounded up, so that each table is aligned to 16 bytes.
+    /// The entries in one table, rounded up so that each table is aligned to 16 bytes.
     fn table_length(&self) -> usize {
         (self.count + 1).next_multiple_of(2)
     }
@@ -98,7 +100,7 @@ impl Slots {
     }
 }
 
-/// Writes `length` for each row.
+/// The kernel that writes `length` for each row.
 pub fn full_lengths(work: &AttentionWork, length: usize) -> Code {
     let [rows, ..] = sizes(work);
     let sizes = [("ROWS", rows), ("LENGTH", length), ("THREADS", THREADS)];
@@ -111,7 +113,7 @@ pub fn full_lengths(work: &AttentionWork, length: usize) -> Code {
     }
 }
 
-/// Writes the bias of [`Masking::DenseBias`].
+/// The kernel that writes the bias of [`Masking::DenseBias`].
 pub fn dense_bias(work: &AttentionWork) -> Code {
     let [rows, length, ..] = sizes(work);
     let elements = rows * length * length;
@@ -134,7 +136,7 @@ pub fn dense_bias(work: &AttentionWork) -> Code {
     }
 }
 
-/// Those of the queries: `[rows, length, heads, size]`.
+/// The shape of the queries: `[rows, length, heads, size]`.
 pub fn sizes(work: &AttentionWork) -> [usize; 4] {
     [0, 1, 2, 3].map(|axis| work.q.view.axes[axis].size)
 }

@@ -1,6 +1,7 @@
 //! Fused attention in a narrow type, forward and backward, by cuDNN.
 //!
-//! `support` says which layers it may be given, and `pattern` describes one to it.
+//! `support` says which layers cuDNN may be given, `masking` how it learns which keys a query sees,
+//! and `pattern` describes one layer to it.
 
 mod masking;
 mod pattern;
@@ -24,7 +25,7 @@ pub struct FusedAttention {
     pub plan: ExecutionPlan,
     helpers: Vec<Helper<LoadedCode>>,
     locations: Vec<(CudnnTensor, TensorLocation)>,
-    /// All of the workspace that is not cuDNN's.
+    /// The size of the front of the workspace, which is ours. cuDNN gets the rest.
     scratch_bytes: usize,
 }
 
@@ -48,14 +49,14 @@ impl FusedAttention {
         Ok(Self { plan: graph.compile(context, requirements)?, helpers, locations, scratch_bytes })
     }
 
-    /// Each kernel that it may need, on any GPU.
+    /// Each helper kernel that `work` may need, on any GPU.
     pub fn codes(work: &AttentionWork) -> impl Iterator<Item = Code> {
         let patterns =
             Engines::OF_EACH_KIND.map(|x| AttentionPattern::new(work, x, Priority::Speed));
         patterns.into_iter().flat_map(|pattern| pattern.helpers).map(|helper| helper.code)
     }
 
-    /// About the most that [`Self::workspace_bytes`] is, on any GPU.
+    /// An estimate of the largest [`Self::workspace_bytes`] on any GPU.
     pub(super) fn estimate_bytes(work: &AttentionWork, priority: Priority) -> usize {
         let bytes = |engines| {
             let pattern = AttentionPattern::new(work, engines, priority);
@@ -91,7 +92,9 @@ impl FusedAttention {
     }
 }
 
-/// In the narrow type: the scores, where no atomics are used; and each query head's dk and dv, unless spilled.
+/// An estimate of cuDNN's own workspace. The backward direction keeps, in the narrow type: all the
+/// scores, where no atomics are used; and each query head's dk and dv, unless the pattern spills
+/// them to our scratch memory.
 fn cudnn_bytes(work: &AttentionWork, masking: Masking, priority: Priority) -> usize {
     let Some(gradients) = &work.gradients else { return 0 };
     let [rows, queries, heads, size] = sizes(work);

@@ -256,7 +256,8 @@ impl PatternBuilder<'_> {
         self.graph.pointwise(SELECT, &[scores, hidden, seen])
     }
 
-    /// Drawn from what `kernels/attention_seed.cu` leaves in the workspace.
+    /// Dropout's mask, drawn from the seed that `kernels/attention_seed.cu` leaves in the
+    /// workspace.
     fn dropout_mask(&mut self) -> Option<CudnnTensor> {
         let rate = self.work.settings.dropout?.rate.as_f64();
         let heads = self.masking.sequences_per_row(self.work) * sizes(self.work)[2];
@@ -304,7 +305,7 @@ impl PatternBuilder<'_> {
         self.graph.pointwise(MUL, &[x, factor])
     }
 
-    /// cuDNN names heads before tokens, however they lie in memory.
+    /// The operand with heads before tokens, as cuDNN lists them however they lie in memory.
     fn by_head(&self, operand: &Operand) -> TensorLayout {
         assert!(operand.dtype.is_narrow(), "`refuses_attention` was not asked");
         self.in_slots(operand.view.permute(&[0, 2, 1, 3]))
@@ -330,21 +331,21 @@ impl PatternBuilder<'_> {
         x
     }
 
-    /// Has a helper kernel run before the graph, and gives the offset at which it writes.
+    /// Adds a helper kernel to run before the graph, and gives the offset at which it writes.
     fn run_first(&mut self, code: Code) -> usize {
         let offset_bytes = self.reserve(code.workspace_bytes);
         self.helpers.push(Helper { code, offset_bytes });
         offset_bytes
     }
 
-    /// The offset of so many more bytes of the workspace.
+    /// Reserves `bytes` more of the workspace, and gives their offset.
     fn reserve(&mut self, bytes: usize) -> usize {
         let offset_bytes = self.scratch_bytes;
         self.scratch_bytes += bytes.next_multiple_of(ALIGNMENT_BYTES);
         offset_bytes
     }
 
-    /// What a helper kernel left in the workspace.
+    /// An input of the graph that a helper kernel has left in the workspace.
     fn prepared(&mut self, offset_bytes: usize, ty: DataType, shape: [usize; 4]) -> CudnnTensor {
         let x = self.graph.input(ty, TensorLayout::dense(&shape));
         self.locations.push((x, TensorLocation::Scratch(offset_bytes)));

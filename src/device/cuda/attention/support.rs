@@ -6,25 +6,26 @@ use crate::device::nvidia::machine::compute_capability;
 use crate::device::nvidia::search::how_to_install;
 use crate::graph::{Attention, Bias, Op, Value};
 
-/// The most that a launch has along its second or third axis.
+/// CUDA's limit on a launch's blocks along its second or third axis.
 pub const MOST_SEQUENCES: usize = 65535;
 
 /// The attention kernels that one version of cuDNN has for one kind of GPU.
 #[derive(Clone, Copy)]
 pub struct Engines {
-    /// 90 for `sm_90`.
+    /// The compute capability as one number: 90 for `sm_90`.
     pub architecture: u32,
-    /// 91900 for 9.19.0.
+    /// cuDNN's version as one number: 91900 for 9.19.0.
     pub version: usize,
 }
 
 impl Engines {
-    /// Between them, these take every way of describing a layer to cuDNN.
+    /// Engines that, between them, cover every way of describing a layer to cuDNN.
     pub const OF_EACH_KIND: [Self; 2] =
         [Self { architecture: 80, version: 91900 }, Self { architecture: 90, version: 91900 }];
 
-    /// `None` if `cuda:index` is not here, as when planning for other GPUs. A missing cuDNN counts as
-    /// a recent one, so that opening the device reports it.
+    /// The engines for `cuda:index`, or `None` if there is no such GPU, as when planning for
+    /// another machine. A missing cuDNN counts as a recent one, so that opening the device reports
+    /// it.
     fn of_gpu(index: usize) -> Option<Self> {
         let (major, minor) = compute_capability(index)?;
         let version = Cudnn::get().map_or(usize::MAX, Cudnn::version_number);
@@ -54,7 +55,7 @@ impl Engines {
         }
     }
 
-    /// What they lack for any attention at all.
+    /// What would be needed for these engines to run any attention at all, if something is missing.
     fn unmet_need(self) -> Option<String> {
         if self.architecture < 80 {
             return Some("a GPU of compute capability 8.0 or later".into());
@@ -68,7 +69,8 @@ impl Engines {
         })
     }
 
-    /// What they lack for attention with these settings.
+    /// What would be needed for these engines to run attention with `settings`, if something is
+    /// missing.
     fn unmet_need_for(self, settings: Attention, priority: Priority) -> Option<String> {
         let is_deterministic = priority == Priority::Determinism;
         let has_dropout = settings.dropout.is_some();

@@ -33,9 +33,9 @@ struct CompiledEngine {
 #[derive(Clone, Copy)]
 pub(in super::super) struct EngineRequirements {
     pub priority: Priority,
-    /// Tensor cores would round f32 to TF32.
+    /// Whether to refuse tensor cores, which would round f32 to TF32.
     pub in_f32: bool,
-    /// Gives way if no engine keeps to it.
+    /// The preferred limit on workspace. It is exceeded only if no engine keeps to it.
     pub workspace_bytes: usize,
     /// The most engines to compile.
     pub choices: usize,
@@ -45,7 +45,7 @@ pub(in super::super) struct EngineRequirements {
 unsafe impl Send for ExecutionPlan {}
 
 impl ExecutionPlan {
-    /// Compiles the first engines that the heuristics offer and that meet the wishes.
+    /// Compiles the first engines that the heuristics offer and that meet `requirements`.
     pub(super) fn new(
         context: CudaContext,
         operations: &[Descriptor],
@@ -99,12 +99,12 @@ impl ExecutionPlan {
         self.choices.len()
     }
 
-    /// Drops all its other choices.
+    /// Keeps the engine with this index, and drops the others.
     pub fn keep(&mut self, choice: usize) {
         self.choices = vec![self.choices.swap_remove(choice)];
     }
 
-    /// Enough for any of its choices.
+    /// The workspace that is enough for any of the plan's engines.
     pub fn workspace_bytes(&self) -> usize {
         self.choices.iter().map(|engine| engine.workspace_bytes).max().unwrap_or(0)
     }
@@ -218,7 +218,7 @@ impl Descriptor {
         Ok(Self(raw))
     }
 
-    /// `T` must be the C type that `ty` names.
+    /// Sets an attribute. `T` must be the C type that `ty` names.
     pub fn set<T>(self, name: Attribute, ty: AttributeType, values: &[T]) -> Result<Self> {
         let count = values.len() as i64;
         let values = values.as_ptr().cast();
@@ -237,7 +237,7 @@ impl Descriptor {
         Ok(self)
     }
 
-    /// Whether cuDNN says so of this engine configuration.
+    /// Whether this engine configuration carries the numerical `note`.
     fn has(&self, note: Note) -> Result<bool> {
         let engine = Self::new(CUDNN_BACKEND_ENGINE_DESCRIPTOR)?;
         self.read(CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_TYPE_BACKEND_DESCRIPTOR, &mut [engine.0])?;

@@ -33,8 +33,9 @@ pub fn data_type(dtype: DType) -> DataType {
     }
 }
 
-/// Tensors have four or five axes, and their views' offsets are ignored. An operation's result
-/// is never stored, and is f32, until [`OperationGraph::cast`] or [`OperationGraph::store`] changes it.
+/// A graph of cuDNN's operations. Tensors have four or five axes, and their views' offsets are
+/// ignored. An operation's result is never stored, and is f32, until [`OperationGraph::cast`] or
+/// [`OperationGraph::store`] changes it.
 #[derive(Default)]
 pub struct OperationGraph {
     tensors: Vec<TensorSpec>,
@@ -53,7 +54,7 @@ struct TensorSpec {
 pub struct CudnnTensor(usize);
 
 impl CudnnTensor {
-    /// What [`ExecutionPlan::launch`] knows it by.
+    /// The id by which [`ExecutionPlan::launch`] refers to this tensor.
     pub fn id(self) -> i64 {
         self.0 as i64 + 1
     }
@@ -115,7 +116,7 @@ impl OperationGraph {
         self.tensors[x.0].layout.view.shape()
     }
 
-    /// `limits` may give each sequence its own `m`, `n` and `k`.
+    /// The product `a·b`. `limits` may give each sequence its own `m`, `n` and `k`.
     pub fn matmul(
         &mut self,
         a: CudnnTensor,
@@ -133,7 +134,7 @@ impl OperationGraph {
         self.operations.push((CudnnOperation::Convolution(settings, sides), result));
     }
 
-    /// The result has the shape of the first input; the others broadcast.
+    /// An elementwise operation. The result has the shape of the first input; the others broadcast.
     pub fn pointwise(&mut self, mode: Pointwise, inputs: &[CudnnTensor]) -> CudnnTensor {
         self.typed_pointwise(mode, F32, inputs, None)
     }

@@ -14,7 +14,7 @@ pub fn is_vector(access: &Access, width: usize) -> bool {
             && access.rows.iter().chain(outer).all(aligned))
 }
 
-/// Whether those columns differ only along the innermost axis.
+/// Whether each `width` columns, from a multiple of `width`, differ only along the innermost axis.
 pub fn stays_on_one_axis(access: &Access, width: usize) -> bool {
     access
         .columns

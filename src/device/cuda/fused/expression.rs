@@ -6,9 +6,9 @@ use crate::tensor::{Axis, DType, Scalar};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Accuracy {
-    /// To the last place or two of an f32.
+    /// Correct to the last place or two of an f32.
     Full,
-    /// For a result that is rounded to bf16.
+    /// The hardware's approximations, for a result that is rounded to bf16.
     Quick,
 }
 
@@ -40,7 +40,8 @@ pub fn unary(op: Unary, dtype: DType, accuracy: Accuracy, x: &str) -> String {
     format!("{function}({x})")
 }
 
-/// `dtype` is that of the operands. Booleans are worked on as the integers 0 and 1.
+/// The expression for `a op b`, whose operands have `dtype`. Booleans are worked on as the integers
+/// 0 and 1.
 pub fn binary(op: Binary, dtype: DType, accuracy: Accuracy, a: &str, b: &str) -> String {
     let infix = |symbol| format!("{a} {symbol} {b}");
     let call = |function| match dtype {

@@ -1,4 +1,4 @@
-//! How a kernel's grid is dealt to threads. `kernels/fused.cuh` draws the picture.
+//! How a kernel's grid is divided among threads. `kernels/fused.cuh` draws the picture.
 //!
 //! The thresholds come from timing a transformer's kernels in many layouts on an H200.
 
@@ -12,9 +12,9 @@ use crate::compile::{Extent, Instruction, Kernel};
 pub struct ThreadLayout {
     /// Neighbouring columns that a thread moves as one vector.
     pub width: usize,
-    /// Such vectors that it loads from a row before it uses any.
+    /// Vectors that a thread loads from a row before it uses any.
     pub chunks: usize,
-    /// Rows that it loads from before it uses any.
+    /// Rows that a thread loads from before it uses any.
     pub depth: usize,
     /// A block's threads along a row.
     pub lanes: usize,
@@ -70,22 +70,23 @@ impl ThreadLayout {
 /// What a layout is chosen from.
 struct KernelDemands {
     rows: usize,
-    /// In each row.
+    /// The vectors in each row.
     vectors: usize,
     width: usize,
-    /// For each vector that a thread holds: its loads, and its column sums.
+    /// The registers that one vector's loads take.
     loaded_registers: usize,
+    /// The registers that one vector's column sums take.
     sum_registers: usize,
     multiprocessors: usize,
 }
 
 impl KernelDemands {
-    /// For a kernel whose elements are independent.
+    /// The layout for a kernel whose elements are independent.
     fn tiled(&self, transposes: bool) -> ThreadLayout {
         let lanes = match self.vectors {
             // A warp then covers a patch, and uses whole sectors along both of its sides.
             vectors if transposes && self.rows >= 8 => vectors.min((4 / self.width).max(2)),
-            // Narrow tiles need few groups to fill the GPU, and so leave few shares to add.
+            // Narrow tiles need few groups to fill the GPU, and so leave few partial sums to add.
             vectors if self.sum_registers > 0 && self.rows >= 8 => vectors.min(32),
             vectors @ ..=BLOCK_THREADS => vectors,
             vectors => {
@@ -104,7 +105,7 @@ impl KernelDemands {
         self.down_the_rows(ThreadLayout { chunks, depth, lanes, height, tiles, ..self.plain() })
     }
 
-    /// For a kernel in which the threads of a row must meet.
+    /// The layout for a kernel in which the threads of a row must synchronise.
     fn whole_rows(&self) -> ThreadLayout {
         let per_chunk = self.loaded_registers + self.sum_registers;
         let busy = self.vectors_a_thread();
@@ -139,8 +140,8 @@ impl KernelDemands {
             });
         }
         let height = match lanes {
-            // One tall block on each multiprocessor leaves the fewest shares to add. Each of its
-            // rows that has several warps needs one of the 15 spare barriers.
+            // One tall block on each multiprocessor leaves the fewest partial sums to add. Each of
+            // its rows that has several warps needs one of the 15 spare barriers.
             _ if self.sum_registers > 0 => {
                 let threads = REGISTERS_PER_MULTIPROCESSOR / (held_registers + 16);
                 (threads.min(MOST_THREADS) / lanes).clamp(1, if lanes > 32 { 15 } else { 256 })
@@ -163,7 +164,7 @@ impl KernelDemands {
         1 << (registers / self.loaded_registers).clamp(1, 4).min(self.vectors_a_thread()).ilog2()
     }
 
-    /// When the GPU is just full.
+    /// How many vectors each thread gets when the grid just fills the GPU.
     fn vectors_a_thread(&self) -> usize {
         (self.rows * self.vectors).div_ceil(self.multiprocessors * MOST_THREADS)
     }
@@ -198,7 +199,8 @@ impl KernelDemands {
     }
 }
 
-/// Sixteen bytes of the type that most traffic is in, or as much of that as the strides allow.
+/// The elements in a vector: sixteen bytes of the type that most traffic is in, or as much of that
+/// as the strides allow.
 fn width(kernel: &Kernel) -> usize {
     let runs = || streams(kernel).filter(|(_, access)| inner_stride(&access.columns) == Some(1));
     let traffic = |narrow| -> usize {

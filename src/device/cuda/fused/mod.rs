@@ -59,13 +59,14 @@ struct RowReduction {
     operand: Register,
 }
 
-/// Register 3 is `r3`. A load of it lies in `p3`, and a reduction into it goes through `x3`.
-/// Argument 3 is `a3`. Store 3's values gather in `o3`, and column sum 3 in `s3`.
+/// Writes one kernel's source. In that text, register 3 is `r3`. A load of it lies in `p3`, and a
+/// reduction into it goes through `x3`. Argument 3 is `a3`. Store 3's values gather in `o3`, and
+/// column sum 3 in `s3`.
 struct SourceWriter<'k> {
     kernel: &'k Kernel,
     layout: ThreadLayout,
     values: RegisterValues<'k>,
-    /// How many a row passes.
+    /// How many barriers the threads of one row pass.
     row_barriers: usize,
     text: String,
     indent: usize,
@@ -359,7 +360,7 @@ impl<'k> SourceWriter<'k> {
         registers.iter().filter_map(load).collect()
     }
 
-    /// Those that this pass makes.
+    /// The reductions that are computed in `pass`.
     fn reductions(&self, pass: usize) -> Vec<RowReduction> {
         let reduction = |r: Register| match self.kernel.instructions[r] {
             Instruction::Reduce(reduction, x) if self.values.passes[x] == pass => {

@@ -39,7 +39,7 @@ impl<'k> RegisterValues<'k> {
 
     pub fn expression(&self, r: Register) -> String {
         let name = |x: Register| format!("r{x}");
-        // What is the same for the whole grid is too cheap to hurry.
+        // A value that is the same for the whole grid is too cheap to be worth approximating.
         let accuracy =
             if self.varies[r] == Varies::default() { Accuracy::Full } else { self.accuracy };
         match self.kernel.instructions[r] {
@@ -74,7 +74,8 @@ impl<'k> RegisterValues<'k> {
         }
     }
 
-    /// For a comparison of consecutive positions with a label, or with a limit beyond them.
+    /// The usual result of `register`, if it compares consecutive positions with a label or with a
+    /// limit beyond them.
     pub fn known_comparison(&self, register: Register) -> Option<KnownComparison> {
         let (index, access, other) = self.compared_index(register)?;
         let Instruction::Binary(op, left, _) = self.kernel.instructions[register] else {
@@ -141,8 +142,9 @@ impl<'k> RegisterValues<'k> {
     }
 }
 
-/// Quick where bf16 goes in and only bf16 elements come out, unless a step could turn an error in
-/// the last place, such as that of 6 · (1 / 3), into a whole one. f16 keeps too many bits for it.
+/// `Quick` where bf16 goes in and only bf16 elements come out, unless an instruction could turn an
+/// error in the last place, such as that of 6 · (1 / 3), into a whole one. f16 keeps too many bits
+/// for the approximations.
 fn accuracy(kernel: &Kernel) -> Accuracy {
     let is_bf16 = |argument: usize| kernel.arguments[argument] == DType::Bf16;
     let mut elements = kernel.stores.iter().filter(|store| store.extent == Extent::Element);
