@@ -4,13 +4,10 @@
 //! [`PARTIAL`]. Readers ignore such names, and the next trainer sweeps them away.
 
 use std::fs::{self, File};
-use std::io::{self, Read, Seek, SeekFrom, Write};
-use std::path::{Path, PathBuf};
+use std::io::{self, Write};
+use std::path::Path;
 
-use bytes::Bytes;
-use rayon::prelude::*;
 use tempfile::NamedTempFile;
-use xxhash_rust::xxh3::{Xxh3, xxh3_128};
 
 use super::crash::crash_point;
 use super::error::{Result, RunError, cannot};
@@ -18,9 +15,6 @@ pub(super) use crate::model::sync_folder;
 use crate::tensor::map_file;
 
 pub(super) const PARTIAL: &str = ".partial-";
-
-/// Checkpoints hold fingerprints, so the size of the blocks that are hashed is part of their format.
-const BLOCK_BYTES: u64 = 4 << 20;
 
 /// Gives the file this content, durably. A reader sees the old content or the new, never a mix.
 /// A file that already has it is left untouched.
@@ -59,38 +53,6 @@ pub fn check_room(folder: &Path, needed_bytes: u64) -> Result<()> {
         return Err(RunError::NoRoom { path: folder.into(), needed: needed_bytes, free });
     }
     Ok(())
-}
-
-/// 32 hex digits that depend on the files' contents and order, and not on their names.
-pub fn fingerprint(files: &[PathBuf]) -> Result<String> {
-    // Blocks are read, and not mapped, so that a large file takes none of the process's memory.
-    let of_block = |path: &Path, index: u64, block: &mut Vec<u8>| {
-        let mut file = File::open(path)?;
-        file.seek(SeekFrom::Start(index * BLOCK_BYTES))?;
-        block.clear();
-        file.take(BLOCK_BYTES).read_to_end(block)?;
-        Ok(xxh3_128(block))
-    };
-    let of_file = |path: &PathBuf| {
-        let blocks = path.metadata().map_err(cannot("read", path))?.len().div_ceil(BLOCK_BYTES);
-        let hash = |block: &mut Vec<u8>, index| of_block(path, index, block);
-        let hashes: io::Result<_> = (0..blocks).into_par_iter().map_init(Vec::new, hash).collect();
-        Ok(combine(hashes.map_err(cannot("read", path))?))
-    };
-    let hashes: Vec<_> = files.par_iter().map(of_file).collect();
-    Ok(format!("{:032x}", combine(hashes.into_iter().collect::<Result<_>>()?)))
-}
-
-/// The [`fingerprint`] of files with these contents.
-pub fn fingerprint_of(contents: &[Bytes]) -> String {
-    let of_file = |x: &Bytes| combine(x.par_chunks(BLOCK_BYTES as usize).map(xxh3_128).collect());
-    format!("{:032x}", combine(contents.par_iter().map(of_file).collect()))
-}
-
-fn combine(hashes: Vec<u128>) -> u128 {
-    let mut hasher = Xxh3::new();
-    hashes.iter().for_each(|hash| hasher.update(&hash.to_le_bytes()));
-    hasher.digest128()
 }
 
 /// A synced file with this content, which removes itself unless it is persisted.

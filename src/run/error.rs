@@ -7,8 +7,6 @@ use indicatif::HumanBytes;
 use miette::Diagnostic;
 use thiserror::Error;
 
-use super::manifest::FORMAT;
-
 pub type Result<T, E = RunError> = std::result::Result<T, E>;
 
 #[derive(Debug, Error, Diagnostic)]
@@ -64,9 +62,9 @@ pub enum RunError {
     #[diagnostic(help("all are left as they are: restore one, or start another run with `--out`"))]
     NoneSound { path: PathBuf, damaged: Vec<Damage> },
 
-    #[error("the checkpoint {path} has format {format}, and this troupe reads up to {FORMAT}")]
+    #[error("the checkpoint {path} has format {format}, and this troupe reads up to {supported}")]
     #[diagnostic(help("install a newer troupe"))]
-    NewerFormat { path: PathBuf, format: u64 },
+    NewerFormat { path: PathBuf, format: u64, supported: u64 },
 
     #[error("the checkpoint {path} holds a state that this troupe cannot use: {cause}")]
     #[diagnostic(help("use the version of troupe that wrote it"))]

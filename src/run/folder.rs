@@ -1,17 +1,12 @@
 //! The layout of a run folder, and reading one. All of this is safe while a trainer writes there.
 
-use std::convert::Infallible;
 use std::fs;
 use std::io::{self, BufRead, BufReader};
 use std::path::{Path, PathBuf};
-use std::str::FromStr;
 
 use super::disk::names_in;
 use super::error::{Result, RunError, cannot};
 use super::lock;
-use super::owned::{Claim, Locked};
-use super::saved::{Checkpoint, read_manifest};
-use super::standings::{Figure, Standings};
 use super::status::Status;
 use crate::hub;
 use crate::model::ADAPTER_CONFIG;
@@ -160,49 +155,6 @@ impl RunFolder {
         Ok(steps)
     }
 
-    /// How many of its checkpoints later ones may take the place of.
-    pub fn retirable_checkpoints(&self) -> Result<u64> {
-        let may_retire =
-            |step: &u64| read_manifest(&self.checkpoint(*step)).is_ok_and(|x| x.may_retire);
-        Ok(self.steps()?.into_iter().filter(may_retire).count() as u64)
-    }
-
-    /// The checkpoint at `step`, or else the newest. Takes no lock and changes nothing.
-    pub fn open(&self, step: Option<u64>) -> Result<Checkpoint> {
-        loop {
-            let (path, kept) = (self.0.clone(), self.steps()?);
-            let Some(&newest) = kept.last() else {
-                return Err(RunError::NoCheckpoint(path));
-            };
-            let step = step.unwrap_or(newest);
-            if !kept.contains(&step) {
-                return Err(RunError::NoSuchStep { path, step, kept });
-            }
-            let opened = Checkpoint::open(self.checkpoint(step), step);
-            // A live trainer may have retired it since the listing.
-            if opened.is_ok() || self.steps()?.contains(&step) {
-                return opened;
-            }
-        }
-    }
-
-    /// The step of the checkpoint whose evaluation is best by `figure`, if any has been evaluated.
-    pub fn best_step(&self, figure: Figure) -> Result<Option<u64>> {
-        Ok(Standings::read(self, Some(figure), u64::MAX)?.best_among(&self.steps()?))
-    }
-
-    /// Creates the folder if need be, and takes its lock.
-    ///
-    /// If the lock was last held on another machine, this watches it for a few seconds first.
-    pub fn lock(&self) -> Result<Locked> {
-        Locked::new(self.clone())
-    }
-
-    /// Takes its lock, and finds the newest sound checkpoint.
-    pub fn claim(&self) -> Result<Claim> {
-        self.lock()?.claim()
-    }
-
     /// What the page and the series call the run. A path such as `.` does not end in it.
     pub fn name(&self) -> String {
         let real = self.0.canonicalize().unwrap_or_else(|_| self.0.clone());
@@ -222,32 +174,4 @@ impl RunFolder {
 
 fn checkpoint_name(step: u64) -> String {
     format!("step-{step:08}")
-}
-
-/// `RUN` or `RUN@STEP`, as commands take it.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct RunAt {
-    pub folder: RunFolder,
-    /// `None` means the newest checkpoint.
-    pub step: Option<u64>,
-}
-
-impl RunAt {
-    pub fn open(&self) -> Result<Checkpoint> {
-        self.folder.open(self.step)
-    }
-}
-
-impl FromStr for RunAt {
-    type Err = Infallible;
-
-    /// A folder whose own name ends like a step is taken as that folder.
-    fn from_str(text: &str) -> Result<Self, Infallible> {
-        let (folder, step) = text
-            .rsplit_once('@')
-            .filter(|_| !Path::new(text).is_dir())
-            .and_then(|(folder, step)| Some((folder, Some(step.parse().ok()?))))
-            .unwrap_or((text, None));
-        Ok(Self { folder: RunFolder::new(folder), step })
-    }
 }

@@ -20,33 +20,31 @@
 //!
 //! Tensors are known only by name, so nothing here depends on how a model was split.
 
+mod checkpoint;
+mod claim;
 mod crash;
 mod disk;
-mod draft;
 mod error;
+mod fingerprint;
 mod folder;
 mod inspection;
 mod lock;
 mod log;
-mod manifest;
-mod owned;
-mod retention;
-mod saved;
-mod settings;
-mod standings;
 mod status;
 #[cfg(test)]
 mod tests;
+mod writer;
 
-pub use disk::{check_room, fingerprint, fingerprint_of, write_atomically};
-pub use draft::{Draft, DraftFolder, Share};
+pub use checkpoint::{
+    Checkpoint, Draft, DraftFolder, Every, FORMAT, Figure, OnDisk, RunAt, Settings, Share,
+    Standing, Standings,
+};
+pub use claim::{Claim, Locked};
+pub use disk::{check_room, write_atomically};
 pub use error::{Damage, Result, RunError};
-pub use folder::{RunAt, RunFolder};
+pub use fingerprint::{fingerprint, fingerprint_of};
+pub use folder::RunFolder;
 pub use inspection::{Inspection, LayerRecord, Statistics, WeightRecord};
 pub use log::{EvalRecord, StepRecord};
-pub use manifest::FORMAT;
-pub use owned::{Claim, Locked, Run};
-pub use saved::Checkpoint;
-pub use settings::{Every, OnDisk, Settings};
-pub use standings::{Figure, Standing, Standings};
 pub use status::{Interval, Occupation, StageStatus, State, Status};
+pub use writer::Run;

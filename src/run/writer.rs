@@ -1,24 +1,19 @@
 //! A run folder in the hands of its trainer.
 
-use std::fs;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use serde::Serialize;
 
+use super::checkpoint::{Checkpoint, Draft, Kept, Settings, Standing, Standings, replace_standing};
 use super::crash::crash_point;
-use super::draft::Draft;
-use super::error::{Damage, Result, RunError, cannot};
+use super::disk;
+use super::error::{Damage, Result, cannot};
 use super::folder::RunFolder;
 use super::inspection::Inspection;
 use super::lock::Lock;
 use super::log::{EvalRecord, Log, StepRecord};
-use super::retention::{Kept, set_aside};
-use super::saved::{Checkpoint, read_manifest};
-use super::settings::Settings;
-use super::standings::{Standing, Standings};
 use super::status::Status;
-use super::{disk, manifest};
-use crate::model::{self, Ledger};
+use crate::model::Ledger;
 
 /// The right to write in a run folder. Clones share it, and the last one releases the lock.
 #[derive(Clone)]
@@ -36,6 +31,24 @@ struct Shared {
 }
 
 impl Run {
+    /// Opens the logs, and cuts them back to the step of `checkpoint`, which has been verified.
+    pub(super) fn resume(
+        folder: RunFolder,
+        lock: Lock,
+        checkpoint: Option<&Checkpoint>,
+    ) -> Result<Self> {
+        let step = checkpoint.map(Checkpoint::step);
+        let metrics = Log::resume(folder.metrics(), step)?;
+        let evaluations = Log::resume(folder.evaluations(), step)?;
+        let inspections = match folder.inspections() {
+            path if path.exists() => Log::resume(path, step)?.into(),
+            _ => OnceLock::new(),
+        };
+        disk::sync_folder(folder.path()).map_err(cannot("write in", folder.path()))?;
+        let kept = Mutex::new(Kept::new(&folder, checkpoint)?);
+        Ok(Self(Arc::new(Shared { folder, metrics, evaluations, inspections, kept, lock })))
+    }
+
     pub fn folder(&self) -> &RunFolder {
         &self.0.folder
     }
@@ -143,11 +156,7 @@ impl Run {
     /// Replaces what the checkpoint of `step` holds of the run's evaluations.
     pub fn write_standing(&self, step: u64, standing: Standing) -> Result<()> {
         self.sync_logs()?;
-        let checkpoint = self.folder().checkpoint(step);
-        let mut manifest = read_manifest(&checkpoint)?;
-        manifest.standing = Some(standing);
-        let path = checkpoint.join(manifest::FILE_NAME);
-        disk::write_by_way_of(&self.folder().checkpoints(), &path, &manifest.to_bytes())
+        replace_standing(self.folder(), step, standing)
     }
 
     /// Deletes the sound checkpoints that `settings` do not keep. Damaged ones count for nothing:
@@ -164,81 +173,5 @@ impl Run {
 
     fn kept(&self) -> MutexGuard<'_, Kept> {
         self.0.kept.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-/// A locked run folder that has lost only its unfinished files, so that a job can still be refused.
-pub struct Claim {
-    folder: RunFolder,
-    checkpoint: Option<Checkpoint>,
-    damaged: Vec<Damage>,
-    lock: Lock,
-}
-
-/// A run folder that is locked, and has not been looked into.
-pub struct Locked {
-    folder: RunFolder,
-    lock: Lock,
-}
-
-impl Locked {
-    pub(super) fn new(folder: RunFolder) -> Result<Self> {
-        folder.check()?;
-        fs::create_dir_all(folder.path()).map_err(cannot("create", folder.path()))?;
-        Ok(Self { lock: Lock::take(folder.path())?, folder })
-    }
-
-    /// Finds the newest sound checkpoint, which means reading it whole.
-    pub fn claim(self) -> Result<Claim> {
-        let Self { folder, lock } = self;
-        // Before the disk's room is measured, or a kill in a large write could block the run.
-        disk::sweep(folder.path())?;
-        disk::sweep(&folder.checkpoints())?;
-
-        let mut damaged = Vec::new();
-        for step in folder.steps()?.into_iter().rev() {
-            let opened = Checkpoint::open(folder.checkpoint(step), step);
-            match opened.and_then(|checkpoint| checkpoint.verify().map(|()| checkpoint)) {
-                Ok(sound) => return Ok(Claim { folder, checkpoint: Some(sound), damaged, lock }),
-                Err(RunError::Damaged(damage)) => damaged.push(damage),
-                Err(other) => return Err(other),
-            }
-        }
-        if !damaged.is_empty() {
-            return Err(RunError::NoneSound { path: folder.path().into(), damaged });
-        }
-        Ok(Claim { folder, checkpoint: None, damaged, lock })
-    }
-}
-
-impl Claim {
-    /// The newest sound checkpoint, verified whole. `None` if the run has not saved one.
-    pub fn checkpoint(&self) -> Option<&Checkpoint> {
-        self.checkpoint.as_ref()
-    }
-
-    /// The damaged checkpoints that are newer than that one, for the caller to report.
-    pub fn damaged(&self) -> &[Damage] {
-        &self.damaged
-    }
-
-    /// Puts the folder back as it was at that checkpoint: sets the damaged ones aside, and cuts
-    /// the logs back.
-    pub fn begin(self) -> Result<Run> {
-        let Self { folder, checkpoint, damaged, lock } = self;
-        let checkpoints = folder.checkpoints();
-        fs::create_dir_all(&checkpoints).map_err(cannot("create", &checkpoints))?;
-        damaged.iter().try_for_each(|damage| set_aside(&damage.path))?;
-
-        let step = checkpoint.as_ref().map(Checkpoint::step);
-        let metrics = Log::resume(folder.metrics(), step)?;
-        let evaluations = Log::resume(folder.evaluations(), step)?;
-        let inspections = match folder.inspections() {
-            path if path.exists() => Log::resume(path, step)?.into(),
-            _ => OnceLock::new(),
-        };
-        model::sync_folder(folder.path()).map_err(cannot("write in", folder.path()))?;
-        let kept = Mutex::new(Kept::new(&folder, checkpoint.as_ref())?);
-        Ok(Run(Arc::new(Shared { folder, metrics, evaluations, inspections, kept, lock })))
     }
 }

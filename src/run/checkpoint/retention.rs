@@ -3,18 +3,18 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use super::disk;
-use super::error::{Damage, Result, RunError};
-use super::folder::RunFolder;
-use super::saved::Checkpoint;
+use super::ranking::Standings;
+use super::reader::Checkpoint;
 use super::settings::Settings;
-use super::standings::Standings;
+use crate::run::disk;
+use crate::run::error::{Damage, Result, RunError};
+use crate::run::folder::RunFolder;
 
 /// So many of the newest checkpoints, and the best, are opened again before any other is deleted.
 const REOPENED: usize = 4;
 
 /// A run's checkpoints as its trainer knows them, by step.
-pub(super) struct Kept(BTreeMap<u64, Condition>);
+pub(in crate::run) struct Kept(BTreeMap<u64, Condition>);
 
 #[derive(Clone, Copy, PartialEq)]
 enum Condition {
@@ -41,7 +41,7 @@ impl Kept {
         self.0.insert(step, Condition::Sound { may_retire: true });
     }
 
-    /// See [`Run::prune`](super::Run::prune).
+    /// See [`Run::prune`](crate::run::Run::prune).
     pub fn prune(
         &mut self,
         folder: &RunFolder,
@@ -102,7 +102,7 @@ impl Kept {
 }
 
 /// Renames `step-00000500` to `damaged-1-step-00000500`, or to the first such name that is free.
-pub(super) fn set_aside(checkpoint: &Path) -> Result<()> {
+pub(in crate::run) fn set_aside(checkpoint: &Path) -> Result<()> {
     let name = checkpoint.file_name().expect("a checkpoint has a name").display();
     let aside = |number: u32| checkpoint.with_file_name(format!("damaged-{number}-{name}"));
     let free: Option<PathBuf> = (1..u32::MAX).map(aside).find(|path| !path.exists());

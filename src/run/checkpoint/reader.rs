@@ -8,8 +8,8 @@ use std::sync::Arc;
 use rayon::prelude::*;
 use serde::de::DeserializeOwned;
 
-use super::error::{Damage, Result, RunError, cannot};
-use super::manifest::{self, Entry, Manifest, Unusable};
+use super::manifest::{self, Entry, FORMAT, Manifest, Unusable};
+use crate::run::error::{Damage, Result, RunError, cannot};
 use crate::tensor::file::{self, Fault, Tensors};
 use crate::tensor::{Stored, map_file};
 
@@ -24,7 +24,7 @@ pub struct Checkpoint {
 
 impl Checkpoint {
     /// Checks the manifest and the files' headers and lengths, but not the tensors' values.
-    pub(super) fn open(path: PathBuf, step: u64) -> Result<Self> {
+    pub(in crate::run) fn open(path: PathBuf, step: u64) -> Result<Self> {
         let manifest = read_manifest(&path)?;
         if manifest.step != step {
             return Err(damaged(&path, format!("it was written at step {}", manifest.step)));
@@ -92,7 +92,9 @@ pub(super) fn read_manifest(folder: &Path) -> Result<Manifest> {
     let bytes = bytes.map_err(|cause| unreadable(folder, manifest::FILE_NAME, cause))?;
     Manifest::from_bytes(&bytes).map_err(|unusable| match unusable {
         Unusable::Damaged(why) => damaged(folder, why),
-        Unusable::NewerFormat(format) => RunError::NewerFormat { path: folder.into(), format },
+        Unusable::NewerFormat(format) => {
+            RunError::NewerFormat { path: folder.into(), format, supported: FORMAT }
+        }
     })
 }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::standings::Standing;
+use super::standing::Standing;
 use crate::tensor::Stored;
 
 /// The version of the checkpoint format that this troupe writes, and the newest that it reads.

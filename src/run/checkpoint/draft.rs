@@ -7,12 +7,13 @@ use std::sync::OnceLock;
 use serde::Serialize;
 use tempfile::TempDir;
 
-use super::crash::crash_point;
-use super::disk::{PARTIAL, write_atomically};
-use super::error::{Result, RunError, cannot};
-use super::folder::RunFolder;
 use super::manifest::{self, Entry, FORMAT, Manifest};
-use super::standings::Standing;
+use super::reader::read_manifest;
+use super::standing::Standing;
+use crate::run::crash::crash_point;
+use crate::run::disk::{PARTIAL, write_atomically, write_by_way_of};
+use crate::run::error::{Result, RunError, cannot};
+use crate::run::folder::RunFolder;
 use crate::tensor::file::{self, Tensors};
 
 /// A checkpoint that no reader can see yet. Threads share it, by reference or in an `Arc`.
@@ -61,7 +62,7 @@ impl DraftFolder {
 }
 
 impl Draft {
-    pub(super) fn new(run: &RunFolder, step: u64, shares: usize) -> Result<Self> {
+    pub(in crate::run) fn new(run: &RunFolder, step: u64, shares: usize) -> Result<Self> {
         let parent = run.checkpoints();
         let temporary = tempfile::Builder::new().prefix(PARTIAL).tempdir_in(&parent);
         let temporary = temporary.map_err(cannot("write in", &parent))?;
@@ -83,16 +84,20 @@ impl Draft {
         self.shares[number].set(entries).expect("each share is written once");
     }
 
-    pub(super) fn step(&self) -> u64 {
+    pub(in crate::run) fn step(&self) -> u64 {
         self.step
     }
 
-    pub(super) fn path(&self) -> &Path {
+    pub(in crate::run) fn path(&self) -> &Path {
         &self.folder.path
     }
 
     /// Completes the draft with its manifest, durably. Fails unless every share has been added.
-    pub(super) fn write_manifest(&self, state: &impl Serialize, standing: Standing) -> Result<()> {
+    pub(in crate::run) fn write_manifest(
+        &self,
+        state: &impl Serialize,
+        standing: Standing,
+    ) -> Result<()> {
         let step = self.step;
         let mut tensors = BTreeMap::new();
         for (share, entries) in self.shares.iter().enumerate() {
@@ -112,4 +117,17 @@ impl Draft {
         // This also syncs the draft's folder, and so the names of the shares.
         write_atomically(&self.folder.path.join(manifest::FILE_NAME), &bytes)
     }
+}
+
+/// Replaces the standing in the manifest of the checkpoint of `step`, which has been committed.
+pub(in crate::run) fn replace_standing(
+    run: &RunFolder,
+    step: u64,
+    standing: Standing,
+) -> Result<()> {
+    let checkpoint = run.checkpoint(step);
+    let mut manifest = read_manifest(&checkpoint)?;
+    manifest.standing = Some(standing);
+    let path = checkpoint.join(manifest::FILE_NAME);
+    write_by_way_of(&run.checkpoints(), &path, &manifest.to_bytes())
 }

@@ -5,30 +5,15 @@
 
 use std::collections::BTreeMap;
 use std::num::NonZeroU64;
-use std::{fmt, fs, io};
+use std::{fs, io};
 
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
-use super::error::{Result, cannot};
-use super::folder::RunFolder;
-use super::log::EvalRecord;
-use super::saved::read_manifest;
-
-/// What evaluations are compared by.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Figure {
-    #[default]
-    Loss,
-    Accuracy,
-    Perplexity,
-}
-
-impl fmt::Display for Figure {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        self.serialize(f)
-    }
-}
+use super::reader::read_manifest;
+use super::standing::{Figure, Standing};
+use crate::run::error::{Result, cannot};
+use crate::run::folder::RunFolder;
+use crate::run::log::EvalRecord;
 
 /// The evaluations of a run so far, and those of its checkpoints.
 #[derive(Clone, Debug, Default)]
@@ -37,25 +22,6 @@ pub struct Standings {
     latest: Standing,
     /// By the step of each checkpoint that was evaluated on the latest evaluation set.
     scores: BTreeMap<u64, f32>,
-}
-
-/// What a checkpoint holds of the evaluations up to its step.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Standing {
-    /// Rises whenever the evaluation data or the loss changes. Only figures of one set compare.
-    evaluation_set: u32,
-    evaluated_step: Option<u64>,
-    loss: Scores,
-    /// Negated.
-    accuracy: Scores,
-}
-
-/// Of one figure, where lower is better. In f32, since JSON may change an f64's last bit.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-struct Scores {
-    last: Option<f32>,
-    least: Option<f32>,
-    evaluations_without_gain: u64,
 }
 
 impl Standings {
@@ -125,39 +91,6 @@ impl Standings {
 
     fn score_at(&self, step: u64) -> Option<f32> {
         self.latest.scores(self.figure).last.filter(|_| self.has_evaluated(step))
-    }
-}
-
-impl Standing {
-    /// That of a run which goes on with another evaluation set, and so has no figures to beat.
-    pub fn on_another_set(self) -> Self {
-        Self { evaluation_set: self.evaluation_set.wrapping_add(1), ..Self::default() }
-    }
-
-    fn add(&mut self, step: u64, loss: f64, accuracy: Option<f64>) {
-        let loss = Some(loss as f32).filter(|loss| loss.is_finite());
-        self.evaluated_step = Some(step);
-        self.loss.add(loss);
-        self.accuracy.add(loss.and(accuracy).map(|accuracy| -accuracy as f32));
-    }
-
-    fn scores(&self, figure: Figure) -> Scores {
-        match figure {
-            Figure::Loss | Figure::Perplexity => self.loss,
-            Figure::Accuracy => self.accuracy,
-        }
-    }
-}
-
-impl Scores {
-    fn add(&mut self, score: Option<f32>) {
-        self.last = score;
-        if score.is_some_and(|score| self.least.is_none_or(|least| score < least)) {
-            self.least = score;
-            self.evaluations_without_gain = 0;
-        } else {
-            self.evaluations_without_gain += 1;
-        }
     }
 }
 
