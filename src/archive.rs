@@ -10,7 +10,7 @@ use rkyv::util::AlignedVec;
 pub trait Archivable: Sized {
     fn encode(&self) -> AlignedVec;
 
-    /// `bytes` must be aligned as those of `encode` are.
+    /// `None` if the bytes are malformed. They must be aligned as those from [`Self::encode`] are.
     fn decode(bytes: &[u8]) -> Option<Self>;
 }
 

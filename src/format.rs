@@ -31,7 +31,7 @@ pub fn bytes(value: u64) -> String {
     ByteSize(value).to_string()
 }
 
-/// To four digits, or as a whole number.
+/// The value to four significant digits, or as a whole number.
 pub fn figure(value: f64) -> String {
     match value.abs() {
         0.0 => "0".into(),
@@ -41,7 +41,7 @@ pub fn figure(value: f64) -> String {
     }
 }
 
-/// For an axis: with no needless digits.
+/// The value with no needless digits, as the label of an axis.
 pub fn short(value: f64) -> String {
     match round(value).abs() {
         0.0 | 1e-3..1e4 => round(value).to_string(),
@@ -55,7 +55,7 @@ pub fn scientific(value: f64) -> String {
     if value == 0.0 { "0".into() } else { format!("{:e}", round(value)) }
 }
 
-/// To six digits, and with no sign on a zero.
+/// Rounds to six significant digits, and turns −0 into 0.
 fn round(value: f64) -> f64 {
     format!("{value:.5e}").parse().unwrap_or(value) + 0.0
 }
@@ -64,7 +64,7 @@ pub fn percent(share: f64) -> String {
     format!("{}%", short((share * 1e3).round() / 10.0))
 }
 
-/// In one unit up to a minute, and then in two.
+/// A duration in one unit up to a minute, and in two units from there on.
 pub fn duration(seconds: f64) -> String {
     let whole = seconds.round() as u64;
     let three_digits = |value: f64| format!("{value:.2e}").parse().unwrap_or(value);
@@ -80,7 +80,7 @@ pub fn duration(seconds: f64) -> String {
     }
 }
 
-/// With the prefix that leaves at most three digits before the point.
+/// A rate of FLOP/s, with the prefix that leaves at most three digits before the point.
 pub fn flops(per_second: f64) -> String {
     let thousands = (per_second.log10() / 3.0).clamp(0.0, 5.0) as usize;
     let prefix = ["", "k", "M", "G", "T", "P"][thousands];

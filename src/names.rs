@@ -15,7 +15,7 @@ pub struct Unmatched {
     nearest: String,
 }
 
-/// A glob matches a whole name, and its `*` also matches dots.
+/// Whether any of the globs matches the whole of `name`. A `*` also matches dots.
 pub fn any_matches(globs: &[impl AsRef<str>], name: &str) -> bool {
     globs.iter().any(|glob| WildMatch::new(glob.as_ref()).matches(name))
 }
@@ -26,8 +26,9 @@ pub fn require_matches(
     globs: &[String],
     weights: &[&String],
 ) -> Result<(), Unmatched> {
-    let idle = globs.iter().find(|glob| !weights.iter().any(|name| any_matches(&[glob], name)));
-    idle.map_or(Ok(()), |glob| {
+    let unmatched =
+        globs.iter().find(|glob| !weights.iter().any(|name| any_matches(&[glob], name)));
+    unmatched.map_or(Ok(()), |glob| {
         let nearest = nearest(glob, weights).unwrap_or_default();
         Err(Unmatched { key, glob: glob.clone(), nearest })
     })
@@ -43,7 +44,7 @@ pub fn nearest(
     scored.min_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, other)| other.as_ref().to_owned())
 }
 
-/// `` `a`, `b`, `c` ``, cut short if there are many.
+/// The names as `` `a`, `b`, `c` ``, cut short if there are many.
 pub fn listed(names: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     const SHOWN: usize = 12;
     let names: Vec<_> = names.into_iter().map(|name| format!("`{}`", name.as_ref())).collect();

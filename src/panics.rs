@@ -4,7 +4,8 @@ use std::cell::Cell;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::OnceLock;
 
-/// The message and place of the first panic that was kept quiet. Later ones follow from it.
+/// The message and place of the first panic that was not printed. Later panics are its
+/// consequences.
 static FIRST: OnceLock<String> = OnceLock::new();
 
 thread_local! {
@@ -22,8 +23,8 @@ pub fn catch_panic<T>(work: impl FnOnce() -> T) -> Result<T, String> {
     })
 }
 
-/// Stops this process printing the panics that [`catch_panic`] will report. Those in a thread
-/// pool count too, since it hands them on to its caller.
+/// Stops this process printing the panics that [`catch_panic`] will report. That includes panics in
+/// rayon's threads, since rayon hands them on to its caller.
 pub fn quieten_caught_panics() {
     let print = panic::take_hook();
     panic::set_hook(Box::new(move |panic| {

@@ -13,18 +13,19 @@ use super::writer::Run;
 impl RunFolder {
     /// Creates the folder if need be, and takes its lock.
     ///
-    /// If the lock was last held on another machine, this watches it for a few seconds first.
+    /// If the lock was last held on another machine, this first watches the lease for a heartbeat,
+    /// which takes some seconds.
     pub fn lock(&self) -> Result<Locked> {
         Locked::new(self.clone())
     }
 
-    /// Takes its lock, and finds the newest sound checkpoint.
+    /// Takes the folder's lock, and finds the newest sound checkpoint.
     pub fn claim(&self) -> Result<Claim> {
         self.lock()?.claim()
     }
 }
 
-/// A run folder that is locked, and has not been looked into.
+/// A locked run folder whose checkpoints have not been read yet.
 pub struct Locked {
     folder: RunFolder,
     lock: Lock,
@@ -40,7 +41,8 @@ impl Locked {
     /// Finds the newest sound checkpoint, which means reading it whole.
     pub fn claim(self) -> Result<Claim> {
         let Self { folder, lock } = self;
-        // Before the disk's room is measured, or a kill in a large write could block the run.
+        // Sweep before the free space is measured, or what a kill left of a large write could keep
+        // the run from resuming.
         disk::sweep(folder.path())?;
         disk::sweep(&folder.checkpoints())?;
 
@@ -60,7 +62,8 @@ impl Locked {
     }
 }
 
-/// A locked run folder that has lost only its unfinished files, so that a job can still be refused.
+/// A locked run folder whose checkpoint to resume from is known. Only unfinished files have been
+/// removed, so a job can still be refused without harm to the run.
 pub struct Claim {
     folder: RunFolder,
     checkpoint: Option<Checkpoint>,
@@ -74,13 +77,13 @@ impl Claim {
         self.checkpoint.as_ref()
     }
 
-    /// The damaged checkpoints that are newer than that one, for the caller to report.
+    /// The damaged checkpoints that are newer than [`Self::checkpoint`], for the caller to report.
     pub fn damaged(&self) -> &[Damage] {
         &self.damaged
     }
 
-    /// Puts the folder back as it was at that checkpoint: sets the damaged ones aside, and cuts
-    /// the logs back.
+    /// Puts the folder back as it was at [`Self::checkpoint`]: sets the damaged checkpoints aside,
+    /// and cuts the logs back.
     pub fn begin(self) -> Result<Run> {
         let Self { folder, checkpoint, damaged, lock } = self;
         let checkpoints = folder.checkpoints();

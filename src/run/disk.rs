@@ -16,17 +16,17 @@ use crate::tensor::map_file;
 
 pub(super) const PARTIAL: &str = ".partial-";
 
-/// Gives the file this content, durably. A reader sees the old content or the new, never a mix.
-/// A file that already has it is left untouched.
+/// Replaces the file's content, durably. A reader sees the old content or the new, never a mix. A
+/// file that already has this content is left untouched.
 pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
     if map_file(path).is_ok_and(|old| old == bytes) {
         return Ok(());
     }
-    write_by_way_of(&path.with_file_name("."), path, bytes)
+    write_atomically_via(&path.with_file_name("."), path, bytes)
 }
 
 /// As [`write_atomically`], with the unfinished file in the folder `scratch`.
-pub(super) fn write_by_way_of(scratch: &Path, path: &Path, bytes: &[u8]) -> Result<()> {
+pub(super) fn write_atomically_via(scratch: &Path, path: &Path, bytes: &[u8]) -> Result<()> {
     let replace = || {
         partial_file(scratch, bytes)?.persist(path)?;
         crash_point();
@@ -36,7 +36,7 @@ pub(super) fn write_by_way_of(scratch: &Path, path: &Path, bytes: &[u8]) -> Resu
 }
 
 /// As [`write_atomically`], but without waiting for the disk, so a power cut may lose the content.
-pub(super) fn write_hastily(path: &Path, bytes: &[u8]) -> Result<()> {
+pub(super) fn write_unsynced(path: &Path, bytes: &[u8]) -> Result<()> {
     let replace = || {
         let mut file = empty_partial_file(&path.with_file_name("."))?;
         file.as_file_mut().write_all(bytes)?;
@@ -55,7 +55,7 @@ pub fn check_room(folder: &Path, needed_bytes: u64) -> Result<()> {
     Ok(())
 }
 
-/// A synced file with this content, which removes itself unless it is persisted.
+/// A new, synced file with this content, which is removed on drop unless it is persisted.
 pub(super) fn partial_file(folder: &Path, bytes: &[u8]) -> io::Result<NamedTempFile> {
     let mut file = empty_partial_file(folder)?;
     crash_point();
@@ -78,7 +78,8 @@ pub(super) fn rename(from: &Path, to: &Path) -> Result<()> {
     renamed.map_err(cannot("create", to))
 }
 
-/// Removes a file, or a folder, which is never seen under its own name with files missing.
+/// Removes a file or a folder. It is renamed first, so that no reader sees a folder under its own
+/// name with files missing.
 pub(super) fn remove_atomically(path: &Path) -> Result<()> {
     let name = path.file_name().expect("it has a name");
     let doomed = path.with_file_name(format!("{PARTIAL}{}", name.display()));

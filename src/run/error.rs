@@ -78,7 +78,7 @@ pub enum RunError {
     TooManyTensors { step: u64, count: usize },
 }
 
-/// A checkpoint that is not as it was written.
+/// A checkpoint whose files are no longer as they were written.
 #[derive(Clone, Debug, Error)]
 #[error("the checkpoint {path} is damaged: {why}")]
 pub struct Damage {

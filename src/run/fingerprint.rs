@@ -10,7 +10,8 @@ use xxhash_rust::xxh3::{Xxh3, xxh3_128};
 
 use super::error::{Result, cannot};
 
-/// Checkpoints hold fingerprints, so the size of the blocks that are hashed is part of their format.
+/// Files are hashed in blocks of this size. Checkpoints hold fingerprints, so it is part of their
+/// format.
 const BLOCK_BYTES: u64 = 4 << 20;
 
 /// 32 hex digits that depend on the files' contents and order, and not on their names.

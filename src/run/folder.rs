@@ -28,7 +28,7 @@ impl RunFolder {
         self.0.join("job.toml")
     }
 
-    /// The option that named the checkpoint which the run started from, if there was one.
+    /// The file with the command-line option that named the checkpoint which the run started from.
     pub fn origin(&self) -> PathBuf {
         self.0.join("origin.txt")
     }
@@ -61,13 +61,14 @@ impl RunFolder {
         self.0.join("targets.json")
     }
 
-    /// Where the processes of a job find each other. It exists only while they do so.
+    /// The folder in which a job's processes find each other. It exists only while they do so.
     pub fn rendezvous(&self) -> PathBuf {
         self.0.join("rendezvous")
     }
 
-    /// The trained model in either form, or the adapter of a job that asks for no more. Only a
-    /// finished run has one. A folder without its config holds just the user's files.
+    /// The trained model, as an ONNX file or a Hugging Face folder, or the adapter if the job
+    /// writes only that. Only a finished run has one. A folder without its config file holds just
+    /// the user's files, and does not count.
     pub fn model(&self) -> Option<PathBuf> {
         if self.model_file().exists() {
             Some(self.model_file())
@@ -82,7 +83,7 @@ impl RunFolder {
         self.adapter().join(ADAPTER_CONFIG).exists()
     }
 
-    /// The places that a trained model and its adapter may take, the model's first.
+    /// The paths at which a trained model and its adapter may be written, the model's first.
     pub fn outputs(&self) -> [PathBuf; 3] {
         [self.model_file(), self.model_folder(), self.adapter()]
     }
@@ -122,10 +123,11 @@ impl RunFolder {
         if is_empty || self.is_run() { Ok(()) } else { Err(RunError::NotARun(self.0.clone())) }
     }
 
-    /// Whether a trainer has written here. A job.toml is no sign of that: a user's project has one.
+    /// Whether a trainer has written here. A job.toml does not show that, since a user's project
+    /// has one too.
     pub fn is_run(&self) -> bool {
-        // The lock file is the first that a trainer makes; the plan vouches for a run whose lock
-        // someone removed.
+        // The lock file is the first that a trainer makes. The other three identify a run whose
+        // lock file someone removed.
         self.0.join(lock::FILE_NAME).exists()
             || (self.plan().is_file() && self.metrics().is_file() && self.checkpoints().is_dir())
     }
@@ -155,7 +157,8 @@ impl RunFolder {
         Ok(steps)
     }
 
-    /// What the page and the series call the run. A path such as `.` does not end in it.
+    /// The run's name on its page and in its Prometheus labels. It comes from the canonical path,
+    /// since a path such as `.` does not end in a name.
     pub fn name(&self) -> String {
         let real = self.0.canonicalize().unwrap_or_else(|_| self.0.clone());
         real.file_name().unwrap_or_default().to_string_lossy().into()

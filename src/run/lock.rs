@@ -18,15 +18,15 @@ use super::crash::crash_point;
 use super::disk::{names_in, partial_file};
 use super::error::{Result, RunError, cannot};
 
-/// The file that `flock` is taken on. It stays, and marks the folder as a run.
+/// The file that `flock` is taken on. It is never removed, and marks the folder as a run.
 pub(super) const FILE_NAME: &str = "troupe.lock";
 
 const LEASE_PREFIX: &str = "troupe.lease-";
 
-const HEARTBEAT: Duration = Duration::from_secs(2);
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(2);
 
 /// How long a lease must lie untouched before an owner on another machine counts as gone.
-const PATIENCE: Duration = Duration::from_secs(20);
+const LEASE_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub(super) struct Lock {
     // Fields drop in order: a successor that gets the `flock` should find no lease.
@@ -44,7 +44,7 @@ impl Lock {
             Err(TryLockError::WouldBlock) => return Err(in_use(folder)),
             Err(TryLockError::Error(_)) => None,
         };
-        let lease = Lease::take(folder, &Owner::this_process(flock.is_some()), PATIENCE)?;
+        let lease = Lease::take(folder, &LockOwner::this_process(flock.is_some()), LEASE_TIMEOUT)?;
         Ok(Self { lease, _flock: flock })
     }
 
@@ -57,7 +57,8 @@ impl Lock {
 struct Flock(File);
 
 impl Drop for Flock {
-    /// Closing is not enough: a child process shares the descriptor until it calls `exec`.
+    /// Closing the file would not release the lock: a child process shares the descriptor until it
+    /// calls `exec`.
     fn drop(&mut self) {
         _ = self.0.unlock();
     }
@@ -68,15 +69,15 @@ struct Lease {
     path: PathBuf,
     content: Vec<u8>,
     /// The heartbeat's thread ends when this is dropped.
-    _beating: Sender<()>,
+    _heartbeat: Sender<()>,
 }
 
 impl Lease {
-    fn take(folder: &Path, me: &Owner, patience: Duration) -> Result<Self> {
+    fn take(folder: &Path, me: &LockOwner, timeout: Duration) -> Result<Self> {
         let earlier = leases(folder)?;
         if let Some((_, newest)) = earlier.last() {
-            let known = Owner::read(newest).and_then(|owner| owner.is_alive(me));
-            if known.unwrap_or_else(|| is_touched_within(newest, patience)) {
+            let known = LockOwner::read(newest).and_then(|owner| owner.is_alive(me));
+            if known.unwrap_or_else(|| is_touched_within(newest, timeout)) {
                 return Err(in_use(folder));
             }
         }
@@ -90,12 +91,12 @@ impl Lease {
             Err(_) if path.exists() => return Err(in_use(folder)),
             other => other.map_err(cannot("write", &path))?,
         };
-        let _beating = keep_touching(file).map_err(cannot("keep up", &path))?;
-        let lease = Self { folder: folder.into(), path, content, _beating };
+        let _heartbeat = start_heartbeat(file).map_err(cannot("keep up", &path))?;
+        let lease = Self { folder: folder.into(), path, content, _heartbeat };
 
         crash_point();
 
-        // While this one waited, the owner may have left and a third trainer begun afresh.
+        // While this trainer waited, the owner may have left and a third trainer begun afresh.
         if leases(folder)?.iter().any(|found| found.1 != lease.path && !earlier.contains(found)) {
             return Err(in_use(folder));
         }
@@ -120,23 +121,25 @@ impl Drop for Lease {
     fn drop(&mut self) {
         crash_point();
         if self.confirm().is_ok() {
-            // A lease that stays behind is only that of a dead owner.
+            // Failure is harmless: the next trainer finds that the lease's owner is dead.
             _ = fs::remove_file(&self.path);
         }
     }
 }
 
-/// Whether the folder's last owner has left or died. It only reads, and does not wait.
+/// Whether the folder's last owner has left or died. This changes nothing, and does not wait.
 pub(super) fn is_vacated(folder: &Path) -> bool {
     let Some((_, lease)) = leases(folder).ok().and_then(|mut leases| leases.pop()) else {
         return folder.join(FILE_NAME).exists();
     };
-    let is_alive = Owner::read(&lease).and_then(|x| x.is_alive(&Owner::this_process(false)));
+    let is_alive =
+        LockOwner::read(&lease).and_then(|x| x.is_alive(&LockOwner::this_process(false)));
     let untouched_for = || lease.metadata().ok()?.modified().ok()?.elapsed().ok();
-    is_alive.map_or_else(|| untouched_for().is_some_and(|time| time > PATIENCE), |alive| !alive)
+    is_alive
+        .map_or_else(|| untouched_for().is_some_and(|time| time > LEASE_TIMEOUT), |alive| !alive)
 }
 
-/// The folder's leases, oldest first.
+/// The number and path of each lease in the folder, oldest first.
 fn leases(folder: &Path) -> Result<Vec<(u64, PathBuf)>> {
     let numbered =
         |name: &String| Some((name.strip_prefix(LEASE_PREFIX)?.parse().ok()?, folder.join(name)));
@@ -145,24 +148,26 @@ fn leases(folder: &Path) -> Result<Vec<(u64, PathBuf)>> {
     Ok(leases)
 }
 
-fn keep_touching(lease: File) -> io::Result<Sender<()>> {
-    let (beating, stopped) = channel::bounded(0);
+fn start_heartbeat(lease: File) -> io::Result<Sender<()>> {
+    let (heartbeat, stopped) = channel::bounded(0);
     thread::Builder::new().name("lease".into()).spawn(move || {
-        while stopped.recv_timeout(HEARTBEAT) == Err(RecvTimeoutError::Timeout) {
+        while stopped.recv_timeout(HEARTBEAT_INTERVAL) == Err(RecvTimeoutError::Timeout) {
             // A missed beat at worst lets a successor in, which `confirm` then reports.
             _ = lease.set_modified(SystemTime::now());
         }
     })?;
-    Ok(beating)
+    Ok(heartbeat)
 }
 
-/// Watches for a change, since two machines' clocks cannot be compared.
-fn is_touched_within(lease: &Path, patience: Duration) -> bool {
+/// Whether the lease's modification time changes within `timeout`. It is not compared with this
+/// machine's time, since two machines' clocks may differ.
+fn is_touched_within(lease: &Path, timeout: Duration) -> bool {
     // Opening the file makes NFS ask the server, where `stat` would use its cache.
     let touched = || File::open(lease).and_then(|file| file.metadata()?.modified()).ok();
-    let (first, start) = (touched(), Instant::now());
-    while start.elapsed() < patience {
-        thread::sleep(patience / 100);
+    let first = touched();
+    let start = Instant::now();
+    while start.elapsed() < timeout {
+        thread::sleep(timeout / 100);
         match touched() {
             None => return false,
             latest if latest != first => return true,
@@ -173,24 +178,26 @@ fn is_touched_within(lease: &Path, patience: Duration) -> bool {
 }
 
 fn in_use(folder: &Path) -> RunError {
-    let owner = leases(folder).ok().and_then(|leases| Owner::read(&leases.last()?.1));
+    let owner = leases(folder).ok().and_then(|leases| LockOwner::read(&leases.last()?.1));
     let owner = owner.map_or("another trainer".into(), |owner| owner.to_string());
     RunError::InUse { path: folder.into(), owner }
 }
 
-/// A process, told from all others as well as /proc allows. Without it, the options are `None`.
+/// The process that holds a lease, identified as exactly as /proc allows. Without /proc, the
+/// optional fields are `None`.
 #[derive(Clone, Serialize, Deserialize)]
-struct Owner {
+struct LockOwner {
     host: Option<String>,
     boot: Option<String>,
     pid_namespace: Option<PathBuf>,
     pid: u32,
-    /// In clock ticks since boot. It tells the process from a later one with the same id.
+    /// When the process started, in clock ticks since boot, which tells it from a later process
+    /// with the same id.
     started: Option<u64>,
     has_flock: bool,
 }
 
-impl Owner {
+impl LockOwner {
     fn this_process(has_flock: bool) -> Self {
         let read = |path| Some(fs::read_to_string(path).ok()?.trim().into());
         Self {
@@ -198,7 +205,7 @@ impl Owner {
             boot: read("/proc/sys/kernel/random/boot_id"),
             pid_namespace: fs::read_link("/proc/self/ns/pid").ok(),
             pid: process::id(),
-            started: start_of(process::id()),
+            started: start_time_of(process::id()),
             has_flock,
         }
     }
@@ -207,23 +214,23 @@ impl Owner {
         serde_json::from_slice(&fs::read(lease).ok()?).ok()
     }
 
-    /// `None` if `observer` cannot tell from where it runs.
+    /// Whether this owner still runs, or `None` if `observer` cannot tell from where it runs.
     fn is_alive(&self, observer: &Self) -> Option<bool> {
         if self.boot != observer.boot {
             let has_rebooted = self.host == observer.host;
             has_rebooted.then_some(false)
         } else if self.has_flock && observer.has_flock {
-            // One kernel never grants it to two.
+            // One kernel never grants the `flock` to two processes, so the owner has lost it.
             Some(false)
         } else if self.started.is_some() && self.pid_namespace == observer.pid_namespace {
-            Some(start_of(self.pid) == self.started)
+            Some(start_time_of(self.pid) == self.started)
         } else {
             None
         }
     }
 }
 
-impl fmt::Display for Owner {
+impl fmt::Display for LockOwner {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "process {}", self.pid)?;
         self.host.iter().try_for_each(|host| write!(f, " on {host}"))
@@ -231,7 +238,7 @@ impl fmt::Display for Owner {
 }
 
 /// When a process started, if it is still running. See proc_pid_stat(5).
-fn start_of(pid: u32) -> Option<u64> {
+fn start_time_of(pid: u32) -> Option<u64> {
     let status = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
     let mut fields = status.rsplit_once(')')?.1.split_whitespace();
     fields.next().filter(|&state| state != "Z")?;
@@ -243,36 +250,36 @@ mod tests {
     use super::*;
 
     /// A trainer on a file system without `flock`.
-    fn me() -> Owner {
-        Owner::this_process(false)
+    fn me() -> LockOwner {
+        LockOwner::this_process(false)
     }
 
-    fn elsewhere() -> Owner {
-        Owner { host: Some("elsewhere".into()), boot: Some("another".into()), ..me() }
+    fn elsewhere() -> LockOwner {
+        LockOwner { host: Some("elsewhere".into()), boot: Some("another".into()), ..me() }
     }
 
     #[test]
     #[cfg(target_os = "linux")]
     fn an_owner_on_this_machine_is_judged_without_waiting() {
-        let container = || Owner { pid_namespace: None, ..Owner::this_process(true) };
-        for (owner, observer, verdict) in [
+        let container = || LockOwner { pid_namespace: None, ..LockOwner::this_process(true) };
+        for (owner, observer, expected) in [
             (me(), me(), Some(true)),
-            (Owner { pid: u32::MAX, ..me() }, me(), Some(false)),
-            (Owner { started: me().started.map(|ticks| ticks + 1), ..me() }, me(), Some(false)),
-            (Owner { boot: Some("earlier".into()), ..me() }, me(), Some(false)),
-            (container(), Owner::this_process(true), Some(false)),
+            (LockOwner { pid: u32::MAX, ..me() }, me(), Some(false)),
+            (LockOwner { started: me().started.map(|ticks| ticks + 1), ..me() }, me(), Some(false)),
+            (LockOwner { boot: Some("earlier".into()), ..me() }, me(), Some(false)),
+            (container(), LockOwner::this_process(true), Some(false)),
             (container(), me(), None),
-            (Owner { has_flock: true, ..elsewhere() }, Owner::this_process(true), None),
+            (LockOwner { has_flock: true, ..elsewhere() }, LockOwner::this_process(true), None),
         ] {
-            assert_eq!(owner.is_alive(&observer), verdict);
+            assert_eq!(owner.is_alive(&observer), expected);
         }
     }
 
     #[test]
     fn an_owner_elsewhere_keeps_the_folder_while_its_heart_beats() {
         let folder = tempfile::tempdir().unwrap();
-        let owner = Lease::take(folder.path(), &elsewhere(), PATIENCE).unwrap();
-        let refusal = Lease::take(folder.path(), &me(), PATIENCE).err().unwrap();
+        let owner = Lease::take(folder.path(), &elsewhere(), LEASE_TIMEOUT).unwrap();
+        let refusal = Lease::take(folder.path(), &me(), LEASE_TIMEOUT).err().unwrap();
         assert!(refusal.to_string().ends_with("on elsewhere"), "{refusal}");
         assert!(owner.confirm().is_ok());
     }
@@ -280,7 +287,7 @@ mod tests {
     #[test]
     fn a_silent_owner_is_replaced_and_finds_out() {
         let folder = tempfile::tempdir().unwrap();
-        let stalled = Lease::take(folder.path(), &elsewhere(), PATIENCE).unwrap();
+        let stalled = Lease::take(folder.path(), &elsewhere(), LEASE_TIMEOUT).unwrap();
         let successor = Lease::take(folder.path(), &me(), Duration::ZERO).unwrap();
         assert!(matches!(stalled.confirm(), Err(RunError::LockLost(_))));
         drop(stalled);
@@ -291,10 +298,10 @@ mod tests {
     #[cfg(target_os = "linux")]
     fn one_of_many_successors_to_a_dead_owner_wins() {
         let folder = tempfile::tempdir().unwrap();
-        let dead = Owner { pid: u32::MAX, ..me() };
-        let _left_behind = Lease::take(folder.path(), &dead, PATIENCE).unwrap();
+        let dead = LockOwner { pid: u32::MAX, ..me() };
+        let _left_behind = Lease::take(folder.path(), &dead, LEASE_TIMEOUT).unwrap();
         let attempts: Vec<_> = thread::scope(|scope| {
-            let take = || Lease::take(folder.path(), &me(), PATIENCE);
+            let take = || Lease::take(folder.path(), &me(), LEASE_TIMEOUT);
             let threads: Vec<_> = (0..8).map(|_| scope.spawn(take)).collect();
             threads.into_iter().map(|thread| thread.join().unwrap()).collect()
         });

@@ -13,24 +13,25 @@ use super::error::{Result, cannot};
 /// What one step did. It is a line of metrics.jsonl, where a number that is not finite is null.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 pub struct StepRecord {
-    /// From 1.
+    /// The step's number, from 1.
     pub step: u64,
-    /// Before the update.
+    /// The batch's loss, before the update.
     pub loss: f64,
-    /// Before clipping.
+    /// The gradient's norm, before clipping.
     pub grad_norm: f64,
-    /// Of the weights in no group.
+    /// The learning rate of the weights that are in no optimizer group.
     pub lr: f64,
     /// Wall time since the last step ended.
     pub step_seconds: f64,
-    /// Whether it made no update, for a number that was not finite or for want of a target.
+    /// Whether the step made no update, because a number was not finite or the batch had no target.
     pub skipped: bool,
-    /// What the loss was multiplied by, in f16.
+    /// The factor by which the loss was multiplied, when training in f16.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub loss_scale: Option<u32>,
-    /// In its batch.
+    /// The rows in the step's batch.
     pub rows: u64,
-    /// Less padding. `None` unless the rows are sequences of tokens.
+    /// The tokens in the batch, not counting padding. `None` unless the rows are sequences of
+    /// tokens.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tokens: Option<u64>,
 }
@@ -38,28 +39,29 @@ pub struct StepRecord {
 /// The figures of one evaluation. It is a line of eval.jsonl.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct EvalRecord {
-    /// The steps taken before it.
+    /// The number of steps taken before the evaluation.
     pub step: u64,
-    /// The mean over all the targets.
+    /// The mean loss over all the targets.
     pub loss: f64,
-    /// From 0 to 1, for `cross_entropy` and `bce_with_logits`.
+    /// The accuracy, from 0 to 1, if the loss is `cross_entropy` or `bce_with_logits`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub accuracy: Option<f64>,
-    /// For `causal_lm`.
+    /// The perplexity, if the loss is `causal_lm`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub perplexity: Option<f64>,
 }
 
+/// A JSON Lines file that grows by whole lines, each with a later step than the last.
 pub(super) struct Log {
     path: PathBuf,
     /// Outside the mutex, so that a slow sync in the background holds up no step.
     file: File,
-    end: Mutex<End>,
+    end: Mutex<LogEnd>,
 }
 
 /// Where the last whole line ends, and its step.
 #[derive(Clone, Copy, Default)]
-struct End {
+struct LogEnd {
     bytes: u64,
     step: Option<u64>,
 }
@@ -88,11 +90,11 @@ impl Log {
         }
         let line = serde_json::to_string(record).expect("a record has a JSON form") + "\n";
         if let Err(cause) = (&self.file).write_all(line.as_bytes()) {
-            // A full disk tears the line. If even this fails, resuming will cut it off.
+            // A full disk may leave half a line. If cutting that off fails too, resuming does it.
             _ = self.file.set_len(end.bytes);
             return Err(cannot("write", &self.path)(cause));
         }
-        *end = End { bytes: end.bytes + line.len() as u64, step: Some(step) };
+        *end = LogEnd { bytes: end.bytes + line.len() as u64, step: Some(step) };
         crash_point();
         Ok(())
     }
@@ -105,26 +107,28 @@ impl Log {
         self.file.sync_data().map_err(cannot("write", &self.path))
     }
 
-    fn end(&self) -> MutexGuard<'_, End> {
+    fn end(&self) -> MutexGuard<'_, LogEnd> {
         self.end.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 /// The end of the last whole line that is not past `limit`.
-fn end_at(file: &File, limit: Option<u64>) -> io::Result<End> {
+fn end_at(file: &File, limit: Option<u64>) -> io::Result<LogEnd> {
     #[derive(Deserialize)]
     struct Line {
         step: u64,
     }
 
     let mut reader = BufReader::new(file);
-    let (mut end, mut bytes, mut line) = (End::default(), 0, Vec::new());
+    let mut end = LogEnd::default();
+    let mut bytes = 0;
+    let mut line = Vec::new();
     while reader.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
         bytes += line.len() as u64;
         if let Ok(Line { step }) = serde_json::from_slice(&line)
             && Some(step) <= limit
         {
-            end = End { bytes, step: Some(step) };
+            end = LogEnd { bytes, step: Some(step) };
         }
         line.clear();
     }

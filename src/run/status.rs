@@ -4,8 +4,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::plan::Memory;
 
-/// Rates and shares are of the last seconds while the run goes on, and of all that this process
-/// trained once it has ended. Before the first step they are zero.
+/// The content of status.json. While the run goes on, rates and shares cover its last few seconds;
+/// once it has ended, they cover all that this process trained. Before the first step they are
+/// zero.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Status {
     pub step: u64,
@@ -14,22 +15,24 @@ pub struct Status {
     /// Why the run failed, and what to do about it, in the words of the trainer's last message.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
-    /// In Unix seconds. A trainer that was killed leaves `running`, and this ever further behind.
+    /// When this was written, in Unix seconds. A trainer that was killed leaves the state
+    /// `running`, so an old time is the only sign of that.
     pub updated: f64,
     pub rows_per_second: f64,
-    /// Less padding. `None` unless the rows are sequences of tokens.
+    /// Padding does not count. `None` unless the rows are sequences of tokens.
     pub tokens_per_second: Option<f64>,
     /// Zero once the run has finished or failed.
     pub seconds_left: f64,
     /// The share of the stages' time that they spend waiting.
     pub idle_share: f64,
     pub flops_per_second: f64,
-    /// That rate as a share of the devices' peak, where the peak is known.
+    /// `flops_per_second` as a share of the devices' peak, where the peak is known.
     pub utilisation: Option<f64>,
     /// What holds the run back, if anything does, and the setting that would relieve it.
     pub bottleneck: Option<String>,
     pub stages: Vec<StageStatus>,
-    /// The last step, in order of starting. A step with too many entries loses its last ones.
+    /// What the stages did in the last step, by starting time. A step with too many intervals loses
+    /// its last ones.
     pub timeline: Vec<Interval>,
 }
 
@@ -45,11 +48,12 @@ pub enum State {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct StageStatus {
-    /// `None` if there is only one. Each has equally many stages, one replica after another.
+    /// The stage's replica, or `None` if the run has only one. Stages are listed one replica after
+    /// another, and each replica has equally many.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub replica: Option<usize>,
     pub device: String,
-    /// The first layer of each of its chunks.
+    /// The first layer of each of the stage's chunks.
     pub starts_at: String,
     pub busy_share: f64,
     pub memory_bytes: Memory,
@@ -82,7 +86,7 @@ pub enum Occupation {
 }
 
 impl Occupation {
-    /// In the order of `kind as usize`.
+    /// Every occupation, in the order of `kind as usize`.
     pub const ALL: [Self; 7] = [
         Self::Forward,
         Self::Backward,

@@ -1,10 +1,12 @@
-//! A run folder in the hands of its trainer.
+//! Writing in a run folder, which only the holder of its lock may do.
 
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use serde::Serialize;
 
-use super::checkpoint::{Checkpoint, Draft, Kept, Settings, Standing, Standings, replace_standing};
+use super::checkpoint::{
+    Checkpoint, Draft, KeptCheckpoints, Settings, Standing, Standings, replace_standing,
+};
 use super::crash::crash_point;
 use super::disk;
 use super::error::{Damage, Result, cannot};
@@ -17,16 +19,16 @@ use crate::model::Ledger;
 
 /// The right to write in a run folder. Clones share it, and the last one releases the lock.
 #[derive(Clone)]
-pub struct Run(Arc<Shared>);
+pub struct Run(Arc<OpenRun>);
 
-struct Shared {
+struct OpenRun {
     folder: RunFolder,
     metrics: Log,
     evaluations: Log,
-    /// Only a run that has been inspected has one.
+    /// inspect.jsonl, which exists only in a run that has been inspected.
     inspections: OnceLock<Log>,
-    /// WeightSlot while pruning.
-    kept: Mutex<Kept>,
+    /// Locked for the whole of a pruning.
+    kept: Mutex<KeptCheckpoints>,
     lock: Lock,
 }
 
@@ -45,8 +47,8 @@ impl Run {
             _ => OnceLock::new(),
         };
         disk::sync_folder(folder.path()).map_err(cannot("write in", folder.path()))?;
-        let kept = Mutex::new(Kept::new(&folder, checkpoint)?);
-        Ok(Self(Arc::new(Shared { folder, metrics, evaluations, inspections, kept, lock })))
+        let kept = Mutex::new(KeptCheckpoints::new(&folder, checkpoint)?);
+        Ok(Self(Arc::new(OpenRun { folder, metrics, evaluations, inspections, kept, lock })))
     }
 
     pub fn folder(&self) -> &RunFolder {
@@ -58,7 +60,7 @@ impl Run {
         disk::write_atomically(&self.folder().job(), toml.as_bytes())
     }
 
-    /// Records the option that names the checkpoint which the run starts from.
+    /// Records the command-line option that names the checkpoint which the run starts from.
     pub fn write_origin(&self, option: &str) -> Result<()> {
         self.0.lock.confirm()?;
         disk::write_atomically(&self.folder().origin(), option.as_bytes())
@@ -71,16 +73,16 @@ impl Run {
 
     pub fn write_targets(&self, json: &str) -> Result<()> {
         self.0.lock.confirm()?;
-        disk::write_hastily(&self.folder().targets(), json.as_bytes())
+        disk::write_unsynced(&self.folder().targets(), json.as_bytes())
     }
 
     pub fn write_status(&self, status: &Status) -> Result<()> {
         self.0.lock.confirm()?;
         let json = serde_json::to_vec(status).expect("it is plain data");
-        disk::write_hastily(&self.folder().status(), &json)
+        disk::write_unsynced(&self.folder().status(), &json)
     }
 
-    /// Adds a line to metrics.jsonl. It must come before the commit of a checkpoint at its step.
+    /// Adds a line to metrics.jsonl. A step must be logged before its checkpoint is committed.
     pub fn log_step(&self, record: &StepRecord) -> Result<()> {
         self.0.lock.confirm()?;
         self.0.metrics.append(record.step, record)
@@ -100,8 +102,8 @@ impl Run {
         self.0.inspections.wait().append(record.step, record)
     }
 
-    /// The step of eval.jsonl's last line. It tells whether the step that a run resumes at is
-    /// still owed its evaluation.
+    /// The step of eval.jsonl's last line, which tells a resumed run whether its first step has
+    /// been evaluated.
     pub fn last_evaluated_step(&self) -> Option<u64> {
         self.0.evaluations.last_step()
     }
@@ -134,7 +136,7 @@ impl Run {
         self.kept().newest()
     }
 
-    /// Starts the checkpoint of `step`, which will be made of `shares` parts.
+    /// Starts the checkpoint of `step`, which will be made of `shares` files.
     pub fn draft(&self, step: u64, shares: usize) -> Result<Draft> {
         self.0.lock.confirm()?;
         Draft::new(self.folder(), step, shares)
@@ -159,8 +161,8 @@ impl Run {
         replace_standing(self.folder(), step, standing)
     }
 
-    /// Deletes the sound checkpoints that `settings` do not keep. Damaged ones count for nothing:
-    /// they are set aside, and returned to be reported.
+    /// Deletes the sound checkpoints that `settings` do not keep. Damaged ones do not count as
+    /// kept: they are set aside, and returned for the caller to report.
     pub fn prune(
         &self,
         settings: &Settings,
@@ -171,7 +173,7 @@ impl Run {
         self.kept().prune(self.folder(), settings, total_steps, standings)
     }
 
-    fn kept(&self) -> MutexGuard<'_, Kept> {
+    fn kept(&self) -> MutexGuard<'_, KeptCheckpoints> {
         self.0.kept.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

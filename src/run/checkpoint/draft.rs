@@ -7,11 +7,11 @@ use std::sync::OnceLock;
 use serde::Serialize;
 use tempfile::TempDir;
 
-use super::manifest::{self, Entry, FORMAT, Manifest};
+use super::manifest::{self, FORMAT, Manifest, TensorEntry};
 use super::reader::read_manifest;
 use super::standing::Standing;
 use crate::run::crash::crash_point;
-use crate::run::disk::{PARTIAL, write_atomically, write_by_way_of};
+use crate::run::disk::{PARTIAL, write_atomically, write_atomically_via};
 use crate::run::error::{Result, RunError, cannot};
 use crate::run::folder::RunFolder;
 use crate::tensor::file::{self, Tensors};
@@ -22,13 +22,14 @@ pub struct Draft {
     temporary: TempDir,
     folder: DraftFolder,
     step: u64,
-    shares: Vec<OnceLock<BTreeMap<String, Entry>>>,
+    shares: Vec<OnceLock<BTreeMap<String, TensorEntry>>>,
 }
 
 /// Where a draft's shares go. Any process of the job may write there.
 pub struct DraftFolder {
     path: PathBuf,
-    /// What it will be called. An error names that, since the draft is about to vanish.
+    /// The checkpoint's path once it is committed. Errors name this path, since a draft that fails
+    /// is removed.
     destination: PathBuf,
 }
 
@@ -36,7 +37,7 @@ pub struct DraftFolder {
 #[derive(rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
 pub struct Share {
     number: usize,
-    entries: BTreeMap<String, Entry>,
+    entries: BTreeMap<String, TensorEntry>,
 }
 
 impl RunFolder {
@@ -47,7 +48,8 @@ impl RunFolder {
 }
 
 impl DraftFolder {
-    /// Writes and syncs a share, which may be empty. Each is written once, and no name is in two.
+    /// Writes and syncs a share, which may be empty. Each share is written once, and no tensor's
+    /// name may be in two.
     pub fn write(&self, number: usize, tensors: &Tensors) -> Result<Share> {
         let file = format!("share-{number}.safetensors");
         crash_point();
@@ -56,7 +58,7 @@ impl DraftFolder {
             written.map_err(cannot("write", &self.destination.join(&file)))?;
         }
         let entries =
-            tensors.iter().map(|(name, tensor)| (name.clone(), Entry::new(&file, tensor)));
+            tensors.iter().map(|(name, tensor)| (name.clone(), TensorEntry::new(&file, tensor)));
         Ok(Share { number, entries: entries.collect() })
     }
 }
@@ -66,12 +68,13 @@ impl Draft {
         let parent = run.checkpoints();
         let temporary = tempfile::Builder::new().prefix(PARTIAL).tempdir_in(&parent);
         let temporary = temporary.map_err(cannot("write in", &parent))?;
-        let (path, destination) = (temporary.path().into(), run.checkpoint(step));
-        let folder = DraftFolder { path, destination };
+        let folder =
+            DraftFolder { path: temporary.path().into(), destination: run.checkpoint(step) };
         Ok(Self { temporary, folder, step, shares: vec![OnceLock::new(); shares] })
     }
 
-    /// By which another process finds it, wherever that has mounted the run.
+    /// The name of the draft's folder, by which another process finds it wherever that process has
+    /// mounted the run.
     pub fn name(&self) -> String {
         self.temporary.path().file_name().unwrap_or_default().to_string_lossy().into()
     }
@@ -80,6 +83,7 @@ impl Draft {
         &self.folder
     }
 
+    /// Records that a share has been written, by this process or another.
     pub fn add(&self, Share { number, entries }: Share) {
         self.shares[number].set(entries).expect("each share is written once");
     }
@@ -129,5 +133,5 @@ pub(in crate::run) fn replace_standing(
     let mut manifest = read_manifest(&checkpoint)?;
     manifest.standing = Some(standing);
     let path = checkpoint.join(manifest::FILE_NAME);
-    write_by_way_of(&run.checkpoints(), &path, &manifest.to_bytes())
+    write_atomically_via(&run.checkpoints(), &path, &manifest.to_bytes())
 }

@@ -11,7 +11,7 @@ use crate::run::error::{Result, RunError};
 use crate::run::folder::RunFolder;
 
 impl RunFolder {
-    /// How many of its checkpoints later ones may take the place of.
+    /// How many of the run's checkpoints pruning may delete to make room for later ones.
     pub fn retirable_checkpoints(&self) -> Result<u64> {
         let may_retire =
             |step: &u64| read_manifest(&self.checkpoint(*step)).is_ok_and(|x| x.may_retire);
@@ -31,7 +31,7 @@ impl RunFolder {
                 return Err(RunError::NoSuchStep { path, step, kept });
             }
             let opened = Checkpoint::open(self.checkpoint(step), step);
-            // A live trainer may have retired it since the listing.
+            // A live trainer may have retired the checkpoint since the listing. If so, look again.
             if opened.is_ok() || self.steps()?.contains(&step) {
                 return opened;
             }

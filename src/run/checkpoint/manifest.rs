@@ -13,7 +13,7 @@ pub const FORMAT: u64 = 1;
 
 pub(super) const FILE_NAME: &str = "manifest.json";
 
-/// Room for some 400,000 tensors.
+/// The size of the largest manifest, which has room for some 400,000 tensors.
 pub(super) const LIMIT_BYTES: usize = 64 << 20;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -24,10 +24,11 @@ pub(super) struct Manifest {
     /// `None` in the checkpoints of troupe 0.1.0.
     #[serde(default)]
     pub standing: Option<Standing>,
-    /// Whether pruning may delete it. troupe 0.1.0 kept milestones unasked, so what it wrote stays.
+    /// Whether pruning may delete the checkpoint. troupe 0.1.0 kept milestones unasked, so the
+    /// checkpoints that it wrote are never deleted.
     #[serde(default)]
     pub may_retire: bool,
-    pub tensors: BTreeMap<String, Entry>,
+    pub tensors: BTreeMap<String, TensorEntry>,
 }
 
 #[derive(
@@ -40,34 +41,34 @@ pub(super) struct Manifest {
     rkyv::Serialize,
     rkyv::Deserialize,
 )]
-pub(super) struct Entry {
+pub(super) struct TensorEntry {
     pub file: String,
-    /// Such as `f32[768, 3072]`.
+    /// The type and shape, such as `f32[768, 3072]`.
     pub layout: String,
-    /// Of the tensor's bytes.
+    /// The checksum of the tensor's bytes.
     pub xxh3: String,
 }
 
-pub(super) enum Unusable {
+pub(super) enum ManifestError {
     Damaged(String),
     NewerFormat(u64),
 }
 
 impl Manifest {
-    /// JSON whose first field is a checksum of every byte after it.
+    /// The manifest as JSON whose first field is a checksum of every byte after that field.
     pub fn to_bytes(&self) -> Vec<u8> {
         let json = serde_json::to_vec_pretty(self).expect("every key is a string");
         let fields = &json[1..];
-        [opening(fields).as_bytes(), fields].concat()
+        [checksum_prefix(fields).as_bytes(), fields].concat()
     }
 
-    pub fn from_bytes(bytes: &[u8]) -> Result<Self, Unusable> {
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self, ManifestError> {
         #[derive(Deserialize)]
         struct Versioned {
             format: u64,
         }
 
-        let damaged = |why: &str| Unusable::Damaged(format!("{FILE_NAME} {why}"));
+        let damaged = |why: &str| ManifestError::Damaged(format!("{FILE_NAME} {why}"));
         let malformed = |error: serde_json::Error| damaged(&format!("is malformed: {error}"));
         if bytes.len() > LIMIT_BYTES {
             return Err(damaged(&format!("is over the limit of {LIMIT_BYTES} bytes")));
@@ -75,7 +76,7 @@ impl Manifest {
         // The version comes first, since a later format may be checked in another way.
         let Versioned { format } = serde_json::from_slice(bytes).map_err(malformed)?;
         if format > FORMAT && !has_flipped_format(bytes) {
-            return Err(Unusable::NewerFormat(format));
+            return Err(ManifestError::NewerFormat(format));
         }
         if !matches_checksum(bytes) {
             return Err(damaged("does not match its checksum"));
@@ -84,7 +85,7 @@ impl Manifest {
     }
 }
 
-impl Entry {
+impl TensorEntry {
     pub fn new(file: &str, tensor: &Stored) -> Self {
         Self {
             file: file.into(),
@@ -95,20 +96,20 @@ impl Entry {
 }
 
 fn matches_checksum(bytes: &[u8]) -> bool {
-    let parts = bytes.split_at_checked(opening(&[]).len());
-    parts.is_some_and(|(head, fields)| head == opening(fields).as_bytes())
+    let parts = bytes.split_at_checked(checksum_prefix(&[]).len());
+    parts.is_some_and(|(head, fields)| head == checksum_prefix(fields).as_bytes())
 }
 
 /// Whether the version looks newer only because one of its bits has flipped.
 fn has_flipped_format(bytes: &[u8]) -> bool {
-    let digit = opening(&[]).len() + "\n  \"format\": ".len();
+    let digit = checksum_prefix(&[]).len() + "\n  \"format\": ".len();
     (0..8).any(|bit| {
         let mut mended = bytes.to_vec();
         mended.get_mut(digit).map(|byte| *byte ^= 1 << bit).is_some() && matches_checksum(&mended)
     })
 }
 
-fn opening(fields: &[u8]) -> String {
+fn checksum_prefix(fields: &[u8]) -> String {
     format!("{{\n  \"checksum\": \"{}\",", checksum(fields))
 }
 

@@ -19,6 +19,6 @@ pub use find::RunAt;
 pub use manifest::FORMAT;
 pub use ranking::Standings;
 pub use reader::Checkpoint;
-pub(super) use retention::{Kept, set_aside};
+pub(super) use retention::{KeptCheckpoints, set_aside};
 pub use settings::{Every, OnDisk, Settings};
 pub use standing::{Figure, Standing};

@@ -15,27 +15,29 @@ use crate::run::error::{Result, cannot};
 use crate::run::folder::RunFolder;
 use crate::run::log::EvalRecord;
 
-/// The evaluations of a run so far, and those of its checkpoints.
+/// A run's evaluations so far, and the ranking of its checkpoints by one figure.
 #[derive(Clone, Debug, Default)]
 pub struct Standings {
     figure: Figure,
     latest: Standing,
-    /// By the step of each checkpoint that was evaluated on the latest evaluation set.
+    /// The score of each checkpoint that was evaluated on the latest evaluation set, by step. Lower
+    /// is better.
     scores: BTreeMap<u64, f32>,
 }
 
 impl Standings {
-    /// As of the newest checkpoint up to `last_step`. With no `best`, it ranks no checkpoints.
+    /// Reads the standings as of the newest checkpoint up to `last_step`. With no `best`, only that
+    /// one checkpoint is read.
     pub fn read(folder: &RunFolder, best: Option<Figure>, last_step: u64) -> Result<Self> {
         let steps = folder.steps()?.into_iter().rev().filter(|&step| step <= last_step);
         let manifests = steps.filter_map(|step| read_manifest(&folder.checkpoint(step)).ok());
         let wanted = manifests.take(if best.is_some() { usize::MAX } else { 1 });
-        let held = Vec::from_iter(wanted.map(|manifest| (manifest.step, manifest.standing)));
-        let is_all_held = held.iter().all(|(_, standing)| standing.is_some());
-        let logged = if is_all_held { BTreeMap::new() } else { logged_standings(folder)? };
+        let stored = Vec::from_iter(wanted.map(|manifest| (manifest.step, manifest.standing)));
+        let are_all_stored = stored.iter().all(|(_, standing)| standing.is_some());
+        let logged = if are_all_stored { BTreeMap::new() } else { logged_standings(folder)? };
 
         let mut standings = Self { figure: best.unwrap_or_default(), ..Self::default() };
-        for (step, standing) in held.into_iter().rev() {
+        for (step, standing) in stored.into_iter().rev() {
             let from_log = || logged.range(..=step).next_back().map(|(_, standing)| *standing);
             let standing = standing.or_else(from_log).unwrap_or_default();
             if standing.evaluation_set != standings.latest.evaluation_set {
@@ -51,7 +53,7 @@ impl Standings {
         self.figure
     }
 
-    /// For the next checkpoint to hold.
+    /// The standing to store in the next checkpoint.
     pub fn latest(&self) -> Standing {
         self.latest
     }
@@ -60,7 +62,7 @@ impl Standings {
         self.latest.evaluated_step == Some(step)
     }
 
-    /// A step that has been evaluated already does not count again.
+    /// Counts an evaluation, unless its step has been evaluated already.
     pub fn add(&mut self, record: &EvalRecord) {
         if !self.has_evaluated(record.step) {
             self.latest.add(record.step, record.loss, record.accuracy);
@@ -77,7 +79,7 @@ impl Standings {
         self.score_at(step).is_some_and(|score| self.scores.values().all(|&other| score < other))
     }
 
-    /// Whether the last so many evaluations have brought no gain.
+    /// Whether the last `patience` evaluations have brought no gain, so that the run should stop.
     pub fn exhaust(&self, patience: Option<NonZeroU64>) -> bool {
         let without_gain = self.latest.scores(self.figure).evaluations_without_gain;
         patience.is_some_and(|patience| without_gain >= patience.get())

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use rayon::prelude::*;
 use serde::de::DeserializeOwned;
 
-use super::manifest::{self, Entry, FORMAT, Manifest, Unusable};
+use super::manifest::{self, FORMAT, Manifest, ManifestError, TensorEntry};
 use crate::run::error::{Damage, Result, RunError, cannot};
 use crate::tensor::file::{self, Fault, Tensors};
 use crate::tensor::{Stored, map_file};
@@ -75,7 +75,8 @@ impl Checkpoint {
             return Err(RunError::NoSuchTensor { path: self.path.clone(), name: name.into() });
         };
         let file = &entry.file;
-        let sound = self.shares[file].get(name).filter(|tensor| Entry::new(file, tensor) == *entry);
+        let sound =
+            self.shares[file].get(name).filter(|tensor| TensorEntry::new(file, tensor) == *entry);
         let changed = || damaged(&self.path, format!("`{name}` in {file} fails its checksum"));
         sound.cloned().ok_or_else(changed)
     }
@@ -91,8 +92,8 @@ pub(super) fn read_manifest(folder: &Path) -> Result<Manifest> {
     let bytes = map_file(&folder.join(manifest::FILE_NAME));
     let bytes = bytes.map_err(|cause| unreadable(folder, manifest::FILE_NAME, cause))?;
     Manifest::from_bytes(&bytes).map_err(|unusable| match unusable {
-        Unusable::Damaged(why) => damaged(folder, why),
-        Unusable::NewerFormat(format) => {
+        ManifestError::Damaged(why) => damaged(folder, why),
+        ManifestError::NewerFormat(format) => {
             RunError::NewerFormat { path: folder.into(), format, supported: FORMAT }
         }
     })
@@ -108,8 +109,8 @@ fn read_share(folder: &Path, name: &str) -> Result<Tensors> {
     })
 }
 
-/// A missing file is damage. Any other failure, such as a denied permission, may well pass, and
-/// must not get a sound checkpoint set aside.
+/// The error for a file that cannot be read. A missing file is damage. Any other failure, such as a
+/// denied permission, may be temporary, and must not get a sound checkpoint set aside.
 fn unreadable(folder: &Path, name: &str, cause: io::Error) -> RunError {
     match cause.kind() {
         io::ErrorKind::NotFound | io::ErrorKind::NotADirectory => {

@@ -10,23 +10,24 @@ use crate::run::disk;
 use crate::run::error::{Damage, Result, RunError};
 use crate::run::folder::RunFolder;
 
-/// So many of the newest checkpoints, and the best, are opened again before any other is deleted.
-const REOPENED: usize = 4;
+/// How many of the newest checkpoints are opened again, along with the best, before any other is
+/// deleted.
+const MOST_REOPENED: usize = 4;
 
 /// A run's checkpoints as its trainer knows them, by step.
-pub(in crate::run) struct Kept(BTreeMap<u64, Condition>);
+pub(in crate::run) struct KeptCheckpoints(BTreeMap<u64, Condition>);
 
 #[derive(Clone, Copy, PartialEq)]
 enum Condition {
     Unread,
-    /// This process wrote it, or has read it whole.
+    /// This process wrote the checkpoint, or has read it whole.
     Sound {
         may_retire: bool,
     },
 }
 
-impl Kept {
-    /// Those in `folder`, of which `verified` has been read whole.
+impl KeptCheckpoints {
+    /// Lists the checkpoints in `folder`, of which `verified` has been read whole.
     pub fn new(folder: &RunFolder, verified: Option<&Checkpoint>) -> Result<Self> {
         let unread = folder.steps()?.into_iter().map(|step| (step, Condition::Unread));
         let sound = verified.map(|x| (x.step(), Condition::Sound { may_retire: x.may_retire() }));
@@ -57,7 +58,10 @@ impl Kept {
         let mut reopened = 0;
         let best_so_far = best(self);
         for (step, condition) in self.0.clone().into_iter().rev() {
-            if reopened < REOPENED || condition == Condition::Unread || Some(step) == best_so_far {
+            if reopened < MOST_REOPENED
+                || condition == Condition::Unread
+                || Some(step) == best_so_far
+            {
                 damaged.extend(self.examine(folder, step));
                 reopened += usize::from(self.0.contains_key(&step));
             }
@@ -70,7 +74,7 @@ impl Kept {
         for step in settings.outdated(&self.steps(), total_steps) {
             if Some(step) != best && self.0[&step] == (Condition::Sound { may_retire: true }) {
                 self.0.remove(&step);
-                // The user may have deleted it.
+                // The user may have deleted the checkpoint already.
                 if folder.checkpoint(step).exists() {
                     disk::remove_atomically(&folder.checkpoint(step))?;
                 }
@@ -83,7 +87,8 @@ impl Kept {
         self.0.keys().copied().collect()
     }
 
-    /// Forgets the checkpoint unless it is sound. One that cannot be judged is not damaged.
+    /// Opens a checkpoint, forgets it unless it is sound, and returns its damage. A failure that is
+    /// not damage, such as a denied permission, returns nothing.
     fn examine(&mut self, folder: &RunFolder, step: u64) -> Option<Damage> {
         let is_unread = self.0.remove(&step) == Some(Condition::Unread);
         // Opening finds missing and truncated files. Reading every tensor again after each save

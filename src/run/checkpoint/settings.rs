@@ -16,7 +16,7 @@ pub struct Settings {
     pub every: Every,
     /// How many of the newest checkpoints stay.
     pub keep: NonZeroUsize,
-    /// How many older ones stay too, spread evenly over the run.
+    /// How many older checkpoints stay too, spread evenly over the run.
     #[serde(skip_serializing_if = "is_zero")]
     pub milestones: u32,
     /// Also keeps the checkpoint that is best by this figure, and makes it the run's model.
@@ -31,12 +31,12 @@ impl Default for Settings {
 }
 
 impl Settings {
-    /// The most by which a run adds to its checkpoints at once, during `steps`. A draft counts. A step
-    /// takes at most `step_seconds`.
+    /// The most checkpoints that a run has at once during `steps`, beyond those already on disk. A
+    /// draft counts as one. `step_seconds` is an upper bound on a step's time.
     pub fn most_added(&self, steps: Range<u64>, on_disk: OnDisk, step_seconds: f64) -> u64 {
         let written = match self.every {
             _ if steps.is_empty() => 0,
-            // Any evaluation may call for one.
+            // Any evaluation may be the best so far, and so be saved.
             _ if self.best.is_some() => steps.end - steps.start,
             Every::Steps(every) => steps.end.div_ceil(every.get()) - steps.start / every,
             Every::Time(every) => {
@@ -50,8 +50,9 @@ impl Settings {
         written.saturating_add(on_disk.needs_copy.into()).min(room)
     }
 
-    /// Those of `steps` that are neither among the newest nor milestones. The run is divided into
-    /// `milestones + 1` equal parts, and a milestone is the last checkpoint in its part.
+    /// The checkpoints among `steps` that are neither among the newest nor milestones. The run is
+    /// divided into `milestones + 1` equal parts, and a milestone is the last checkpoint in its
+    /// part.
     pub(super) fn outdated(&self, steps: &[u64], total_steps: u64) -> Vec<u64> {
         assert!(steps.is_sorted());
         let parts = u128::from(self.milestones) + 1;
@@ -64,12 +65,12 @@ impl Settings {
     }
 }
 
-/// What a run has when its trainer starts.
+/// The checkpoints that a run has when its trainer starts.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct OnDisk {
-    /// The checkpoints that later ones may take the place of.
+    /// How many of them pruning may delete to make room for later ones.
     pub retirable: u64,
-    /// Whether it starts from another run's checkpoint, of which it first saves a copy.
+    /// Whether the run starts from another run's checkpoint, of which it first saves a copy.
     pub needs_copy: bool,
 }
 

@@ -23,15 +23,17 @@ impl fmt::Display for Figure {
 /// What a checkpoint holds of the evaluations up to its step.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Standing {
-    /// Rises whenever the evaluation data or the loss changes. Only figures of one set compare.
+    /// Rises whenever the evaluation data or the loss changes. Figures are compared only within one
+    /// set.
     pub(super) evaluation_set: u32,
     pub(super) evaluated_step: Option<u64>,
     loss: Scores,
-    /// Negated.
+    /// The accuracy is negated, so that lower is better.
     accuracy: Scores,
 }
 
-/// Of one figure, where lower is better. In f32, since JSON may change an f64's last bit.
+/// The history of one figure, where lower is better. It is in f32, since JSON may change an f64's
+/// last bit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct Scores {
     pub(super) last: Option<f32>,
@@ -40,7 +42,8 @@ pub(super) struct Scores {
 }
 
 impl Standing {
-    /// That of a run which goes on with another evaluation set, and so has no figures to beat.
+    /// The standing of a run that goes on with another evaluation set, and so has no figures to
+    /// beat.
     pub fn on_another_set(self) -> Self {
         Self { evaluation_set: self.evaluation_set.wrapping_add(1), ..Self::default() }
     }
