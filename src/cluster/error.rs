@@ -35,9 +35,9 @@ pub enum ClusterError {
     #[error("cannot reach {member} at {address}: {cause}")]
     #[diagnostic(help("the machines must be able to connect to each other on any port"))]
     Unreachable { member: String, address: String, cause: io::Error },
-    #[error("{member} {misfit}")]
+    #[error("{member} {mismatch}")]
     #[diagnostic(help("start the same troupe everywhere, with one launcher and one command"))]
-    Misfit { member: String, misfit: String },
+    Mismatch { member: String, mismatch: String },
     #[error("{member} did not connect its stages within {}", format_duration(*waited))]
     Unlinked { member: String, waited: Duration },
     #[error("rank {0} sent a malformed message")]

@@ -11,7 +11,7 @@ pub(super) fn framed(bytes: &[u8]) -> Vec<u8> {
     [&(bytes.len() as u64).to_le_bytes(), bytes].concat()
 }
 
-/// A frame that is too long is refused before any memory is spent on it.
+/// Reads one frame. One that is too long is refused before any memory is allocated for it.
 pub(super) async fn read_bytes(
     from: &mut (impl AsyncRead + Unpin),
     limit_bytes: usize,

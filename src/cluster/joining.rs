@@ -9,32 +9,34 @@ use std::time::{Duration, Instant};
 use tokio::net::TcpStream;
 
 use super::listener::{self, Greeting, Listener};
-use super::rendezvous::{Invitation, Knock, Reception};
+use super::rendezvous::{Invitation, JoinRequest, Rendezvous};
 use super::secret::Secret;
-use super::{Cluster, ClusterError, Company, Member, Result};
+use super::{Cluster, ClusterError, Member, Membership, Result};
 use crate::names::listed;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-/// How often the shared folder is looked at.
-const POLL: Duration = Duration::from_millis(50);
+/// How often the rendezvous folder is read.
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// Every member, by rank. Rank 0 sends it once all have joined.
 #[derive(rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
-struct Roll(Vec<Member>);
+struct MemberList(Vec<Member>);
 
 impl Cluster {
     /// For rank 0, which must hold the run's lock: waits until all the others have joined.
     pub fn convene(&self, folder: &Path) -> Result<()> {
-        let (secret, began) = (Secret::fresh(), Instant::now());
+        let secret = Secret::fresh();
+        let began = Instant::now();
         let host = self.0.launch.first_host.clone().unwrap_or(Ipv4Addr::LOCALHOST.to_string());
-        let door = self.open_door(&host, secret)?;
+        let listener = self.listen(&host, secret)?;
         let unusable = |cause| ClusterError::Folder { path: folder.into(), cause };
-        let mut reception =
-            Reception::open(folder, &self.0.launch.name, (host.clone(), door.port), secret)
+        let mut rendezvous =
+            Rendezvous::open(folder, &self.0.launch.name, (host.clone(), listener.port), secret)
                 .map_err(unusable)?;
 
-        let mut members = BTreeMap::from([(0, Member { port: door.port, ..self.0.me.clone() })]);
+        let mut members =
+            BTreeMap::from([(0, Member { port: listener.port, ..self.0.me.clone() })]);
         while members.len() < self.processes() {
             self.check()?;
             if began.elapsed() > self.0.start_up {
@@ -42,24 +44,29 @@ impl Cluster {
                 let ranks = listed(absent.map(|rank| rank.to_string())).replace('`', "");
                 return Err(ClusterError::Absent { ranks, waited: self.0.start_up });
             }
-            reception.answer_knocks().map_err(unusable)?;
-            for (greeting, stream) in
-                door.callers.recv_timeout(POLL).into_iter().chain(door.callers.try_iter())
+            rendezvous.answer_requests().map_err(unusable)?;
+            for (greeting, stream) in listener
+                .accepted
+                .recv_timeout(POLL_INTERVAL)
+                .into_iter()
+                .chain(listener.accepted.try_iter())
             {
-                self.welcome(greeting, stream, &mut members)?;
+                self.admit(greeting, stream, &mut members)?;
             }
         }
         let members = Vec::from_iter(members.into_values());
-        self.send(&Roll(members.clone()));
-        self.settle(members, host, secret, door);
+        self.send(&MemberList(members.clone()));
+        self.set_membership(members, host, secret, listener);
         Ok(())
     }
 
-    /// For any other rank.
+    /// For any rank but 0: joins rank 0, and waits until all the others have too.
     pub fn join(&self, folder: &Path) -> Result<()> {
-        let (knock, began, waited) = (Knock::new(folder), Instant::now(), self.0.start_up);
+        let request = JoinRequest::new(folder);
+        let began = Instant::now();
+        let waited = self.0.start_up;
         let Invitation { host, port, secret, .. } = loop {
-            match knock.answer(&self.0.launch.name) {
+            match request.answer(&self.0.launch.name) {
                 Ok(invitation) => break invitation,
                 Err(cause) if cause.kind() == io::ErrorKind::PermissionDenied => {
                     return Err(ClusterError::Folder { path: folder.into(), cause });
@@ -67,27 +74,29 @@ impl Cluster {
                 Err(cause) if began.elapsed() > waited => {
                     return Err(ClusterError::Unanswered { path: folder.into(), waited, cause });
                 }
-                Err(_) => std::thread::sleep(POLL),
+                Err(_) => std::thread::sleep(POLL_INTERVAL),
             }
         };
-        let door = self.open_door(&host, secret)?;
-        let member = Member { port: door.port, ..self.0.me.clone() };
+        let listener = self.listen(&host, secret)?;
+        let member = Member { port: listener.port, ..self.0.me.clone() };
         let greeting =
             Greeting::Join { version: VERSION.into(), processes: self.processes(), member };
-        let stream = self.block_on(listener::call((&host, port), secret, &greeting, waited));
+        let stream = self.block_on(listener::connect((&host, port), secret, &greeting, waited));
         let stream = stream.map_err(|cause| ClusterError::Unreachable {
             member: "rank 0".into(),
             address: format!("{host}, port {port}"),
             cause,
         })?;
         self.connect(0, format!("rank 0 on {host}"), stream);
-        let (_, Roll(members)) = self.receive()?;
+        let (_, MemberList(members)) = self.receive()?;
         self.0.control_plane.rename(0, members[0].to_string());
-        self.settle(members, host, secret, door);
+        self.set_membership(members, host, secret, listener);
         Ok(())
     }
 
-    fn welcome(
+    /// Adds the process that sent `greeting` to `members`, or fails if it does not belong to this
+    /// job.
+    fn admit(
         &self,
         greeting: Greeting,
         stream: TcpStream,
@@ -96,8 +105,9 @@ impl Cluster {
         let Greeting::Join { version, processes, mut member } = greeting else { return Ok(()) };
         let address = stream.peer_addr().map(|address| address.ip().to_canonical()).ok();
         member.address = address.filter(|ip| !ip.is_loopback()).map(|ip| ip.to_string());
-        let (rank, ours) = (member.rank, self.processes());
-        let misfit = match members.get(&rank) {
+        let rank = member.rank;
+        let ours = self.processes();
+        let mismatch = match members.get(&rank) {
             _ if version != VERSION => format!("runs troupe {version}, and rank 0 runs {VERSION}"),
             _ if processes != ours || rank >= ours => {
                 format!("is one of {processes} processes, and rank 0 is one of {ours}")
@@ -112,9 +122,9 @@ impl Cluster {
                 return Ok(());
             }
         };
-        // On a line that no rank has, so that it hears why.
+        // Connect it under a rank that no member has, so that it hears why the job ends.
         self.connect(ours, member.to_string(), stream);
-        Err(ClusterError::Misfit { member: member.to_string(), misfit })
+        Err(ClusterError::Mismatch { member: member.to_string(), mismatch })
     }
 
     fn connect(&self, rank: usize, name: String, stream: TcpStream) {
@@ -122,20 +132,27 @@ impl Cluster {
         self.0.control_plane.connect(rank, name, stream);
     }
 
-    fn open_door(&self, first_host: &str, secret: Secret) -> Result<Listener> {
+    fn listen(&self, first_host: &str, secret: Secret) -> Result<Listener> {
         let open = || self.block_on(Listener::open(interface_for(first_host)?, secret));
         open().map_err(|cause| ClusterError::Listen { host: first_host.into(), cause })
     }
 
-    fn settle(&self, members: Vec<Member>, first_host: String, secret: Secret, door: Listener) {
-        let (epoch, door) = (Instant::now(), Some(door).into());
-        let company = Company { members, first_host, secret, epoch, door };
-        assert!(self.0.company.set(company).is_ok(), "a process joins once");
+    fn set_membership(
+        &self,
+        members: Vec<Member>,
+        first_host: String,
+        secret: Secret,
+        listener: Listener,
+    ) {
+        let epoch = Instant::now();
+        let listener = Some(listener).into();
+        let membership = Membership { members, first_host, secret, epoch, listener };
+        assert!(self.0.membership.set(membership).is_ok(), "a process joins once");
     }
 }
 
-/// A job on one machine stays off the network. Any other listens on every interface, since a
-/// machine often knows its own name by a loopback address.
+/// The address to listen on. A job on one machine stays off the network. Any other listens on every
+/// interface, since a machine often knows its own name by a loopback address.
 fn interface_for(first_host: &str) -> io::Result<IpAddr> {
     let mut addresses = (first_host, 0).to_socket_addrs()?.map(|address| address.ip());
     Ok(match first_host.parse() {
@@ -161,18 +178,19 @@ mod tests {
             Launch { rank: 0, processes: 2, local_rank: 0, first_host: None, name: "".into() };
         let cluster = Cluster::new(launch, Duration::ZERO, Default::default()).unwrap();
         thread::scope(|scope| {
-            let (convening, knock) = (scope.spawn(|| cluster.convene(folder)), Knock::new(folder));
+            let convening = scope.spawn(|| cluster.convene(folder));
+            let request = JoinRequest::new(folder);
             let Invitation { host, port, secret, .. } = loop {
-                match knock.answer("") {
+                match request.answer("") {
                     Ok(invitation) => break invitation,
                     Err(error) => assert!(!convening.is_finished(), "{error}"),
                 }
-                thread::sleep(POLL);
+                thread::sleep(POLL_INTERVAL);
             };
             let member = Member { host: "elsewhere".into(), ..Member::this_process(1) };
             let greeting = Greeting::Join { version: "0.0.0".into(), processes: 2, member };
-            let call = listener::call((&host, port), secret, &greeting, cluster.start_up());
-            let _line = cluster.block_on(call).unwrap();
+            let connect = listener::connect((&host, port), secret, &greeting, cluster.start_up());
+            let _connection = cluster.block_on(connect).unwrap();
             assert_eq!(
                 convening.join().unwrap().unwrap_err().to_string(),
                 format!("rank 1 on elsewhere runs troupe 0.0.0, and rank 0 runs {VERSION}")

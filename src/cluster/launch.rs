@@ -2,20 +2,23 @@
 
 use std::{fs, process};
 
-use super::{ClusterError, Result};
+use super::error::{ClusterError, Result};
 
-/// Far more than the coordinator can serve; a larger number is a slip of the keyboard.
+/// The most processes in a job. It is far more than the coordinator can serve, so a larger number
+/// is a typing error.
 const MOST_PROCESSES: usize = 1 << 16;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Launch {
     pub rank: usize,
     pub processes: usize,
-    /// Its rank among the processes of its machine.
+    /// The process's rank among those on its machine.
     pub local_rank: usize,
-    /// The name under which the other machines reach rank 0's. `None` if there are no others.
+    /// The name by which other machines reach rank 0's machine. `None` if the job has only one
+    /// machine.
     pub first_host: Option<String>,
-    /// Equal for all its processes. It mostly differs from other launches', but need not.
+    /// A name that all the processes of one launch share. It usually differs between launches, but
+    /// need not.
     pub name: String,
 }
 
@@ -24,15 +27,15 @@ struct Launcher {
     rank: &'static str,
     processes: &'static str,
     local_rank: &'static str,
-    /// It equals `processes` if they all share a machine.
+    /// This variable equals `processes` if all the processes share a machine.
     local_processes: &'static str,
     hosts: &'static str,
     name: [&'static str; 2],
-    /// It is set in an interactive shell, which inherits the other variables.
+    /// A variable that is set in an interactive shell, which inherits the other variables.
     terminal: Option<&'static str>,
 }
 
-/// torchrun comes first, since it often runs under `srun`.
+/// The launchers that troupe knows. torchrun comes first, since it often runs under `srun`.
 const LAUNCHERS: [Launcher; 2] = [
     Launcher {
         rank: "RANK",
@@ -56,7 +59,8 @@ const LAUNCHERS: [Launcher; 2] = [
 ];
 
 impl Launch {
-    /// `None` for a process that is by itself. `variable` reads the environment.
+    /// The launch that `variable` describes, or `None` for a process that is by itself. `variable`
+    /// reads the environment.
     pub fn read(variable: impl Fn(&str) -> Option<String>) -> Result<Option<Self>> {
         let is_used = |x: &&Launcher| variable(x.rank).and(variable(x.processes)).is_some();
         let Some(names) = LAUNCHERS.iter().find(is_used) else { return Ok(None) };
@@ -106,7 +110,9 @@ fn first_of(hosts: &str) -> String {
     if hosts.contains(':') {
         return hosts.trim_matches(['[', ']']).into();
     }
-    let (mut first, mut is_in_range, mut is_past_its_start) = (String::new(), false, false);
+    let mut first = String::new();
+    let mut is_in_range = false;
+    let mut is_past_its_start = false;
     for letter in hosts.trim().chars() {
         match letter {
             '[' | ']' => (is_in_range, is_past_its_start) = (letter == '[', false),

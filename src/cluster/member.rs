@@ -20,12 +20,15 @@ use crate::plan::{Portion, Portions};
 pub struct Member {
     pub rank: usize,
     pub host: String,
-    /// Where rank 0 saw it call from. `None` for one on rank 0's own machine.
+    /// The address from which the process connected to rank 0. `None` if it is on rank 0's own
+    /// machine.
     pub address: Option<String>,
-    /// That of its door.
+    /// The port of the process's listener.
     pub(super) port: u16,
-    /// The cores and the GPUs that it may use. Processes of one host that list the same share them.
+    /// The cores that the process may use. Processes on one host that list the same cores share
+    /// them.
     pub(super) cores: String,
+    /// The GPUs that the process may use. Processes on one host that list the same GPUs share them.
     pub(super) gpus: String,
 }
 
@@ -44,8 +47,8 @@ impl Member {
         }
     }
 
-    /// Its part of its machine, of which other `members` may have theirs. A launcher either gives
-    /// each process its own cores and GPUs, or shows all of them to all.
+    /// This process's part of a machine that other `members` may share. A launcher either gives
+    /// each process its own cores and GPUs, or shows all of them to every process.
     pub fn portions(&self, members: &[Self]) -> Portions {
         let among = |is_alike: &dyn Fn(&Self) -> bool| {
             let sharers = || members.iter().filter(|x| x.host == self.host && is_alike(x));
@@ -79,7 +82,7 @@ mod tests {
 
     #[test]
     fn only_processes_that_see_the_same_things_share_them() {
-        let seats =
+        let processes =
             [("a", "0-7", "x y"), ("a", "8-15", "x y"), ("a", "8-15", "z"), ("b", "8-15", "x y")];
         let member = |(rank, (host, cores, gpus)): (usize, (&str, &str, &str))| Member {
             host: host.into(),
@@ -87,7 +90,7 @@ mod tests {
             gpus: gpus.into(),
             ..Member { rank, ..Member::this_process(0) }
         };
-        let members = Vec::from_iter(seats.into_iter().enumerate().map(member));
+        let members = Vec::from_iter(processes.into_iter().enumerate().map(member));
         let parts = |rank: usize| {
             let Portions { memory, cores, devices } = members[rank].portions(&members);
             [memory, cores, devices].map(|portion| (portion.index, portion.of))

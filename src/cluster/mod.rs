@@ -1,12 +1,15 @@
 //! The processes of a job that a launcher has started: how they find each other, talk, and end
 //! together. `docs/reference/clusters.md` describes it for users.
 //!
-//! Rank 0 has a *line* to each other process, for messages. Two stages in different processes have
-//! a *lane* for their transfer buffers. Nothing here knows what either carries.
+//! Rank 0 has a *control connection* to each other process, for messages. Two stages in different
+//! processes have a *data connection* for their transfer buffers. Nothing here knows what either
+//! carries.
 
 mod control_plane;
+mod data_connection;
 mod error;
 pub mod frame;
+mod inbox;
 mod joining;
 mod launch;
 mod listener;
@@ -18,82 +21,82 @@ use std::any::type_name;
 use std::collections::BTreeMap;
 use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Mutex, OnceLock};
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{net, thread};
 
+use control_plane::ControlPlane;
 pub use control_plane::Ending;
-use control_plane::{ControlPlane, Letter};
-use crossbeam::channel::{Receiver, RecvError, after, select_biased};
+use crossbeam::channel::{Receiver, select_biased};
+pub use data_connection::DataConnection;
 pub use error::{ClusterError, Result};
+pub use inbox::Inbox;
 pub use launch::Launch;
-use listener::{Greeting, Listener};
+use listener::Listener;
 pub use member::{Member, host_name};
 use secret::Secret;
 use tokio::runtime::{self, Handle};
 
 use crate::archive::Archivable;
 
-/// Machines do not start at once, and taking a run over from a dead one takes 20 seconds.
+/// The least time allowed for the processes to meet. Machines do not start at once, and taking a
+/// run over from a dead machine takes 20 seconds.
 const LEAST_START_UP: Duration = Duration::from_secs(30);
 
-/// The share of the job's timeout for which a process may be silent. So it is named, and gone,
-/// before the stages that wait for it count as stuck.
-const SILENT_SHARE: f64 = 0.75;
+/// The share of the job's timeout for which a process may be silent. It is below 1 so that the
+/// silent process is named as the cause, before the stages that wait for it count as stuck.
+const SILENCE_SHARE: f64 = 0.75;
 const LEAST_SILENCE: Duration = Duration::from_secs(1);
 
 /// How long a process that is leaving waits for the others to hear of it.
-const FAREWELL: Duration = Duration::from_secs(2);
+const LEAVE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// One process's contact with the others. Clones share it.
 #[derive(Clone)]
-pub struct Cluster(Arc<Shared>);
+pub struct Cluster(Arc<ClusterState>);
 
-struct Shared {
+struct ClusterState {
     launch: Launch,
     me: Member,
     start_up: Duration,
     runtime: Handle,
     control_plane: Arc<ControlPlane>,
-    company: OnceLock<Company>,
+    membership: OnceLock<Membership>,
 }
 
 /// What is known once all have joined.
-struct Company {
+struct Membership {
     members: Vec<Member>,
     first_host: String,
     secret: Secret,
-    /// When they had, which is nearly one moment for all.
+    /// When the last process joined, which is nearly the same moment for all of them.
     epoch: Instant,
-    /// `None` once the lanes are up.
-    door: Mutex<Option<Listener>>,
-}
-
-/// The transfer buffers from one stage to another, of which one is in this process.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct DataConnection {
-    pub stages: [usize; 2],
-    pub ranks: [usize; 2],
+    /// `None` once the data connections are open.
+    listener: Mutex<Option<Listener>>,
 }
 
 impl Cluster {
-    /// It is alone until it has convened the others or joined them. A signal that lands in any
-    /// process's `signal` reaches all the others'.
+    /// Starts the control plane's thread. The process is alone until it calls [`Self::convene`] or
+    /// [`Self::join`]. A signal number stored in any process's `signal` is passed on to all the
+    /// others'.
     pub fn new(launch: Launch, timeout: Duration, signal: Arc<AtomicUsize>) -> Result<Self> {
         let control_plane = Arc::new(ControlPlane::new(launch.rank == 0, signal));
         let start = || {
             let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
-            let beat = control_plane.clone().beat(timeout.mul_f64(SILENT_SHARE).max(LEAST_SILENCE));
+            let silence_limit = timeout.mul_f64(SILENCE_SHARE).max(LEAST_SILENCE);
+            let heartbeat = control_plane.clone().heartbeat(silence_limit);
             let handle = runtime.handle().clone();
-            thread::Builder::new().name("cluster".into()).spawn(move || runtime.block_on(beat))?;
+            thread::Builder::new()
+                .name("cluster".into())
+                .spawn(move || runtime.block_on(heartbeat))?;
             Ok(handle)
         };
-        Ok(Self(Arc::new(Shared {
+        Ok(Self(Arc::new(ClusterState {
             runtime: start().map_err(ClusterError::Start)?,
             me: Member::this_process(launch.rank),
             start_up: timeout.max(LEAST_START_UP),
             launch,
             control_plane,
-            company: OnceLock::new(),
+            membership: OnceLock::new(),
         })))
     }
 
@@ -109,7 +112,7 @@ impl Cluster {
         self.0.launch.processes
     }
 
-    /// How long to wait for another process to turn up.
+    /// How long to wait for another process to start and connect.
     pub fn start_up(&self) -> Duration {
         self.0.start_up
     }
@@ -119,36 +122,32 @@ impl Cluster {
     }
 
     pub fn have_all_joined(&self) -> bool {
-        self.0.company.get().is_some()
+        self.0.membership.get().is_some()
     }
 
-    /// Whether it is for this process to say how the job ends: it is rank 0, or has no line to that.
+    /// Whether this process decides how the job ends: it is rank 0, or has no connection to rank 0.
     pub fn decides(&self) -> bool {
-        self.rank() == 0 || self.0.control_plane.is_quiet()
+        self.rank() == 0 || self.0.control_plane.has_no_connections()
     }
 
-    /// By rank. All must have joined.
+    /// The job's processes, by rank. All must have joined.
     pub fn members(&self) -> &[Member] {
-        &self.company().members
+        &self.membership().members
     }
 
     /// A moment from which all the processes can count time.
     pub fn epoch(&self) -> Instant {
-        self.company().epoch
+        self.membership().epoch
     }
 
-    /// The name or address by which another machine reaches that of `rank`.
-    fn address_of(&self, rank: usize) -> &str {
-        self.members()[rank].address.as_ref().unwrap_or(&self.company().first_host)
-    }
-
-    /// To all the others from rank 0, and to rank 0 from any other. It never waits.
+    /// Sends a message from rank 0 to all the others, or from any other rank to rank 0. This never
+    /// blocks.
     pub fn send<M: Archivable>(&self, message: &M) {
         self.0.control_plane.send(type_name::<M>(), message);
     }
 
-    /// The next message of this type, after its sender's rank. Each type has a queue of its own.
-    /// It waits for as long as the job goes on, which is no longer than all its processes do.
+    /// Waits for the next message of this type, and returns its sender's rank with it. Each type
+    /// has its own queue. The wait fails when the job ends, as it does if any process dies.
     pub fn receive<M: Archivable>(&self) -> Result<(usize, M)> {
         let inbox = self.inbox::<M>();
         select_biased! {
@@ -157,7 +156,8 @@ impl Cluster {
         }
     }
 
-    /// For rank 0: a message of this type from each of the others, by rank.
+    /// For rank 0: waits for a message of this type from each of the others, and orders them by
+    /// rank.
     pub fn gather<M: Archivable>(&self) -> Result<Vec<M>> {
         let messages = (1..self.processes()).map(|_| self.receive());
         Ok(messages.collect::<Result<BTreeMap<_, _>>>()?.into_values().collect())
@@ -166,64 +166,28 @@ impl Cluster {
     /// Waits until every process has called this.
     pub fn barrier(&self) -> Result<()> {
         #[derive(rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
-        struct Here;
+        struct Arrived;
 
         if self.rank() == 0 {
-            return self.gather::<Here>().map(|_| self.send(&Here));
+            return self.gather::<Arrived>().map(|_| self.send(&Arrived));
         }
-        self.send(&Here);
-        self.receive::<Here>().map(drop)
+        self.send(&Arrived);
+        self.receive::<Arrived>().map(drop)
     }
 
-    /// For a thread that waits for other things too.
+    /// The queue of this type's messages, for a thread that waits on other channels too.
     pub fn inbox<M: Archivable>(&self) -> Inbox<M> {
-        Inbox { messages: self.0.control_plane.inbox(type_name::<M>()), decode: M::decode }
+        Inbox::new(self.0.control_plane.inbox(type_name::<M>()))
     }
 
-    /// A connection for each of this process's lanes. After that it accepts no other.
-    pub fn open_data_connections(&self, lanes: &[DataConnection]) -> Result<Vec<net::TcpStream>> {
-        let (Company { members, secret, door, .. }, waited) = (self.company(), self.0.start_up);
-        let door = door.lock().expect("no holder panics").take().expect("lanes are opened once");
-        let unreachable = |rank: usize, cause| ClusterError::Unreachable {
-            member: members[rank].to_string(),
-            address: format!("{}, port {}", self.address_of(rank), members[rank].port),
-            cause,
-        };
-        let mut streams = BTreeMap::new();
-        for &DataConnection { stages, ranks: [_, to] } in
-            lanes.iter().filter(|x| x.ranks[0] == self.rank())
-        {
-            let (address, greeting) =
-                ((self.address_of(to), members[to].port), Greeting::Lane(stages));
-            let stream = self.block_on(listener::call(address, *secret, &greeting, waited));
-            streams.insert(stages, stream.map_err(|cause| unreachable(to, cause))?);
-        }
-        let deadline = after(waited);
-        let mut take = |&DataConnection { stages, ranks: [from, _] }: &DataConnection| loop {
-            if let Some(stream) = streams.remove(&stages) {
-                return stream.into_std().map_err(|cause| unreachable(from, cause));
-            }
-            select_biased! {
-                recv(self.ended()) -> _ => return Err(ClusterError::Ended),
-                recv(door.callers) -> caller => if let Ok((Greeting::Lane(stages), stream)) = caller {
-                    streams.insert(stages, stream);
-                },
-                recv(deadline) -> _ => {
-                    return Err(ClusterError::Unlinked { member: members[from].to_string(), waited });
-                }
-            }
-        };
-        lanes.iter().map(&mut take).collect()
-    }
-
-    /// It never carries a message, and is closed once the job has ended.
+    /// A channel that never carries a message, and is closed once the job has ended.
     pub fn ended(&self) -> &Receiver<()> {
         &self.0.control_plane.ended
     }
 
-    /// Waits until the job has ended, for at most `patience`.
-    pub fn ending_within(&self, patience: Duration) -> Option<&Ending> {
-        _ = self.ended().recv_timeout(patience);
+    /// Waits until the job has ended, for at most `timeout`.
+    pub fn ending_within(&self, timeout: Duration) -> Option<&Ending> {
+        _ = self.ended().recv_timeout(timeout);
         self.0.control_plane.ending.get()
     }
 
@@ -237,44 +201,33 @@ impl Cluster {
         self.propose(Ending { status: 1, failure: Some(failure.into()) });
     }
 
-    /// How the job ends, given how this process would end it. An earlier failure elsewhere is the
-    /// cause of any here, so it prevails.
+    /// Proposes `ending`, and returns how the job does end. An earlier failure elsewhere prevails,
+    /// since it is the cause of any failure here.
     pub fn leave(&self, ending: Ending) -> Ending {
-        let (own, began) = (self.propose(ending), Instant::now());
-        while !self.0.control_plane.is_quiet() && began.elapsed() < FAREWELL {
-            thread::sleep(FAREWELL / 1000);
+        let own = self.propose(ending);
+        let began = Instant::now();
+        while !self.0.control_plane.has_no_connections() && began.elapsed() < LEAVE_TIMEOUT {
+            thread::sleep(LEAVE_TIMEOUT / 1000);
         }
         self.0.control_plane.ending.get().cloned().unwrap_or(own)
     }
 
-    /// Under this process's name, and returns it so.
+    /// Proposes the ending with this process's name before its failure, and returns what it
+    /// proposed.
     fn propose(&self, Ending { status, failure }: Ending) -> Ending {
         let own = Ending { status, failure: failure.map(|what| format!("{}: {what}", self.me())) };
         self.0.control_plane.propose(own.clone());
         own
     }
 
-    fn company(&self) -> &Company {
-        self.0.company.get().expect("all have joined")
+    fn membership(&self) -> &Membership {
+        self.0.membership.get().expect("all have joined")
     }
 
-    /// On a thread of its own, since the caller's may be inside an actor's runtime.
+    /// Waits for `future` on a thread of its own, since the caller's thread may be inside an
+    /// actor's runtime.
     fn block_on<T: Send>(&self, future: impl Future<Output = T> + Send) -> T {
         let wait = || self.0.runtime.block_on(future);
         thread::scope(|scope| scope.spawn(wait).join()).expect("connecting does not panic")
-    }
-}
-
-/// The messages of one type that have arrived.
-pub struct Inbox<M> {
-    pub messages: Receiver<Letter>,
-    decode: fn(&[u8]) -> Option<M>,
-}
-
-impl<M> Inbox<M> {
-    /// Its sender's rank, and the message.
-    pub fn decode(&self, message: std::result::Result<Letter, RecvError>) -> Result<(usize, M)> {
-        let (rank, bytes) = message.expect("the switchboard keeps every inbox open");
-        Ok((rank, (self.decode)(&bytes).ok_or(ClusterError::Malformed(rank))?))
     }
 }

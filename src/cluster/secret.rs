@@ -1,7 +1,8 @@
 //! The secret of one attempt, and how the two ends of a connection prove that they know it.
 //!
-//! It never travels. Each end sends a random challenge, and answers the other's with an HMAC, so
-//! all that is read of a stranger is a fixed number of bytes that are only compared.
+//! The secret never crosses the network. Each end sends a random challenge, and answers the other's
+//! with an HMAC. So all that is read from a stranger is a fixed number of bytes, which are compared
+//! and never parsed.
 
 use std::io::{self, ErrorKind};
 
@@ -20,11 +21,19 @@ pub(super) fn random() -> Random {
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) struct Secret(Random);
 
-/// It is part of what is signed, so that one end's answer is of no use as the other's.
+/// Which end answers. This is part of what is signed, so that one end's answer cannot be replayed
+/// as the other's.
 #[derive(Clone, Copy)]
-enum Role {
-    Host,
-    Caller,
+enum Side {
+    Server,
+    Client,
+}
+
+/// The random number that each end has sent. Both answers sign both.
+#[derive(Clone, Copy)]
+struct Challenges {
+    server: Random,
+    client: Random,
 }
 
 impl Secret {
@@ -32,29 +41,34 @@ impl Secret {
         Self(random())
     }
 
-    /// For the end that accepted the connection. A stranger gets nothing but the challenge.
-    pub async fn admit(self, caller: &mut TcpStream) -> io::Result<()> {
+    /// The handshake of the end that accepted the connection. A stranger is sent nothing but the
+    /// challenge.
+    pub async fn verify_client(self, client: &mut TcpStream) -> io::Result<()> {
         let ours = random();
-        caller.write_all(&ours).await?;
-        let (theirs, answer) = (take(caller).await?, take(caller).await?);
-        self.check(Role::Caller, [ours, theirs], answer)?;
-        caller.write_all(self.answer(Role::Host, [ours, theirs]).as_ref()).await
+        client.write_all(&ours).await?;
+        let theirs = read_block(client).await?;
+        let answer = read_block(client).await?;
+        let challenges = Challenges { server: ours, client: theirs };
+        self.check(Side::Client, challenges, answer)?;
+        client.write_all(self.answer(Side::Server, challenges).as_ref()).await
     }
 
-    /// For the end that made it.
-    pub async fn introduce(self, host: &mut TcpStream) -> io::Result<()> {
-        let (theirs, ours) = (take(host).await?, random());
-        let answer = self.answer(Role::Caller, [theirs, ours]);
-        host.write_all(&[&ours, answer.as_ref()].concat()).await?;
-        self.check(Role::Host, [theirs, ours], take(host).await?)
+    /// The handshake of the end that made the connection.
+    pub async fn verify_server(self, server: &mut TcpStream) -> io::Result<()> {
+        let theirs = read_block(server).await?;
+        let ours = random();
+        let challenges = Challenges { server: theirs, client: ours };
+        let answer = self.answer(Side::Client, challenges);
+        server.write_all(&[&ours, answer.as_ref()].concat()).await?;
+        self.check(Side::Server, challenges, read_block(server).await?)
     }
 
-    fn answer(self, role: Role, challenges: [Random; 2]) -> hmac::Tag {
-        hmac::sign(&self.key(), &signed(role, challenges))
+    fn answer(self, side: Side, challenges: Challenges) -> hmac::Tag {
+        hmac::sign(&self.key(), &signed(side, challenges))
     }
 
-    fn check(self, role: Role, challenges: [Random; 2], answer: Random) -> io::Result<()> {
-        hmac::verify(&self.key(), &signed(role, challenges), &answer)
+    fn check(self, side: Side, challenges: Challenges, answer: Random) -> io::Result<()> {
+        hmac::verify(&self.key(), &signed(side, challenges), &answer)
             .map_err(|_| io::Error::new(ErrorKind::PermissionDenied, "it lacks the job's secret"))
     }
 
@@ -63,11 +77,11 @@ impl Secret {
     }
 }
 
-fn signed(role: Role, [host, caller]: [Random; 2]) -> Vec<u8> {
-    [&[role as u8][..], &host, &caller].concat()
+fn signed(side: Side, Challenges { server, client }: Challenges) -> Vec<u8> {
+    [&[side as u8][..], &server, &client].concat()
 }
 
-async fn take(from: &mut TcpStream) -> io::Result<Random> {
+async fn read_block(from: &mut TcpStream) -> io::Result<Random> {
     let mut bytes = Random::default();
     from.read_exact(&mut bytes).await.map(|_| bytes)
 }

@@ -6,10 +6,11 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use crossbeam::channel::{Receiver, Sender};
 use metrics::{Counter, Gauge, Histogram};
 
-use super::span::{Seconds, Span, add_up};
+use super::span::{OccupationSeconds, Span, add_up};
 use crate::plan::Memory;
 use crate::run::{EvalRecord, Occupation, Status, StepRecord};
 
+/// The series of the whole run, which the coordinator records.
 #[derive(Clone, Debug)]
 pub struct RunMetrics {
     pub(super) step: Gauge,
@@ -20,13 +21,14 @@ pub struct RunMetrics {
     pub(super) tokens: Counter,
     pub(super) skipped_steps: Counter,
     pub(super) step_seconds: Histogram,
-    /// Loss, accuracy and perplexity.
-    pub(super) evaluation: [Gauge; 3],
+    pub(super) eval_loss: Gauge,
+    pub(super) eval_accuracy: Gauge,
+    pub(super) eval_perplexity: Gauge,
     pub(super) delay_seconds: [Gauge; Delay::ALL.len()],
     pub(super) checkpoint_seconds: Histogram,
     pub(super) checkpoint_step: Gauge,
     pub(super) checkpoint_time: Gauge,
-    pub(super) wire: Arc<Wire>,
+    pub(super) channel: Arc<WatcherChannel>,
 }
 
 impl RunMetrics {
@@ -44,21 +46,21 @@ impl RunMetrics {
         self.tokens.increment(record.tokens.unwrap_or(0));
         self.skipped_steps.increment(record.skipped.into());
         self.step_seconds.record(record.step_seconds);
-        self.wire.tell(News::Step(*record));
+        self.channel.send(Observation::Step(*record));
     }
 
     pub fn evaluation(&self, &EvalRecord { loss, accuracy, perplexity, .. }: &EvalRecord) {
-        for (gauge, figure) in self.evaluation.iter().zip([Some(loss), accuracy, perplexity]) {
-            gauge.set(figure.unwrap_or(f64::NAN));
-        }
+        self.eval_loss.set(loss);
+        self.eval_accuracy.set(accuracy.unwrap_or(f64::NAN));
+        self.eval_perplexity.set(perplexity.unwrap_or(f64::NAN));
     }
 
     pub fn delay(&self, delay: Delay, duration: Duration) {
         self.delay_seconds[delay as usize].increment(duration);
-        self.wire.tell(News::Delay(delay, duration.as_secs_f64()));
+        self.channel.send(Observation::Delay(delay, duration.as_secs_f64()));
     }
 
-    /// One that has just been saved.
+    /// Records a checkpoint that has just been saved, and how long saving it took.
     pub fn checkpoint(&self, step: u64, duration: Duration) {
         self.checkpoint_seconds.record(duration);
         self.newest_checkpoint(step, SystemTime::now());
@@ -71,14 +73,14 @@ impl RunMetrics {
 }
 
 /// The figures that the watcher works out.
-pub(super) struct PaceMetrics {
+pub(super) struct RateMetrics {
     pub flops: Gauge,
     pub utilisation: Gauge,
     pub idle: Gauge,
     pub remaining: Gauge,
 }
 
-impl PaceMetrics {
+impl RateMetrics {
     pub fn set(&self, status: &Status) {
         self.flops.set(status.flops_per_second);
         self.utilisation.set(status.utilisation.unwrap_or(f64::NAN));
@@ -87,31 +89,49 @@ impl PaceMetrics {
     }
 }
 
+/// The series of one stage.
 #[derive(Clone, Debug)]
 pub struct StageMetrics {
     pub(super) index: usize,
     pub(super) seconds: [Gauge; Occupation::ALL.len()],
-    pub(super) memory_bytes: [Gauge; 5],
-    pub(super) wire: Arc<Wire>,
+    pub(super) memory_bytes: MemoryGauges,
+    pub(super) channel: Arc<WatcherChannel>,
+}
+
+/// One gauge for each field of [`Memory`].
+#[derive(Clone, Debug)]
+pub(super) struct MemoryGauges {
+    pub weights: Gauge,
+    pub gradients: Gauge,
+    pub optimizer: Gauge,
+    pub activations: Gauge,
+    pub workspace: Gauge,
 }
 
 impl StageMetrics {
     pub fn record(&self, spans: Vec<Span>) {
-        for (gauge, seconds) in self.seconds.iter().zip(add_up(&spans, Seconds::default())) {
+        for (gauge, seconds) in
+            self.seconds.iter().zip(add_up(&spans, OccupationSeconds::default()))
+        {
             gauge.increment(seconds);
         }
-        self.wire.tell(News::Spans { stage: self.index, spans });
+        self.channel.send(Observation::Spans { stage: self.index, spans });
     }
 
-    /// Once, since a stage allocates nothing after it has loaded.
+    /// Records the stage's memory. One call is enough, since a stage allocates nothing after it has
+    /// loaded.
     pub fn set_memory(&self, memory: Memory) {
         let Memory { weights, gradients, optimizer, activations, workspace } = memory;
-        let bytes = [weights, gradients, optimizer, activations, workspace];
-        self.memory_bytes.iter().zip(bytes).for_each(|(gauge, bytes)| gauge.set(bytes as f64));
-        _ = self.wire.memory[self.index].set(memory);
+        self.memory_bytes.weights.set(weights as f64);
+        self.memory_bytes.gradients.set(gradients as f64);
+        self.memory_bytes.optimizer.set(optimizer as f64);
+        self.memory_bytes.activations.set(activations as f64);
+        self.memory_bytes.workspace.set(workspace as f64);
+        _ = self.channel.memory[self.index].set(memory);
     }
 }
 
+/// The series of the link from one stage to another.
 #[derive(Clone, Debug)]
 pub struct LinkMetrics {
     pub(super) bytes: Counter,
@@ -119,7 +139,8 @@ pub struct LinkMetrics {
 }
 
 impl LinkMetrics {
-    /// Before the transfer buffer is on its way, so that the queue never seems to hold less than none.
+    /// Counts a transfer buffer. Call this before sending it, so that the queue's length is never
+    /// negative.
     pub fn sending(&self, bytes: usize) {
         self.bytes.increment(bytes as u64);
         self.queued.increment(1);
@@ -131,30 +152,36 @@ impl LinkMetrics {
 }
 
 /// The stages' spans, for a process that passes them on to the run's watcher.
-pub struct SpanFeed(pub(super) Receiver<News>);
+pub struct SpanFeed(pub(super) Receiver<Observation>);
 
 impl SpanFeed {
-    /// Those since the last call, after their stages' numbers.
+    /// The spans recorded since the last call, each list with its stage's index.
     pub fn take(&self) -> impl Iterator<Item = (usize, Vec<Span>)> {
-        self.0.try_iter().filter_map(|news| match news {
-            News::Spans { stage, spans } => Some((stage, spans)),
-            News::Step(_) | News::Delay(..) => None,
+        self.0.try_iter().filter_map(|observation| match observation {
+            Observation::Spans { stage, spans } => Some((stage, spans)),
+            Observation::Step(_) | Observation::Delay(..) => None,
         })
     }
 }
 
-/// The way from the handles to the watcher. The `metrics` crate's series cannot be read back.
+/// Carries what the handles record to the watcher, since the `metrics` crate's series cannot be
+/// read back.
 #[derive(Debug)]
-pub(super) struct Wire {
-    pub watcher: OnceLock<Sender<News>>,
-    /// By stage. It is known before there is a watcher.
+pub(super) struct WatcherChannel {
+    pub watcher: OnceLock<Sender<Observation>>,
+    /// Each stage's memory, which is recorded before there is a watcher to send it to.
     pub memory: Vec<OnceLock<Memory>>,
 }
 
-pub(super) enum News {
+/// What a handle tells the watcher.
+pub(super) enum Observation {
     Step(StepRecord),
+    /// A delay, and its length in seconds.
     Delay(Delay, f64),
-    Spans { stage: usize, spans: Vec<Span> },
+    Spans {
+        stage: usize,
+        spans: Vec<Span>,
+    },
 }
 
 /// What keeps all the stages from training.
@@ -166,12 +193,12 @@ pub enum Delay {
 }
 
 impl Delay {
-    /// In the order of `delay as usize`.
+    /// Every delay, in the order of `delay as usize`.
     pub const ALL: [Self; 3] = [Self::Data, Self::Checkpoint, Self::Evaluation];
 }
 
-impl Wire {
-    fn tell(&self, news: News) {
-        _ = self.watcher.get().map(|watcher| watcher.send(news));
+impl WatcherChannel {
+    fn send(&self, observation: Observation) {
+        _ = self.watcher.get().map(|watcher| watcher.send(observation));
     }
 }

@@ -8,7 +8,7 @@ use indicatif::{HumanCount, ProgressBar, ProgressStyle};
 use crate::console::{self, say};
 use crate::run::{EvalRecord, StepRecord};
 
-/// The least training time between two plain lines, but for the last.
+/// The least training time between two plain lines. The last step's line is printed regardless.
 const LINE_INTERVAL_SECONDS: f64 = 10.0;
 
 /// The time over which throughput is averaged.
@@ -18,7 +18,7 @@ const MEMORY_SECONDS: f64 = 20.0;
 pub struct Progress {
     /// `None` unless stderr is a terminal.
     bar: Option<ProgressBar>,
-    status: Status,
+    state: ProgressState,
 }
 
 impl Progress {
@@ -31,30 +31,30 @@ impl Progress {
             bar.set_message(format!("step {done_steps}/{total_steps}"));
             console::print_above(bar);
         }
-        Self { bar, status: Status { total_steps, ..Status::default() } }
+        Self { bar, state: ProgressState { total_steps, ..ProgressState::default() } }
     }
 
     pub fn step(&mut self, record: &StepRecord) {
-        self.status.update(record);
+        self.state.update(record);
         if let Some(bar) = &self.bar {
             bar.set_position(record.step);
-            bar.set_message(self.status.line());
-        } else if self.status.is_line_due() {
+            bar.set_message(self.state.line());
+        } else if self.state.is_line_due() {
             self.flush();
         }
     }
 
     /// Prints an evaluation's figures.
     pub fn evaluation(&mut self, record: &EvalRecord) {
-        if record.step == self.status.total_steps {
+        if record.step == self.state.total_steps {
             self.finish();
         }
         say(describe(record));
     }
 
-    /// The run ends at the last step shown, so no time is left.
+    /// Ends the display at the last step shown, with no estimate of the time left.
     pub fn end_early(&mut self) {
-        self.status.has_ended_early = true;
+        self.state.has_ended_early = true;
         self.finish();
     }
 
@@ -66,7 +66,7 @@ impl Progress {
     }
 
     fn flush(&mut self) {
-        if let Some(line) = self.status.take_line() {
+        if let Some(line) = self.state.take_line() {
             say(line);
         }
     }
@@ -78,9 +78,10 @@ impl Drop for Progress {
     }
 }
 
-/// What there is to show. It reads no clock: time is the sum of the steps' own.
+/// The figures that the progress line shows. No clock is read: time is the sum of the steps'
+/// durations.
 #[derive(Default)]
-struct Status {
+struct ProgressState {
     total_steps: u64,
     has_ended_early: bool,
     step: u64,
@@ -88,15 +89,22 @@ struct Status {
     rows: u64,
     tokens: Option<u64>,
     updates: u64,
-    /// Sums of steps and of their seconds, in which older steps count for ever less.
+    /// Exponentially decayed sums of the steps and of their seconds. Their ratio is the recent
+    /// pace.
     recent_steps: f64,
     recent_seconds: f64,
     seconds: f64,
-    /// The step and the time of the last plain line.
-    printed: Option<(u64, f64)>,
+    last_line: Option<PrintedLine>,
 }
 
-impl Status {
+/// When a plain line was printed.
+#[derive(Clone, Copy)]
+struct PrintedLine {
+    step: u64,
+    seconds: f64,
+}
+
+impl ProgressState {
     fn update(&mut self, record: &StepRecord) {
         // The first step pays for warming up, so it is forgotten once there is a second.
         let decay =
@@ -105,20 +113,24 @@ impl Status {
         self.recent_steps = self.recent_steps * decay + 1.0;
         self.recent_seconds = self.recent_seconds * decay + record.step_seconds;
         self.seconds += record.step_seconds;
-        (self.step, self.loss) = (record.step, record.loss);
-        (self.rows, self.tokens) = (record.rows, record.tokens);
+        self.step = record.step;
+        self.loss = record.loss;
+        self.rows = record.rows;
+        self.tokens = record.tokens;
     }
 
     fn is_line_due(&self) -> bool {
         self.step == self.total_steps
-            || self.printed.is_none_or(|(_, then)| self.seconds - then >= LINE_INTERVAL_SECONDS)
+            || self
+                .last_line
+                .is_none_or(|last| self.seconds - last.seconds >= LINE_INTERVAL_SECONDS)
     }
 
     /// The line for the last step, unless it has been taken already.
     fn take_line(&mut self) -> Option<String> {
-        let is_new = self.step > self.printed.map_or(0, |(step, _)| step);
+        let is_new = self.step > self.last_line.map_or(0, |last| last.step);
         is_new.then(|| {
-            self.printed = Some((self.step, self.seconds));
+            self.last_line = Some(PrintedLine { step: self.step, seconds: self.seconds });
             self.line()
         })
     }
@@ -138,7 +150,7 @@ impl Status {
     }
 }
 
-/// In tokens, where there are any.
+/// The throughput as text: in tokens if the rows have any, and otherwise in rows.
 pub(super) fn throughput(rows_per_second: f64, tokens_per_second: Option<f64>) -> String {
     match tokens_per_second.map_or((rows_per_second, "rows"), |tokens| (tokens, "tokens")) {
         (rate, unit) if rate < 100.0 => format!("{rate:.2} {unit}/s"),
@@ -158,7 +170,7 @@ fn figure(value: f64) -> String {
     if is_plain { format!("{value:.4}") } else { format!("{value:.2e}") }
 }
 
-/// To the second, or from an hour on to the minute.
+/// A duration to the second, or from an hour on to the minute.
 fn rounded(seconds: f64) -> impl Display {
     let seconds = seconds.ceil() as u64;
     let seconds = if seconds < 3600 { seconds } else { seconds / 60 * 60 };
@@ -171,18 +183,19 @@ mod tests {
 
     /// The plain lines of a run whose steps take these times.
     fn lines(rows: u64, tokens: Option<u64>, step_seconds: &[f64]) -> String {
-        let mut status = Status { total_steps: step_seconds.len() as u64, ..Status::default() };
+        let mut state =
+            ProgressState { total_steps: step_seconds.len() as u64, ..ProgressState::default() };
         let mut lines = Vec::new();
         for (step, &step_seconds) in (1..).zip(step_seconds) {
             let loss = 1.0 / step as f64;
             let record =
                 StepRecord { step, loss, step_seconds, rows, tokens, ..StepRecord::default() };
-            status.update(&record);
-            if status.is_line_due() {
-                lines.extend(status.take_line());
+            state.update(&record);
+            if state.is_line_due() {
+                lines.extend(state.take_line());
             }
         }
-        assert_eq!(status.take_line(), None);
+        assert_eq!(state.take_line(), None);
         lines.join("\n")
     }
 

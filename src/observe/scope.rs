@@ -10,44 +10,45 @@ use crate::plan::Plan;
 #[derive(Clone, Debug, Default)]
 pub struct Scope {
     /// Every stage of the run.
-    pub(super) stages: Vec<Subject>,
+    pub(super) stages: Vec<StageInfo>,
     /// The pairs of stages between which tensors move.
     pub(super) links: BTreeSet<[usize; 2]>,
-    /// Whether it serves those of the whole run.
+    /// Whether this process serves the series of the whole run, and not only its stages'.
     pub(super) has_coordinator: bool,
-    /// It is added to the port.
+    /// The process's rank on its machine, which is added to the port.
     pub(super) local_rank: usize,
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Subject {
+pub(super) struct StageInfo {
     pub stage: usize,
     /// `None` in a run of one process and one replica.
     pub replica: Option<usize>,
     pub device: DeviceId,
+    /// Whether the stage runs in this process.
     pub is_here: bool,
 }
 
 impl Scope {
-    /// For a run in one process.
+    /// The scope of a run that has one process.
     pub fn of(plan: &Plan) -> Self {
         Self::of_process(plan, 0, 0)
     }
 
     pub fn of_process(plan: &Plan, rank: usize, local_rank: usize) -> Self {
-        let subjects = plan.stages.iter().map(|stage| Subject {
+        let stages = plan.stages.iter().map(|stage| StageInfo {
             stage: stage.name.stage,
             replica: stage.name.replica.or((plan.processes > 1).then_some(0)),
             device: stage.processor.device,
             is_here: stage.rank == rank,
         });
         let links = plan.links.iter().map(|link| link.stages).collect();
-        Self { stages: subjects.collect(), links, has_coordinator: rank == 0, local_rank }
+        Self { stages: stages.collect(), links, has_coordinator: rank == 0, local_rank }
     }
 }
 
-impl Subject {
-    /// With its number under `key`.
+impl StageInfo {
+    /// The stage's labels: its replica, if there is one, and its number under `key`.
     pub fn labels(&self, key: &'static str) -> Vec<Label> {
         let replica = self.replica.map(|replica| Label::new("replica", replica.to_string()));
         replica.into_iter().chain([Label::new(key, self.stage.to_string())]).collect()

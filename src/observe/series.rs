@@ -5,9 +5,13 @@ use std::sync::{Arc, OnceLock};
 
 use crossbeam::channel::{Receiver, unbounded};
 use metrics::{Counter, Gauge, Histogram, Key, Label, Level, Metadata, Recorder};
-use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle, PrometheusRecorder};
+use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusRecorder};
 
-use super::handles::{LinkMetrics, News, PaceMetrics, RunMetrics, SpanFeed, StageMetrics, Wire};
+use super::exposition::render;
+use super::handles::{
+    LinkMetrics, MemoryGauges, Observation, RateMetrics, RunMetrics, SpanFeed, StageMetrics,
+    WatcherChannel,
+};
 use super::server::{self, Server};
 use super::{ListenError, RunInfo, Scope, Settings, unix_seconds};
 use crate::cluster::host_name;
@@ -24,10 +28,10 @@ const METADATA: Metadata = Metadata::new(module_path!(), Level::INFO, None);
 
 /// One run's series, served until this is dropped. Its handles may outlive it.
 pub struct Metrics {
-    /// Never installed as the global recorder, since several runs may share a process.
+    /// The recorder is never installed as the global one, since several runs may share a process.
     recorder: PrometheusRecorder,
     server: Option<Server>,
-    wire: Arc<Wire>,
+    channel: Arc<WatcherChannel>,
     scope: Scope,
 }
 
@@ -37,16 +41,19 @@ impl Metrics {
         let builder = PrometheusBuilder::new().add_global_label("run", run);
         let recorder = builder.set_buckets(&BUCKETS).expect("there are buckets").build_recorder();
         let memory = vec![OnceLock::new(); scope.stages.len()];
-        let wire = Arc::new(Wire { watcher: OnceLock::new(), memory });
-        let mut metrics = Self { recorder, server: None, wire, scope };
+        let channel = Arc::new(WatcherChannel { watcher: OnceLock::new(), memory });
+        let mut metrics = Self { recorder, server: None, channel, scope };
         if metrics.scope.has_coordinator {
-            // Zero would be a figure, and these have none yet.
-            metrics.run().evaluation.iter().for_each(|gauge| gauge.set(f64::NAN));
-            metrics.pace().utilisation.set(f64::NAN);
+            // These have no value yet, and zero would read as one.
+            let RunMetrics { eval_loss, eval_accuracy, eval_perplexity, .. } = metrics.run();
+            [eval_loss, eval_accuracy, eval_perplexity]
+                .iter()
+                .for_each(|gauge| gauge.set(f64::NAN));
+            metrics.rates().utilisation.set(f64::NAN);
         }
-        for (index, subject) in metrics.scope.stages.iter().enumerate().filter(|x| x.1.is_here) {
-            let device = Label::new("device", subject.device.to_string());
-            let labels = [subject.labels("stage"), vec![device]].concat();
+        for (index, stage) in metrics.scope.stages.iter().enumerate().filter(|x| x.1.is_here) {
+            let device = Label::new("device", stage.device.to_string());
+            let labels = [stage.labels("stage"), vec![device]].concat();
             metrics
                 .gauge("troupe_stage_info", "Always 1; it names a stage's device.", &labels)
                 .set(1);
@@ -59,7 +66,7 @@ impl Metrics {
         Ok(metrics)
     }
 
-    /// For a pipeline that leaves no run behind.
+    /// Series that are not served, for a pipeline that leaves no run behind.
     pub fn unobserved(plan: &Plan) -> Result<Self, ListenError> {
         Self::start(&Settings::unobserved(), "", Scope::of(plan))
     }
@@ -77,12 +84,12 @@ impl Metrics {
         self.server.as_ref()?.address()
     }
 
-    /// Serves the live page of this run beside them.
+    /// Serves the live page of this run beside the series.
     pub fn show(&self, run: &RunFolder) {
         self.server.iter().for_each(|server| server.show(run));
     }
 
-    /// The page that a scraper gets.
+    /// The text that a scraper gets.
     pub fn render(&self) -> String {
         render(&self.recorder.handle())
     }
@@ -99,11 +106,9 @@ impl Metrics {
             tokens: counter("troupe_tokens_total", "Tokens that training has read, less padding."),
             skipped_steps: counter("troupe_skipped_steps_total", "Steps that made no update."),
             step_seconds: self.histogram("troupe_step_duration_seconds", "Wall time of a step."),
-            evaluation: [
-                gauge("troupe_eval_loss", "The last evaluation's loss."),
-                gauge("troupe_eval_accuracy_ratio", "The last evaluation's accuracy."),
-                gauge("troupe_eval_perplexity", "The last evaluation's perplexity."),
-            ],
+            eval_loss: gauge("troupe_eval_loss", "The last evaluation's loss."),
+            eval_accuracy: gauge("troupe_eval_accuracy_ratio", "The last evaluation's accuracy."),
+            eval_perplexity: gauge("troupe_eval_perplexity", "The last evaluation's perplexity."),
             delay_seconds: [
                 gauge("troupe_data_wait_seconds_total", "Time that stages waited for a batch."),
                 gauge(
@@ -119,18 +124,19 @@ impl Metrics {
                 "troupe_checkpoint_timestamp_seconds",
                 "When the newest checkpoint was saved, in Unix time; 0 if there is none.",
             ),
-            wire: self.wire.clone(),
+            channel: self.channel.clone(),
         }
     }
 
-    /// That of a stage in another process has no series, but still reaches the watcher.
+    /// The handle of the stage with this index in the plan. A stage in another process has no
+    /// series here, but its spans still reach the watcher.
     pub fn stage(&self, index: usize) -> StageMetrics {
-        let subject = &self.scope.stages[index];
-        let gauge = |name, help, more: Option<Label>| match subject.is_here {
+        let stage = &self.scope.stages[index];
+        let gauge = |name, help, more: Option<Label>| match stage.is_here {
             true => self.gauge(
                 name,
                 help,
-                &Vec::from_iter(subject.labels("stage").into_iter().chain(more)),
+                &Vec::from_iter(stage.labels("stage").into_iter().chain(more)),
             ),
             false => Gauge::noop(),
         };
@@ -149,13 +155,19 @@ impl Metrics {
         StageMetrics {
             index,
             seconds: Occupation::ALL.map(seconds),
-            memory_bytes: ["weights", "gradients", "optimizer", "activations", "workspace"]
-                .map(memory),
-            wire: self.wire.clone(),
+            memory_bytes: MemoryGauges {
+                weights: memory("weights"),
+                gradients: memory("gradients"),
+                optimizer: memory("optimizer"),
+                activations: memory("activations"),
+                workspace: memory("workspace"),
+            },
+            channel: self.channel.clone(),
         }
     }
 
-    /// The sender's process counts the bytes. Only one that has both ends can see the queue.
+    /// The handle of the link between two stages. The sender's process counts the bytes, and only a
+    /// process that has both ends can see the queue.
     pub fn link(&self, stages: [usize; 2]) -> LinkMetrics {
         let [from, to] = stages.map(|index| &self.scope.stages[index]);
         let ends = [from.labels("from"), vec![Label::new("to", to.stage.to_string())]].concat();
@@ -171,14 +183,15 @@ impl Metrics {
         link
     }
 
-    /// From here on, the stages' spans also go there. A process has this or a watcher.
+    /// From here on, the stages' spans also go to the feed. A process has a feed or a watcher,
+    /// never both.
     pub fn span_feed(&self) -> SpanFeed {
         SpanFeed(self.subscribe())
     }
 
-    pub(super) fn pace(&self) -> PaceMetrics {
+    pub(super) fn rates(&self) -> RateMetrics {
         let gauge = |name, help| self.gauge(name, help, &[]);
-        PaceMetrics {
+        RateMetrics {
             flops: gauge("troupe_flops_per_second", "Recent FLOP/s of matrix products."),
             utilisation: gauge("troupe_utilisation_ratio", "That rate over the devices' peak."),
             idle: gauge("troupe_idle_ratio", "The share of recent time that the stages waited."),
@@ -203,14 +216,14 @@ impl Metrics {
     }
 
     /// From here on, what the handles record also goes to this receiver.
-    pub(super) fn subscribe(&self) -> Receiver<News> {
-        let (tell, news) = unbounded();
-        self.wire.watcher.set(tell).expect("a run has one watcher");
-        news
+    pub(super) fn subscribe(&self) -> Receiver<Observation> {
+        let (sender, receiver) = unbounded();
+        self.channel.watcher.set(sender).expect("a run has one watcher");
+        receiver
     }
 
     pub(super) fn memory(&self) -> Vec<Memory> {
-        self.wire.memory.iter().map(|memory| memory.get().copied().unwrap_or_default()).collect()
+        self.channel.memory.iter().map(|memory| memory.get().copied().unwrap_or_default()).collect()
     }
 
     fn gauge(&self, name: &'static str, help: &'static str, labels: &[Label]) -> Gauge {
@@ -229,7 +242,8 @@ impl Metrics {
     }
 }
 
-/// Prometheus's file discovery, from each rank's [`Metrics::target`].
+/// The content of targets.json, for Prometheus's file discovery, from each rank's
+/// [`Metrics::target`].
 pub fn targets(by_rank: impl IntoIterator<Item = Option<String>>) -> String {
     let group = |(rank, target): (usize, Option<String>)| {
         Some(serde_json::json!({ "targets": [target?], "labels": { "rank": rank.to_string() } }))
@@ -238,25 +252,21 @@ pub fn targets(by_rank: impl IntoIterator<Item = Option<String>>) -> String {
     format!("{groups:#}\n")
 }
 
-/// The `metrics` crate counts only whole numbers, so totals of seconds are kept in gauges that
-/// never fall, and get their true type here.
-pub(super) fn render(handle: &PrometheusHandle) -> String {
-    handle.render().replace("_seconds_total gauge\n", "_seconds_total counter\n")
-}
-
 #[cfg(test)]
 mod tests {
     use std::time::{Duration, Instant};
 
     use super::*;
     use crate::device::DeviceId;
-    use crate::observe::scope::Subject;
+    use crate::observe::scope::StageInfo;
     use crate::observe::{Span, SpanLabel};
     use crate::run::StepRecord;
 
     fn start(run: &str) -> Metrics {
-        let stage = |stage| Subject { stage, replica: None, device: DeviceId::Cpu, is_here: true };
-        let (stages, links) = ([0, 1].map(stage).into(), [[0, 1]].into());
+        let stage =
+            |stage| StageInfo { stage, replica: None, device: DeviceId::Cpu, is_here: true };
+        let stages = [0, 1].map(stage).into();
+        let links = [[0, 1]].into();
         let scope = Scope { stages, links, has_coordinator: true, local_rank: 0 };
         Metrics::start(&Settings::unobserved(), run, scope).unwrap()
     }

@@ -18,7 +18,7 @@ use tokio::sync::{Mutex, Semaphore, oneshot};
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
-use super::series::render;
+use super::exposition::render;
 use super::{Listen, Page};
 use crate::run::RunFolder;
 

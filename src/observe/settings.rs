@@ -8,15 +8,16 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
-    /// Unset, it is 127.0.0.1:9464, or a free port if that one is busy.
+    /// Where to serve the series. The default is 127.0.0.1:9464, or a free port if that one is
+    /// busy.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub listen: Option<Listen>,
-    /// The steps between looks at each layer's values.
+    /// The number of steps between inspections of each layer's values.
     pub inspect_every: Option<NonZeroU64>,
 }
 
 impl Settings {
-    /// For a trainer that leaves no run behind.
+    /// Settings that open no port, for a trainer that leaves no run behind.
     pub fn unobserved() -> Self {
         Self { listen: Some(Listen::Off), ..Self::default() }
     }

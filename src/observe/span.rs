@@ -5,7 +5,7 @@ use std::time::Instant;
 use crate::plan::Action;
 use crate::run::Occupation;
 
-/// A stage's spans lie end to end.
+/// A stretch of one stage's time. A stage's spans follow each other with no gaps.
 #[derive(Clone, Copy, Debug)]
 pub struct Span {
     pub label: SpanLabel,
@@ -13,18 +13,18 @@ pub struct Span {
     pub end: Instant,
 }
 
-/// A wait has the step and the action of the work that ends it.
+/// What a span was spent on. A wait has the step and the action of the work that follows it.
 #[derive(Clone, Copy, Debug, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
 pub struct SpanLabel {
     pub kind: Occupation,
     /// `None` in an evaluation.
     pub step: Option<u64>,
-    /// `None` for what belongs to a whole step.
+    /// `None` for work that belongs to a whole step, such as the update.
     pub action: Option<Action>,
 }
 
-/// Indexed by `Occupation as usize`.
-pub(super) type Seconds = [f64; Occupation::ALL.len()];
+/// The seconds spent on each occupation, indexed by `Occupation as usize`.
+pub(super) type OccupationSeconds = [f64; Occupation::ALL.len()];
 
 impl Span {
     pub fn seconds(&self) -> f64 {
@@ -32,7 +32,7 @@ impl Span {
     }
 }
 
-pub(super) fn add_up(spans: &[Span], mut seconds: Seconds) -> Seconds {
+pub(super) fn add_up(spans: &[Span], mut seconds: OccupationSeconds) -> OccupationSeconds {
     spans.iter().for_each(|span| seconds[span.label.kind as usize] += span.seconds());
     seconds
 }

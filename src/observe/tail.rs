@@ -7,14 +7,16 @@ use std::path::{Path, PathBuf};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-/// Far more than a trainer writes. It bounds the memory that a damaged log can take.
+/// The longest line that is read, far longer than a trainer writes. It bounds the memory that a
+/// damaged log can take.
 const LINE_LIMIT_BYTES: u64 = 64 << 10;
 
-/// A place in a log, which need not exist yet.
+/// A reader's position in a log, which need not exist yet.
 pub(super) struct Tail {
     path: PathBuf,
-    /// The last line read, and where it starts.
+    /// The last line read.
     last: Vec<u8>,
+    /// The offset in the file at which that line starts.
     last_at: u64,
     /// How many whole lines were not records.
     pub unreadable: u64,
@@ -29,7 +31,8 @@ impl Tail {
         &self.path
     }
 
-    /// Whether what was read is gone from the log, as it is once a run has resumed from earlier.
+    /// Whether the last line read is gone from the log, as happens when a run resumes from an
+    /// earlier step.
     pub fn is_cut(&self) -> bool {
         let mut found = vec![0; self.last.len()];
         let read = self.open_at(self.last_at).and_then(|mut log| log.read_exact(&mut found));
@@ -82,7 +85,7 @@ pub(super) struct StepLine {
 }
 
 impl StepLine {
-    /// In the finest unit that the line counts, and that unit.
+    /// The step's rate per second in the finest unit that the line counts, and that unit's name.
     pub fn throughput(&self) -> (f64, &'static str) {
         let (count, unit) = match (self.tokens, self.rows) {
             (Some(tokens), _) => (tokens, "tokens"),

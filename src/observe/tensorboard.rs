@@ -1,8 +1,8 @@
 //! Mirrors a run's logs as TensorBoard events.
 //!
 //! The logs are the record, and the events only a copy. Each trainer writes the whole history into
-//! a file of its own and retires the one before. So whatever a crash left behind, a reader finds
-//! each step once, and none that the run has gone back on.
+//! a file of its own and retires the previous file. So whatever a crash left behind, a reader finds
+//! each step once, and no step that a resumed run has undone.
 
 use std::collections::VecDeque;
 use std::fs::{self, File};
@@ -21,19 +21,22 @@ use crate::run::RunFolder;
 
 const FLUSH_INTERVAL: Duration = Duration::from_secs(1);
 
-/// A file's name is these around a time. Readers take the files in the order of their names.
-const NAME: (&str, &str) = ("events.out.tfevents.", ".troupe");
+/// An event file's name has a time between this prefix and the suffix. TensorBoard reads the files
+/// in the order of their names.
+const NAME_PREFIX: &str = "events.out.tfevents.";
+const NAME_SUFFIX: &str = ".troupe";
 
 /// A thread that follows the logs until this is dropped. If it fails, it warns once and ends.
 pub struct TensorBoard {
-    /// A request to catch up, which the thread drops when it has.
+    /// Takes requests to catch up. Each is a sender, which the thread drops once it has caught up.
     requests: Sender<Sender<()>>,
 }
 
 impl TensorBoard {
-    /// The caller must hold the run's lock, and have cut the logs back.
+    /// Starts the thread. The caller must hold the run's lock, and have cut the logs back.
     pub fn start(run: &RunFolder) -> Self {
-        let (run, (requests, requested)) = (run.clone(), bounded(1));
+        let run = run.clone();
+        let (requests, requested) = bounded(1);
         thread::spawn(move || {
             let folder = run.path().join("tensorboard");
             if let Err(error) = follow(&run, &folder, &requested) {
@@ -64,7 +67,7 @@ fn follow(run: &RunFolder, folder: &Path, requests: &Receiver<Sender<()>>) -> io
     fs::create_dir_all(folder)?;
     let earlier = event_files(folder)?;
     let next = earlier.iter().map(|(time, _)| time.saturating_add(1)).max().unwrap_or(0);
-    let name = format!("{}{:010}{}", NAME.0, next.max(unix_seconds() as u64), NAME.1);
+    let name = format!("{NAME_PREFIX}{:010}{NAME_SUFFIX}", next.max(unix_seconds() as u64));
     let mut mirror = Mirror::new(run, File::create_new(folder.join(name))?)?;
     mirror.catch_up()?;
     earlier.iter().try_for_each(|(_, path)| retire(path))?;
@@ -77,15 +80,15 @@ fn follow(run: &RunFolder, folder: &Path, requests: &Receiver<Sender<()>>) -> io
     }
 }
 
-/// Those that a trainer wrote, with the times in their names.
+/// The event files that trainers wrote in `folder`, each with the time in its name.
 fn event_files(folder: &Path) -> io::Result<Vec<(u64, PathBuf)>> {
-    let time = |name: &str| name.strip_prefix(NAME.0)?.strip_suffix(NAME.1)?.parse().ok();
+    let time = |name: &str| name.strip_prefix(NAME_PREFIX)?.strip_suffix(NAME_SUFFIX)?.parse().ok();
     let entries = fs::read_dir(folder)?.collect::<io::Result<Vec<_>>>()?;
     Ok(entries.iter().filter_map(|x| Some((time(x.file_name().to_str()?)?, x.path()))).collect())
 }
 
-/// TensorBoard's Python reader never gets past a file that vanishes while it is being watched. So
-/// a file is first emptied, and only the trainer after removes it.
+/// Retires an event file. TensorBoard's Python reader never gets past a file that vanishes while it
+/// is being watched, so one trainer empties the file and the next removes it.
 fn retire(path: &Path) -> io::Result<()> {
     if path.metadata()?.len() == 0 { fs::remove_file(path) } else { File::create(path).map(drop) }
 }
@@ -172,7 +175,8 @@ impl EventFile {
         self.write(Event { step, summary, ..Event::default() })
     }
 
-    /// As a TFRecord: the length and then the message, each followed by its masked checksum.
+    /// Writes the event as a TFRecord: its length and then its bytes, each followed by a masked
+    /// checksum.
     fn write(&mut self, event: Event) -> io::Result<()> {
         let message = Event { wall_time: self.clock, ..event }.encode_to_vec();
         for part in [&(message.len() as u64).to_le_bytes()[..], &message] {
@@ -184,7 +188,8 @@ impl EventFile {
     }
 }
 
-/// This and the messages below are the fields that scalars need of event.proto and summary.proto.
+/// TensorBoard's `Event`. This and the messages below have only those fields of event.proto and
+/// summary.proto that scalars need.
 #[derive(Message)]
 struct Event {
     #[prost(double, tag = "1")]
@@ -219,4 +224,5 @@ struct SessionLog {
     status: i32,
 }
 
+/// The value of `SessionLog.SessionStatus.START`.
 const START: i32 = 1;

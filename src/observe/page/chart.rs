@@ -12,7 +12,7 @@ use serde::Serialize;
 use super::curve::{Bucket, Curve};
 use crate::format::{count, figure, percent, scientific, short};
 
-/// A layer's grid. It is finer than any screen, since `plotters` rounds to whole units.
+/// The size of a layer's grid. It is finer than any screen, since `plotters` rounds to whole units.
 const LAYER_SIZE: (u32, u32) = (4000, 2000);
 
 /// A curve with more points than this is a plain line.
@@ -28,12 +28,12 @@ const LARGEST: f64 = 1e100;
 pub struct Chart {
     title: &'static str,
     #[serde(flatten)]
-    frame: Frame,
+    axes: Axes,
     x_ticks: Vec<Tick>,
     y_ticks: Vec<Tick>,
-    /// SVG that holds only numbers.
+    /// The layers' SVG. It holds no text from the run, so it needs no escaping.
     layers: String,
-    legend: Vec<Key>,
+    legend: Vec<LegendEntry>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -43,23 +43,25 @@ pub enum Scale {
     Share,
 }
 
+/// What a curve shows, by which the style sheet chooses its ink.
 #[derive(Clone, Copy, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Ink {
+pub enum CurveKind {
     Training,
     Evaluation,
     Skipped,
 }
 
-/// A place in percent, from the left or from the bottom, and its label.
+/// A tick's position in percent, from the left or from the bottom, and its label.
 type Tick = (f64, String);
 
 /// A curve's entry in the legend, and what the pointer shows of it.
 #[derive(Serialize)]
-struct Key {
+struct LegendEntry {
     name: String,
-    ink: Ink,
-    /// Each one's x and y in percent, its steps and its value.
+    ink: CurveKind,
+    /// Each point's x and y in percent, its steps and its value. The page's script reads them by
+    /// position.
     points: Vec<(f64, f64, String, String)>,
 }
 
@@ -69,37 +71,42 @@ impl Chart {
         title: &'static str,
         steps: RangeInclusive<u64>,
         scale: Scale,
-        curves: &[(&str, Ink, &Curve)],
+        curves: &[(&str, CurveKind, &Curve)],
     ) -> Option<Self> {
         let buckets = curves.iter().flat_map(|(_, _, curve)| &curve.buckets);
-        let frame = Frame::around(steps, buckets.filter(|x| x.mean().is_some()), scale)?;
-        let (x_ticks, y_ticks) = (frame.step_ticks(), frame.value_ticks(scale));
+        let axes = Axes::around(steps, buckets.filter(|x| x.mean().is_some()), scale)?;
+        let x_ticks = axes.step_ticks();
+        let y_ticks = axes.value_ticks(scale);
         let mut chart =
-            Self { title, frame, x_ticks, y_ticks, layers: String::new(), legend: Vec::new() };
-        let word = if scale == Scale::Share { percent } else { figure };
-        curves.iter().for_each(|&(name, ink, curve)| chart.draw(name, ink, curve, word));
+            Self { title, axes, x_ticks, y_ticks, layers: String::new(), legend: Vec::new() };
+        let label = if scale == Scale::Share { percent } else { figure };
+        curves.iter().for_each(|&(name, ink, curve)| chart.draw(name, ink, curve, label));
         Some(chart)
     }
 
-    /// Adds a mark at the foot wherever `skipped` is not zero.
+    /// Adds a mark at the bottom wherever `skipped` is not zero.
     pub fn marking_skipped(mut self, skipped: &Curve) -> Self {
         let marked: Vec<_> = skipped.buckets.iter().filter(|bucket| bucket.most > 0.0).collect();
-        let Range { start: foot, end: top } = self.frame.y;
+        let Range { start: bottom, end: top } = self.axes.y;
         let mark = |bucket: &&Bucket| {
-            let heights = [foot, foot + (top - foot) / 25.0];
+            let heights = [bottom, bottom + (top - bottom) / 25.0];
             PathElement::new(heights.map(|y| (bucket.middle_step(), y)), BLACK)
         };
-        self.layers += &self.frame.layer("line", Ink::Skipped, marked.iter().map(mark));
+        self.layers += &self.axes.layer("line", CurveKind::Skipped, marked.iter().map(mark));
         if !marked.is_empty() {
-            self.legend.push(Key { name: "skipped".into(), ink: Ink::Skipped, points: Vec::new() });
+            self.legend.push(LegendEntry {
+                name: "skipped".into(),
+                ink: CurveKind::Skipped,
+                points: Vec::new(),
+            });
         }
         self
     }
 
-    /// The mean as a line, within a band from the least value to the most.
-    fn draw(&mut self, name: &str, ink: Ink, curve: &Curve, word: fn(f64) -> String) {
-        let frame = &self.frame;
-        let at = |bucket: &Bucket, value| (bucket.middle_step(), frame.height(value));
+    /// Draws the curve's mean as a line, within a band from its least values to its greatest.
+    fn draw(&mut self, name: &str, ink: CurveKind, curve: &Curve, label: fn(f64) -> String) {
+        let axes = &self.axes;
+        let at = |bucket: &Bucket, value| (bucket.middle_step(), axes.height(value));
         let middle = |bucket: &Bucket| Some(at(bucket, bucket.mean()?));
         let runs = curve.buckets.split(|bucket| bucket.mean().is_none());
         let runs: Vec<_> = runs.filter(|run| !run.is_empty()).collect();
@@ -116,9 +123,9 @@ impl Chart {
         // A line of no length with round ends stays round when the layer is stretched.
         let dotted = runs.iter().filter(|run| run.len() == 1 || curve.buckets.len() <= DOT_LIMIT);
         let dots = dotted.flat_map(line).map(|point| PathElement::new([point; 2], BLACK));
-        self.layers += &frame.layer("band", ink, bands);
-        self.layers += &frame.layer("line", ink, lines);
-        self.layers += &frame.layer("dots", ink, dots);
+        self.layers += &axes.layer("band", ink, bands);
+        self.layers += &axes.layer("line", ink, lines);
+        self.layers += &axes.layer("dots", ink, dots);
 
         let point = |bucket: &Bucket| {
             let Bucket { first_step, last_step, least, most, .. } = *bucket;
@@ -128,29 +135,29 @@ impl Chart {
             };
             let value = match bucket.mean() {
                 None => "not finite".into(),
-                Some(mean) if word(least) == word(most) => word(mean),
-                Some(mean) => format!("{} ({} to {})", word(mean), word(least), word(most)),
+                Some(mean) if label(least) == label(most) => label(mean),
+                Some(mean) => format!("{} ({} to {})", label(mean), label(least), label(most)),
             };
-            let (x, y) = middle(bucket).unwrap_or((bucket.middle_step(), frame.y.start));
-            (place(&frame.x, x), place(&frame.y, y), steps, value)
+            let (x, y) = middle(bucket).unwrap_or((bucket.middle_step(), axes.y.start));
+            (place(&axes.x, x), place(&axes.y, y), steps, value)
         };
         let points = curve.buckets.iter().map(point).collect();
-        self.legend.push(Key { name: name.into(), ink, points });
+        self.legend.push(LegendEntry { name: name.into(), ink, points });
     }
 }
 
 /// The ranges of a chart's axes.
 #[derive(Serialize)]
-struct Frame {
+struct Axes {
     #[serde(skip)]
     x: Range<f64>,
-    /// Of heights: the values, or their logarithms.
+    /// The range of heights, which are the values or their logarithms.
     #[serde(skip)]
     y: Range<f64>,
     is_logarithmic: bool,
 }
 
-impl Frame {
+impl Axes {
     fn around<'a>(
         steps: RangeInclusive<u64>,
         buckets: impl Iterator<Item = &'a Bucket>,
@@ -162,15 +169,15 @@ impl Frame {
         // Beyond 2⁵⁰ there is no room between floats for a tick.
         let [first, last] = [steps.start(), steps.end()].map(|&step| step.min(1 << 50) as f64);
         let first = if first <= 1.0 && last > 20.0 { 0.0 } else { first };
-        let mut frame = Self { x: first..last.max(first + 1.0), y: 0.0..1.0, is_logarithmic };
+        let mut axes = Self { x: first..last.max(first + 1.0), y: 0.0..1.0, is_logarithmic };
 
-        let (low, high) = (frame.height(least), frame.height(most));
+        let (low, high) = (axes.height(least), axes.height(most));
         let low = if scale == Scale::FromZero { low.min(0.0) } else { low };
         let margin = ((high - low) * 0.06).max(high.abs() * 0.002).max(1e-12);
-        let foot =
+        let bottom =
             if low >= 0.0 && !is_logarithmic { (low - margin).max(0.0) } else { low - margin };
-        frame.y = foot..high + margin;
-        Some(frame)
+        axes.y = bottom..high + margin;
+        Some(axes)
     }
 
     fn height(&self, value: f64) -> f64 {
@@ -193,16 +200,16 @@ impl Frame {
             }
             return powers.into_iter().map(tick).collect();
         }
-        let word = match scale {
+        let label = match scale {
             Scale::Share => percent,
             // So that one axis does not have both 0.001 and 8e-4.
             _ if self.y.start.abs().max(self.y.end.abs()) < 5e-3 => scientific,
             _ => short,
         };
-        ticks(self.y.clone(), word)
+        ticks(self.y.clone(), label)
     }
 
-    fn layer<E>(&self, kind: &str, ink: Ink, elements: impl Iterator<Item = E>) -> String
+    fn layer<E>(&self, kind: &str, ink: CurveKind, elements: impl Iterator<Item = E>) -> String
     where
         E: for<'a> plotters::element::Drawable<SVGBackend<'a>>,
         for<'a> &'a E: plotters::element::PointCollection<'a, (f64, f64)>,
@@ -221,23 +228,24 @@ impl Frame {
     }
 }
 
-/// Round values within a range that is not empty.
-pub fn ticks(range: Range<f64>, word: fn(f64) -> String) -> Vec<Tick> {
+/// Ticks at round values within a range that is not empty.
+pub fn ticks(range: Range<f64>, label: fn(f64) -> String) -> Vec<Tick> {
     // `plotters` compares with an absolute epsilon, so it is given a range of about 1.
     let unit = 10f64.powf((range.end - range.start).log10().floor());
     let values = RangedCoordf64::from(range.start / unit..range.end / unit).key_points(6);
-    let tick = |value: f64| (place(&range, value * unit), word(value * unit));
+    let tick = |value: f64| (place(&range, value * unit), label(value * unit));
     values.into_iter().map(tick).collect()
 }
 
 fn whole_ticks(range: &Range<f64>) -> impl Iterator<Item = f64> {
     let whole = range.start.ceil() as i64..range.end.floor() as i64;
-    let (last, values) = (whole.end, RangedCoordi64::from(whole).key_points(6));
+    let last = whole.end;
+    let values = RangedCoordi64::from(whole).key_points(6);
     // `plotters` rounds a negative end up.
     values.into_iter().filter(move |&value| value <= last).map(|value| value as f64)
 }
 
-/// In percent of the range, to two decimals.
+/// The position of `value` in percent of the range, to two decimals.
 fn place(range: &Range<f64>, value: f64) -> f64 {
     ((value - range.start) / (range.end - range.start) * 1e4).round() / 100.0
 }
@@ -249,7 +257,7 @@ mod tests {
     fn chart(values: &[f64]) -> Option<Chart> {
         let mut curve = Curve::default();
         (1..).zip(values).for_each(|(step, &value)| curve.push(step, Some(value)));
-        Chart::new("", 1..=values.len() as u64, Scale::Fitted, &[("", Ink::Training, &curve)])
+        Chart::new("", 1..=values.len() as u64, Scale::Fitted, &[("", CurveKind::Training, &curve)])
     }
 
     #[test]

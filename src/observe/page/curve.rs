@@ -2,13 +2,14 @@
 
 use serde::Serialize;
 
-/// About one for every two pixels of the widest chart.
+/// The most buckets in a curve: about one for every two pixels of the widest chart.
 const BUCKET_LIMIT: usize = 512;
 
-/// Fewer values than this say too little of their noise to show a trend.
+/// The fewest values that show a trend. Fewer say too little about their own noise.
 const SMALLEST_SAMPLE: usize = 5;
 
-/// Neighbouring values share a bucket, which keeps their mean and their extremes.
+/// A figure's values by step. Neighbouring values share a bucket, which keeps their mean and their
+/// extremes.
 #[derive(Default)]
 pub struct Curve {
     pub buckets: Vec<Bucket>,
@@ -20,8 +21,9 @@ pub struct Curve {
 pub struct Bucket {
     pub first_step: u64,
     pub last_step: u64,
-    /// These two are of the finite values, and are NaN if there are none.
+    /// The least of the finite values, or NaN if there are none.
     pub least: f64,
+    /// The greatest of the finite values, or NaN if there are none.
     pub most: f64,
     count: u64,
     sum: f64,
@@ -31,7 +33,7 @@ pub struct Bucket {
 /// How the mean of a curve's last quarter compares with that of the quarter before.
 #[derive(Debug, PartialEq, Serialize)]
 pub struct Trend {
-    /// As a share of the earlier mean; 0 if it is within twice its standard error.
+    /// The change as a share of the earlier mean, or 0 if it is within twice its standard error.
     change: f64,
     since_step: u64,
 }
@@ -62,7 +64,8 @@ impl Curve {
         let quarter = Some(self.buckets.len() / 4).filter(|&count| count >= SMALLEST_SAMPLE)?;
         let mut quarters = self.buckets.rchunks(quarter);
         let (late, early) = (quarters.next()?, quarters.next()?);
-        let ((after, late_variance), (before, early_variance)) = (mean(late)?, mean(early)?);
+        let (after, late_variance) = mean(late)?;
+        let (before, early_variance) = mean(early)?;
         let is_clear = (after - before).abs() > 2.0 * (late_variance + early_variance).sqrt();
         let change = if is_clear { (after - before) / before.abs() } else { 0.0 };
         Some(Trend { change, since_step: early[0].first_step })

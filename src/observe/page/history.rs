@@ -1,11 +1,13 @@
 //! What the page keeps of a run's logs.
 
 use std::io;
+use std::path::PathBuf;
 
+use miette::Diagnostic;
 use serde::Serialize;
+use thiserror::Error;
 
-use super::ReadError;
-use super::chart::{Chart, Ink, Scale};
+use super::chart::{Chart, CurveKind, Scale};
 use super::curve::{Curve, Trend};
 use crate::observe::tail::{EvalLine, StepLine, Tail};
 use crate::run::RunFolder;
@@ -14,7 +16,7 @@ pub struct History {
     steps: Tail,
     evaluations: Tail,
     curves: Curves,
-    latest: Summary,
+    latest: LogSummary,
 }
 
 #[derive(Default)]
@@ -31,7 +33,7 @@ struct Curves {
 }
 
 #[derive(Clone, Default, Serialize)]
-pub struct Summary {
+pub struct LogSummary {
     /// The last step logged, and its figures.
     pub step: u64,
     pub step_seconds: f64,
@@ -51,7 +53,7 @@ impl History {
             steps: Tail::new(run.metrics()),
             evaluations: Tail::new(run.evaluations()),
             curves: Curves::default(),
-            latest: Summary::default(),
+            latest: LogSummary::default(),
         }
     }
 
@@ -61,23 +63,24 @@ impl History {
             *self = Self::new(run);
         }
         let Self { steps, evaluations, curves, latest } = self;
-        let blame = |log: &Tail, cause: io::Error| ReadError { path: log.path().into(), cause };
+        let unreadable =
+            |log: &Tail, cause: io::Error| ReadError { path: log.path().into(), cause };
         let read = steps.read(|line: StepLine| {
             curves.step(&line);
             latest.step(&line);
             Ok(())
         });
-        read.map_err(|cause| blame(steps, cause))?;
+        read.map_err(|cause| unreadable(steps, cause))?;
         let read = evaluations.read(|line: EvalLine| {
             curves.evaluation(&line);
             latest.evaluation = Some(line);
             Ok(())
         });
         latest.unreadable = steps.unreadable + evaluations.unreadable;
-        read.map_err(|cause| blame(evaluations, cause))
+        read.map_err(|cause| unreadable(evaluations, cause))
     }
 
-    pub fn summary(&self) -> &Summary {
+    pub fn summary(&self) -> &LogSummary {
         &self.latest
     }
 
@@ -85,7 +88,7 @@ impl History {
         self.curves.loss.trend()
     }
 
-    /// Those that have something to show, over the same steps.
+    /// The charts that have something to show, all over the same steps.
     pub fn charts(&self) -> Vec<Chart> {
         let Curves { loss, grad_norm, lr, throughput, skipped, eval_loss, accuracy, perplexity } =
             &self.curves;
@@ -94,15 +97,25 @@ impl History {
         let steps = first.unwrap_or(0)..=self.latest.step;
         let chart = |title, scale, curves: &[_]| Chart::new(title, steps.clone(), scale, curves);
         let rate = format!("{}/s", self.latest.unit);
-        let losses =
-            [("training", Ink::Training, loss), ("evaluation", Ink::Evaluation, eval_loss)];
+        let losses = [
+            ("training", CurveKind::Training, loss),
+            ("evaluation", CurveKind::Evaluation, eval_loss),
+        ];
         let charts = [
             chart("Loss", Scale::Fitted, &losses).map(|chart| chart.marking_skipped(skipped)),
-            chart("Accuracy", Scale::Share, &[("evaluation", Ink::Evaluation, accuracy)]),
-            chart("Perplexity", Scale::Fitted, &[("evaluation", Ink::Evaluation, perplexity)]),
-            chart("Throughput", Scale::FromZero, &[(&rate, Ink::Training, throughput)]),
-            chart("Learning rate", Scale::FromZero, &[("rate", Ink::Training, lr)]),
-            chart("Gradient norm", Scale::Fitted, &[("before clipping", Ink::Training, grad_norm)]),
+            chart("Accuracy", Scale::Share, &[("evaluation", CurveKind::Evaluation, accuracy)]),
+            chart(
+                "Perplexity",
+                Scale::Fitted,
+                &[("evaluation", CurveKind::Evaluation, perplexity)],
+            ),
+            chart("Throughput", Scale::FromZero, &[(&rate, CurveKind::Training, throughput)]),
+            chart("Learning rate", Scale::FromZero, &[("rate", CurveKind::Training, lr)]),
+            chart(
+                "Gradient norm",
+                Scale::Fitted,
+                &[("before clipping", CurveKind::Training, grad_norm)],
+            ),
         ];
         charts.into_iter().flatten().collect()
     }
@@ -114,7 +127,8 @@ impl Curves {
         self.grad_norm.push(line.step, line.grad_norm);
         self.lr.push(line.step, line.lr);
         self.skipped.push(line.step, Some(f64::from(line.skipped)));
-        // Weighted by time, a mean of rates is the work over the time.
+        // Each rate is weighted by its time, so that their mean is the total work over the total
+        // time.
         self.throughput.push_weighted(line.step, Some(line.throughput().0), line.step_seconds);
     }
 
@@ -125,11 +139,20 @@ impl Curves {
     }
 }
 
-impl Summary {
+impl LogSummary {
     fn step(&mut self, line: &StepLine) {
-        (self.step, self.step_seconds, self.loss) = (line.step, line.step_seconds, line.loss);
+        self.step = line.step;
+        self.step_seconds = line.step_seconds;
+        self.loss = line.loss;
         (self.throughput, self.unit) = line.throughput();
         self.seconds += line.step_seconds;
         self.skipped += u64::from(line.skipped);
     }
+}
+
+#[derive(Debug, Error, Diagnostic)]
+#[error("cannot read {path}: {cause}")]
+pub struct ReadError {
+    path: PathBuf,
+    cause: io::Error,
 }

@@ -1,4 +1,5 @@
-//! A run as one HTML page, made from its folder alone: so the live page and the report are one thing.
+//! A run as one HTML page. It is made from the run's folder alone, so the live page and the report
+//! share all their code.
 //!
 //! The page is drawn here, and its script only shows values under the pointer and fetches the page
 //! again. Text from the folder reaches it only through the template, which escapes everything.
@@ -9,17 +10,15 @@ mod history;
 
 use std::hash::{BuildHasher, RandomState};
 use std::io;
-use std::path::PathBuf;
 
-use miette::Diagnostic;
 use minijinja::Environment;
 use minijinja::value::Serde;
 use serde::Serialize;
-use thiserror::Error;
 
 use self::chart::Chart;
 use self::curve::Trend;
-use self::history::{History, Summary};
+pub use self::history::ReadError;
+use self::history::{History, LogSummary};
 use super::unix_seconds;
 use crate::format;
 use crate::run::{Interval, RunFolder, State, Status};
@@ -31,42 +30,42 @@ const SILENCE_SECONDS: f64 = 30.0;
 pub struct Page {
     run: RunFolder,
     history: History,
-    /// When the trainer that serves it started, in Unix seconds. `None` for a report.
+    /// When the trainer that serves the page started, in Unix seconds. `None` for a report.
     live_since: Option<f64>,
 }
 
 pub struct Document {
     pub html: String,
-    /// Its Content-Security-Policy, which it also states itself.
+    /// The page's Content-Security-Policy, which the HTML also states.
     pub policy: String,
 }
 
 /// What the template reads.
 #[derive(Serialize)]
-struct View<'a> {
+struct PageView<'a> {
     name: String,
     is_live: bool,
     state: &'static str,
     now: f64,
-    log: &'a Summary,
+    log: &'a LogSummary,
     trend: Option<Trend>,
     charts: Vec<Chart>,
     status: Option<&'a Status>,
     /// Why there is no status, if there is a file.
     status_error: Option<String>,
     busiest_stage: Option<usize>,
-    /// Each stage's total.
+    /// Each stage's total memory.
     memory_bytes: Vec<u64>,
-    timeline: Option<Timeline>,
+    timeline: Option<TimelineView>,
     nonce: &'a str,
     policy: &'a str,
 }
 
 #[derive(Serialize)]
-struct Timeline {
+struct TimelineView {
     seconds: f64,
     ticks: Vec<(f64, String)>,
-    /// One for each stage.
+    /// Each stage's intervals.
     tracks: Vec<Vec<Interval>>,
 }
 
@@ -75,7 +74,7 @@ impl Page {
         Self { history: History::new(&run), run, live_since: None }
     }
 
-    /// One that keeps itself up to date in the browser.
+    /// A page that keeps itself up to date in the browser.
     pub(super) fn live(run: RunFolder) -> Self {
         Self { live_since: Some(unix_seconds()), ..Self::report(run) }
     }
@@ -96,7 +95,7 @@ impl Page {
             "default-src 'none'; script-src 'nonce-{nonce}'; style-src 'unsafe-inline'; \
              img-src data:; connect-src 'self'; base-uri 'none'; form-action 'none'"
         );
-        let view = View {
+        let view = PageView {
             name: self.run.name(),
             is_live: self.live_since.is_some(),
             state: self.state(status.as_ref(), has_no_trainer),
@@ -108,7 +107,7 @@ impl Page {
             status_error,
             busiest_stage: status.as_ref().and_then(busiest_stage),
             memory_bytes: status.iter().flat_map(memory_bytes).collect(),
-            timeline: status.as_ref().and_then(Timeline::of),
+            timeline: status.as_ref().and_then(TimelineView::of),
             nonce: &nonce,
             policy: &policy,
         };
@@ -149,7 +148,7 @@ fn memory_bytes(status: &Status) -> impl Iterator<Item = u64> {
     })
 }
 
-impl Timeline {
+impl TimelineView {
     fn of(status: &Status) -> Option<Self> {
         let seconds = status.timeline.iter().map(|span| span.end_seconds).fold(0.0, f64::max);
         let track = |stage| status.timeline.iter().filter(|x| x.stage == stage).copied().collect();
@@ -161,7 +160,7 @@ impl Timeline {
     }
 }
 
-fn fill(view: &View) -> Result<String, minijinja::Error> {
+fn fill(view: &PageView) -> Result<String, minijinja::Error> {
     let mut templates = Environment::new();
     templates.add_filter("bytes", format::bytes);
     templates.add_filter("count", format::count);
@@ -171,13 +170,6 @@ fn fill(view: &View) -> Result<String, minijinja::Error> {
     templates.add_filter("percent", format::percent);
     templates.add_global("style", include_str!("page.css"));
     templates.add_global("script", include_str!("page.js"));
-    // The name's ending turns on the escaping.
+    // The name's `.html` turns on the escaping.
     templates.render_named_str("page.html", include_str!("page.html"), Serde(view))
-}
-
-#[derive(Debug, Error, Diagnostic)]
-#[error("cannot read {path}: {cause}")]
-pub struct ReadError {
-    path: PathBuf,
-    cause: io::Error,
 }

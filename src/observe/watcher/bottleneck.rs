@@ -3,62 +3,66 @@
 use std::collections::BTreeMap;
 
 use super::percent;
-use super::tally::Tally;
+use super::totals::Totals;
 use crate::device::DeviceId;
 use crate::observe::Delay;
 use crate::plan::{Plan, ScheduleKind, StageName};
 use crate::run::Occupation;
 
-/// What costs a smaller share of the time is not worth a word.
+/// A cause that costs a smaller share of the time than this is not reported.
 const NOTABLE_SHARE: f64 = 0.1;
 
-pub(super) struct Layout {
-    /// The stages that take turns on each processor: those of one GPU, or a CPU stage by itself.
-    teams: Vec<Vec<usize>>,
+pub(super) struct PipelineShape {
+    /// For each processor, the stages that take turns on it: all those of one GPU, or one CPU
+    /// stage.
+    processors: Vec<Vec<usize>>,
     names: Vec<StageName>,
     schedule: ScheduleKind,
     micro_batches: usize,
 }
 
-impl Layout {
+impl PipelineShape {
     pub fn of(plan: &Plan) -> Self {
-        let mut teams = BTreeMap::<_, Vec<_>>::new();
+        let mut processors = BTreeMap::<_, Vec<_>>::new();
         for (index, stage) in plan.stages.iter().enumerate() {
             let site = stage.site();
             let processor = (site, (site.device == DeviceId::Cpu).then_some(index));
-            teams.entry(processor).or_default().push(index);
+            processors.entry(processor).or_default().push(index);
         }
-        let (schedule, micro_batches) = (plan.schedule.kind, plan.schedule.micro_batches);
+        let schedule = plan.schedule.kind;
+        let micro_batches = plan.schedule.micro_batches;
         let names = plan.stages.iter().map(|stage| stage.name).collect();
-        Self { teams: teams.into_values().collect(), names, schedule, micro_batches }
+        Self { processors: processors.into_values().collect(), names, schedule, micro_batches }
     }
 
-    /// The most of a step that a balanced pipeline spends filling and draining.
+    /// The largest share of a step that a balanced pipeline spends filling and draining.
     fn bubble_share(&self) -> f64 {
-        let stages = self.names.last().map_or(1, |name| name.stage + 1).min(self.teams.len());
+        let stages = self.names.last().map_or(1, |name| name.stage + 1).min(self.processors.len());
         let others = if self.schedule == ScheduleKind::Async { 0 } else { stages - 1 };
         others as f64 / (self.micro_batches + others) as f64
     }
 }
 
-pub(super) fn find(tally: &Tally, layout: &Layout) -> Option<String> {
-    let load = |team: &[usize]| team.iter().map(|&stage| tally.busy_share(stage)).sum::<f64>();
-    let busiest = layout.teams.iter().max_by(|a, b| load(a).total_cmp(&load(b)))?;
-    if tally.steps == 0 || load(busiest) == 0.0 {
+pub(super) fn find(totals: &Totals, shape: &PipelineShape) -> Option<String> {
+    let load = |stages: &[usize]| stages.iter().map(|&stage| totals.busy_share(stage)).sum::<f64>();
+    let busiest = shape.processors.iter().max_by(|a, b| load(a).total_cmp(&load(b)))?;
+    if totals.steps == 0 || load(busiest) == 0.0 {
         return None;
     }
-    let loads = || layout.teams.iter().map(|team| load(team));
-    let (most, least) = (load(busiest), loads().fold(f64::INFINITY, f64::min));
-    let mean = loads().sum::<f64>() / layout.teams.len() as f64;
-    let by_load = |a: &&usize, b: &&usize| tally.busy_share(**a).total_cmp(&tally.busy_share(**b));
-    let stage = layout.names[*busiest.iter().max_by(by_load)?];
+    let loads = || shape.processors.iter().map(|stages| load(stages));
+    let most = load(busiest);
+    let least = loads().fold(f64::INFINITY, f64::min);
+    let mean = loads().sum::<f64>() / shape.processors.len() as f64;
+    let by_load =
+        |a: &&usize, b: &&usize| totals.busy_share(**a).total_cmp(&totals.busy_share(**b));
+    let stage = shape.names[*busiest.iter().max_by(by_load)?];
 
-    let delays = Delay::ALL.map(|delay| tally.delay_share(delay));
+    let delays = Delay::ALL.map(|delay| totals.delay_share(delay));
     let [data, checkpoints, evaluation] = delays;
-    let transfers = busiest.iter().map(|&stage| tally.share(stage, Occupation::Transfer)).sum();
+    let transfers = busiest.iter().map(|&stage| totals.share(stage, Occupation::Transfer)).sum();
     // The busiest processor waits too, and the delays do not explain all of that.
     let unexplained = 1.0 - most - delays.iter().sum::<f64>();
-    let bubble = unexplained.min(layout.bubble_share());
+    let bubble = unexplained.min(shape.bubble_share());
     let cause = |share: f64, what: &str, remedy: &str| {
         (share, format!("{} of the time goes on {what}; {remedy}", percent(share)))
     };
@@ -99,40 +103,40 @@ mod tests {
     use super::*;
 
     /// A second in which the stages computed for these shares of it.
-    fn tally(busy: &[f64]) -> Tally {
-        let mut tally = Tally { steps: 1, ..Tally::new(busy.len()) };
-        for (seconds, busy) in tally.stages.iter_mut().zip(busy) {
+    fn totals(busy: &[f64]) -> Totals {
+        let mut totals = Totals { steps: 1, ..Totals::new(busy.len()) };
+        for (seconds, busy) in totals.stages.iter_mut().zip(busy) {
             seconds[Occupation::Forward as usize] = *busy;
             seconds[Occupation::Wait as usize] = 1.0 - busy;
         }
-        tally
+        totals
     }
 
-    fn layout(teams: &[&[usize]], micro_batches: usize) -> Layout {
-        let teams = teams.iter().map(|team| team.to_vec()).collect();
+    fn shape(processors: &[&[usize]], micro_batches: usize) -> PipelineShape {
+        let processors = processors.iter().map(|stages| stages.to_vec()).collect();
         let names = [0, 1].map(|stage| StageName { stage, replica: None }).into();
-        Layout { teams, names, schedule: ScheduleKind::OneFOneB, micro_batches }
+        PipelineShape { processors, names, schedule: ScheduleKind::OneFOneB, micro_batches }
     }
 
     #[test]
     fn the_costliest_cause_is_named_if_it_is_notable() {
         let delayed = |delay: Delay| {
-            let mut tally = tally(&[0.6, 0.5]);
-            tally.delay_seconds[delay as usize] = 0.3;
-            tally
+            let mut totals = totals(&[0.6, 0.5]);
+            totals.delay_seconds[delay as usize] = 0.3;
+            totals
         };
-        let mut sending = tally(&[0.95, 0.9]);
+        let mut sending = totals(&[0.95, 0.9]);
         sending.stages[0].swap(Occupation::Forward as usize, Occupation::Transfer as usize);
         let cases = [
-            (tally(&[0.95, 0.9]), 32),
-            (tally(&[0.0, 0.0]), 32),
-            (tally(&[0.3, 0.95]), 32),
-            (tally(&[0.6, 0.6]), 2),
-            (tally(&[0.6, 0.6]), 32),
+            (totals(&[0.95, 0.9]), 32),
+            (totals(&[0.0, 0.0]), 32),
+            (totals(&[0.3, 0.95]), 32),
+            (totals(&[0.6, 0.6]), 2),
+            (totals(&[0.6, 0.6]), 32),
             (sending, 32),
         ];
         let cases = cases.into_iter().chain(Delay::ALL.map(|delay| (delayed(delay), 32)));
-        let found = cases.map(|(tally, count)| find(&tally, &layout(&[&[0], &[1]], count)));
+        let found = cases.map(|(totals, count)| find(&totals, &shape(&[&[0], &[1]], count)));
         let causes = found.map(|x| x.map_or("none".into(), |x| x[..x.find(';').unwrap()].into()));
         insta::assert_snapshot!(causes.collect::<Vec<String>>().join("\n"), @r"
         none
@@ -149,6 +153,6 @@ mod tests {
 
     #[test]
     fn stages_that_take_turns_on_one_gpu_need_no_balance() {
-        assert_eq!(find(&tally(&[0.2, 0.78]), &layout(&[&[0, 1]], 4)), None);
+        assert_eq!(find(&totals(&[0.2, 0.78]), &shape(&[&[0, 1]], 4)), None);
     }
 }

@@ -1,9 +1,9 @@
-//! A thread that hears of a run's steps and its stages' spans, and works out how it is getting on:
-//! status.json, the series that are rates, the trace and the closing summary.
+//! A thread that receives a run's steps and its stages' spans, and works out how the run is getting
+//! on: status.json, the series that are rates, the trace and the closing summary.
 
 mod bottleneck;
-mod tally;
 mod timeline;
+mod totals;
 mod trace;
 
 use std::collections::VecDeque;
@@ -13,56 +13,44 @@ use std::time::{Duration, Instant};
 
 use crossbeam::channel::{Receiver, Sender, bounded};
 
-use self::bottleneck::Layout;
-use self::tally::Tally;
+use self::bottleneck::PipelineShape;
 use self::timeline::Timeline;
+use self::totals::Totals;
 use self::trace::Trace;
-use super::handles::{News, PaceMetrics};
+use super::handles::{Observation, RateMetrics};
 use super::progress::throughput;
-use super::{Metrics, unix_seconds};
+use super::{Metrics, RunInfo, unix_seconds};
 use crate::console::say;
 use crate::format;
-use crate::plan::{Memory, Plan, StagePlan};
+use crate::plan::{Memory, StagePlan};
 use crate::run::{Run, StageStatus, State, Status};
-use crate::tensor::DType;
 
-/// The thread looks for news this often. To be woken by each step would slow short ones, and a
-/// longer sleep would let their spans pile up.
+/// How often the thread looks for observations. Waking it at each step would slow short steps, and
+/// a longer sleep would let their spans pile up.
 const POLL_INTERVAL: Duration = Duration::from_millis(25);
 
 const REPORT_INTERVAL: Duration = Duration::from_secs(1);
 
-/// While the run goes on, its figures are of at least this much of its time.
+/// While the run goes on, its figures cover at least this many of its latest seconds.
 const WINDOW_SECONDS: f64 = 10.0;
 
-/// What is being trained.
-pub struct RunInfo {
-    pub plan: Arc<Plan>,
-    pub model: String,
-    pub precision: DType,
-    /// The step that this process starts after, and the job's last.
-    pub first_step: u64,
-    pub total_steps: u64,
-    /// Of all the devices together, if it is known for each.
-    pub peak_flops_per_second: Option<f64>,
-}
-
 /// How a run ended: its last state, or the message of its failure.
-type Ending = Result<State, String>;
+type Outcome = Result<State, String>;
 
+/// The handle of the thread.
 pub struct Watcher {
-    end: Sender<Ending>,
+    end: Sender<Outcome>,
     thread: JoinHandle<Vec<String>>,
 }
 
-struct Watch {
+struct WatcherThread {
     run: Run,
-    outline: RunInfo,
+    info: RunInfo,
     memory: Vec<Memory>,
-    series: PaceMetrics,
-    tally: Tally,
-    /// The tally as it was at the start of the window, and at each report since.
-    earlier: VecDeque<Tally>,
+    series: RateMetrics,
+    totals: Totals,
+    /// The totals as they were at the start of the window, and at each report since.
+    earlier: VecDeque<Totals>,
     timeline: Timeline,
     trace: Option<Trace>,
     has_warned: bool,
@@ -70,37 +58,43 @@ struct Watch {
 }
 
 impl Watcher {
-    /// The stages must be loaded.
-    pub fn start(metrics: &Metrics, run: Run, outline: RunInfo, traces: bool) -> Self {
-        metrics.describe(&outline);
-        let (news, (end, ended)) = (metrics.subscribe(), bounded(1));
-        let tally = Tally::new(outline.plan.stages.len());
-        let watch = Watch {
+    /// Starts the thread. The stages must have been loaded, so that their memory is known.
+    pub fn start(metrics: &Metrics, run: Run, info: RunInfo, traces: bool) -> Self {
+        metrics.describe(&info);
+        let observations = metrics.subscribe();
+        let (end, ended) = bounded(1);
+        let totals = Totals::new(info.plan.stages.len());
+        let state = WatcherThread {
             memory: metrics.memory(),
-            series: metrics.pace(),
-            earlier: [tally.clone()].into(),
-            tally,
-            timeline: Timeline::new(outline.plan.stages.len()),
-            trace: traces.then(|| Trace::new(run.folder().trace(), &outline.plan)),
+            series: metrics.rates(),
+            earlier: [totals.clone()].into(),
+            totals,
+            timeline: Timeline::new(info.plan.stages.len()),
+            trace: traces.then(|| Trace::new(run.folder().trace(), &info.plan)),
             has_warned: false,
             error: None,
             run,
-            outline,
+            info,
         };
-        Self { end, thread: thread::spawn(move || watch.follow(&news, &ended)) }
+        Self { end, thread: thread::spawn(move || state.follow(&observations, &ended)) }
     }
 
     /// Writes the last status, and gives the lines that sum up what this process trained.
-    pub fn finish(self, ending: Ending) -> Vec<String> {
-        _ = self.end.send(ending);
+    pub fn finish(self, outcome: Outcome) -> Vec<String> {
+        _ = self.end.send(outcome);
         self.thread.join().expect("watching does not panic")
     }
 }
 
-impl Watch {
-    fn follow(mut self, news: &Receiver<News>, ended: &Receiver<Ending>) -> Vec<String> {
+impl WatcherThread {
+    fn follow(
+        mut self,
+        observations: &Receiver<Observation>,
+        ended: &Receiver<Outcome>,
+    ) -> Vec<String> {
         self.report(State::Running);
-        let (mut reported, mut has_news) = (Instant::now(), false);
+        let mut reported = Instant::now();
+        let mut is_stale = false;
         loop {
             let state = match ended.recv_timeout(POLL_INTERVAL) {
                 Ok(Ok(state)) => state,
@@ -111,32 +105,33 @@ impl Watch {
                 Err(error) if error.is_timeout() => State::Running,
                 Err(_) => State::Failed,
             };
-            let count = news.len();
-            news.try_iter().take(count).for_each(|news| self.hear(news));
+            let count = observations.len();
+            observations.try_iter().take(count).for_each(|observation| self.record(observation));
             if state != State::Running {
                 let status = self.report(state);
                 return self.summary(status);
             }
-            // A status that grows old is the sign of a stall.
-            has_news |= count > 0;
-            if has_news && reported.elapsed() >= REPORT_INTERVAL {
+            // Write no status unless something has happened: an old status is the sign of a stall.
+            is_stale |= count > 0;
+            if is_stale && reported.elapsed() >= REPORT_INTERVAL {
                 self.report(state);
-                (reported, has_news) = (Instant::now(), false);
+                reported = Instant::now();
+                is_stale = false;
             }
         }
     }
 
-    fn hear(&mut self, news: News) {
-        self.tally.add(&news);
-        if let News::Spans { stage, spans } = news {
+    fn record(&mut self, observation: Observation) {
+        self.totals.add(&observation);
+        if let Observation::Spans { stage, spans } = observation {
             self.trace.iter_mut().for_each(|trace| trace.add(stage, &spans));
             self.timeline.add(stage, spans);
         }
     }
 
     fn report(&mut self, state: State) -> Status {
-        let tally = if state == State::Running { self.recent() } else { self.tally.clone() };
-        let status = self.status(state, &tally);
+        let totals = if state == State::Running { self.recent() } else { self.totals.clone() };
+        let status = self.status(state, &totals);
         self.series.set(&status);
         self.trace.iter_mut().for_each(Trace::flush);
         if let Err(error) = self.run.write_status(&status)
@@ -148,32 +143,32 @@ impl Watch {
         status
     }
 
-    /// Of the window, which holds whole steps.
-    fn recent(&mut self) -> Tally {
-        if self.earlier.back().is_some_and(|last| last.steps < self.tally.steps) {
-            self.earlier.push_back(self.tally.clone());
+    /// The totals over the latest window, which holds whole steps.
+    fn recent(&mut self) -> Totals {
+        if self.earlier.back().is_some_and(|last| last.steps < self.totals.steps) {
+            self.earlier.push_back(self.totals.clone());
         }
-        let start = self.tally.step_seconds - WINDOW_SECONDS;
+        let start = self.totals.step_seconds - WINDOW_SECONDS;
         while self.earlier.get(1).is_some_and(|next| next.step_seconds <= start) {
             self.earlier.pop_front();
         }
-        self.tally.since(&self.earlier[0])
+        self.totals.since(&self.earlier[0])
     }
 
-    fn status(&self, state: State, tally: &Tally) -> Status {
-        let RunInfo { plan, first_step, total_steps, peak_flops_per_second, .. } = &self.outline;
-        let step = first_step + self.tally.steps;
+    fn status(&self, state: State, totals: &Totals) -> Status {
+        let RunInfo { plan, first_step, total_steps, peak_flops_per_second, .. } = &self.info;
+        let step = first_step + self.totals.steps;
         // Early stopping finishes a run short of its last step.
         let steps_left = match state {
             State::Finished | State::Failed => 0,
             State::Running | State::Stopped => total_steps.saturating_sub(step),
         };
-        let flops_per_second = tally.per_second(tally.steps) * plan.step_flops();
+        let flops_per_second = totals.per_second(totals.steps) * plan.step_flops();
         let stage = |(index, stage): (usize, &Arc<StagePlan>)| StageStatus {
             replica: stage.name.replica,
             device: stage.processor.device.to_string(),
             starts_at: stage.starts_at(),
-            busy_share: tally.busy_share(index),
+            busy_share: totals.busy_share(index),
             memory_bytes: self.memory[index],
         };
         Status {
@@ -182,20 +177,20 @@ impl Watch {
             state,
             error: self.error.clone(),
             updated: unix_seconds(),
-            rows_per_second: tally.per_second(tally.rows),
-            tokens_per_second: tally.tokens.map(|tokens| tally.per_second(tokens)),
-            seconds_left: steps_left as f64 * tally.seconds_per_step(),
-            idle_share: tally.idle_share(),
+            rows_per_second: totals.per_second(totals.rows),
+            tokens_per_second: totals.tokens.map(|tokens| totals.per_second(tokens)),
+            seconds_left: steps_left as f64 * totals.seconds_per_step(),
+            idle_share: totals.idle_share(),
             flops_per_second,
             utilisation: peak_flops_per_second.map(|peak| flops_per_second / peak),
-            bottleneck: bottleneck::find(tally, &Layout::of(plan)),
+            bottleneck: bottleneck::find(totals, &PipelineShape::of(plan)),
             stages: plan.stages.iter().enumerate().map(stage).collect(),
             timeline: self.timeline.last_step(state),
         }
     }
 
     fn summary(&self, status: Status) -> Vec<String> {
-        let Tally { steps, step_seconds, .. } = self.tally;
+        let Totals { steps, step_seconds, .. } = self.totals;
         let mut lines = Vec::new();
         if steps > 0 {
             let rate = throughput(status.rows_per_second, status.tokens_per_second);

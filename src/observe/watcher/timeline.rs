@@ -6,12 +6,13 @@ use std::time::Instant;
 use crate::observe::{Span, SpanLabel};
 use crate::run::{Interval, Occupation, State};
 
-/// A stage is never more steps ahead than this of the one that is shown.
+/// How many steps' spans are kept. No stage is further ahead than this of the step that is shown.
 const STEPS_KEPT: u64 = 4;
 
 const MOST_INTERVALS: usize = 4096;
 
-/// Waits that are a smaller share of the step could not be seen, and would be half the intervals.
+/// A wait that is a smaller share of the step than this is left out. Such waits could not be seen,
+/// and would be half of the intervals.
 const LEAST_WAIT_SHARE: f64 = 1e-3;
 
 pub(super) struct Timeline {
@@ -40,7 +41,7 @@ impl Timeline {
         while kept.pop_front_if(|span| span.label.step < oldest).is_some() {}
     }
 
-    /// All that happened from the first work of the last whole step to its last. While the run goes
+    /// The intervals of the last whole step, from its first work to its last. While the run goes
     /// on, a step is known to be whole only once every stage has begun the next.
     pub fn last_step(&self, state: State) -> Vec<Interval> {
         let begun = self.stages.iter().map(|track| track.latest_step).min().unwrap_or(0);

@@ -12,18 +12,19 @@ use crate::observe::{Span, SpanLabel};
 use crate::plan::Plan;
 use crate::run::Occupation;
 
-/// Past this, nothing more is added.
+/// The largest size of a trace. Events that do not fit are dropped.
 const MOST_BYTES: usize = 64 << 20;
 
 const HEAD: &str = r#"{"traceEvents":[
 {"ph":"M","pid":1,"name":"process_name","args":{"name":"troupe"}}"#;
 
-/// Follows the events after each write, so that the file is whole while the run goes on.
+/// The JSON's closing text. It is written after each batch of events and overwritten by the next,
+/// so that the file is valid while the run goes on.
 const TAIL: &str = "\n]}\n";
 
 pub(super) struct Trace {
     path: PathBuf,
-    /// Made by the first write.
+    /// `None` until the first write creates the file.
     file: Option<File>,
     began: Instant,
     unwritten: Vec<u8>,
@@ -92,7 +93,8 @@ impl Trace {
         }
     }
 
-    /// After a failure it warns, and writes no more.
+    /// Writes the events added since the last call. After a failure, this warns once and writes no
+    /// more.
     pub fn flush(&mut self) {
         if !self.unwritten.is_empty()
             && let Err(error) = self.write()
@@ -111,7 +113,7 @@ impl Trace {
         file.seek(SeekFrom::Current(-(TAIL.len() as i64))).map(drop)
     }
 
-    /// For the summary.
+    /// The line about the trace in the run's closing summary, unless writing has failed.
     pub fn describe(&self) -> Option<String> {
         let end = self.is_cut_short.then(|| format!(", and is full at step {}", self.last_step));
         let line = format!("the trace is {}{}", self.path.display(), end.unwrap_or_default());
@@ -119,7 +121,8 @@ impl Trace {
     }
 }
 
-/// Perfetto takes thread 0 for the kernel's idle task, and thread 1 for the process itself.
+/// The id of a stage's thread in the trace. Perfetto takes thread 0 for the kernel's idle task, and
+/// thread 1 for the process itself.
 fn thread_of(stage: usize) -> usize {
     stage + 2
 }

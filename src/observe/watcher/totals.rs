@@ -1,36 +1,36 @@
-//! The sums that every rate and share is a quotient of.
+//! The sums from which every rate and share is worked out.
 
 use std::array;
 
-use crate::observe::handles::{Delay, News};
-use crate::observe::span::{Seconds, add_up};
+use crate::observe::handles::{Delay, Observation};
+use crate::observe::span::{OccupationSeconds, add_up};
 use crate::run::Occupation;
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Tally {
+pub(super) struct Totals {
     pub steps: u64,
     pub step_seconds: f64,
     pub rows: u64,
     pub tokens: Option<u64>,
     pub delay_seconds: [f64; Delay::ALL.len()],
-    pub stages: Vec<Seconds>,
+    pub stages: Vec<OccupationSeconds>,
 }
 
-impl Tally {
+impl Totals {
     pub fn new(stages: usize) -> Self {
-        Self { stages: vec![Seconds::default(); stages], ..Self::default() }
+        Self { stages: vec![OccupationSeconds::default(); stages], ..Self::default() }
     }
 
-    pub fn add(&mut self, news: &News) {
-        match news {
-            News::Step(record) => {
+    pub fn add(&mut self, observation: &Observation) {
+        match observation {
+            Observation::Step(record) => {
                 self.steps += 1;
                 self.step_seconds += record.step_seconds;
                 self.rows += record.rows;
                 self.tokens = record.tokens.map(|tokens| tokens + self.tokens.unwrap_or(0));
             }
-            News::Delay(delay, seconds) => self.delay_seconds[*delay as usize] += seconds,
-            News::Spans { stage, spans } => {
+            Observation::Delay(delay, seconds) => self.delay_seconds[*delay as usize] += seconds,
+            Observation::Spans { stage, spans } => {
                 self.stages[*stage] = add_up(spans, self.stages[*stage]);
             }
         }
@@ -69,7 +69,8 @@ impl Tally {
         (0..stages).map(|stage| self.share(stage, Occupation::Wait)).sum::<f64>() / stages as f64
     }
 
-    /// Of the stages' time, which unlike the steps' includes the evaluation after the last.
+    /// The delay's share of the stages' time. Unlike the steps' time, that includes the evaluation
+    /// after the last step.
     pub fn delay_share(&self, delay: Delay) -> f64 {
         let longest = self.stages.iter().map(|seconds| seconds.iter().sum()).fold(0.0, f64::max);
         quotient(self.delay_seconds[delay as usize], longest).min(1.0)
@@ -80,7 +81,7 @@ fn difference<const N: usize>((later, earlier): (&[f64; N], &[f64; N])) -> [f64;
     array::from_fn(|index| later[index] - earlier[index])
 }
 
-/// Zero until there is something to divide by.
+/// `part / whole`, or zero while there is nothing to divide by.
 fn quotient(part: f64, whole: f64) -> f64 {
     if whole > 0.0 { part / whole } else { 0.0 }
 }
