@@ -300,6 +300,17 @@ fn a_template_that_runs_away_is_stopped() {
     }
 }
 
+#[test]
+fn a_template_that_prints_a_list_doubled_64_times_is_stopped() {
+    let doubled = "{% set n = namespace(list=[1]) %}\
+        {% for i in range(64) %}{% set n.list = [n.list, n.list] %}{% endfor %}";
+    for printed in ["{{ n.list }}", "{% set kept %}{{ n.list }}{% endset %}"] {
+        let project = project([exchange()]);
+        project.write("model/chat_template.jinja", [doubled, printed].concat());
+        project.assert_refused(&[], &["line 1", "chat template passed its limit"]);
+    }
+}
+
 /// A run resumes only on the tokens and targets that it began with. Version 0.1.0 stored this hash.
 #[test]
 fn ordinary_conversations_keep_the_fingerprint_that_released_runs_hold() {

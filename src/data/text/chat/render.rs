@@ -1,6 +1,7 @@
 //! Runs a template as transformers does, within limits that suit one conversation.
 
 use std::collections::BTreeMap;
+use std::fmt::{self, Write};
 
 use jiff::civil::Date;
 use minijinja::syntax::SyntaxConfig;
@@ -99,6 +100,10 @@ impl Engine {
         let mut environment = self.environment.clone();
         environment.set_fuel(Some(fuel(bytes, chat.messages.len())));
         let most_text_bytes = SPARE_TEXT_BYTES + source.len() + MOST_GROWTH * bytes;
+        environment.set_formatter(move |output, state, value| {
+            require_printable(value, most_text_bytes)?;
+            minijinja::escape_formatter(output, state, value)
+        });
         Ok(Renderer { environment, name, source, most_text_bytes })
     }
 }
@@ -132,6 +137,27 @@ fn fuel(bytes: usize, messages: usize) -> u64 {
     const MOST: usize = 1 << 24;
     // Some templates look through all the messages for each of them.
     (LEAST + 4 * bytes + 16 * messages * messages).min(MOST) as u64
+}
+
+/// Refuses a list or an object that would print as more than `most_bytes`. minijinja charges fuel
+/// only after printing, and a small list that holds another many times over prints without end.
+fn require_printable(value: &Value, most_bytes: usize) -> Result<(), minijinja::Error> {
+    struct Room {
+        left_bytes: usize,
+    }
+
+    impl fmt::Write for Room {
+        fn write_str(&mut self, text: &str) -> fmt::Result {
+            self.left_bytes = self.left_bytes.checked_sub(text.len()).ok_or(fmt::Error)?;
+            Ok(())
+        }
+    }
+
+    if value.as_object().is_none() {
+        return Ok(());
+    }
+    let mut room = Room { left_bytes: most_bytes };
+    write!(room, "{value}").map_err(|_| ErrorKind::OutOfFuel.into())
 }
 
 fn stopped(error: minijinja::Error) -> Flaw {
