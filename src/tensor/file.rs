@@ -12,7 +12,8 @@ use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 use thiserror::Error;
 
-use super::{Encoding, Stored, map_file};
+use super::mapping::map_file;
+use super::stored::{Encoding, Stored};
 
 /// Room for over 100,000 tensors, and a bound on what parsing a header can allocate.
 pub const HEADER_LIMIT_BYTES: usize = 16 << 20;

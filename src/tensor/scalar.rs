@@ -3,7 +3,7 @@
 use std::fmt;
 use std::hash::{Hash, Hasher};
 
-use super::DType;
+use super::dtype::DType;
 
 /// Equality is by bits, so NaN equals itself and a scalar can be part of a hash key.
 #[derive(Clone, Copy, Debug)]

@@ -7,7 +7,9 @@ use half::{bf16, f16};
 use ndarray::ArrayD;
 use rayon::prelude::*;
 
-use super::{DType, Shape, Tensor};
+use super::dtype::DType;
+use super::host::Tensor;
+use super::shape::Shape;
 
 /// A tensor's bytes, usually within a mapped file. Cloning shares them.
 #[derive(Clone, PartialEq, Eq, Hash)]

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::Shape;
+use super::shape::Shape;
 
 /// Element `[i, j, …]` lies at `offset + i·stride₀ + j·stride₁ + …`, counted in elements.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

@@ -1,0 +1,45 @@
+//! The types of a tensor's elements.
+
+use std::fmt;
+
+/// The element types that troupe computes with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum DType {
+    F32,
+    /// This and `F16` are *narrow*: storage formats only, whose arithmetic is done in f32.
+    Bf16,
+    F16,
+    I64,
+    /// One byte, 0 or 1.
+    Bool,
+}
+
+impl DType {
+    pub fn bytes(self) -> usize {
+        match self {
+            Self::F32 => 4,
+            Self::Bf16 | Self::F16 => 2,
+            Self::I64 => 8,
+            Self::Bool => 1,
+        }
+    }
+
+    pub fn is_float(self) -> bool {
+        self.widened() == Self::F32
+    }
+
+    pub fn is_narrow(self) -> bool {
+        matches!(self, Self::Bf16 | Self::F16)
+    }
+
+    /// The type that arithmetic on this one is done in.
+    pub fn widened(self) -> Self {
+        if self.is_narrow() { Self::F32 } else { self }
+    }
+}
+
+impl fmt::Display for DType {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&format!("{self:?}").to_lowercase())
+    }
+}
