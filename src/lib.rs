@@ -31,6 +31,8 @@ mod names;
 
 mod format;
 
+mod environment;
+
 #[doc(hidden)]
 pub mod console;
 

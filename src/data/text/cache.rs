@@ -5,11 +5,11 @@
 //!
 //! Tokens give the text away, so only their owner may read the files.
 
+use std::array;
 use std::fs::{self, DirBuilder};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::UNIX_EPOCH;
-use std::{array, env};
 
 use bytemuck::Pod;
 use bytes::Bytes;
@@ -18,6 +18,7 @@ use xxhash_rust::xxh3::{Xxh3, xxh3_128};
 
 use crate::archive::Archivable;
 use crate::data::error::DataError;
+use crate::environment::cache_root;
 use crate::tensor::{FileChanged, map_file, require_unchanged};
 
 /// Raise it whenever the same input would give another file.
@@ -75,10 +76,7 @@ impl<S> Entry<S> {
 impl Cache {
     /// In `chosen`, or else where the environment says.
     pub fn new(chosen: Option<&Path>) -> Result<Self, DataError> {
-        let variable = |name| env::var_os(name).filter(|x| !x.is_empty()).map(PathBuf::from);
-        let user = || variable("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
-        let usual = || variable("TROUPE_CACHE").or_else(|| Some(user()?.join("troupe")));
-        let folder = chosen.map(PathBuf::from).or_else(|| Some(usual()?.join("tokens")));
+        let folder = chosen.map(PathBuf::from).or_else(|| Some(cache_root()?.join("tokens")));
         let cache = Self { folder: folder.ok_or(DataError::NoCache)? };
         #[cfg(unix)]
         cache.make_files_private();

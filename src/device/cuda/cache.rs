@@ -7,20 +7,19 @@ use std::collections::BTreeMap;
 use std::io::Write as _;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
-use std::{env, fs, io};
+use std::{fs, io};
 
 use tempfile::NamedTempFile;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
 use crate::device::Result;
-use crate::device::nvidia::search::variable;
+use crate::environment::cache_root;
 
 /// What `make` gave for this key, which must hold all that the result depends on.
 pub fn cached(key: &str, make: impl FnOnce() -> Result<Vec<u8>>) -> Result<Arc<[u8]>> {
-    static CACHE: LazyLock<Cache> = LazyLock::new(|| {
-        let user = || variable("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
-        let root = variable("TROUPE_CACHE").or_else(|| Some(user()?.join("troupe")));
-        Cache { folder: root.map(|root| root.join("cuda")), entries: Mutex::default() }
+    static CACHE: LazyLock<Cache> = LazyLock::new(|| Cache {
+        folder: cache_root().map(|root| root.join("cuda")),
+        entries: Mutex::default(),
     });
     CACHE.get(key, make)
 }
