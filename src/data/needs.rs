@@ -1,10 +1,11 @@
 //! What a model and its loss ask of data that does not name its own columns as they do.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use super::DataError;
 use super::read::canonical;
 use crate::names::listed;
+pub use crate::signature::Language;
 use crate::signature::{Dimension, Input};
 
 /// What a column of targets is usually called, the likeliest first.
@@ -72,16 +73,4 @@ pub fn is_label_name(name: &str) -> bool {
 pub fn row_sizes(input: &Input) -> Vec<Option<usize>> {
     let size = |axis: &Dimension| if let Dimension::Fixed(n) = axis { Some(*n) } else { None };
     input.axes.iter().flatten().skip(1).map(size).collect()
-}
-
-/// What a model says about the text that it reads.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Language {
-    /// Holds tokenizer.json, tokenizer_config.json, chat_template.jinja and the like.
-    pub folder: PathBuf,
-    pub position_limit: usize,
-    /// The tokens that end a text or a turn.
-    pub end_tokens: Vec<u32>,
-    /// The tokens that the job adds to the tokenizer.
-    pub new_tokens: Vec<String>,
 }

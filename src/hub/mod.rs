@@ -21,7 +21,3 @@ pub use files::{
 };
 
 pub use crate::signature::{ATTENTION_MASK, INPUT_IDS, LOGITS, POSITION_IDS};
-
-pub fn fetch(name: &str, revision: &str, _: bool) -> Result<Snapshot, HubError> {
-    Hub::from_env().snapshot(name, revision)
-}

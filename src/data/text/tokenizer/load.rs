@@ -6,7 +6,7 @@ use tokenizers::{ModelWrapper, Tokenizer};
 
 use crate::data::error::DataError;
 use crate::data::settings::TOKENIZER_FILE;
-use crate::hub::{self, Hub};
+use crate::hub::Hub;
 
 /// The file behind the `tokenizer` of resolved settings: an absolute path, or else a name on the
 /// Hugging Face hub, which is downloaded unless the cache has it.
@@ -23,7 +23,8 @@ pub fn whole_tokenizer(name: &str) -> Result<PathBuf, DataError> {
     if Path::new(name).is_absolute() {
         return Ok(name.into());
     }
-    let file = hub::fetch(name, "main", false).map(|snapshot| snapshot.folder.join(TOKENIZER_FILE));
+    let snapshot = Hub::from_env().snapshot(name, "main");
+    let file = snapshot.map(|snapshot| snapshot.folder.join(TOKENIZER_FILE));
     file.map_err(|error| DataError::Hub { name: name.into(), cause: error.into() })
 }
 
