@@ -10,7 +10,7 @@ use crate::names::{listed, nearest};
 use crate::tensor::{Encoding, Stored, inverse_permutation};
 
 /// What programs write where they have no value.
-const GAPS: [&str; 8] = ["na", "n/a", "nan", "null", "?", "#n/a", "#value!", "#ref!"];
+const MISSING_VALUES: [&str; 8] = ["na", "n/a", "nan", "null", "?", "#n/a", "#value!", "#ref!"];
 
 /// Numbers the labels of rows as they come.
 pub struct Classes {
@@ -64,11 +64,12 @@ impl Classes {
     }
 
     fn admit(&mut self, name: &str) -> Result<usize, Flaw> {
-        let (folded, shown) = (canonical(&composed(name)), quoted(name));
+        let folded = canonical(&composed(name));
+        let shown = quoted(name);
         let place = match (self.folded.get(&folded), self.are_given) {
             (Some(&place), true) => place,
             (Some(&place), false) if self.names[place] == composed(name) => place,
-            (None, true) => return Err(self.stranger(&shown)),
+            (None, true) => return Err(self.unknown_class(&shown)),
             (Some(&place), false) => {
                 let other = quoted(&self.names[place]);
                 return Err(Flaw::new(
@@ -76,7 +77,7 @@ impl Classes {
                     "spell them alike, or list the classes in `data.classes`",
                 ));
             }
-            (None, false) if folded.is_empty() || GAPS.contains(&&*folded) => {
+            (None, false) if folded.is_empty() || MISSING_VALUES.contains(&&*folded) => {
                 return Err(Flaw::new(
                     format!("the label is `{shown}`, which stands for no value"),
                     "fill it in, or remove the row; if it is a class, list all in `data.classes`",
@@ -92,7 +93,7 @@ impl Classes {
         Ok(place)
     }
 
-    fn stranger(&self, shown: &str) -> Flaw {
+    fn unknown_class(&self, shown: &str) -> Flaw {
         let known = match nearest(shown, &self.names) {
             Some(nearest) => format!(
                 "the classes are {}, and the nearest is `{}`",

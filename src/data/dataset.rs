@@ -8,7 +8,7 @@ use rayon::prelude::*;
 
 use super::content::{AugmentationSeed, Column, Content, Occurrence};
 use super::error::DataError;
-use super::files::{Files, Place, Weighted};
+use super::files::{Files, Place, WeightedFiles};
 use super::order::Order;
 use super::phrases::{counted, listed_files};
 use super::selection::Selection;
@@ -24,13 +24,13 @@ pub struct Dataset {
     pub(super) content: Arc<dyn Content>,
     pub(super) selection: Selection,
     /// The runs of `files` that are mixed by weight, if any are.
-    pub(crate) weighted: Vec<Weighted>,
+    pub(super) weighted: Vec<WeightedFiles>,
     /// If the content is some documents of a corpus, the fingerprint of all of it.
     pub(super) source: Option<u128>,
     /// Whether it is a share of the training data.
-    pub(crate) is_held_out: bool,
+    pub(super) is_held_out: bool,
     /// What was left out, for the summary.
-    pub(crate) notes: Vec<String>,
+    pub(super) notes: Vec<String>,
 }
 
 impl Dataset {
@@ -164,10 +164,10 @@ impl Dataset {
         &self,
         column: &str,
         rows: &[usize],
-        chance: Option<AugmentationSeed>,
+        augmentation: Option<AugmentationSeed>,
     ) -> Result<Tensor, DataError> {
         let rows = Vec::from_iter(rows.iter().map(|&row| self.selection.row(row)));
-        self.content.gather(column, &rows, chance)
+        self.content.gather(column, &rows, augmentation)
     }
 
     /// What [`Dataset::gather`] gives, by one copy, if the files hold those very f32 values.

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use miette::Diagnostic;
 use thiserror::Error;
@@ -155,12 +155,12 @@ pub enum DataError {
     ))]
     ManyTooLong { place: String, dropped: u64, total: u64, length: usize, most: usize, all: usize },
 
-    #[error("no row of {files} has a target: {census}")]
+    #[error("no row of {files} has a target: {summary}")]
     #[diagnostic(help(
         "a conversation needs an assistant's turn that starts within `data.sequence_length` \
          tokens, and a text needs two tokens"
     ))]
-    NoTargets { files: String, census: String },
+    NoTargets { files: String, summary: String },
 
     #[error("cannot write the token cache's file {path}: {cause}")]
     #[diagnostic(help(
@@ -178,6 +178,11 @@ pub enum DataError {
 }
 
 impl DataError {
+    /// For `map_err`, on a failure to read `path`.
+    pub(crate) fn unreadable(path: &Path) -> impl Fn(io::Error) -> Self + Copy {
+        |cause| Self::Unreadable { path: path.into(), cause }
+    }
+
     pub(crate) fn at(place: impl Display, what: impl Into<String>, advice: &'static str) -> Self {
         Self::Row { place: place.to_string(), what: what.into(), advice }
     }

@@ -4,8 +4,7 @@ use std::path::{Path, PathBuf};
 
 use rayon::prelude::*;
 
-use super::arrays::Columns;
-use super::arrays::numpy;
+use super::arrays::{Columns, numpy};
 use super::dataset::Dataset;
 use super::error::DataError;
 use super::files::{Files, Format, Place};

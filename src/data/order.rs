@@ -14,11 +14,11 @@ const WHOLE: u128 = 1 << 52;
 /// epochs that hold every row of that part once.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Order {
-    parts: Vec<Part>,
+    parts: Vec<MixturePart>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-struct Part {
+struct MixturePart {
     rows: Range<u64>,
     /// Of the positions that earlier parts leave, how many in [`WHOLE`] it takes.
     share: u128,
@@ -33,13 +33,13 @@ impl Order {
 
     /// Of consecutive parts with so many `rows`, which are drawn from in proportion to `weights`.
     pub fn mixing(rows: &[usize], weights: &[f64], seed: u64, shuffle: bool) -> Self {
-        let mut parts = Vec::<Part>::new();
+        let mut parts = Vec::<MixturePart>::new();
         for (index, &count) in rows.iter().enumerate() {
             assert!(count > 0, "an epoch holds at least one row");
             let start = parts.last().map_or(0, |part| part.rows.end);
             let share = weights[index] / weights[index..].iter().sum::<f64>();
             let seed = if index == 0 { seed } else { mix(seed) ^ mix(index as u64) };
-            parts.push(Part {
+            parts.push(MixturePart {
                 rows: start..start + count as u64,
                 share: (share * WHOLE as f64).round() as u128,
                 seed: shuffle.then_some(seed),
@@ -66,10 +66,11 @@ impl Order {
     }
 }
 
-impl Part {
+impl MixturePart {
     fn row(&self, position: u64) -> usize {
         let count = self.rows.end - self.rows.start;
-        let (epoch, index) = (position / count, position % count);
+        let epoch = position / count;
+        let index = position % count;
         let shuffled = |seed| permute(index, count, mix(mix(seed) ^ epoch));
         (self.rows.start + self.seed.map_or(index, shuffled)) as usize
     }

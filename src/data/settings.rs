@@ -7,9 +7,11 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Deserializer, Serialize, de};
 
-use super::DataError;
-use super::files::{self, Files, Format, Lister, Separated, absolute};
+use super::error::DataError;
+use super::files::{self, Compression, Files, Format, Lister, Separated, absolute};
 use crate::tensor::file::Tensors;
+
+pub const TOKENIZER_FILE: &str = "tokenizer.json";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -259,7 +261,7 @@ pub struct Separation {
 
 /// troupe 0.1.0 passed over a folder's Zstandard files, so a run that it began does without them.
 fn without_new_formats(files: &Files, earlier: &Files) -> Files {
-    let is_new = |file: &PathBuf| files::has_extension(file, &["zst", "zstd"]);
+    let is_new = |file: &PathBuf| Compression::of(file) == Some(Compression::Zstandard);
     files.filtered(|file| !is_new(file) || files.names(file) || earlier.iter().any(is_new))
 }
 
@@ -307,8 +309,6 @@ pub enum ImageSize {
     Square(usize),
     HeightAndWidth([usize; 2]),
 }
-
-pub const TOKENIZER_FILE: &str = "tokenizer.json";
 
 #[cfg(test)]
 mod tests {

@@ -32,7 +32,8 @@ impl Tensor {
 
     /// Keeps the first `size` positions along `axis`.
     pub fn truncate(&mut self, axis: usize, size: usize) {
-        let (axis, kept) = (ndarray::Axis(axis), (..size).into());
+        let axis = ndarray::Axis(axis);
+        let kept = (..size).into();
         match self {
             Self::F32(array) => array.slice_axis_inplace(axis, kept),
             Self::I64(array) => array.slice_axis_inplace(axis, kept),

@@ -18,7 +18,7 @@ use memmap2::Mmap;
 use miette::Diagnostic;
 use thiserror::Error;
 
-use super::stamp::Stamp;
+use super::stamp::FileStamp;
 
 /// The most mapped files that keep a descriptor, of the 1,024 that a process may usually have.
 const MOST_DESCRIPTORS: usize = 128;
@@ -117,7 +117,7 @@ impl Mapping {
         #[cfg(unix)]
         truncation::survive();
         let descriptor = File::open(path)?;
-        let stamp = Stamp::new(&descriptor.metadata()?);
+        let stamp = FileStamp::new(&descriptor.metadata()?);
         // SAFETY: another program may change these bytes, which troupe only copies and parses with
         // bounds checks, and then discards unless the file is unchanged. Pages that a truncation
         // takes away are replaced by zeros.
@@ -156,14 +156,14 @@ struct MappedFile {
     /// Finds the file once it has lost its name.
     descriptor: Option<File>,
     /// As of the last check that passed.
-    stamp: Mutex<Stamp>,
+    stamp: Mutex<FileStamp>,
     has_changed: AtomicBool,
 }
 
 impl MappedFile {
     fn require_unchanged(&self) -> Result<(), FileChanged> {
         let earlier = self.stamp();
-        let named = fs::metadata(&self.path).ok().map(|metadata| Stamp::new(&metadata));
+        let named = fs::metadata(&self.path).ok().map(|metadata| FileStamp::new(&metadata));
         let is_written = match named.filter(|now| now.is_same_file(&earlier)) {
             Some(now) if now.is_written_since(&earlier) => true,
             Some(now) => {
@@ -172,14 +172,15 @@ impl MappedFile {
             }
             None => {
                 let metadata = self.descriptor.as_ref().and_then(|file| file.metadata().ok());
-                metadata.is_some_and(|metadata| Stamp::new(&metadata).is_modified_since(&earlier))
+                metadata
+                    .is_some_and(|metadata| FileStamp::new(&metadata).is_modified_since(&earlier))
             }
         };
         let was_written = self.has_changed.fetch_or(is_written, Ordering::SeqCst);
         if is_written || was_written { Err(self.changed()) } else { Ok(()) }
     }
 
-    fn stamp(&self) -> Stamp {
+    fn stamp(&self) -> FileStamp {
         *self.stamp.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -291,7 +292,7 @@ mod tests {
 
     #[test]
     fn a_write_is_seen_though_the_time_of_modification_is_put_back() {
-        let changed = |path: &Path| Stamp::new(&path.metadata().unwrap());
+        let changed = |path: &Path| FileStamp::new(&path.metadata().unwrap());
         let rewrite = |path: &Path| {
             let before = changed(path);
             // The clock of a file's times may tick only every few milliseconds.

@@ -4,7 +4,7 @@ use std::fs::Metadata;
 use std::time::SystemTime;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Stamp {
+pub struct FileStamp {
     length: u64,
     modified: Option<SystemTime>,
     inode: Inode,
@@ -21,7 +21,7 @@ struct Inode {
     attributes: [u64; 4],
 }
 
-impl Stamp {
+impl FileStamp {
     pub fn new(metadata: &Metadata) -> Self {
         #[cfg(not(unix))]
         let inode = Inode::default();

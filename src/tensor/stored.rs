@@ -84,7 +84,8 @@ impl Stored {
         let [from, to] = [self.encoding, encoding].map(Encoding::bytes);
         let mut bytes = vec![0; self.bytes.len() / from * to];
         bytes.par_chunks_mut(BLOCK * to).enumerate().for_each(|(index, out)| {
-            let (first, count) = (index * BLOCK, out.len() / to);
+            let first = index * BLOCK;
+            let count = out.len() / to;
             let bytes = self.bytes.slice(first * from..(first + count) * from);
             let block = Self { encoding: self.encoding, shape: vec![count], bytes };
             let values = block.floats();

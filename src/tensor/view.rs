@@ -104,7 +104,9 @@ impl View {
     /// Merged axes for the rows and for the columns, when the elements are read in order as a
     /// matrix that is `columns` wide. `None` if a row would end part-way through a run.
     pub fn split(&self, columns: usize) -> Option<(Vec<Axis>, Vec<Axis>)> {
-        let (mut outer, mut inner, mut left) = (self.merged().axes, Vec::new(), columns);
+        let mut outer = self.merged().axes;
+        let mut inner = Vec::new();
+        let mut left = columns;
         while left > 1 {
             let run = outer.pop()?;
             let size = run.size.min(left);

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
 
-use super::pool::Spare;
+use super::pool::BufferPool;
 use crate::data::content::{AugmentationSeed, Column, Content};
 use crate::data::error::DataError;
 use crate::data::files::Place;
@@ -21,7 +21,7 @@ pub struct Columns {
     schema: Schema,
     shards: Vec<ArrayShard>,
     starts: Starts,
-    spare: Spare,
+    pool: BufferPool,
 }
 
 /// A value of every column for some rows: one file, or the .npy files of one folder.
@@ -29,17 +29,17 @@ pub struct ArrayShard {
     pub path: PathBuf,
     /// The index among the data's files of its own, or of the first that has the same weight.
     pub first_file: usize,
-    pub columns: BTreeMap<String, Values>,
+    pub columns: BTreeMap<String, ShardColumn>,
 }
 
 /// One column of a shard.
-pub struct Values {
+pub struct ShardColumn {
     encoding: Encoding,
     shape: Shape,
     extent: Extent,
 }
 
-impl From<Stored> for Values {
+impl From<Stored> for ShardColumn {
     fn from(stored: Stored) -> Self {
         let extent = Extent::new(stored.bytes().clone());
         Self { encoding: stored.encoding(), shape: stored.shape().into(), extent }
@@ -58,7 +58,8 @@ impl ArrayShard {
         let mut first = None;
         for (column, values) in &self.columns {
             if values.shape.is_empty() || values.extent.size_bytes() == 0 {
-                let (column, shape) = (column.clone(), values.shape.clone());
+                let column = column.clone();
+                let shape = values.shape.clone();
                 return Err(DataError::NoRows { path: path(), column, shape });
             }
             let other = (column.clone(), values.shape[0]);
@@ -71,7 +72,7 @@ impl ArrayShard {
     }
 
     fn schema(&self) -> Schema {
-        let column = |values: &Values| Column {
+        let column = |values: &ShardColumn| Column {
             dtype: values.encoding.dtype(),
             row_shape: values.shape[1..].into(),
         };
@@ -80,7 +81,7 @@ impl ArrayShard {
 }
 
 /// A row that is to be read.
-struct Request {
+struct RowRequest {
     shard: usize,
     /// Within the shard.
     row: usize,
@@ -117,14 +118,14 @@ impl Columns {
                 });
             }
         }
-        Ok(Self { schema, shards, starts, spare: Spare::new() })
+        Ok(Self { schema, shards, starts, pool: BufferPool::new() })
     }
 
     /// Sorted by shard, so that each file is checked for changes once.
-    fn requests(&self, rows: &[usize]) -> Vec<Request> {
+    fn requests(&self, rows: &[usize]) -> Vec<RowRequest> {
         let request = |(index, &row)| {
             let (shard, row) = self.starts.locate(row);
-            Request { shard, row, index }
+            RowRequest { shard, row, index }
         };
         let mut requests = Vec::from_iter(rows.iter().enumerate().map(request));
         requests.sort_by_key(|request| request.shard);
@@ -135,18 +136,18 @@ impl Columns {
     fn copy(
         &self,
         column: &str,
-        requests: &[Request],
+        requests: &[RowRequest],
         encoding: Encoding,
     ) -> Result<Stored, DataError> {
         let row_shape = &self.schema[column].row_shape;
         let row_values: usize = row_shape.iter().product();
         let row_bytes = row_values * encoding.bytes();
-        let mut copy = self.spare.buffer(requests.len() * row_bytes);
+        let mut copy = self.pool.buffer(requests.len() * row_bytes);
         for requests in requests.chunk_by(|a, b| a.shard == b.shard) {
             let values = &self.shards[requests[0].shard].columns[column];
             let own_bytes = row_values * values.encoding.bytes();
             values.extent.read(|bytes| {
-                for Request { row, index, .. } in requests {
+                for RowRequest { row, index, .. } in requests {
                     let own = &bytes[row * own_bytes..][..own_bytes];
                     let slot = &mut copy.as_mut()[index * row_bytes..][..row_bytes];
                     match values.encoding == encoding {
@@ -162,7 +163,7 @@ impl Columns {
     }
 
     /// The encoding that the shards of these rows share, if they do.
-    fn encoding_of(&self, column: &str, requests: &[Request]) -> Option<Encoding> {
+    fn encoding_of(&self, column: &str, requests: &[RowRequest]) -> Option<Encoding> {
         let shards = requests.chunk_by(|a, b| a.shard == b.shard);
         let mut encodings = shards.map(|run| self.shards[run[0].shard].columns[column].encoding);
         encodings.next().filter(|&first| encodings.all(|encoding| encoding == first))

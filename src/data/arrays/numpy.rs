@@ -12,7 +12,7 @@ use ndarray::{ArrayViewD, IxDyn, ShapeBuilder};
 use npyz::{DType, Endianness, NpyFile, NpyHeader, Order, TypeChar};
 use zip::{CompressionMethod, ZipArchive};
 
-use super::columns::{ArrayShard, Columns, Values};
+use super::columns::{ArrayShard, Columns, ShardColumn};
 use crate::data::classes::Classes;
 use crate::data::error::{DataError, Flaw};
 use crate::data::files::{Files, Format};
@@ -29,15 +29,15 @@ const SPLITS: [&str; 7] = ["train", "test", "val", "valid", "validation", "eval"
 /// What a name takes in memory, beside its letters.
 const NAME_BYTES: u64 = 56;
 
-enum Array {
-    Numbers(Values),
+enum NumpyArray {
+    Numbers(ShardColumn),
     Names(Vec<String>),
 }
 
-type Arrays = BTreeMap<String, Array>;
+type Arrays = BTreeMap<String, NumpyArray>;
 
 /// An [`ArrayShard`] whose labels may still be names.
-struct Part {
+struct NumpyShard {
     path: PathBuf,
     first_file: usize,
     arrays: Arrays,
@@ -55,14 +55,15 @@ pub fn read(
         let first_file = weighted.files.start;
         for (path, mut arrays) in arrays_by_shard(&files[weighted.files], &mut allowance)? {
             rename(&mut arrays, needs);
-            parts.push(Part { path, first_file, arrays });
+            parts.push(NumpyShard { path, first_file, arrays });
         }
     }
 
-    let (mut naming, mut named_column) = (Classes::new(classes.as_deref()), None);
-    for Part { path, arrays, .. } in &parts {
+    let mut naming = Classes::new(classes.as_deref());
+    let mut named_column = None;
+    for NumpyShard { path, arrays, .. } in &parts {
         for (column, array) in arrays {
-            let Array::Names(names) = array else { continue };
+            let NumpyArray::Names(names) = array else { continue };
             if *named_column.get_or_insert(column) != column {
                 let what = format!("`{}` is a second array of strings", quoted(column));
                 return Err(DataError::at(path.display(), what, "only the labels may be names"));
@@ -79,13 +80,13 @@ pub fn read(
     }
     let mut unused = labels.bytes().clone();
     let mut numbered = |array| match array {
-        Array::Numbers(values) => values,
-        Array::Names(names) => {
+        NumpyArray::Numbers(values) => values,
+        NumpyArray::Names(names) => {
             let own = unused.split_to(names.len() * labels.encoding().bytes());
             Stored::new(labels.encoding(), vec![names.len()], own).expect("each has a label").into()
         }
     };
-    let shards = parts.into_iter().map(|Part { path, first_file, arrays }| {
+    let shards = parts.into_iter().map(|NumpyShard { path, first_file, arrays }| {
         let columns = arrays.into_iter().map(|(name, array)| (name, numbered(array))).collect();
         ArrayShard { path, first_file, columns }
     });
@@ -99,8 +100,7 @@ fn arrays_by_shard(
 ) -> Result<BTreeMap<PathBuf, Arrays>, DataError> {
     let mut parts = BTreeMap::<PathBuf, Arrays>::new();
     for path in files {
-        let bytes =
-            map_file(path).map_err(|cause| DataError::Unreadable { path: path.clone(), cause })?;
+        let bytes = map_file(path).map_err(DataError::unreadable(path))?;
         let in_file = |flaw: Flaw| flaw.at(path.display());
         if Format::of(path) == Some(Format::Npz) {
             parts.insert(path.clone(), archive(&bytes, allowance).map_err(in_file)?);
@@ -176,7 +176,7 @@ fn archive(bytes: &Bytes, allowance: &mut Allowance) -> Result<Arrays, Flaw> {
     Ok(arrays)
 }
 
-fn array(file: Bytes, allowance: &mut Allowance) -> Result<Array, Flaw> {
+fn array(file: Bytes, allowance: &mut Allowance) -> Result<NumpyArray, Flaw> {
     let mut rest = &file[..];
     // The library's arithmetic overflows on an absurd shape.
     let header = catch_panic(|| NpyHeader::from_reader(&mut rest)).map_err(damaged)?;
@@ -198,11 +198,15 @@ fn array(file: Bytes, allowance: &mut Allowance) -> Result<Array, Flaw> {
     }
     if kind.type_char() == TypeChar::UnicodeStr && shape.iter().skip(1).all(|&size| size == 1) {
         allowance.take((rest.len() / width) as u64 * NAME_BYTES)?;
-        return NpyFile::with_header(header, rest).into_vec().map(Array::Names).map_err(damaged);
+        return NpyFile::with_header(header, rest)
+            .into_vec()
+            .map(NumpyArray::Names)
+            .map_err(damaged);
     }
     let encoding = encoding(kind.type_char(), width).ok_or_else(unsupported)?;
     let mut values = file.slice_ref(rest);
-    let (is_big, order) = (kind.endianness() == Endianness::Big, header.order());
+    let is_big = kind.endianness() == Endianness::Big;
+    let order = header.order();
     if (is_big || order == Order::Fortran) && !values.is_empty() {
         let reorder = match width {
             1 => reordered::<1>,
@@ -218,7 +222,7 @@ fn array(file: Bytes, allowance: &mut Allowance) -> Result<Array, Flaw> {
     }
     let stored = Stored::new(encoding, shape, values);
     stored
-        .map(|stored| Array::Numbers(stored.into()))
+        .map(|stored| NumpyArray::Numbers(stored.into()))
         .ok_or_else(|| damaged("its shape is impossible"))
 }
 

@@ -7,46 +7,50 @@ use crossbeam::channel::{Receiver, Sender, unbounded};
 const WORTH_KEEPING_BYTES: usize = 1 << 20;
 
 /// Holds no more buffers than have been in use at once.
-pub struct Spare(Sender<Vec<u8>>, Receiver<Vec<u8>>);
+pub struct BufferPool {
+    returns: Sender<Vec<u8>>,
+    idle: Receiver<Vec<u8>>,
+}
 
-impl Spare {
+impl BufferPool {
     pub fn new() -> Self {
-        let (home, waiting) = unbounded();
-        Self(home, waiting)
+        let (returns, idle) = unbounded();
+        Self { returns, idle }
     }
 
     /// So many `bytes`, which may hold what was written to them before.
-    pub fn buffer(&self, bytes: usize) -> Loan {
-        let home = (bytes >= WORTH_KEEPING_BYTES).then(|| self.0.clone());
-        let mut buffer = home.as_ref().and_then(|_| self.1.try_recv().ok()).unwrap_or_default();
+    pub fn buffer(&self, bytes: usize) -> PooledBuffer {
+        let returns = (bytes >= WORTH_KEEPING_BYTES).then(|| self.returns.clone());
+        let mut buffer =
+            returns.as_ref().and_then(|_| self.idle.try_recv().ok()).unwrap_or_default();
         buffer.reserve_exact(bytes.saturating_sub(buffer.len()));
         buffer.resize(bytes, 0);
-        Loan { bytes: buffer, home }
+        PooledBuffer { bytes: buffer, returns }
     }
 }
 
-pub struct Loan {
+pub struct PooledBuffer {
     bytes: Vec<u8>,
-    home: Option<Sender<Vec<u8>>>,
+    returns: Option<Sender<Vec<u8>>>,
 }
 
-impl AsMut<[u8]> for Loan {
+impl AsMut<[u8]> for PooledBuffer {
     fn as_mut(&mut self) -> &mut [u8] {
         &mut self.bytes
     }
 }
 
-impl AsRef<[u8]> for Loan {
+impl AsRef<[u8]> for PooledBuffer {
     fn as_ref(&self) -> &[u8] {
         &self.bytes
     }
 }
 
-impl Drop for Loan {
+impl Drop for PooledBuffer {
     fn drop(&mut self) {
         // Once the data has gone, this is freed.
-        if let Some(home) = &self.home {
-            _ = home.send(std::mem::take(&mut self.bytes));
+        if let Some(returns) = &self.returns {
+            _ = returns.send(std::mem::take(&mut self.bytes));
         }
     }
 }
@@ -57,13 +61,13 @@ mod tests {
 
     #[test]
     fn a_buffer_is_used_again_only_once_it_is_dropped() {
-        let spare = Spare::new();
-        let first = spare.buffer(2 * WORTH_KEEPING_BYTES);
+        let pool = BufferPool::new();
+        let first = pool.buffer(2 * WORTH_KEEPING_BYTES);
         let address = first.as_ref().as_ptr();
-        let second = spare.buffer(WORTH_KEEPING_BYTES);
+        let second = pool.buffer(WORTH_KEEPING_BYTES);
         assert_ne!(second.as_ref().as_ptr(), address);
         drop(first);
-        let third = spare.buffer(WORTH_KEEPING_BYTES);
+        let third = pool.buffer(WORTH_KEEPING_BYTES);
         assert_eq!(third.as_ref().as_ptr(), address);
         assert_eq!(third.as_ref().len(), WORTH_KEEPING_BYTES);
     }

@@ -19,7 +19,7 @@ use crate::data::error::DataError;
 pub struct Files {
     paths: Vec<PathBuf>,
     /// Empty unless the job gives a weight. Otherwise they cover `paths`, in order.
-    weighted: Vec<Weighted>,
+    weighted: Vec<WeightedFiles>,
     /// For each folder and glob, the files that it stood for.
     found: Vec<Vec<PathBuf>>,
     /// The files that an entry names by themselves.
@@ -30,7 +30,7 @@ pub struct Files {
 
 /// Some consecutive files, from which a fixed share of the rows is drawn.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Weighted {
+pub struct WeightedFiles {
     pub files: Range<usize>,
     pub weight: f64,
 }
@@ -59,7 +59,7 @@ impl Files {
             listings.push(listing);
         }
         let mut seen = BTreeSet::new();
-        for Weighted { files, weight } in self.parts() {
+        for WeightedFiles { files, weight } in self.parts() {
             // A file that is named by itself has that entry's weight, and not its folder's.
             let own = listings[files.clone()].iter().flat_map(|listing| {
                 listing.files.iter().filter(|&x| listing.is_named || !resolved.named.contains(x))
@@ -86,14 +86,14 @@ impl Files {
         self.paths.extend(paths);
         let files = start..self.paths.len();
         if let Some(weight) = weight.filter(|_| !files.is_empty()) {
-            self.weighted.push(Weighted { files, weight });
+            self.weighted.push(WeightedFiles { files, weight });
         }
     }
 
     /// The same, less the files that `is_kept` refuses, and any weight that is left with no file.
     pub(crate) fn filtered(&self, is_kept: impl Fn(&PathBuf) -> bool) -> Self {
         let mut kept = Self { paths: Vec::new(), weighted: Vec::new(), ..self.clone() };
-        for Weighted { files, weight } in self.parts() {
+        for WeightedFiles { files, weight } in self.parts() {
             let paths = self.paths[files].iter().filter(|path| is_kept(path));
             kept.push(paths.cloned(), self.is_weighted().then_some(weight));
         }
@@ -106,10 +106,10 @@ impl Files {
     }
 
     /// The runs of files that rows are drawn from apart. Without weights there is one.
-    pub fn parts(&self) -> Vec<Weighted> {
+    pub fn parts(&self) -> Vec<WeightedFiles> {
         match self.is_weighted() {
             true => self.weighted.clone(),
-            false => vec![Weighted { files: 0..self.paths.len(), weight: 1.0 }],
+            false => vec![WeightedFiles { files: 0..self.paths.len(), weight: 1.0 }],
         }
     }
 
@@ -171,14 +171,14 @@ impl PartialEq for Files {
 /// An entry in the form of a table.
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Entry {
+struct WeightedEntry {
     path: Files,
     weight: Option<f64>,
 }
 
 impl Serialize for Files {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let entry = |Weighted { files, weight }| Entry {
+        let entry = |WeightedFiles { files, weight }| WeightedEntry {
             path: Self::new(self.paths[files].into()),
             weight: Some(weight),
         };
@@ -209,7 +209,8 @@ impl<'de> Visitor<'de> for FilesVisitor {
     }
 
     fn visit_map<A: MapAccess<'de>>(self, table: A) -> Result<Files, A::Error> {
-        let Entry { path, weight } = Entry::deserialize(MapAccessDeserializer::new(table))?;
+        let WeightedEntry { path, weight } =
+            WeightedEntry::deserialize(MapAccessDeserializer::new(table))?;
         if path.is_empty() || path.is_weighted() {
             return Err(de::Error::custom("`path` is a file, a folder, a glob or a list of them"));
         }
@@ -229,7 +230,7 @@ impl<'de> Visitor<'de> for FilesVisitor {
         let is_weighted = entries.iter().any(Files::is_weighted);
         let mut files = Files::default();
         for entry in entries {
-            for Weighted { files: own, weight } in entry.parts() {
+            for WeightedFiles { files: own, weight } in entry.parts() {
                 files.push(entry.paths[own].iter().cloned(), is_weighted.then_some(weight));
             }
         }

@@ -72,8 +72,13 @@ impl Format {
     }
 }
 
+/// Whether the name of `file` is that of an image.
+pub fn is_image(file: &Path) -> bool {
+    Format::by_name(file) == Some(Format::Images)
+}
+
 /// How a file of text is compressed.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Compression {
     Gzip,
     Zstandard,

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use glob::Pattern;
 use rustc_hash::FxHashMap;
 
-use super::format::Format;
+use super::format::{Format, is_image};
 use crate::data::error::DataError;
 
 /// The extensions of data files that troupe does not read.
@@ -52,7 +52,7 @@ pub struct Lister<'a> {
 }
 
 /// What one entry stands for. Its paths are absolute.
-pub struct Listing {
+pub struct EntryListing {
     /// At least one. A folder of classes stands for itself.
     pub files: Vec<PathBuf>,
     /// Whether the entry is that of its one file.
@@ -63,7 +63,7 @@ pub struct Listing {
 
 /// What is in a folder and is not hidden, sorted. A link counts as what it leads to.
 #[derive(Default)]
-pub struct Contents {
+pub struct FolderContents {
     pub files: Vec<PathBuf>,
     /// Runs and saved models are left out.
     pub folders: Vec<PathBuf>,
@@ -71,10 +71,11 @@ pub struct Contents {
 
 impl Lister<'_> {
     /// A path that exists is never read as a glob.
-    pub fn list(&self, entry: &Path) -> Result<Listing, DataError> {
-        let (key, path) = (self.key, self.base.join(entry));
+    pub fn list(&self, entry: &Path) -> Result<EntryListing, DataError> {
+        let key = self.key;
+        let path = self.base.join(entry);
         if path.is_file() {
-            Ok(Listing { files: vec![absolute(&path)?], is_named: true, skipped: Vec::new() })
+            Ok(EntryListing { files: vec![absolute(&path)?], is_named: true, skipped: Vec::new() })
         } else if path.is_dir() {
             self.list_folder(path)
         } else if is_pattern(entry.as_os_str()) {
@@ -84,17 +85,17 @@ impl Lister<'_> {
         }
     }
 
-    fn list_folder(&self, path: PathBuf) -> Result<Listing, DataError> {
+    fn list_folder(&self, path: PathBuf) -> Result<EntryListing, DataError> {
         let real = fs::canonicalize(&path);
-        let real = real.map_err(|cause| DataError::Unreadable { path: path.clone(), cause })?;
-        let contents = Contents::of(&real)?;
+        let real = real.map_err(DataError::unreadable(&path))?;
+        let contents = FolderContents::of(&real)?;
         let is_data = data_among(&contents.files);
         let (files, mut skipped): (Vec<_>, Vec<_>) =
             contents.files.iter().cloned().partition(|file| is_data(file));
         // A licence or a list of labels often lies beside the classes' folders.
         let classes = contents.folders.iter().filter(|folder| holds_images(folder, 2)).take(2);
         if classes.count() > usize::from(!files.is_empty()) {
-            return Ok(Listing { files: vec![real], is_named: true, skipped: contents.files });
+            return Ok(EntryListing { files: vec![real], is_named: true, skipped: contents.files });
         }
         if files.is_empty() {
             return Err(match skipped.into_iter().find(|file| is_unread_data(file)) {
@@ -104,12 +105,12 @@ impl Lister<'_> {
         }
         contents.folders.iter().for_each(|inner| find_data(inner, SEARCHED_DEPTH, &mut skipped));
         let files = files.into_iter().map(require_unicode).collect::<Result<_, _>>()?;
-        Ok(Listing { files, is_named: false, skipped })
+        Ok(EntryListing { files, is_named: false, skipped })
     }
 
     /// As in a shell, a hidden name matches only a part of the pattern that starts with a dot.
     /// Folders are left out. A broken link is not, so that it gets reported.
-    fn list_matches(&self, entry: &Path) -> Result<Listing, DataError> {
+    fn list_matches(&self, entry: &Path) -> Result<EntryListing, DataError> {
         let key = self.key;
         let base = PathBuf::from(Pattern::escape(&self.base.to_string_lossy()));
         let pattern = base.join(with_extension_in_any_case(entry));
@@ -122,8 +123,9 @@ impl Lister<'_> {
         // The crate's own option for this panics on any neighbour whose name is not UTF-8.
         let dotted = Vec::from_iter(hidden_names(&pattern).filter_map(|x| Pattern::new(x).ok()));
         let is_asked_for = |name| dotted.iter().any(|part: &Pattern| part.matches(name));
-        let mut outputs = Outputs::below_start_of(entry, self);
-        let (mut files, mut skipped) = (Vec::new(), Vec::new());
+        let mut outputs = OutputFolders::below_start_of(entry, self);
+        let mut files = Vec::new();
+        let mut skipped = Vec::new();
         for path in &found {
             if !hidden_names(path).all(is_asked_for) || outputs.hold(path) {
                 continue;
@@ -135,14 +137,14 @@ impl Lister<'_> {
         }
         match files.is_empty() {
             true => Err(DataError::NoMatch { key, path: self.base.join(entry) }),
-            false => Ok(Listing { files, is_named: false, skipped }),
+            false => Ok(EntryListing { files, is_named: false, skipped }),
         }
     }
 }
 
 /// The folders of troupe's own files that a wildcard leads into. One that a glob spells out is
 /// asked for, and is not among them.
-struct Outputs {
+struct OutputFolders {
     /// The real path of the glob's folders before its first wildcard.
     start: PathBuf,
     cache: Option<PathBuf>,
@@ -150,7 +152,7 @@ struct Outputs {
     known: FxHashMap<PathBuf, bool>,
 }
 
-impl Outputs {
+impl OutputFolders {
     fn below_start_of(glob: &Path, lister: &Lister) -> Self {
         let start = PathBuf::from_iter(glob.iter().take_while(|part| !is_pattern(part)));
         Self {
@@ -173,16 +175,17 @@ fn is_output(folder: &Path) -> bool {
     OUTPUT_MARKS.iter().any(|names| names.iter().all(|name| folder.join(name).exists()))
 }
 
-impl Contents {
+impl FolderContents {
     pub fn of(folder: &Path) -> Result<Self, DataError> {
-        let unreadable = |cause| DataError::Unreadable { path: folder.into(), cause };
+        let unreadable = DataError::unreadable(folder);
         let mut contents = Self::default();
         for entry in fs::read_dir(folder).map_err(unreadable)? {
             let entry = entry.map_err(unreadable)?;
             if entry.file_name().as_encoded_bytes().starts_with(b".") {
                 continue;
             }
-            let (path, kind) = (entry.path(), entry.file_type().map_err(unreadable)?);
+            let path = entry.path();
+            let kind = entry.file_type().map_err(unreadable)?;
             let is_folder = kind.is_dir() || (kind.is_symlink() && path.is_dir());
             if !is_folder {
                 contents.files.push(path);
@@ -211,15 +214,15 @@ fn data_among(files: &[PathBuf]) -> impl Fn(&Path) -> bool + use<> {
 }
 
 fn holds_images(folder: &Path, depth: usize) -> bool {
-    let Contents { files, folders } = Contents::of(folder).unwrap_or_default();
-    files.iter().any(|file| Format::by_name(file) == Some(Format::Images))
+    let FolderContents { files, folders } = FolderContents::of(folder).unwrap_or_default();
+    files.iter().any(|file| is_image(file))
         || (depth > 0 && folders.iter().any(|inner| holds_images(inner, depth - 1)))
 }
 
 /// Adds the files that look like data, in `folder` and in so many levels below it, to `found`.
 fn find_data(folder: &Path, depth: usize, found: &mut Vec<PathBuf>) {
     let real = folder.canonicalize().unwrap_or_default();
-    let Contents { files, folders } = Contents::of(&real).unwrap_or_default();
+    let FolderContents { files, folders } = FolderContents::of(&real).unwrap_or_default();
     found.extend(files.into_iter().filter(|file| looks_like_data(file)));
     if depth > 0 {
         folders.iter().for_each(|inner| find_data(inner, depth - 1, found));
@@ -292,7 +295,7 @@ fn with_extension_in_any_case(pattern: &Path) -> PathBuf {
 pub fn absolute(file: &Path) -> Result<PathBuf, DataError> {
     let name = file.file_name().expect("a file has a name");
     let folder = fs::canonicalize(file.with_file_name("."));
-    let folder = folder.map_err(|cause| DataError::Unreadable { path: file.into(), cause })?;
+    let folder = folder.map_err(DataError::unreadable(file))?;
     require_unicode(folder.join(name))
 }
 

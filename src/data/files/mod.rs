@@ -8,8 +8,8 @@ mod listing;
 mod place;
 mod splits;
 
-pub use entries::{Files, Weighted};
-pub use format::{Compression, Format};
-pub use listing::{Contents, Lister, absolute, has_extension, require_all_read};
+pub use entries::{Files, WeightedFiles};
+pub use format::{Compression, Format, is_image};
+pub use listing::{FolderContents, Lister, absolute, has_extension, require_all_read};
 pub use place::Place;
 pub use splits::{Separated, is_split_word, require_one_split, separate};

@@ -9,7 +9,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::entries::Files;
-use super::format::Format;
+use super::format::{Format, is_image};
 use super::listing::bare_name;
 use crate::data::error::DataError;
 use crate::tensor::map_file;
@@ -52,9 +52,11 @@ pub fn separate(train: &Files, eval: &Files) -> Separated {
     let named_in = |files: &Files| {
         FxHashSet::from_iter(files.iter().filter(|file| files.names(file)).map(real))
     };
-    let (named_to_train, named_to_evaluate) = (named_in(train), named_in(eval));
+    let named_to_train = named_in(train);
+    let named_to_evaluate = named_in(eval);
     if trained == evaluated || !named_to_train.is_disjoint(&named_to_evaluate) {
-        let (train, eval) = (train.clone(), eval.clone());
+        let train = train.clone();
+        let eval = eval.clone();
         return Separated { train, eval, held_out: Vec::new(), is_overlap_asked: true };
     }
 
@@ -114,13 +116,13 @@ pub fn require_one_split(train: &Files) -> Result<(), DataError> {
         let Some(first) = found.first() else { continue };
         let is_above_all = |folder: &&Path| found.iter().all(|file| file.starts_with(folder));
         let top = first.ancestors().find(is_above_all).unwrap_or(Path::new(""));
-        let name = |file| Name::new(file, top);
+        let name = |file| FileWords::new(file, top);
         let (suspects, others): (Vec<_>, Vec<_>) =
             found.iter().map(|file| name(file)).partition(|name| name.has_any(EVALUATION_WORDS));
         let has_training = others.iter().any(|name| name.has_any(TRAINING_WORDS));
         let other_words = BTreeSet::from_iter(others.iter().map(|name| name.words.clone()));
         // `unit_test_questions.jsonl` is a topic, unless `train.jsonl` lies beside it.
-        let is_split = |name: &&Name| {
+        let is_split = |name: &&FileWords| {
             let rest = name.without(EVALUATION_WORDS);
             has_training || name.is_only_a_split || other_words.contains(&rest)
         };
@@ -151,18 +153,18 @@ fn is_evaluation_word(word: &str) -> bool {
 }
 
 /// The words that tell a file from the others of its folder or glob.
-struct Name<'a> {
+struct FileWords<'a> {
     file: &'a Path,
     words: Vec<String>,
     /// Whether it, or one of its folders, is called nothing but a word for evaluation.
     is_only_a_split: bool,
 }
 
-impl<'a> Name<'a> {
+impl<'a> FileWords<'a> {
     fn new(file: &'a Path, top: &Path) -> Self {
         let below = file.strip_prefix(top).unwrap_or(file);
         let mut parts = Vec::from_iter(below.iter().map(|part| words(&part.to_string_lossy())));
-        if Format::by_name(file) == Some(Format::Images) {
+        if is_image(file) {
             // An image's own name and its class say nothing of a split.
             parts.truncate(parts.len().saturating_sub(2));
         }

@@ -12,7 +12,7 @@ use crate::data::hash::mix;
 use crate::data::phrases::counted;
 use crate::data::settings::TooLong;
 use crate::data::starts::Starts;
-use crate::data::text::{Corpus, DocumentKeys, NO_TARGET, Shard};
+use crate::data::text::{Corpus, DocumentKeys, NO_TARGET, TokenShard};
 
 /// A row of a file, all of a text file, or all of a flat file of tokens.
 #[derive(Clone, Copy)]
@@ -25,7 +25,7 @@ struct WholeDocument {
 }
 
 /// How one corpus's documents relate to another's.
-pub struct Shared {
+pub struct SharedDocuments {
     /// How many of them the other has too.
     pub count: usize,
     pub total: usize,
@@ -100,27 +100,29 @@ impl Corpus {
             .transpose()
     }
 
-    pub(crate) fn shared_with(&self, other: &Self) -> Result<Shared, DataError> {
-        let (own_keys, other_keys) = (self.document_keys()?, other.document_keys()?);
+    pub(crate) fn shared_with(&self, other: &Self) -> Result<SharedDocuments, DataError> {
+        let own_keys = self.document_keys()?;
+        let other_keys = other.document_keys()?;
         let mut theirs = FxHashSet::from_iter(other.whole_documents(&other_keys).map(|x| x.key));
         theirs.remove(&NO_TARGET);
         let others = self.whole_documents(&own_keys).map(|x| !theirs.contains(&x.key));
         let others = Vec::from_iter(others);
         let count = others.iter().filter(|&is_other| !is_other).count();
-        Ok(Shared { count, total: others.len(), others })
+        Ok(SharedDocuments { count, total: others.len(), others })
     }
 
     /// Rows of `length` tokens, from the documents for which `is_kept` holds.
     pub(crate) fn select(&self, is_kept: &[bool], length: usize) -> Result<Dataset, DataError> {
-        let mut verdicts = is_kept.iter();
-        let mut verdict = true;
+        let mut decisions = is_kept.iter();
+        let mut is_document_kept = true;
         let mut next = |is_continued: bool| {
             if !is_continued {
-                verdict = verdicts.next().is_some_and(|&is_kept| is_kept);
+                is_document_kept = decisions.next().is_some_and(|&is_kept| is_kept);
             }
-            verdict
+            is_document_kept
         };
-        let (mut shards, mut first_files) = (Vec::new(), Vec::new());
+        let mut shards = Vec::new();
+        let mut first_files = Vec::new();
         for (shard, &first_file) in self.shards.iter().zip(self.first_files.iter()) {
             if shard.is_flat() {
                 shards.extend(next(false).then(|| shard.clone()));
@@ -148,7 +150,9 @@ impl Corpus {
             passages.flat_map(|(index, (shard, keys))| passages_of(shard, index, keys)).peekable();
         iter::from_fn(move || {
             let mut whole = passages.next()?.document;
-            while let Some(Passage { document, .. }) = passages.next_if(|next| next.is_continued) {
+            while let Some(ShardPassage { document, .. }) =
+                passages.next_if(|next| next.is_continued)
+            {
                 whole.key = mix(whole.key) ^ document.key;
                 whole.tokens += document.tokens;
             }
@@ -157,26 +161,31 @@ impl Corpus {
     }
 }
 
-struct Passage {
+struct ShardPassage {
     document: WholeDocument,
     is_continued: bool,
 }
 
-fn passages_of(shard: &Shard, index: usize, keys: &DocumentKeys) -> impl Iterator<Item = Passage> {
+fn passages_of(
+    shard: &TokenShard,
+    index: usize,
+    keys: &DocumentKeys,
+) -> impl Iterator<Item = ShardPassage> {
     let file = WholeDocument {
-        key: shard.census().digest as u64,
+        key: shard.summary().digest as u64,
         tokens: shard.tokens(),
         shard: index,
         has_prompt: false,
     };
-    let documents = shard.documents().iter().zip(keys.as_slice()).map(move |(own, &key)| Passage {
-        document: WholeDocument {
-            key,
-            tokens: own.length as usize,
-            has_prompt: own.has_prompt(),
-            ..file
-        },
-        is_continued: own.is_continued(),
-    });
-    documents.chain(shard.is_flat().then_some(Passage { document: file, is_continued: false }))
+    let documents =
+        shard.documents().iter().zip(keys.as_slice()).map(move |(own, &key)| ShardPassage {
+            document: WholeDocument {
+                key,
+                tokens: own.length as usize,
+                has_prompt: own.has_prompt(),
+                ..file
+            },
+            is_continued: own.is_continued(),
+        });
+    documents.chain(shard.is_flat().then_some(ShardPassage { document: file, is_continued: false }))
 }

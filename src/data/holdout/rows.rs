@@ -62,7 +62,8 @@ impl Dataset {
             let rest = text.corpus.select(&shared.others, text.length)?;
             return Ok(rest.noting(note));
         }
-        let (own, theirs) = (self.columns(), evaluation.columns());
+        let own = self.columns();
+        let theirs = evaluation.columns();
         let common = own.keys().filter(|&name| own.get(name) == theirs.get(name));
         let common = BTreeSet::from_iter(common.cloned());
         // Data that lacks the input or the target is refused when it is bound to the model.

@@ -4,8 +4,8 @@ use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
 use super::decode::FORMATS;
-use crate::data::DataError;
-use crate::data::files::{Contents, Format, has_extension, is_split_word};
+use crate::data::error::DataError;
+use crate::data::files::{FolderContents, has_extension, is_image, is_split_word};
 
 /// Links may make a loop of folders.
 const DEEPEST: usize = 16;
@@ -14,18 +14,18 @@ const DEEPEST: usize = 16;
 const UNREAD: [&str; 9] = ["heic", "heif", "avif", "jxl", "jp2", "ppm", "pgm", "dng", "dcm"];
 
 #[derive(Default)]
-pub struct Listing {
+pub struct ImageListing {
     /// Each image and its class, in torchvision's order.
     pub images: Vec<(PathBuf, String)>,
     /// For each entry, how many images the earlier ones have.
     pub starts: Vec<usize>,
     /// The other files that lie among them, hidden ones aside.
-    pub strays: Vec<PathBuf>,
+    pub other_files: Vec<PathBuf>,
     /// The real paths of folders that are not entered.
     excluded: Vec<PathBuf>,
 }
 
-impl Listing {
+impl ImageListing {
     /// An entry is a folder of classes, or an image whose own folder is its class. The `excluded`
     /// folders are left out where they lie within another. Unless the data `is_settled`, a folder
     /// whose name makes it a split of the data is refused.
@@ -49,7 +49,7 @@ impl Listing {
     }
 
     fn add_classes(&mut self, root: &Path, is_settled: bool) -> Result<(), DataError> {
-        let Contents { folders, files } = self.contents(root)?;
+        let FolderContents { folders, files } = self.contents(root)?;
         if let Some(loose) = files.iter().find(|file| is_image(file)) {
             let advice = "move it into its class's folder, or out of the data";
             return Err(DataError::at(loose.display(), "the image has no class", advice));
@@ -77,8 +77,8 @@ impl Listing {
         Ok(())
     }
 
-    fn contents(&self, folder: &Path) -> Result<Contents, DataError> {
-        let mut contents = Contents::of(folder)?;
+    fn contents(&self, folder: &Path) -> Result<FolderContents, DataError> {
+        let mut contents = FolderContents::of(folder)?;
         let is_excluded = |real: PathBuf| self.excluded.contains(&real);
         contents.folders.retain(|inner| !inner.canonicalize().is_ok_and(is_excluded));
         Ok(contents)
@@ -89,7 +89,7 @@ impl Listing {
             let what = format!("it lies more than {DEEPEST} folders deep");
             return Err(DataError::at(folder.display(), what, "look for a link that makes a loop"));
         }
-        let Contents { folders, files } = self.contents(folder)?;
+        let FolderContents { folders, files } = self.contents(folder)?;
         for file in files {
             if is_image(&file) {
                 self.images.push((file, class.into()));
@@ -97,15 +97,11 @@ impl Listing {
                 let what = "troupe does not read this kind of image";
                 return Err(DataError::at(file.display(), what, FORMATS));
             } else {
-                self.strays.push(file);
+                self.other_files.push(file);
             }
         }
         folders.iter().try_for_each(|inner| self.walk(inner, class, depth + 1))
     }
-}
-
-fn is_image(file: &Path) -> bool {
-    Format::by_name(file) == Some(Format::Images)
 }
 
 fn class_name(folder: &Path) -> Result<String, DataError> {

@@ -3,36 +3,37 @@
 mod budget;
 mod decode;
 mod folder;
-mod recipe;
 mod resample;
+mod transform;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use folder::Listing;
+use folder::ImageListing;
 use ndarray::{Array1, ArrayD};
 use rayon::prelude::*;
-use recipe::Recipe;
+use transform::ImageTransform;
 use xxhash_rust::xxh3::xxh3_128_with_seed;
 
 use super::classes::Classes;
 use super::content::{AugmentationSeed, Column, Content};
+use super::error::DataError;
 use super::files::Place;
 use super::hash::digest;
 use super::needs::Needs;
 use super::phrases::{counted, listed_files};
-use super::{DataError, Overlap, Settings};
+use super::settings::{Overlap, Settings};
 use crate::tensor::{DType, FileChanged, Tensor};
 
 /// Images that take no more than this in all are decoded before the first step. Of more, only the
 /// headers and the ends are checked.
-const REHEARSED_BYTES: u64 = 32 << 20;
+const TRIAL_DECODE_BYTES: u64 = 32 << 20;
 
 pub struct Images {
     paths: Vec<PathBuf>,
     labels: Vec<i64>,
-    recipe: Recipe,
+    transform: ImageTransform,
     /// The names of the two columns.
     input: String,
     target: String,
@@ -40,7 +41,7 @@ pub struct Images {
     hashes: Vec<u128>,
     /// For each of the data's entries, how many images the earlier ones have.
     starts: Vec<usize>,
-    strays: Vec<PathBuf>,
+    other_files: Vec<PathBuf>,
 }
 
 impl Images {
@@ -51,14 +52,14 @@ impl Images {
         needs: &mut Needs,
     ) -> Result<Self, DataError> {
         let input = needs.only_input(&entries[0], "the images")?;
-        let recipe = Recipe::new(settings.image.get_or_insert_default(), input);
-        let recipe = recipe.map_err(|flaw| flaw.at("`data.image`"))?;
+        let transform = ImageTransform::new(settings.image.get_or_insert_default(), input);
+        let transform = transform.map_err(|flaw| flaw.at("`data.image`"))?;
 
         let is_separated = settings.overlap != Some(Overlap::Keep);
         let others = settings.files().filter(|files| is_separated && files[..] != *entries);
         let excluded = Vec::from_iter(others.flat_map(|files| files.iter().cloned()));
-        let Listing { images, starts, strays, .. } =
-            Listing::of(entries, &excluded, settings.is_settled)?;
+        let ImageListing { images, starts, other_files, .. } =
+            ImageListing::of(entries, &excluded, settings.is_settled)?;
         if images.is_empty() {
             let advice = "images lie in a folder for each class";
             return Err(DataError::at(entries[0].display(), "it has no images of its own", advice));
@@ -78,12 +79,12 @@ impl Images {
         Ok(Self {
             paths,
             labels,
-            recipe,
+            transform,
             input: input.name.clone(),
             target,
             hashes,
             starts,
-            strays,
+            other_files,
         })
     }
 }
@@ -100,17 +101,17 @@ fn check(paths: &[PathBuf], labels: &[i64]) -> Result<Vec<u128>, DataError> {
     let hashes = hashes.into_iter().collect::<Result<_, DataError>>()?;
 
     let bytes = paths.par_iter().filter_map(|path| path.metadata().ok()).map(|file| file.len());
-    if bytes.sum::<u64>() <= REHEARSED_BYTES {
-        let rehearse = |path: &PathBuf| {
+    if bytes.sum::<u64>() <= TRIAL_DECODE_BYTES {
+        let try_decoding = |path: &PathBuf| {
             decode::decode(&read(path)?, |_| ()).map_err(|flaw| flaw.at(path.display()))
         };
-        paths.par_iter().map(rehearse).find_first(Result::is_err).transpose()?;
+        paths.par_iter().map(try_decoding).find_first(Result::is_err).transpose()?;
     }
     Ok(hashes)
 }
 
 fn read(path: &Path) -> Result<Vec<u8>, DataError> {
-    fs::read(path).map_err(|cause| DataError::Unreadable { path: path.into(), cause })
+    fs::read(path).map_err(DataError::unreadable(path))
 }
 
 fn hash(file: &[u8], label: i64) -> u128 {
@@ -131,7 +132,7 @@ impl Content for Images {
     }
 
     fn schema(&self) -> BTreeMap<String, Column> {
-        let pixels = Column { dtype: DType::F32, row_shape: self.recipe.row_shape() };
+        let pixels = Column { dtype: DType::F32, row_shape: self.transform.row_shape() };
         let labels = Column { dtype: DType::I64, row_shape: Vec::new() };
         [(self.input.clone(), pixels), (self.target.clone(), labels)].into()
     }
@@ -140,13 +141,13 @@ impl Content for Images {
         &self,
         column: &str,
         rows: &[usize],
-        chance: Option<AugmentationSeed>,
+        augmentation: Option<AugmentationSeed>,
     ) -> Result<Tensor, DataError> {
         if column == self.target {
             let labels = Array1::from_iter(rows.iter().map(|&row| self.labels[row]));
             return Ok(Tensor::I64(labels.into_dyn()));
         }
-        let row_shape = self.recipe.row_shape();
+        let row_shape = self.transform.row_shape();
         let mut pixels = ArrayD::zeros([&[rows.len()], &row_shape[..]].concat());
         let values = pixels.as_slice_mut().expect("a new array is contiguous");
         let fill = |(index, values): (usize, &mut [f32])| {
@@ -156,8 +157,8 @@ impl Content for Images {
             if hash(&file, self.labels[row]) != self.hashes[row] {
                 return Err(FileChanged { path: path.clone() }.into());
             }
-            let seed = chance.map(|chance| chance.seed(index));
-            decode::decode(&file, |image| self.recipe.apply(image, seed, values))
+            let seed = augmentation.map(|augmentation| augmentation.seed(index));
+            decode::decode(&file, |image| self.transform.apply(image, seed, values))
                 .map_err(|flaw| flaw.at(path.display()))
         };
         let outcomes = values.par_chunks_mut(row_shape.iter().product()).enumerate().map(fill);
@@ -179,10 +180,12 @@ impl Content for Images {
     fn summary(&self) -> Option<String> {
         let classes = BTreeSet::from_iter(&self.labels).len();
         let images = format!("{} in {classes} class(es)", counted(self.rows() as u64, "image"));
-        let strays = counted(self.strays.len() as u64, "other file");
-        Some(match self.strays.is_empty() {
+        let other_files = counted(self.other_files.len() as u64, "other file");
+        Some(match self.other_files.is_empty() {
             true => images,
-            false => format!("{images}, and {strays} left out: {}", listed_files(&self.strays)),
+            false => {
+                format!("{images}, and {other_files} left out: {}", listed_files(&self.other_files))
+            }
         })
     }
 }

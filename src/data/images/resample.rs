@@ -7,24 +7,24 @@ const FRACTION_BITS: u32 = 22;
 
 /// What happens along one axis: `source` is stretched to `scaled` pixels, of which some are `kept`.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Stretch {
+pub struct AxisResize {
     pub source: Range<usize>,
     pub scaled: usize,
     pub kept: Range<usize>,
 }
 
 /// The source pixels that make one new pixel.
-struct Taps {
+struct FilterTaps {
     first: usize,
     weights: Vec<u32>,
 }
 
-impl Stretch {
+impl AxisResize {
     pub fn new(source: Range<usize>, size: usize) -> Self {
         Self { source, scaled: size, kept: 0..size }
     }
 
-    fn taps(&self) -> Vec<Taps> {
+    fn taps(&self) -> Vec<FilterTaps> {
         let scale = self.source.len() as f64 / self.scaled as f64;
         // In shrinking, the triangle widens to cover every source pixel.
         let radius = scale.max(1.0);
@@ -35,7 +35,7 @@ impl Stretch {
             let heights = (first..end.min(self.source.len())).map(height);
             let total: f64 = heights.clone().sum();
             let fixed = |height: f64| (height / total * f64::from(1 << FRACTION_BITS) + 0.5) as u32;
-            Taps { first: self.source.start + first, weights: heights.map(fixed).collect() }
+            FilterTaps { first: self.source.start + first, weights: heights.map(fixed).collect() }
         };
         self.kept.clone().map(taps).collect()
     }
@@ -46,14 +46,14 @@ impl Stretch {
 pub fn resample<const CHANNELS: usize>(
     pixels: &[[u8; CHANNELS]],
     width: usize,
-    stretches @ [down, across]: &[Stretch; 2],
+    resizes @ [down, across]: &[AxisResize; 2],
 ) -> Vec<u8> {
     let [lines_lost, columns_lost] =
         [down, across].map(|x| x.source.len().saturating_sub(x.scaled));
     if lines_lost <= 2 * columns_lost {
-        return across_and_down(pixels, width, stretches);
+        return across_and_down(pixels, width, resizes);
     }
-    let same = |size| Stretch::new(0..size, size);
+    let same = |size| AxisResize::new(0..size, size);
     let lowered = across_and_down(pixels, width, &[down.clone(), same(width)]);
     across_and_down::<CHANNELS>(
         lowered.as_chunks().0,
@@ -65,16 +65,17 @@ pub fn resample<const CHANNELS: usize>(
 fn across_and_down<const CHANNELS: usize>(
     pixels: &[[u8; CHANNELS]],
     width: usize,
-    [down, across]: &[Stretch; 2],
+    [down, across]: &[AxisResize; 2],
 ) -> Vec<u8> {
-    let (down, across) = (down.taps(), across.taps());
+    let down = down.taps();
+    let across = across.taps();
     let last = &down[down.len() - 1];
     let lines = down[0].first..last.first + last.weights.len();
     let line_bytes = across.len() * CHANNELS;
 
     let mut narrowed = Vec::with_capacity(lines.len() * line_bytes);
     for line in pixels.chunks(width).take(lines.end).skip(lines.start) {
-        for Taps { first, weights } in &across {
+        for FilterTaps { first, weights } in &across {
             let mut sums = [0; CHANNELS];
             for (pixel, &weight) in line[*first..].iter().zip(weights) {
                 accumulate(&mut sums, pixel, weight);
@@ -83,7 +84,7 @@ fn across_and_down<const CHANNELS: usize>(
         }
     }
     let mut resized = Vec::with_capacity(down.len() * line_bytes);
-    for Taps { first, weights } in &down {
+    for FilterTaps { first, weights } in &down {
         let mut sums = vec![0; line_bytes];
         for (line, &weight) in narrowed.chunks(line_bytes).skip(first - lines.start).zip(weights) {
             accumulate(&mut sums, line, weight);

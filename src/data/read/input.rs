@@ -13,15 +13,15 @@ pub const ROW_LIMIT_BYTES: u64 = 16 << 20;
 
 pub const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
-pub fn input(path: &Path) -> Result<Input, DataError> {
-    open(path).map_err(|cause| DataError::Unreadable { path: path.into(), cause })
+pub type FileInput = BufReader<Box<dyn io::Read>>;
+
+pub fn input(path: &Path) -> Result<FileInput, DataError> {
+    open(path).map_err(DataError::unreadable(path))
 }
 
-pub type Input = BufReader<Box<dyn io::Read>>;
-
-fn open(path: &Path) -> io::Result<Input> {
+fn open(path: &Path) -> io::Result<FileInput> {
     let file = File::open(path)?;
-    let mut input: Input = BufReader::new(match Compression::of(path) {
+    let mut input: FileInput = BufReader::new(match Compression::of(path) {
         Some(compression) => compressed::decompressed(file, compression)?,
         None => Box::new(file),
     });
@@ -31,11 +31,11 @@ fn open(path: &Path) -> io::Result<Input> {
     Ok(input)
 }
 
-pub fn breaks(text: &[u8]) -> u64 {
+pub fn line_breaks(text: &[u8]) -> u64 {
     text.iter().filter(|&&byte| byte == b'\n').count() as u64
 }
 
-pub fn broken(path: &Path, line: u64, flaw: Flaw) -> DataError {
+pub fn error_at(path: &Path, line: u64, flaw: Flaw) -> DataError {
     flaw.at(Place::in_file(path, line))
 }
 

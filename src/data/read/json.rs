@@ -8,20 +8,19 @@ use serde::Deserialize;
 
 use super::cell::entries;
 use super::input::{
-    BYTE_ORDER_MARK, Input, ROW_LIMIT_BYTES, breaks, broken, too_large, unreadable,
+    BYTE_ORDER_MARK, FileInput, ROW_LIMIT_BYTES, error_at, line_breaks, too_large, unreadable,
 };
 use super::row::{Row, RowSink};
-use crate::data::DataError;
-use crate::data::error::Flaw;
+use crate::data::error::{DataError, Flaw};
 
 const ADVICE: &str = "the file must be UTF-8, with a JSON object on each line or an array of them; \
     JSON has no `NaN`, comments or single quotes";
 
-pub fn read(path: &Path, input: Input, sink: RowSink) -> Result<(), DataError> {
-    let mut rows = Rows { input, line: 1, is_in_array: false };
-    while rows.advance().map_err(|flaw| broken(path, rows.line, flaw))? {
+pub fn read(path: &Path, input: FileInput, sink: RowSink) -> Result<(), DataError> {
+    let mut rows = JsonRows { input, line: 1, is_in_array: false };
+    while rows.advance().map_err(|flaw| error_at(path, rows.line, flaw))? {
         let line = rows.line;
-        let object = rows.parse().map_err(|flaw| broken(path, line, flaw))?;
+        let object = rows.parse().map_err(|flaw| error_at(path, line, flaw))?;
         let (names, cells): (Vec<_>, _) = entries(&object).unzip();
         if sink(line, Row { names: &names, cells, has_semicolons: false })?.is_break() {
             break;
@@ -30,13 +29,13 @@ pub fn read(path: &Path, input: Input, sink: RowSink) -> Result<(), DataError> {
     Ok(())
 }
 
-struct Rows {
-    input: Input,
+struct JsonRows {
+    input: FileInput,
     line: u64,
     is_in_array: bool,
 }
 
-impl Rows {
+impl JsonRows {
     /// Moves to the start of the next row, if there is one.
     fn advance(&mut self) -> Result<bool, Flaw> {
         for _ in 0..ROW_LIMIT_BYTES {
@@ -81,10 +80,10 @@ impl Rows {
     }
 }
 
-impl Read for Rows {
+impl Read for JsonRows {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.input.read(buffer)?;
-        self.line += breaks(&buffer[..count]);
+        self.line += line_breaks(&buffer[..count]);
         Ok(count)
     }
 }

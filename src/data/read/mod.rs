@@ -1,9 +1,9 @@
 //! Files to rows or examples, one at a time, so that no file need fit in memory.
 
+mod allowance;
 mod cell;
 mod compressed;
 mod csv;
-mod expansion;
 mod input;
 mod json;
 mod notation;
@@ -13,21 +13,22 @@ mod text_columns;
 
 use std::path::Path;
 
-use super::error::DataError;
-use super::files::Format;
+pub use allowance::{Allowance, FREE_ARRAY_BYTES, FREE_TABLE_BYTES, VALUE_BYTES, check_row_size};
 pub use cell::{
     boolean, canonical, entries, field, flag, is_blank, items, parsed, text, with_field,
     without_field,
 };
-pub use expansion::{Allowance, FREE_ARRAY_BYTES, FREE_TABLE_BYTES, VALUE_BYTES, check_row_size};
-pub use input::{Input, ROW_LIMIT_BYTES, breaks, broken, input, unreadable};
-pub use notation::{Mark, Misread, Notation, is_number, truth};
+pub use input::{FileInput, ROW_LIMIT_BYTES, error_at, input, line_breaks, unreadable};
+pub use notation::{DecimalMark, Misread, Notation, is_number, parse_boolean};
 use row::RowSink;
 pub use row::{Row, Wanted};
 pub use text_columns::{
-    ABOUT_TOKENS, ColumnNames, Layout, MASKS, MEDIA, PREFERENCES, SWITCHES, VERDICTS, suffice,
-    twice, unknown_columns,
+    ABOUT_TOKENS, ColumnNames, MASKS, MEDIA, PREFERENCES, QUALITY_LABELS, SWITCHES, TextLayout,
+    duplicate_column, hold_text, unknown_columns,
 };
+
+use super::error::DataError;
+use super::files::Format;
 
 /// Gives `sink` each row of a file, with at least those of the `wanted` columns that it has.
 pub fn rows(path: &Path, wanted: Wanted, sink: RowSink) -> Result<(), DataError> {

@@ -2,12 +2,12 @@
 
 /// What comes before a number's fraction. The other mark may part its thousands.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Mark {
+pub enum DecimalMark {
     Point,
     Comma,
 }
 
-impl Mark {
+impl DecimalMark {
     /// The mark with which `text` is a number, if there is just one.
     pub fn proven_by(text: &str) -> Option<Self> {
         match [Self::Point, Self::Comma].map(|mark| mark.read(text)) {
@@ -35,7 +35,7 @@ impl Mark {
 }
 
 pub fn is_number(text: &str) -> bool {
-    [Mark::Point, Mark::Comma].iter().any(|mark| mark.read(text.trim()).is_some())
+    [DecimalMark::Point, DecimalMark::Comma].iter().any(|mark| mark.read(text.trim()).is_some())
 }
 
 /// Why a cell is not read.
@@ -50,24 +50,25 @@ pub enum Misread {
 
 /// One file's mark, once a number has shown it.
 #[derive(Default)]
-pub struct Notation(Option<Mark>);
+pub struct Notation(Option<DecimalMark>);
 
 impl Notation {
     /// If `text` is the first number to need the mark and does not show it, `survey` looks further.
     pub fn read(
         &mut self,
         text: &str,
-        survey: impl FnOnce() -> Option<Mark>,
+        survey: impl FnOnce() -> Option<DecimalMark>,
     ) -> Result<f64, Misread> {
         if let Some(number) = self.0.and_then(|mark| mark.read(text)) {
             return Ok(number);
         }
-        match [Mark::Point, Mark::Comma].map(|mark| mark.read(text)) {
+        match [DecimalMark::Point, DecimalMark::Comma].map(|mark| mark.read(text)) {
             [None, None] => Err(Misread::NoNumber),
             [Some(one), Some(other)] if one.total_cmp(&other).is_eq() => Ok(one),
             _ if self.0.is_some() => Err(Misread::OtherMark),
             _ => {
-                let mark = Mark::proven_by(text).or_else(survey).ok_or(Misread::Ambiguous)?;
+                let mark =
+                    DecimalMark::proven_by(text).or_else(survey).ok_or(Misread::Ambiguous)?;
                 self.0.insert(mark).read(text).ok_or(Misread::OtherMark)
             }
         }
@@ -75,7 +76,7 @@ impl Notation {
 }
 
 /// A yes or a no, as a spreadsheet writes it.
-pub fn truth(text: &str) -> Option<bool> {
+pub fn parse_boolean(text: &str) -> Option<bool> {
     [false, true]
         .into_iter()
         .find(|&it| text.eq_ignore_ascii_case(if it { "true" } else { "false" }))
@@ -106,7 +107,11 @@ mod tests {
             ("-", None, None),
             ("", None, None),
         ] {
-            assert_eq!((Mark::Point.read(text), Mark::Comma.read(text)), (point, comma), "{text}");
+            assert_eq!(
+                (DecimalMark::Point.read(text), DecimalMark::Comma.read(text)),
+                (point, comma),
+                "{text}"
+            );
         }
     }
 }

@@ -11,29 +11,27 @@ use parquet::record::{self, Field};
 use parquet::schema::types::{Type, TypePtr};
 
 use super::compressed::check_expansion;
-use super::input::{ROW_LIMIT_BYTES, broken, too_large};
+use super::input::{ROW_LIMIT_BYTES, error_at, too_large};
 use super::row::{Row, RowSink, Wanted};
 use super::text_columns::unknown_columns;
-use crate::data::DataError;
-use crate::data::error::Flaw;
+use crate::data::error::{DataError, Flaw};
 use crate::panics::catch_panic;
 
 /// How many values of a column are decoded at once.
 const BATCH_VALUES: usize = 64;
 
 pub fn read(path: &Path, wanted: Wanted, sink: RowSink) -> Result<(), DataError> {
-    let file =
-        File::open(path).map_err(|cause| DataError::Unreadable { path: path.into(), cause })?;
-    let Table { names, types, mut rows } =
+    let file = File::open(path).map_err(DataError::unreadable(path))?;
+    let ParquetRows { names, types, mut rows } =
         guarded(|| open(file, wanted)).map_err(|flaw| flaw.at(path.display()))?;
     for number in 0.. {
-        let broken = |flaw| broken(path, number, flaw);
+        let error_at = |flaw| error_at(path, number, flaw);
         let row = guarded(|| rows.next().transpose().map_err(unreadable));
-        let Some(row) = row.map_err(broken)? else { break };
+        let Some(row) = row.map_err(error_at)? else { break };
         let mut bytes = 0;
         let fields = row.get_column_iter().zip(&types);
         let cells = fields.map(|((_, field), kind)| value(field, Some(kind), &mut bytes));
-        let mut cells = cells.collect::<Result<Vec<_>, _>>().map_err(broken)?;
+        let mut cells = cells.collect::<Result<Vec<_>, _>>().map_err(error_at)?;
         cells.resize(names.len(), Value::UNDEFINED);
         if sink(number, Row { names: &names, cells, has_semicolons: false })?.is_break() {
             break;
@@ -53,7 +51,7 @@ fn guarded<T>(read: impl FnOnce() -> Result<T, Flaw>) -> Result<T, Flaw> {
     catch_panic(read).map_err(unreadable)?
 }
 
-struct Table {
+struct ParquetRows {
     /// The decoded columns' names. In rows of examples the others' follow, so that they get reported.
     names: Vec<String>,
     /// The decoded columns' types.
@@ -61,7 +59,7 @@ struct Table {
     rows: RowIter<'static>,
 }
 
-fn open(file: File, wanted: Wanted) -> Result<Table, Flaw> {
+fn open(file: File, wanted: Wanted) -> Result<ParquetRows, Flaw> {
     let reader = SerializedFileReader::new(file).map_err(unreadable)?;
     let schema = reader.metadata().file_metadata().schema();
     let all_names = || schema.get_fields().iter().map(|field| field.name());
@@ -85,7 +83,7 @@ fn open(file: File, wanted: Wanted) -> Result<Table, Flaw> {
     let decoded = Type::group_type_builder(schema.name()).with_fields(types.clone()).build();
     let decoded = decoded.map_err(unreadable)?;
     let rows = RowIter::from_file_into(Box::new(reader)).with_batch_size(BATCH_VALUES);
-    Ok(Table { names, types, rows: rows.project(Some(decoded)).map_err(unreadable)? })
+    Ok(ParquetRows { names, types, rows: rows.project(Some(decoded)).map_err(unreadable)? })
 }
 
 /// A field of this `kind`, which alone tells JSON from other text. Adds its text's size to `bytes`.

@@ -9,7 +9,7 @@ use crate::names::listed;
 
 /// A way to read a row.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Layout {
+pub enum TextLayout {
     Tokens,
     Messages,
     ShareGpt,
@@ -18,7 +18,7 @@ pub enum Layout {
     Text,
 }
 
-impl Layout {
+impl TextLayout {
     /// The first that a row has is used: data sets often carry a `prompt` or a rendered `text`
     /// beside their conversations.
     const ALL: [Self; 6] =
@@ -51,15 +51,15 @@ pub const ABOUT_TOKENS: &[&str] = &["labels", "attention_mask", "position_ids", 
 pub const SWITCHES: &[&str] = &["train", "loss", "weight"];
 
 /// Each says whether an answer is a good one, as in data for KTO.
-pub const VERDICTS: &[&str] = &["label", "kto_tag"];
+pub const QUALITY_LABELS: &[&str] = &["label", "kto_tag"];
 
 pub const PREFERENCES: &[&str] = &["chosen", "rejected"];
 
 pub const MEDIA: &[&str] = &["image", "images", "video", "videos", "audio", "audios"];
 
 fn known() -> impl Iterator<Item = &'static str> {
-    let optional = [CONTEXT, MASKS, ABOUT_TOKENS, SWITCHES, VERDICTS, PREFERENCES, MEDIA];
-    Layout::ALL.map(Layout::columns).into_iter().chain(optional).flatten().copied()
+    let optional = [CONTEXT, MASKS, ABOUT_TOKENS, SWITCHES, QUALITY_LABELS, PREFERENCES, MEDIA];
+    TextLayout::ALL.map(TextLayout::columns).into_iter().chain(optional).flatten().copied()
 }
 
 /// A job's `data.columns`.
@@ -110,24 +110,24 @@ impl ColumnNames {
 
     /// The layouts that a row with these of troupe's columns allows, best first. Those whose
     /// columns the job names come before the others.
-    pub fn layouts(&self, has: impl Fn(&str) -> bool) -> Vec<Layout> {
+    pub fn layouts(&self, has: impl Fn(&str) -> bool) -> Vec<TextLayout> {
         let is_named = |name: &&str| self.renamed.values().any(|ours| ours == name);
-        let mut layouts = Layout::ALL.to_vec();
+        let mut layouts = TextLayout::ALL.to_vec();
         layouts.retain(|layout| layout.columns().iter().all(|name| has(name)));
         layouts.sort_by_key(|layout| !layout.columns().iter().any(is_named));
         layouts
     }
 
     /// The layouts that a file with these columns allows.
-    pub fn layouts_of<'a>(&self, columns: impl IntoIterator<Item = &'a str>) -> Vec<Layout> {
+    pub fn layouts_of<'a>(&self, columns: impl IntoIterator<Item = &'a str>) -> Vec<TextLayout> {
         let meanings = BTreeSet::from_iter(columns.into_iter().filter_map(|x| self.meaning(x)));
         self.layouts(|name| meanings.contains(name))
     }
 }
 
 /// Whether rows with these columns hold text for a language model.
-pub fn suffice<'a>(columns: impl IntoIterator<Item = &'a str>) -> bool {
-    ColumnNames::USUAL.layouts_of(columns).iter().any(|&layout| layout != Layout::Tokens)
+pub fn hold_text<'a>(columns: impl IntoIterator<Item = &'a str>) -> bool {
+    ColumnNames::USUAL.layouts_of(columns).iter().any(|&layout| layout != TextLayout::Tokens)
 }
 
 pub fn unknown_columns(names: impl IntoIterator<Item = impl AsRef<str>>) -> Flaw {
@@ -143,7 +143,7 @@ pub fn unknown_columns(names: impl IntoIterator<Item = impl AsRef<str>>) -> Flaw
     )
 }
 
-pub fn twice(column: &str) -> Flaw {
+pub fn duplicate_column(column: &str) -> Flaw {
     let what = format!("two columns are called `{}`", quoted(column));
     Flaw::new(what, "rename or remove the one that is not meant")
 }

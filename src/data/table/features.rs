@@ -2,13 +2,13 @@
 
 use std::path::PathBuf;
 
-use super::group::Group;
+use super::group::ColumnGroup;
 use super::heading::Heading;
 use super::rows::Table;
-use super::scan::Scan;
+use super::scan::TableScan;
 use crate::data::error::DataError;
 use crate::data::needs::Needs;
-use crate::data::read::{items, suffice};
+use crate::data::read::{hold_text, items};
 use crate::data::settings::Settings;
 
 impl Table {
@@ -19,8 +19,8 @@ impl Table {
         settings: &mut Settings,
         needs: &mut Needs,
     ) -> Result<Self, DataError> {
-        let (heading, given) =
-            (Heading::read(&files[0], settings, needs)?, settings.features.clone());
+        let heading = Heading::read(&files[0], settings, needs)?;
+        let given = settings.features.clone();
         let inputs = Vec::from_iter(needs.inputs.iter().map(|input| input.name.clone()));
         // A point's `x` and `y` are two features, though the model may call its input `x`.
         let is_by_name = given.is_none()
@@ -30,14 +30,14 @@ impl Table {
                 }),
                 _ => true,
             };
-        if given.is_none() && suffice(heading.names()) {
+        if given.is_none() && hold_text(heading.names()) {
             return Err(DataError::NoTokenizer(files[0].clone()));
         }
         let known = if is_by_name { inputs } else { given.clone().unwrap_or_default() };
         let target = heading.target(&known, settings, needs)?;
 
         let (groups, features) = if is_by_name {
-            let group = |&input| Group::feeding(input, vec![input.name.clone()]);
+            let group = |&input| ColumnGroup::feeding(input, vec![input.name.clone()]);
             (needs.inputs.iter().map(group).collect(), known)
         } else {
             let others = || heading.names().filter(|&name| Some(name) != target).map(String::from);
@@ -49,8 +49,9 @@ impl Table {
             }
             let input = needs.only_input(&files[0], "a table's features")?;
             settings.features = Some(features.clone());
-            (vec![Group::feeding(input, features.clone())], features)
+            (vec![ColumnGroup::feeding(input, features.clone())], features)
         };
-        Scan::new(&heading, groups, &features, target, settings, needs)?.run(files, settings, None)
+        TableScan::new(&heading, groups, &features, target, settings, needs)?
+            .run(files, settings, None)
     }
 }

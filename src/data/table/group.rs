@@ -8,7 +8,7 @@ use minijinja::value::ValueKind;
 use crate::data::error::Flaw;
 use crate::data::needs::row_sizes;
 use crate::data::phrases::quoted;
-use crate::data::read::{Misread, is_blank, items, truth};
+use crate::data::read::{Misread, is_blank, items, parse_boolean};
 use crate::names::listed;
 use crate::signature::Input;
 use crate::tensor::{DType, Encoding, Shape, Stored};
@@ -17,10 +17,10 @@ pub const MIXED_LABELS: &str = "labels are all numbers or all names: correct the
     classes in `data.classes`";
 
 /// Reads a cell's text in its file's notation.
-pub type Reader<'a> = &'a mut dyn FnMut(&str) -> Result<f64, Misread>;
+pub type NumberReader<'a> = &'a mut dyn FnMut(&str) -> Result<f64, Misread>;
 
 /// The numbers of some columns, side by side, which make one tensor.
-pub struct Group<'a> {
+pub struct ColumnGroup<'a> {
     pub name: String,
     pub members: Vec<String>,
     /// `None` for the target.
@@ -32,7 +32,7 @@ pub struct Group<'a> {
     numbers: Numbers,
 }
 
-impl<'a> Group<'a> {
+impl<'a> ColumnGroup<'a> {
     pub fn feeding(input: &'a Input, members: Vec<String>) -> Self {
         Self::new(input.name.clone(), members, Some(input))
     }
@@ -49,7 +49,7 @@ impl<'a> Group<'a> {
     }
 
     /// Keeps the row's cell of the member with this index.
-    pub fn take(&mut self, member: usize, cell: &Value, number: Reader) -> Result<(), Flaw> {
+    pub fn take(&mut self, member: usize, cell: &Value, number: NumberReader) -> Result<(), Flaw> {
         let shape = self.push(cell, number)?;
         match self.shapes.get(member) {
             None => {
@@ -63,14 +63,14 @@ impl<'a> Group<'a> {
     }
 
     /// Keeps a number, or those of a list, and gives the cell's shape.
-    fn push(&mut self, cell: &Value, number: Reader) -> Result<Shape, Flaw> {
+    fn push(&mut self, cell: &Value, number: NumberReader) -> Result<Shape, Flaw> {
         let value = match cell.kind() {
             _ if is_blank(cell) => return Err(empty()),
             ValueKind::Bool => Ok(cell.is_true().into()),
             ValueKind::Number => f64::try_from(cell.clone()).map_err(|_| Misread::NoNumber),
             ValueKind::String => {
                 let text = cell.as_str().unwrap_or_default().trim();
-                truth(text).map_or_else(|| number(text), |truth| Ok(truth.into()))
+                parse_boolean(text).map_or_else(|| number(text), |flag| Ok(flag.into()))
             }
             ValueKind::Seq => {
                 let items = items(cell).unwrap_or_default();

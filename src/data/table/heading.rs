@@ -7,11 +7,11 @@ use std::path::Path;
 use minijinja::Value;
 use minijinja::value::ValueKind;
 
-use crate::data::error::Flaw;
+use crate::data::error::{DataError, Flaw};
 use crate::data::needs::{LABEL_NAMES, Needs};
 use crate::data::phrases::quoted;
-use crate::data::read::{self, Wanted, canonical, check_row_size, is_number, truth};
-use crate::data::{DataError, Settings};
+use crate::data::read::{self, Wanted, canonical, check_row_size, is_number, parse_boolean};
+use crate::data::settings::Settings;
 use crate::names::{listed, nearest};
 
 pub struct Heading<'a> {
@@ -64,12 +64,13 @@ impl<'a> Heading<'a> {
     }
 
     /// The columns that start with words, and not with a number.
-    pub fn wordy(&self) -> impl Iterator<Item = &str> {
-        let is_wordy = |text: &str| !is_number(text) && truth(text).is_none() && !text.is_empty();
-        let wordy = self.columns.iter().filter(move |(_, cell)| {
-            cell.kind() == ValueKind::String && cell.as_str().map(str::trim).is_some_and(is_wordy)
+    pub fn textual(&self) -> impl Iterator<Item = &str> {
+        let is_textual =
+            |text: &str| !is_number(text) && parse_boolean(text).is_none() && !text.is_empty();
+        let textual = self.columns.iter().filter(move |(_, cell)| {
+            cell.kind() == ValueKind::String && cell.as_str().map(str::trim).is_some_and(is_textual)
         });
-        wordy.map(|(name, _)| &**name)
+        textual.map(|(name, _)| &**name)
     }
 
     /// The column that has a target's usual name, and is not one of `features`.
@@ -96,12 +97,12 @@ impl<'a> Heading<'a> {
         }
         let is_spare = |name: &&str| !is_among(name, features);
         let spare = Vec::from_iter(self.names().filter(is_spare));
-        let wordy = Vec::from_iter(self.wordy().filter(is_spare));
+        let textual = Vec::from_iter(self.textual().filter(is_spare));
         let doubt = || {
-            let role = format!("is the target{}", self.first_words(&wordy));
+            let role = format!("is the target{}", self.first_words(&textual));
             self.unclear(&role, "name it in `loss.target`")
         };
-        let (name, evidence) = match (self.labels(features), &spare[..], &wordy[..]) {
+        let (name, evidence) = match (self.labels(features), &spare[..], &textual[..]) {
             (_, &[name], _) => (name, Evidence::Enough),
             (Some(name), ..) => (name, self.evidence_of_name(name, &spare)),
             (.., &[name]) if spare.last() == Some(&name) => (name, Evidence::ForClassifier),
@@ -133,11 +134,11 @@ impl<'a> Heading<'a> {
     }
 
     /// A stray word among numbers may be all that is wrong, so an error shows the `wordy` cells.
-    fn first_words(&self, wordy: &[&str]) -> String {
+    fn first_words(&self, textual: &[&str]) -> String {
         let cell = |&name: &&str| {
             format!("`{}` is `{}`", quoted(name), quoted(&self.first(name).to_string()))
         };
-        let cells = Vec::from_iter(wordy.iter().take(4).map(cell)).join(" and ");
+        let cells = Vec::from_iter(textual.iter().take(4).map(cell)).join(" and ");
         if cells.is_empty() { cells } else { format!("; in the first row {cells}") }
     }
 

@@ -9,4 +9,4 @@ mod scan;
 
 pub use heading::Heading;
 pub use rows::Table;
-pub use scan::Scan;
+pub use scan::TableScan;

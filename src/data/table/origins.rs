@@ -3,11 +3,11 @@
 /// Rows mostly follow each other line by line, so this keeps only where such runs start.
 #[derive(Default)]
 pub struct Origins {
-    runs: Vec<Run>,
+    runs: Vec<LineRun>,
     rows: usize,
 }
 
-struct Run {
+struct LineRun {
     first_row: usize,
     file: usize,
     first_line: u64,
@@ -16,7 +16,7 @@ struct Run {
 impl Origins {
     pub fn push(&mut self, file: usize, line: u64) {
         if self.runs.last().is_none_or(|run| run.locate(self.rows) != (file, line)) {
-            self.runs.push(Run { first_row: self.rows, file, first_line: line });
+            self.runs.push(LineRun { first_row: self.rows, file, first_line: line });
         }
         self.rows += 1;
     }
@@ -36,7 +36,7 @@ impl Origins {
     }
 }
 
-impl Run {
+impl LineRun {
     fn locate(&self, row: usize) -> (usize, u64) {
         (self.file, self.first_line + (row - self.first_row) as u64)
     }

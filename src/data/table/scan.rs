@@ -7,21 +7,21 @@ use std::path::{Path, PathBuf};
 use minijinja::Value;
 use minijinja::value::ValueKind;
 
-use super::group::{Group, MIXED_LABELS, Reader, empty};
+use super::group::{ColumnGroup, MIXED_LABELS, NumberReader, empty};
 use super::heading::{Heading, missing, no_rows};
 use super::origins::Origins;
 use super::rows::Table;
 use crate::data::arrays::Columns;
 use crate::data::classes::Classes;
-use crate::data::error::Flaw;
+use crate::data::error::{DataError, Flaw};
 use crate::data::files::Place;
 use crate::data::needs::Needs;
 use crate::data::phrases::quoted;
 use crate::data::read::{
-    self, Allowance, FREE_TABLE_BYTES, Mark, Notation, Row, VALUE_BYTES, Wanted, canonical,
-    check_row_size, is_blank, is_number, text, twice,
+    self, Allowance, DecimalMark, FREE_TABLE_BYTES, Notation, Row, VALUE_BYTES, Wanted, canonical,
+    check_row_size, duplicate_column, is_blank, is_number, text,
 };
-use crate::data::{DataError, Settings};
+use crate::data::settings::Settings;
 use crate::tensor::file::Tensors;
 
 /// What a row's texts take in memory, beside their tokens.
@@ -30,19 +30,28 @@ const TEXT_BYTES: u64 = 64;
 /// Takes the texts of each row, and where the row is.
 pub type Texts<'a> = &'a mut dyn FnMut(Place, Vec<String>) -> Result<(), DataError>;
 
-pub struct Scan<'a> {
-    groups: Vec<Group<'a>>,
+pub struct TableScan<'a> {
+    groups: Vec<ColumnGroup<'a>>,
     /// If the targets are names: what they are called here and in the files, and their classes.
-    named: Option<(String, String, Classes)>,
+    named: Option<NamedLabels>,
     features: Vec<String>,
     target: Option<String>,
 }
 
-impl<'a> Scan<'a> {
+/// A target whose cells are the names of classes.
+struct NamedLabels {
+    /// What the dataset calls the column.
+    name: String,
+    /// What the files call the column.
+    file_column: String,
+    classes: Classes,
+}
+
+impl<'a> TableScan<'a> {
     /// `features` that are in none of `groups` are texts.
     pub fn new(
         heading: &Heading,
-        mut groups: Vec<Group<'a>>,
+        mut groups: Vec<ColumnGroup<'a>>,
         features: &[String],
         target: Option<&str>,
         settings: &Settings,
@@ -55,15 +64,19 @@ impl<'a> Scan<'a> {
                 let advice = "take it out of `data.features`";
                 return Err(DataError::at(heading.path.display(), what, advice));
             }
-            let (name, first) = (needs.name_target(target), heading.first(target));
+            let name = needs.name_target(target);
+            let first = heading.first(target);
             let is_name = first.kind() == ValueKind::Bool
                 || first.as_str().is_some_and(|text| !is_number(text));
             let given = settings.classes.as_deref();
             // Labels that are numbers count the given classes, unless numbers name those too.
             let are_named = |x: &[String]| x.iter().any(|name| is_name || is_number(name));
             match given.map_or(is_name, are_named) {
-                true => named = Some((name, target.into(), Classes::new(given))),
-                false => groups.push(Group::new(name, vec![target.into()], None)),
+                true => {
+                    let classes = Classes::new(given);
+                    named = Some(NamedLabels { name, file_column: target.into(), classes });
+                }
+                false => groups.push(ColumnGroup::new(name, vec![target.into()], None)),
             }
         }
         Ok(Self { groups, named, features: features.into(), target: target.map(String::from) })
@@ -79,7 +92,7 @@ impl<'a> Scan<'a> {
         // In the order that a row's cells are taken in.
         let mut used = if texts.is_some() { self.features.clone() } else { Vec::new() };
         let text_count = used.len();
-        used.extend(self.named.iter().map(|(_, column, _)| column.clone()));
+        used.extend(self.named.iter().map(|labels| labels.file_column.clone()));
         let first_number = used.len();
         used.extend(self.groups.iter().flat_map(|group| group.members.clone()));
         let wanted = BTreeSet::from_iter(used.iter().map(|name| canonical(name)));
@@ -94,7 +107,9 @@ impl<'a> Scan<'a> {
 
         let mut origins = Origins::default();
         for (file, path) in files.iter().enumerate() {
-            let (mut names, mut places, rows_before) = (Vec::new(), Vec::new(), origins.rows());
+            let mut names = Vec::new();
+            let mut places = Vec::new();
+            let rows_before = origins.rows();
             let mut notation = Notation::default();
             read::rows(path, Wanted::Only(&wanted), &mut |line, row| {
                 let place = Place::in_file(path, line);
@@ -116,8 +131,8 @@ impl<'a> Scan<'a> {
                 let mut number = |text: &str| {
                     notation.read(text, || {
                         let usual = !row.has_semicolons && !text.contains(',');
-                        survey(path, &wanted, &used[first_number..])
-                            .or(usual.then_some(Mark::Point))
+                        find_decimal_mark(path, &wanted, &used[first_number..])
+                            .or(usual.then_some(DecimalMark::Point))
                     })
                 };
                 self.take(&mut cells, &mut number).map_err(|flaw| flaw.at(place))?;
@@ -134,20 +149,21 @@ impl<'a> Scan<'a> {
 
     /// What each row's numbers take in memory, once there is a row.
     fn row_bytes(&self) -> u64 {
-        let values: usize = self.groups.iter().map(Group::row_values).sum();
+        let values: usize = self.groups.iter().map(ColumnGroup::row_values).sum();
         (values + usize::from(self.named.is_some())) as u64 * VALUE_BYTES
     }
 
     fn take<'r>(
         &mut self,
         cells: &mut impl Iterator<Item = (&'r String, &'r Value)>,
-        number: Reader,
+        number: NumberReader,
     ) -> Result<(), Flaw> {
-        if let Some((.., classes)) = &mut self.named {
+        if let Some(NamedLabels { classes, .. }) = &mut self.named {
             let (column, cell) = cells.next().expect("the target is used");
             let name = cell_text(column, cell)?;
             if !classes.are_given() && is_number(&name) {
-                let (column, name) = (quoted(column), quoted(&name));
+                let column = quoted(column);
+                let name = quoted(&name);
                 let what = format!("`{column}` is `{name}`, but earlier rows have names there");
                 return Err(Flaw::new(what, MIXED_LABELS));
             }
@@ -173,9 +189,9 @@ impl<'a> Scan<'a> {
             tensors
                 .insert(name, group.finish(origins.rows()).map_err(|x| x.at(files[0].display()))?);
         }
-        if let Some((name, _, naming)) = self.named {
-            let (classes, labels) = naming.finish();
-            settings.classes = Some(classes);
+        if let Some(NamedLabels { name, classes, .. }) = self.named {
+            let (names, labels) = classes.finish();
+            settings.classes = Some(names);
             tensors.insert(name, labels);
         }
         let classes = self.target.as_ref().map(|_| settings.classes.get_or_insert_default().len());
@@ -197,18 +213,24 @@ fn locate(used: &[String], names: &[String]) -> Result<Vec<usize>, Flaw> {
         match places[..] {
             [only] => Ok(only),
             [] => Err(missing(name, names.iter().map(String::as_str))),
-            _ => Err(twice(name)),
+            _ => Err(duplicate_column(name)),
         }
     };
     used.iter().map(place).collect()
 }
 
 /// The decimal mark of the first cell in `columns` that shows one. The main pass reports errors.
-fn survey(path: &Path, wanted: &BTreeSet<String>, columns: &[String]) -> Option<Mark> {
-    let (columns, mut mark) = (BTreeSet::from_iter(columns.iter().map(|x| canonical(x))), None);
+fn find_decimal_mark(
+    path: &Path,
+    wanted: &BTreeSet<String>,
+    columns: &[String],
+) -> Option<DecimalMark> {
+    let columns = BTreeSet::from_iter(columns.iter().map(|x| canonical(x)));
+    let mut mark = None;
     _ = read::rows(path, Wanted::Only(wanted), &mut |_, Row { names, cells, .. }| {
         mark = names.iter().zip(&cells).find_map(|(name, cell)| {
-            Mark::proven_by(cell.as_str()?.trim()).filter(|_| columns.contains(&canonical(name)))
+            DecimalMark::proven_by(cell.as_str()?.trim())
+                .filter(|_| columns.contains(&canonical(name)))
         });
         Ok(if mark.is_some() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
     });

@@ -40,20 +40,20 @@ pub fn key(inputs: impl Serialize) -> u128 {
 }
 
 #[derive(Clone)]
-pub struct Cache {
+pub struct TokenCache {
     folder: PathBuf,
 }
 
 /// A result: a summary that is read at once, and two arrays that stay in the mapped file.
 #[derive(Clone)]
-pub struct Entry<S> {
+pub struct CacheEntry<S> {
     pub summary: S,
     arrays: [Bytes; 2],
     /// Changes if the file does.
     pub stamp: u128,
 }
 
-impl<S> Entry<S> {
+impl<S> CacheEntry<S> {
     /// A result that is not worth a file.
     pub fn unsaved(summary: S) -> Self {
         Self { summary, arrays: [no_bytes(), no_bytes()], stamp: 0 }
@@ -73,7 +73,7 @@ impl<S> Entry<S> {
     }
 }
 
-impl Cache {
+impl TokenCache {
     /// In `chosen`, or else where the environment says.
     pub fn new(chosen: Option<&Path>) -> Result<Self, DataError> {
         let folder = chosen.map(PathBuf::from).or_else(|| Some(cache_root()?.join("tokens")));
@@ -107,12 +107,12 @@ impl Cache {
     }
 
     /// `None` if it is missing or damaged. This reads the whole file.
-    pub fn get<S: Archivable>(&self, key: u128) -> Option<Entry<S>> {
+    pub fn get<S: Archivable>(&self, key: u128) -> Option<CacheEntry<S>> {
         self.open(key, |file, _| file[..ALIGNMENT] == xxh3_128(&file[ALIGNMENT..]).to_le_bytes())
     }
 
     /// `None` unless it is untouched since it had this stamp. This reads only the summary.
-    pub fn get_untouched<S: Archivable>(&self, key: u128, stamp: u128) -> Option<Entry<S>> {
+    pub fn get_untouched<S: Archivable>(&self, key: u128, stamp: u128) -> Option<CacheEntry<S>> {
         self.open(key, |_, found| found == stamp)
     }
 
@@ -121,7 +121,7 @@ impl Cache {
         key: u128,
         summary: &S,
         [first, second]: [&[u8]; 2],
-    ) -> Result<Entry<S>, DataError> {
+    ) -> Result<CacheEntry<S>, DataError> {
         let written = self.write(key, [&summary.encode(), first, second]).and_then(|()| {
             self.open(key, |_, _| true).ok_or_else(|| io::Error::other("it cannot be mapped"))
         });
@@ -136,9 +136,10 @@ impl Cache {
         &self,
         key: u128,
         is_sound: impl Fn(&[u8], u128) -> bool,
-    ) -> Option<Entry<S>> {
+    ) -> Option<CacheEntry<S>> {
         let path = self.path(key);
-        let (stamp, file) = (stamp(&path).ok()?, map_file(&path).ok()?);
+        let stamp = stamp(&path).ok()?;
+        let file = map_file(&path).ok()?;
         if file.len() < HEADER_BYTES || !is_sound(&file, stamp) {
             return None;
         }
@@ -150,7 +151,7 @@ impl Cache {
             // An empty slice would lose the mapping's alignment.
             Some(if range.is_empty() { no_bytes() } else { file.slice(range) })
         });
-        Some(Entry { summary: S::decode(&summary?)?, arrays: [first?, second?], stamp })
+        Some(CacheEntry { summary: S::decode(&summary?)?, arrays: [first?, second?], stamp })
     }
 
     fn write(&self, key: u128, parts: [&[u8]; PARTS]) -> io::Result<()> {

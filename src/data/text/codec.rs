@@ -12,9 +12,11 @@ use minijinja::value::Serde;
 use tokenizers::{AddedToken, Encoding, Tokenizer};
 use xxhash_rust::xxh3::xxh3_128;
 
-use super::chat::{Answer, Options, Template, Transcript};
+use super::chat::{Answer, Template, TemplateOptions, Transcript};
 use super::example::{Chat, Encoded, Example, Passage, Remarks};
-use super::tokenizer::{self, Config, read_text, take_start, templates, untokenised, unusable};
+use super::tokenizer::{
+    self, TokenizerConfig, read_text, take_start, templates, untokenised, unusable,
+};
 use super::{cache, reader};
 use crate::data::error::{DataError, Flaw};
 use crate::data::files::Format;
@@ -51,7 +53,7 @@ impl Codec {
         let json = read_text(&file).map_err(|cause| unusable(&file, cause))?;
         let mut tokenizer = tokenizer::parse(&json).map_err(|cause| unusable(&file, cause))?;
         let start = take_start(&mut tokenizer).map_err(|cause| unusable(&file, cause))?;
-        let config = Config::read(&file, &tokenizer)?;
+        let config = TokenizerConfig::read(&file, &tokenizer)?;
         let frames_files = language.is_some() || settings.pack == Some(false);
         if frames_files || !settings.is_one_stream() {
             config.impose_class(&mut tokenizer);
@@ -69,7 +71,7 @@ impl Codec {
             None => Offset::UTC.to_datetime(Timestamp::now()).date(),
         };
         let variables = settings.template_variables.iter().flatten();
-        let options = Options {
+        let options = TemplateOptions {
             variables: variables.map(|(name, value)| (name.clone(), Serde(value).into())).collect(),
             date,
             accepts_dropped_answers: settings.accept_dropped_answers == Some(true),
@@ -148,7 +150,7 @@ impl Codec {
             Example::Tokens(_) => Ok(()),
             Example::Passage(_) if !self.frames_files => Ok(()),
             _ if self.ends.is_empty() => {
-                Err(DataError::NoEnd(self.file.with_file_name(Config::FILE_NAME)))
+                Err(DataError::NoEnd(self.file.with_file_name(TokenizerConfig::FILE_NAME)))
             }
             _ => Ok(()),
         }
@@ -196,10 +198,12 @@ impl Codec {
     /// The tokens that hold any of an answer, and on to the end of its turn: the first special
     /// token within or just after the template's ending, or else all of that ending.
     fn turn(&self, encoding: &Encoding, Answer { text, ending }: &Answer) -> Range<usize> {
-        let (ids, offsets) = (encoding.get_ids(), encoding.get_offsets());
+        let ids = encoding.get_ids();
+        let offsets = encoding.get_offsets();
         let starting_before = |at: usize| offsets.partition_point(|&(start, _)| start < at);
         let first = offsets.partition_point(|&(_, end)| end <= text.start);
-        let (said, ended) = (starting_before(text.end), starting_before(text.end + ending));
+        let said = starting_before(text.end);
+        let ended = starting_before(text.end + ending);
         // A generation block or a call may bring its own end, in place of the usual one.
         let marker = (first..said).last().filter(|&last| self.is_special(ids[last]));
         let has_own_end = match ending {

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::cache::Cache;
+use super::cache::TokenCache;
 use super::codec::Codec;
 use super::example::Remarks;
 use super::prepare;
-use super::shard::Shard;
+use super::shard::TokenShard;
 use crate::data::error::DataError;
 use crate::data::files::{Files, Format, Place};
 use crate::data::hash::digest;
@@ -28,11 +28,11 @@ const LENGTH_STEP: usize = 64;
 #[derive(Clone)]
 pub struct Corpus {
     pub(crate) files: Arc<Files>,
-    pub(crate) shards: Arc<[Shard]>,
+    pub(crate) shards: Arc<[TokenShard]>,
     /// For each shard, the file that its documents count theirs from. No shard has two weights.
     pub(crate) first_files: Arc<[usize]>,
     pub(crate) remarks: Arc<Remarks>,
-    pub(crate) cache: Cache,
+    pub(crate) cache: TokenCache,
     /// Whether documents are packed. `None` if rows are windows, which know of no documents.
     pub(crate) pack: Option<bool>,
     pub(crate) too_long: Option<TooLong>,
@@ -46,15 +46,16 @@ impl Corpus {
         codec: Option<&Codec>,
         language: Option<&Language>,
     ) -> Result<Self, DataError> {
-        let cache = Cache::new(settings.cache.as_deref())?;
+        let cache = TokenCache::new(settings.cache.as_deref())?;
         let is_flat = Format::shared_by(files)? == Format::Tokens;
         let mut remarks = Remarks::default();
-        let (mut shards, mut first_files) = (Vec::new(), Vec::new());
+        let mut shards = Vec::new();
+        let mut first_files = Vec::new();
         if is_flat {
             let token_type =
                 settings.token_type.ok_or_else(|| DataError::NoTokenType(files[0].clone()))?;
             for (index, path) in files.iter().enumerate() {
-                shards.push(Shard::flat(path, token_type, &cache)?);
+                shards.push(TokenShard::flat(path, token_type, &cache)?);
                 first_files.push(index);
             }
         } else {
@@ -70,7 +71,7 @@ impl Corpus {
         let pack = match language {
             _ if is_flat => None,
             Some(_) => settings.pack.or(Some(true)),
-            None if shards.iter().any(|shard| shard.census().has_prompts) => Some(false),
+            None if shards.iter().any(|shard| shard.summary().has_prompts) => Some(false),
             None => settings.pack,
         };
         Ok(Self {
@@ -101,15 +102,21 @@ impl Corpus {
     }
 
     pub fn has_prompts(&self) -> bool {
-        self.shards.iter().any(|shard| shard.census().has_prompts)
+        self.shards.iter().any(|shard| shard.summary().has_prompts)
     }
 
     /// The length of row that suits it, for a model with no limit.
     pub fn wanted_length(&self) -> usize {
         if self.is_stream() {
-            return self.shards.iter().map(Shard::tokens).sum::<usize>().clamp(2, USUAL_LENGTH);
+            return self
+                .shards
+                .iter()
+                .map(TokenShard::tokens)
+                .sum::<usize>()
+                .clamp(2, USUAL_LENGTH);
         }
-        let (most, all) = (self.length_for(0.99), self.length_for(1.0));
+        let most = self.length_for(0.99);
+        let all = self.length_for(1.0);
         let limit = if self.has_prompts() { usize::MAX } else { LONGEST_TEXT };
         // The last few are worth rows that are somewhat longer, but an outlier is not.
         let fitting = [all, most].into_iter().find(|&length| length <= limit.min(2 * most));
@@ -118,7 +125,7 @@ impl Corpus {
 
     /// A hash of the tokens, which is the same however and wherever the files were saved.
     pub(crate) fn fingerprint(&self) -> u128 {
-        digest(self.shards.iter().map(|shard| shard.census().digest))
+        digest(self.shards.iter().map(|shard| shard.summary().digest))
     }
 
     /// Where a shard's token came from.
@@ -134,7 +141,7 @@ impl Corpus {
     /// The least length that fits this share of the documents.
     pub(crate) fn length_for(&self, share: f64) -> usize {
         let mut counts = BTreeMap::<_, u64>::new();
-        for &(length, count) in self.shards.iter().flat_map(|shard| &shard.census().lengths) {
+        for &(length, count) in self.shards.iter().flat_map(|shard| &shard.summary().lengths) {
             *counts.entry(length as usize).or_default() += count;
         }
         let mut left = share * counts.values().sum::<u64>() as f64;

@@ -5,14 +5,91 @@ use std::any::Any;
 use rayon::prelude::*;
 
 use super::corpus::Corpus;
-use super::packing::{Packing, Rules};
+use super::packing::{Packing, PackingRules};
 use super::report::Report;
-use super::rows::{Layout, Text};
-use super::shard::Shard;
+use super::rows::{RowLayout, Text};
+use super::shard::TokenShard;
 use crate::data::dataset::Dataset;
 use crate::data::error::DataError;
 use crate::data::settings::TooLong;
 use crate::data::starts::Starts;
+
+/// The share of the conversations that may be dropped unless the job asks for that.
+const MOST_DROPPED: f64 = 0.05;
+
+impl Corpus {
+    /// One row of `length` tokens that mean nothing, to try a model on.
+    pub fn blank(&self, length: usize) -> Dataset {
+        self.dataset(length, RowLayout::Blank)
+    }
+
+    pub fn rows(&self, length: usize) -> Result<Dataset, DataError> {
+        self.cut(length, |packings| self.check_dropped(packings, length))
+    }
+
+    /// Its rows, if `check` passes what became of the documents.
+    pub(crate) fn cut(
+        &self,
+        length: usize,
+        check: impl FnOnce(&[Packing]) -> Result<(), DataError>,
+    ) -> Result<Dataset, DataError> {
+        let Some(pack) = self.pack else {
+            let starts = Starts::new(self.shards.iter().map(TokenShard::tokens));
+            if starts.total() < length {
+                return Err(DataError::ShortText {
+                    files: self.name(),
+                    tokens: starts.total(),
+                    length,
+                });
+            }
+            return Ok(self.dataset(length, RowLayout::Windows(starts)));
+        };
+        let rules = PackingRules { length, pack, too_long: self.too_long };
+        let packings = self.shards.par_iter().map(|shard| Packing::new(shard, rules, &self.cache));
+        let packings = packings.collect::<Result<Vec<_>, _>>()?;
+        check(&packings)?;
+        let starts = Starts::new(packings.iter().map(Packing::rows));
+        let is_empty = starts.total() == 0;
+        let dataset = self.dataset(length, RowLayout::Documents { packings, starts, pack });
+        if is_empty {
+            let counts = dataset.report().map(|report| report.row_counts()).into_iter();
+            let summary = Vec::from_iter(counts.chain(self.remarks.clauses())).join("; ");
+            return Err(DataError::NoTargets { files: self.name(), summary });
+        }
+        Ok(dataset)
+    }
+
+    fn dataset(&self, length: usize, layout: RowLayout) -> Dataset {
+        let text = Text { corpus: self.clone(), length, layout };
+        Dataset::new(&self.files, text)
+    }
+
+    fn check_dropped(&self, packings: &[Packing], length: usize) -> Result<(), DataError> {
+        let all_counts = || packings.iter().map(Packing::counts);
+        let first =
+            all_counts().enumerate().find_map(|(shard, it)| Some((shard, it.first_dropped?)));
+        let Some((shard, index)) = first else { return Ok(()) };
+        let dropped: u64 = all_counts().map(|counts| counts.dropped).sum();
+        let total: u64 = all_counts().map(|counts| counts.with_prompts).sum();
+        let document = self.shards[shard].documents()[index as usize];
+        let place = self.place(shard, document.start as usize).to_string();
+        let [most, all] = [1.0 - MOST_DROPPED, 1.0].map(|share| self.length_for(share));
+        match self.too_long {
+            Some(TooLong::Error) => Err(DataError::TooLong { place, dropped, length, all }),
+            None if dropped as f64 > MOST_DROPPED * total as f64 => {
+                Err(DataError::ManyTooLong { place, dropped, total, length, most, all })
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn name(&self) -> String {
+        match self.files.len() - 1 {
+            0 => self.files[0].display().to_string(),
+            others => format!("{} and {others} more", self.files[0].display()),
+        }
+    }
+}
 
 impl Dataset {
     /// Whether it is text for a language model, which labelled text is not.
@@ -33,81 +110,5 @@ impl Dataset {
     pub(crate) fn text(&self) -> Option<&Text> {
         let content: &dyn Any = &*self.content;
         content.downcast_ref()
-    }
-}
-
-/// The share of the conversations that may be dropped unless the job asks for that.
-const MOST_DROPPED: f64 = 0.05;
-
-impl Corpus {
-    /// One row of `length` tokens that mean nothing, to try a model on.
-    pub fn blank(&self, length: usize) -> Dataset {
-        self.dataset(length, Layout::Blank)
-    }
-
-    pub fn rows(&self, length: usize) -> Result<Dataset, DataError> {
-        self.cut(length, |packings| self.check_dropped(packings, length))
-    }
-
-    /// Its rows, if `check` passes what became of the documents.
-    pub(crate) fn cut(
-        &self,
-        length: usize,
-        check: impl FnOnce(&[Packing]) -> Result<(), DataError>,
-    ) -> Result<Dataset, DataError> {
-        let Some(pack) = self.pack else {
-            let starts = Starts::new(self.shards.iter().map(Shard::tokens));
-            if starts.total() < length {
-                return Err(DataError::ShortText {
-                    files: self.name(),
-                    tokens: starts.total(),
-                    length,
-                });
-            }
-            return Ok(self.dataset(length, Layout::Windows(starts)));
-        };
-        let rules = Rules { length, pack, too_long: self.too_long };
-        let packings = self.shards.par_iter().map(|shard| Packing::new(shard, rules, &self.cache));
-        let packings = packings.collect::<Result<Vec<_>, _>>()?;
-        check(&packings)?;
-        let starts = Starts::new(packings.iter().map(Packing::rows));
-        let is_empty = starts.total() == 0;
-        let dataset = self.dataset(length, Layout::Documents { packings, starts, pack });
-        if is_empty {
-            let census = dataset.report().map(|it| it.census()).into_iter();
-            let census = Vec::from_iter(census.chain(self.remarks.clauses())).join("; ");
-            return Err(DataError::NoTargets { files: self.name(), census });
-        }
-        Ok(dataset)
-    }
-
-    fn dataset(&self, length: usize, layout: Layout) -> Dataset {
-        let text = Text { corpus: self.clone(), length, layout };
-        Dataset::new(&self.files, text)
-    }
-
-    fn check_dropped(&self, packings: &[Packing], length: usize) -> Result<(), DataError> {
-        let tallies = || packings.iter().map(Packing::tally);
-        let first = tallies().enumerate().find_map(|(shard, it)| Some((shard, it.first_dropped?)));
-        let Some((shard, index)) = first else { return Ok(()) };
-        let dropped: u64 = tallies().map(|tally| tally.dropped).sum();
-        let total: u64 = tallies().map(|tally| tally.with_prompts).sum();
-        let document = self.shards[shard].documents()[index as usize];
-        let place = self.place(shard, document.start as usize).to_string();
-        let [most, all] = [1.0 - MOST_DROPPED, 1.0].map(|share| self.length_for(share));
-        match self.too_long {
-            Some(TooLong::Error) => Err(DataError::TooLong { place, dropped, length, all }),
-            None if dropped as f64 > MOST_DROPPED * total as f64 => {
-                Err(DataError::ManyTooLong { place, dropped, total, length, most, all })
-            }
-            _ => Ok(()),
-        }
-    }
-
-    fn name(&self) -> String {
-        match self.files.len() - 1 {
-            0 => self.files[0].display().to_string(),
-            others => format!("{} and {others} more", self.files[0].display()),
-        }
     }
 }

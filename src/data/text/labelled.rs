@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use ndarray::Array2;
 use rayon::prelude::*;
 
-use super::tokenizer::{Framer, Token};
+use super::tokenizer::{FramedToken, Framer};
 use crate::data::content::{AugmentationSeed, Column, Content};
 use crate::data::dataset::Dataset;
 use crate::data::error::DataError;
@@ -15,7 +15,7 @@ use crate::data::files::Place;
 use crate::data::needs::Needs;
 use crate::data::phrases::counted;
 use crate::data::settings::{Settings, TooLong};
-use crate::data::table::{Heading, Scan, Table};
+use crate::data::table::{Heading, Table, TableScan};
 use crate::tensor::{DType, Tensor};
 
 /// What the columns of text are usually called, the likeliest first.
@@ -37,14 +37,14 @@ const BLOCK_ROWS: usize = 1 << 12;
 const LENGTH_STEP: usize = 16;
 
 /// A position's value, from its token, unless it is padding, and from its place in the row.
-type Formula = fn(Option<Token>, usize) -> Option<usize>;
+type InputFormula = fn(Option<FramedToken>, usize) -> Option<usize>;
 
-const IDS: Formula = |token, _| token.map(|token| token.id as usize);
+const IDS: InputFormula = |token, _| token.map(|token| token.id as usize);
 
 const MASK_NAMES: &[&str] = &["attention_mask", "input_mask", "mask"];
 
 /// The inputs that encoders have beside their ids, by the names that exporters give them.
-const OTHER_INPUTS: [(&[&str], Formula); 3] = [
+const OTHER_INPUTS: [(&[&str], InputFormula); 3] = [
     (MASK_NAMES, |token, _| Some(token.is_some().into())),
     (&["token_type_ids", "segment_ids"], |token, _| Some(token.map_or(0, |x| x.segment as usize))),
     (&["position_ids"], |_, position| Some(position)),
@@ -57,7 +57,13 @@ pub struct Labelled {
     framer: Framer,
     /// Each row's texts, without special tokens.
     texts: Vec<Vec<Vec<u32>>>,
-    inputs: BTreeMap<String, (Formula, DType)>,
+    inputs: BTreeMap<String, FedInput>,
+}
+
+/// How one of the model's inputs is made from a row's tokens.
+struct FedInput {
+    formula: InputFormula,
+    dtype: DType,
 }
 
 impl Labelled {
@@ -81,9 +87,9 @@ impl Labelled {
             || heading.unclear("holds the text", "name that column, or a pair, in `data.features`");
         // Beside labels that are numbers, the only column of words is not the target.
         let labels = needs.target.as_ref().map_or(heading.labels(&[]), |name| heading.find(name));
-        let wordy = heading.wordy().filter(|&name| Some(name) != labels);
-        let wordy = Vec::from_iter(wordy.map(String::from));
-        let features = known.or((wordy.len() == 1).then_some(wordy)).ok_or_else(unclear)?;
+        let textual = heading.textual().filter(|&name| Some(name) != labels);
+        let textual = Vec::from_iter(textual.map(String::from));
+        let features = known.or((textual.len() == 1).then_some(textual)).ok_or_else(unclear)?;
         let target = heading.target(&features, settings, needs)?;
         if target.is_none() || !(1..=2).contains(&features.len()) {
             return Err(unclear());
@@ -91,7 +97,8 @@ impl Labelled {
         settings.features = Some(features.clone());
 
         let framer = Framer::open(settings, features.len())?;
-        let (mut texts, mut block) = (Vec::new(), Vec::new());
+        let mut texts = Vec::new();
+        let mut block = Vec::new();
         let mut tokenise = |block: Vec<(String, Vec<String>)>| {
             let encode = |(place, texts): &(String, Vec<String>)| {
                 texts.iter().map(|text| framer.ids(text).map_err(|flaw| flaw.at(place))).collect()
@@ -104,7 +111,7 @@ impl Labelled {
             block.push((place.to_string(), row));
             if block.len() == BLOCK_ROWS { tokenise(mem::take(&mut block)) } else { Ok(()) }
         };
-        let scan = Scan::new(&heading, Vec::new(), &features, target, settings, needs)?;
+        let scan = TableScan::new(&heading, Vec::new(), &features, target, settings, needs)?;
         let targets = scan.run(files, settings, Some(&mut sink))?;
         tokenise(block)?;
         Ok(Self { files: files.into(), targets, framer, texts, inputs: inputs(needs) })
@@ -144,8 +151,9 @@ impl Labelled {
                 return Err(DataError::TooLong { place, dropped: long.len() as u64, length, all });
             }
         };
-        let (files, long) = (self.files.clone(), format!("{} {fate}", long.len()));
-        Ok(Dataset::new(&files, Padded { labelled: self, length, kept, long }))
+        let files = self.files.clone();
+        let long = format!("{} {fate}", long.len());
+        Ok(Dataset::new(&files, PaddedRows { labelled: self, length, kept, long }))
     }
 
     /// With its special tokens, and before any cut.
@@ -155,19 +163,19 @@ impl Labelled {
 }
 
 /// The ids go to the one input that is nothing else, or else to `input_ids`.
-fn inputs(needs: &Needs) -> BTreeMap<String, (Formula, DType)> {
+fn inputs(needs: &Needs) -> BTreeMap<String, FedInput> {
     let other = |name: &str| OTHER_INPUTS.iter().find(|(names, _)| names.contains(&name));
-    let strangers = needs.inputs.iter().filter(|input| other(&input.name).is_none()).count();
+    let unknown_inputs = needs.inputs.iter().filter(|input| other(&input.name).is_none()).count();
     let fed = needs.inputs.iter().filter_map(|input| {
-        let ids = (strangers == 1 || input.name == "input_ids").then_some(IDS);
+        let ids = (unknown_inputs == 1 || input.name == "input_ids").then_some(IDS);
         let formula = other(&input.name).map(|&(_, formula)| formula).or(ids)?;
         let dtype = if input.dtype.is_float() { DType::F32 } else { DType::I64 };
-        Some((input.name.clone(), (formula, dtype)))
+        Some((input.name.clone(), FedInput { formula, dtype }))
     });
     fed.collect()
 }
 
-struct Padded {
+struct PaddedRows {
     labelled: Labelled,
     length: usize,
     kept: Vec<usize>,
@@ -175,7 +183,7 @@ struct Padded {
     long: String,
 }
 
-impl Content for Padded {
+impl Content for PaddedRows {
     fn rows(&self) -> usize {
         self.kept.len()
     }
@@ -186,7 +194,7 @@ impl Content for Padded {
     }
 
     fn schema(&self) -> BTreeMap<String, Column> {
-        let inputs = self.labelled.inputs.iter().map(|(name, &(_, dtype))| {
+        let inputs = self.labelled.inputs.iter().map(|(name, &FedInput { dtype, .. })| {
             (name.clone(), Column { dtype, row_shape: vec![self.length] })
         });
         inputs.chain(self.labelled.targets.schema()).collect()
@@ -200,7 +208,7 @@ impl Content for Padded {
     ) -> Result<Tensor, DataError> {
         let Labelled { targets, framer, texts, inputs, .. } = &self.labelled;
         let rows = Vec::from_iter(rows.iter().map(|&row| self.kept[row]));
-        let Some(&(formula, dtype)) = inputs.get(column) else {
+        let Some(&FedInput { formula, dtype }) = inputs.get(column) else {
             return targets.gather(column, &rows, None);
         };
         let tokens = Vec::from_iter(rows.iter().map(|&row| framer.frame(&texts[row], self.length)));
@@ -231,8 +239,8 @@ impl Content for Padded {
     fn summary(&self) -> Option<String> {
         let tokens: usize = (0..self.rows()).filter_map(|row| self.real_tokens(row)).sum();
         let full = 100.0 * tokens as f64 / (self.rows() * self.length) as f64;
-        let (rows, length) =
-            (self.labelled.targets.summary()?, counted(self.length as u64, "token"));
+        let rows = self.labelled.targets.summary()?;
+        let length = counted(self.length as u64, "token");
         Some(format!("{rows}; padded to {length}, {full:.1}% full, and {} as too long", self.long))
     }
 }

@@ -7,14 +7,15 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable};
 use serde::Serialize;
 
-use super::cache::{self, Cache, Entry};
-use super::shard::{Shard, widen};
+use super::cache::{self, CacheEntry, TokenCache};
+use super::extremes::IdExtremes;
+use super::shard::TokenShard;
 use crate::data::error::DataError;
 use crate::data::settings::TooLong;
 use crate::tensor::FileChanged;
 
 #[derive(Clone, Copy, Serialize)]
-pub struct Rules {
+pub struct PackingRules {
     pub length: usize,
     /// Whether a row may hold more than one document.
     pub pack: bool,
@@ -23,7 +24,7 @@ pub struct Rules {
 }
 
 /// The pieces of every row, and where each row's pieces end.
-pub struct Packing(Entry<Tally>);
+pub struct Packing(CacheEntry<PackingCounts>);
 
 /// A document, or as much of one as a row takes.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -42,7 +43,7 @@ impl Piece {
 
 /// What became of the documents.
 #[derive(Default, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
-pub struct Tally {
+pub struct PackingCounts {
     pub with_prompts: u64,
     pub dropped: u64,
     pub split: u64,
@@ -53,19 +54,23 @@ pub struct Tally {
     /// The most pieces in a row, where padding counts as one.
     pub most_pieces: u64,
     /// The least and the greatest id, each with the first row that holds it.
-    pub extremes: Option<[(u32, u64); 2]>,
+    pub extremes: Option<IdExtremes>,
     /// The index of the first document that was dropped.
     pub first_dropped: Option<u64>,
 }
 
 impl Packing {
-    pub fn new(shard: &Shard, rules: Rules, cache: &Cache) -> Result<Self, DataError> {
-        let key = cache::key((shard.census().digest, shard.census().examples, rules));
+    pub fn new(
+        shard: &TokenShard,
+        rules: PackingRules,
+        cache: &TokenCache,
+    ) -> Result<Self, DataError> {
+        let key = cache::key((shard.summary().digest, shard.summary().examples, rules));
         if let Some(entry) = cache.get(key) {
             return Ok(Self(entry));
         }
-        let mut tally = Tally::default();
-        let pieces = cut(shard, rules, &mut tally);
+        let mut counts = PackingCounts::default();
+        let pieces = cut(shard, rules, &mut counts);
         let rows = match rules.pack {
             true => best_fit(&pieces, rules.length as u64),
             false => pieces.iter().map(|&piece| vec![piece]).collect(),
@@ -73,22 +78,26 @@ impl Packing {
         for (number, row) in (0..).zip(&rows) {
             let tokens: u64 = row.iter().map(|piece| piece.length).sum();
             let padding = u64::from(tokens < rules.length as u64);
-            tally.tokens += tokens;
-            tally.most_pieces = tally.most_pieces.max(row.len() as u64 + padding);
-            let ids = row.iter().flat_map(Piece::tokens).map(|at| [(shard.token(at).0, number); 2]);
-            tally.extremes = tally.extremes.into_iter().chain(ids).reduce(widen);
+            counts.tokens += tokens;
+            counts.most_pieces = counts.most_pieces.max(row.len() as u64 + padding);
+            let ids = row
+                .iter()
+                .flat_map(Piece::tokens)
+                .map(|at| IdExtremes::single(shard.token(at).id, number));
+            counts.extremes = counts.extremes.into_iter().chain(ids).reduce(IdExtremes::merge);
         }
         let ends = rows.iter().scan(0, |end, row| {
             *end += row.len() as u64;
             Some(*end)
         });
-        let (ends, pieces) = (Vec::from_iter(ends), rows.concat());
+        let ends = Vec::from_iter(ends);
+        let pieces = rows.concat();
         cache
-            .put(key, &tally, [bytemuck::cast_slice(&ends), bytemuck::cast_slice(&pieces)])
+            .put(key, &counts, [bytemuck::cast_slice(&ends), bytemuck::cast_slice(&pieces)])
             .map(Self)
     }
 
-    pub fn tally(&self) -> &Tally {
+    pub fn counts(&self) -> &PackingCounts {
         &self.0.summary
     }
 
@@ -110,32 +119,38 @@ impl Packing {
 
 /// The pieces that fit a row and have a target. A piece's first token is none, since nothing
 /// comes before it to predict it from.
-fn cut(shard: &Shard, Rules { length, too_long, .. }: Rules, tally: &mut Tally) -> Vec<Piece> {
-    let targets =
-        |piece: &Piece| piece.tokens().skip(1).filter(|&at| shard.token(at).1).count() as u64;
-    let (length, mut pieces) = (length as u64, Vec::new());
+fn cut(
+    shard: &TokenShard,
+    PackingRules { length, too_long, .. }: PackingRules,
+    counts: &mut PackingCounts,
+) -> Vec<Piece> {
+    let targets = |piece: &Piece| {
+        piece.tokens().skip(1).filter(|&at| shard.token(at).is_target).count() as u64
+    };
+    let length = length as u64;
+    let mut pieces = Vec::new();
     for (index, document) in shard.documents().iter().enumerate() {
         let whole = Piece { start: document.start, length: document.length.into() };
         let count = u64::from(!document.is_continued());
         if targets(&whole) == 0 {
-            tally.without_targets += count;
+            counts.without_targets += count;
             continue;
         }
-        tally.with_prompts += u64::from(document.has_prompt());
+        counts.with_prompts += u64::from(document.has_prompt());
         let usual = if document.has_prompt() { TooLong::Drop } else { TooLong::Split };
         let kept = match too_long.unwrap_or(usual) {
             _ if whole.length <= length && !document.is_continued() => whole.length,
             TooLong::Split => {
-                tally.split += count;
+                counts.split += count;
                 whole.length
             }
             TooLong::Truncate => {
-                tally.truncated += count;
+                counts.truncated += count;
                 whole.length.min(length) * count
             }
             TooLong::Drop | TooLong::Error => {
-                tally.dropped += count;
-                tally.first_dropped.get_or_insert(index as u64);
+                counts.dropped += count;
+                counts.first_dropped.get_or_insert(index as u64);
                 continue;
             }
         };
@@ -143,10 +158,10 @@ fn cut(shard: &Shard, Rules { length, too_long, .. }: Rules, tally: &mut Tally) 
         for offset in (0..kept).step_by(length as usize) {
             let piece = Piece { start: whole.start + offset, length: length.min(kept - offset) };
             let targets = targets(&piece);
-            tally.targets += targets;
+            counts.targets += targets;
             pieces.extend((targets > 0).then_some(piece));
         }
-        tally.without_targets += if pieces.len() == before { count } else { 0 };
+        counts.without_targets += if pieces.len() == before { count } else { 0 };
     }
     pieces
 }
@@ -156,7 +171,8 @@ fn cut(shard: &Shard, Rules { length, too_long, .. }: Rules, tally: &mut Tally) 
 fn best_fit(pieces: &[Piece], length: u64) -> Vec<Vec<Piece>> {
     let mut pieces = pieces.to_vec();
     pieces.sort_by_key(|piece| Reverse(piece.length));
-    let (mut rows, mut rooms) = (Vec::<Vec<_>>::new(), BTreeSet::new());
+    let mut rows = Vec::<Vec<_>>::new();
+    let mut rooms = BTreeSet::new();
     for piece in pieces {
         let fullest = rooms.range((piece.length, 0)..).next().copied();
         let (room, row) = fullest.unwrap_or((length, rows.len()));

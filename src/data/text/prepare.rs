@@ -12,12 +12,12 @@ use indicatif::{HumanCount, ProgressBar};
 use rayon::prelude::*;
 use xxhash_rust::xxh3::Xxh3;
 
-use super::cache::{self, Cache};
+use super::cache::{self, TokenCache};
 use super::chat::parts_joined;
 use super::codec::Codec;
 use super::example::{Chat, Encoded, Example, Remarks};
 use super::reader;
-use super::shard::{Shard, Sourced};
+use super::shard::{SourcedExample, TokenShard};
 use crate::data::error::DataError;
 use crate::data::files::Place;
 
@@ -32,33 +32,31 @@ const EXAMPLE_BYTES: usize = 64;
 const REPORTED_TOKENS: u64 = 1 << 20;
 
 #[derive(rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
-struct Index {
+struct ShardIndex {
     /// The key and the stamp of each shard.
     shards: Vec<(u128, u128)>,
     remarks: Remarks,
 }
 
 pub struct Tokenised {
-    pub shards: Vec<Shard>,
+    pub shards: Vec<TokenShard>,
     pub remarks: Remarks,
 }
 
 pub fn shards(
     files: &[PathBuf],
     codec: &Codec,
-    cache: &Cache,
+    cache: &TokenCache,
     shard_bytes: usize,
 ) -> Result<Tokenised, DataError> {
-    let stamp = |path: &PathBuf| {
-        cache::stamp(path).map_err(|cause| DataError::Unreadable { path: path.clone(), cause })
-    };
+    let stamp = |path: &PathBuf| cache::stamp(path).map_err(DataError::unreadable(path));
     let stamps = files.iter().map(stamp).collect::<Result<Vec<_>, _>>()?;
     // Text stays good when the chat template, or the date that it reads, changes.
     let keys =
         [codec.key, codec.chat_key()].map(|it| cache::key((files, &stamps, it, shard_bytes)));
     let indexed = |&key: &u128| {
-        let Index { shards, remarks } = cache.get(key)?.summary;
-        let shard = |(key, stamp)| cache.get_untouched(key, stamp).map(Shard::cached);
+        let ShardIndex { shards, remarks } = cache.get(key)?.summary;
+        let shard = |(key, stamp)| cache.get_untouched(key, stamp).map(TokenShard::cached);
         Some(Tokenised { shards: shards.into_iter().map(shard).collect::<Option<_>>()?, remarks })
     };
     if let Some(tokenised) = keys.iter().find_map(indexed) {
@@ -66,12 +64,12 @@ pub fn shards(
     }
 
     let bar = ProgressBar::new_spinner().with_finish(indicatif::ProgressFinish::AndClear);
-    let mut work = Work {
+    let mut writer = ShardWriter {
         files,
         codec,
         cache,
         bar,
-        batch: Batch::default(),
+        pending: PendingShard::default(),
         done: Vec::new(),
         remarks: Remarks::default(),
     };
@@ -81,49 +79,50 @@ pub fn shards(
             reader::examples(path, &codec.columns, &codec.tokenizer, &mut |line, example| {
                 codec.admit(&example)?;
                 has_chats |= matches!(example, Example::Chat(_));
-                if work.batch.bytes >= shard_bytes {
-                    work.finish_shard()?;
-                    work.report();
+                if writer.pending.bytes >= shard_bytes {
+                    writer.finish_shard()?;
+                    writer.report();
                 }
-                work.batch.push((file, line, example));
+                writer.pending.push(SourcedExample { file, line, example });
                 Ok(())
             })?;
-        work.remarks.add(&remarks);
+        writer.remarks.add(&remarks);
     }
-    work.finish_shard()?;
-    let shards = work.done.iter().map(|(key, shard)| (*key, shard.stamp())).collect();
-    let index = Index { shards, remarks: work.remarks };
+    writer.finish_shard()?;
+    let shards = writer.done.iter().map(|(key, shard)| (*key, shard.stamp())).collect();
+    let index = ShardIndex { shards, remarks: writer.remarks };
     cache.put(keys[usize::from(has_chats)], &index, [&[], &[]])?;
-    let shards = work.done.into_iter().map(|(_, shard)| shard).collect();
+    let shards = writer.done.into_iter().map(|(_, shard)| shard).collect();
     Ok(Tokenised { shards, remarks: index.remarks })
 }
 
-struct Work<'a> {
+struct ShardWriter<'a> {
     files: &'a [PathBuf],
     codec: &'a Codec,
-    cache: &'a Cache,
+    cache: &'a TokenCache,
     bar: ProgressBar,
-    batch: Batch,
-    done: Vec<(u128, Shard)>,
+    pending: PendingShard,
+    done: Vec<(u128, TokenShard)>,
     remarks: Remarks,
 }
 
 /// The examples of the next shard.
 #[derive(Default)]
-struct Batch {
-    examples: Vec<Sourced>,
+struct PendingShard {
+    examples: Vec<SourcedExample>,
     hash: Xxh3,
     bytes: usize,
 }
 
-impl Batch {
-    fn push(&mut self, (file, line, example): Sourced) {
-        let content = serde_json::to_vec(&example).expect("an example is plain data");
+impl PendingShard {
+    fn push(&mut self, sourced: SourcedExample) {
+        let SourcedExample { file, line, example } = &sourced;
+        let content = serde_json::to_vec(example).expect("an example is plain data");
         for part in [&file.to_le_bytes()[..], &line.to_le_bytes(), &content] {
             self.hash.update(part);
         }
-        self.bytes += plain_bytes(&example).unwrap_or(content.len()) + EXAMPLE_BYTES;
-        self.examples.push((file, line, example));
+        self.bytes += plain_bytes(example).unwrap_or(content.len()) + EXAMPLE_BYTES;
+        self.examples.push(sourced);
     }
 }
 
@@ -137,34 +136,34 @@ fn plain_bytes(example: &Example) -> Option<usize> {
     (plain != *chat).then(|| size(plain))
 }
 
-impl Work<'_> {
+impl ShardWriter<'_> {
     fn finish_shard(&mut self) -> Result<(), DataError> {
-        let Batch { examples, hash, .. } = mem::take(&mut self.batch);
-        let has_chats = examples.iter().any(|(.., example)| matches!(example, Example::Chat(_)));
+        let PendingShard { examples, hash, .. } = mem::take(&mut self.pending);
+        let has_chats = examples.iter().any(|x| matches!(x.example, Example::Chat(_)));
         let codec = if has_chats { self.codec.chat_key() } else { self.codec.key };
         let key = cache::key((codec, hash.digest128()));
         let shard = match self.cache.get(key) {
-            Some(entry) => Shard::cached(entry),
+            Some(entry) => TokenShard::cached(entry),
             None => {
                 self.bar.set_message(self.progress());
                 let (encoded, remarks) = self.encode(&examples)?;
-                Shard::write(self.cache, key, &examples, encoded, remarks)?
+                TokenShard::write(self.cache, key, &examples, encoded, remarks)?
             }
         };
-        self.remarks.add(&shard.census().remarks);
+        self.remarks.add(&shard.summary().remarks);
         self.done.push((key, shard));
         Ok(())
     }
 
     /// Fails with the error of the first row that has one, which need not be the quickest. No row
     /// is begun after an earlier one has failed, since a template may take long to fail on each.
-    fn encode(&self, examples: &[Sourced]) -> Result<(Vec<Encoded>, Remarks), DataError> {
+    fn encode(&self, examples: &[SourcedExample]) -> Result<(Vec<Encoded>, Remarks), DataError> {
         // Enough chunks to keep every core busy, though the examples differ in length.
         const CHUNKS: usize = 1024;
         let first_failed = AtomicUsize::new(usize::MAX);
-        let encode_chunk = |(index, chunk): (usize, &[Sourced])| {
+        let encode_chunk = |(index, chunk): (usize, &[SourcedExample])| {
             let mut remarks = Remarks::default();
-            let encode = |(file, line, example): &Sourced| {
+            let encode = |SourcedExample { file, line, example }: &SourcedExample| {
                 self.codec.encode(example, &mut remarks).map_err(|flaw| {
                     first_failed.fetch_min(index, Ordering::Relaxed);
                     flaw.at(Place::in_file(&self.files[*file as usize], *line))

@@ -6,10 +6,10 @@ use std::path::Path;
 use tokenizers::Tokenizer;
 
 use super::example::{Example, Remarks};
-use super::passages::{PASSAGE_BYTES, Sink, passages};
+use super::passages::{ExampleSink, PASSAGE_BYTES, passages};
 use crate::data::error::DataError;
 use crate::data::files::Format;
-use crate::data::read::{ColumnNames, Row, Wanted, broken, input, rows};
+use crate::data::read::{ColumnNames, Row, Wanted, error_at, input, rows};
 
 /// Gives `sink` each example of a file, and says what else the file holds. The tokenizer says where
 /// a long text may be cut.
@@ -17,7 +17,7 @@ pub fn examples(
     path: &Path,
     known: &ColumnNames,
     tokenizer: &Tokenizer,
-    sink: Sink,
+    sink: ExampleSink,
 ) -> Result<Remarks, DataError> {
     let mut remarks = Remarks::default();
     if Format::of(path) == Some(Format::Plain) {
@@ -26,7 +26,7 @@ pub fn examples(
     }
     rows(path, Wanted::Examples(known), &mut |line, Row { names, cells, .. }| {
         let example = Example::new(names, cells, known, &mut remarks);
-        let example = example.map_err(|flaw| broken(path, line, flaw))?;
+        let example = example.map_err(|flaw| error_at(path, line, flaw))?;
         example.map_or(Ok(()), |example| sink(line, example)).map(ControlFlow::Continue)
     })?;
     Ok(remarks)

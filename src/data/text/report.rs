@@ -23,7 +23,7 @@ pub struct Report {
 }
 
 impl Report {
-    pub(crate) fn census(&self) -> String {
+    pub(crate) fn row_counts(&self) -> String {
         let cut = [(self.split, "split"), (self.truncated, "truncated")];
         let cut = cut.iter().filter(|(count, _)| *count > 0);
         let cut: String = cut.map(|(count, how)| format!("{count} {how}, ")).collect();
@@ -37,10 +37,12 @@ impl Report {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         if self.read > 0 {
-            write!(f, "{}; ", self.census())?;
+            write!(f, "{}; ", self.row_counts())?;
         }
         let full = 100.0 * self.tokens as f64 / (self.rows * self.length) as f64;
-        let (rows, length, targets) = (counted(self.rows, "row"), self.length, self.targets);
+        let rows = counted(self.rows, "row");
+        let length = self.length;
+        let targets = self.targets;
         write!(f, "{rows} of {length} tokens, {full:.1}% full, with {targets} targets")?;
         match self.leftover {
             0 => Ok(()),

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use ndarray::Array2;
 
 use super::corpus::Corpus;
-use super::packing::{Packing, Piece, Tally};
+use super::extremes::IdExtremes;
+use super::packing::{Packing, PackingCounts, Piece};
 use super::report::Report;
-use super::shard::widen;
 use crate::data::content::{AugmentationSeed, Column, Content, Occurrence};
 use crate::data::error::DataError;
 use crate::data::files::Place;
@@ -20,7 +20,7 @@ const PADDING: u32 = 0;
 
 /// One position of a row.
 #[derive(Clone, Copy)]
-struct Slot {
+struct TokenSlot {
     id: u32,
     /// Within its document. The padding at a row's end is a document of its own.
     position: usize,
@@ -28,10 +28,20 @@ struct Slot {
     is_real: bool,
 }
 
-type Formula = fn(Slot) -> i64;
+/// Where a real token of a row comes from.
+#[derive(Clone, Copy)]
+struct TokenSource {
+    shard: usize,
+    in_shard: usize,
+    /// The token's index in its piece of a document, or in its window.
+    position: usize,
+}
+
+/// A column's value at one position of a row.
+type ColumnFormula = fn(TokenSlot) -> i64;
 
 /// Packed rows have the first three, since a mask cannot keep their documents apart.
-const COLUMNS: [(&str, Formula); 5] = [
+const COLUMNS: [(&str, ColumnFormula); 5] = [
     ("input_ids", |slot| slot.id.into()),
     // The loss shifts the labels, as it does in transformers.
     ("labels", |slot| if slot.is_target { slot.id.into() } else { IGNORED }),
@@ -43,10 +53,10 @@ const COLUMNS: [(&str, Formula); 5] = [
 pub struct Text {
     pub corpus: Corpus,
     pub length: usize,
-    pub layout: Layout,
+    pub layout: RowLayout,
 }
 
-pub enum Layout {
+pub enum RowLayout {
     /// One row of padding.
     Blank,
     /// The shards' tokens end to end, with where each shard's start.
@@ -58,9 +68,9 @@ pub enum Layout {
 impl Content for Text {
     fn rows(&self) -> usize {
         match &self.layout {
-            Layout::Blank => 1,
-            Layout::Windows(starts) => starts.total() / self.length,
-            Layout::Documents { starts, .. } => starts.total(),
+            RowLayout::Blank => 1,
+            RowLayout::Windows(starts) => starts.total() / self.length,
+            RowLayout::Documents { starts, .. } => starts.total(),
         }
     }
 
@@ -68,9 +78,9 @@ impl Content for Text {
     fn rows_before(&self, file: usize) -> usize {
         let shard = self.corpus.first_files.partition_point(|&first| first < file);
         match &self.layout {
-            Layout::Blank => 0,
-            Layout::Windows(starts) => starts.of(shard).div_ceil(self.length).min(self.rows()),
-            Layout::Documents { starts, .. } => starts.of(shard),
+            RowLayout::Blank => 0,
+            RowLayout::Windows(starts) => starts.of(shard).div_ceil(self.length).min(self.rows()),
+            RowLayout::Documents { starts, .. } => starts.of(shard),
         }
     }
 
@@ -98,9 +108,9 @@ impl Content for Text {
 
     fn real_tokens(&self, row: usize) -> Option<usize> {
         Some(match &self.layout {
-            Layout::Blank => 0,
-            Layout::Windows(_) => self.length,
-            Layout::Documents { packings, starts, .. } => {
+            RowLayout::Blank => 0,
+            RowLayout::Windows(_) => self.length,
+            RowLayout::Documents { packings, starts, .. } => {
                 let (shard, row) = starts.locate(row);
                 packings[shard].row(row).iter().map(|piece| piece.tokens().len()).sum()
             }
@@ -111,8 +121,8 @@ impl Content for Text {
     fn place(&self, row: usize, offset: usize) -> Place<'_> {
         let sources = self.sources(row);
         let last = sources[..sources.len().min(offset + 1)].last();
-        let &(shard, at, _) = last.expect("a row starts with a token");
-        self.corpus.place(shard, at)
+        let source = last.expect("a row starts with a token");
+        self.corpus.place(source.shard, source.in_shard)
     }
 
     fn fingerprint(&self) -> Option<u128> {
@@ -130,28 +140,29 @@ impl Content for Text {
 
 impl Text {
     pub fn documents(&self) -> Option<usize> {
-        let Layout::Documents { packings, pack: true, .. } = &self.layout else { return None };
-        packings.iter().map(|packing| packing.tally().most_pieces as usize).max()
+        let RowLayout::Documents { packings, pack: true, .. } = &self.layout else { return None };
+        packings.iter().map(|packing| packing.counts().most_pieces as usize).max()
     }
 
     /// Bounds on a column's values, from the index alone. The ids' are those of the tokens, each
     /// with the row that holds it, or the last row for a token that fills no window.
     fn extremes(&self, column: &str, ignored: Option<i64>) -> [Occurrence; 2] {
-        let from = |extremes: Option<[(u32, u64); 2]>, start: usize, per_row: usize| {
-            let row = |at: u64| ((start + at as usize) / per_row).min(self.rows() - 1);
-            Some(extremes?.map(|(id, at)| (id, row(at) as u64)))
+        let from = |extremes: Option<IdExtremes>, start: usize, per_row: usize| {
+            let row = |at: u64| ((start + at as usize) / per_row).min(self.rows() - 1) as u64;
+            Some(extremes?.map_at(row))
         };
         let ids = (0..self.corpus.shards.len()).filter_map(|shard| match &self.layout {
-            Layout::Blank => None,
-            Layout::Windows(starts) => {
-                from(self.corpus.shards[shard].census().extremes, starts.of(shard), self.length)
+            RowLayout::Blank => None,
+            RowLayout::Windows(starts) => {
+                from(self.corpus.shards[shard].summary().extremes, starts.of(shard), self.length)
             }
-            Layout::Documents { packings, starts, .. } => {
-                from(packings[shard].tally().extremes, starts.of(shard), 1)
+            RowLayout::Documents { packings, starts, .. } => {
+                from(packings[shard].counts().extremes, starts.of(shard), 1)
             }
         });
-        let ids = ids.reduce(widen).unwrap_or([(PADDING, 0); 2]);
-        let ids = ids.map(|(id, row)| Occurrence { value: id.into(), row: row as usize });
+        let ids = ids.reduce(IdExtremes::merge).unwrap_or(IdExtremes::single(PADDING, 0));
+        let ids = [ids.least, ids.greatest]
+            .map(|first| Occurrence { value: first.id.into(), row: first.at as usize });
         let anywhere = |value| Occurrence { value, row: 0 };
         match column {
             "labels" if ignored != Some(IGNORED) => [anywhere(IGNORED), ids[1]],
@@ -163,71 +174,79 @@ impl Text {
     }
 
     pub fn report(&self) -> Report {
-        let censuses = || self.corpus.shards.iter().map(|shard| shard.census());
-        let (rows, length) = (self.rows() as u64, self.length as u64);
-        let read = censuses().map(|census| census.examples).sum();
-        let without_targets = censuses().map(|census| census.empty).sum();
+        let censuses = || self.corpus.shards.iter().map(|shard| shard.summary());
+        let rows = self.rows() as u64;
+        let length = self.length as u64;
+        let read = censuses().map(|summary| summary.examples).sum();
+        let without_targets = censuses().map(|summary| summary.empty).sum();
         let report = Report { read, without_targets, rows, length, ..Report::default() };
         match &self.layout {
-            Layout::Blank => report,
-            Layout::Windows(starts) => Report {
+            RowLayout::Blank => report,
+            RowLayout::Windows(starts) => Report {
                 tokens: rows * length,
                 targets: rows * (length - 1),
                 leftover: starts.total() as u64 % length,
                 ..report
             },
-            Layout::Documents { packings, .. } => {
-                let sum =
-                    |count: fn(&Tally) -> u64| packings.iter().map(|it| count(it.tally())).sum();
+            RowLayout::Documents { packings, .. } => {
+                let sum = |count: fn(&PackingCounts) -> u64| {
+                    packings.iter().map(|it| count(it.counts())).sum()
+                };
                 Report {
-                    dropped: sum(|tally| tally.dropped),
-                    split: sum(|tally| tally.split),
-                    truncated: sum(|tally| tally.truncated),
-                    without_targets: without_targets + sum(|tally| tally.without_targets),
-                    tokens: sum(|tally| tally.tokens),
-                    targets: sum(|tally| tally.targets),
+                    dropped: sum(|counts| counts.dropped),
+                    split: sum(|counts| counts.split),
+                    truncated: sum(|counts| counts.truncated),
+                    without_targets: without_targets + sum(|counts| counts.without_targets),
+                    tokens: sum(|counts| counts.tokens),
+                    targets: sum(|counts| counts.targets),
                     ..report
                 }
             }
         }
     }
 
-    fn slots(&self, row: usize) -> Result<impl Iterator<Item = Slot>, FileChanged> {
+    fn slots(&self, row: usize) -> Result<impl Iterator<Item = TokenSlot>, FileChanged> {
         let sources = self.sources(row);
-        if let Layout::Documents { packings, starts, .. } = &self.layout {
+        if let RowLayout::Documents { packings, starts, .. } = &self.layout {
             packings[starts.locate(row).0].require_unchanged()?;
         }
         let mut tokens = Vec::with_capacity(sources.len());
-        for run in sources.chunk_by(|a, b| a.0 == b.0) {
-            tokens.extend(self.corpus.shards[run[0].0].read(run.iter().map(|&(_, at, _)| at))?);
+        for run in sources.chunk_by(|a, b| a.shard == b.shard) {
+            let shard = &self.corpus.shards[run[0].shard];
+            tokens.extend(shard.read(run.iter().map(|source| source.in_shard))?);
         }
-        let is_window = matches!(self.layout, Layout::Windows(_));
-        let real = sources.into_iter().zip(tokens).map(move |((.., position), (id, is_target))| {
+        let is_window = matches!(self.layout, RowLayout::Windows(_));
+        let real = sources.into_iter().zip(tokens).map(move |(source, token)| {
+            let position = source.position;
             // Or the end of one document would be trained to predict the start of the next.
-            let is_target = is_target && (position > 0 || is_window);
-            Slot { id, position, is_target, is_real: true }
+            let is_target = token.is_target && (position > 0 || is_window);
+            TokenSlot { id: token.id, position, is_target, is_real: true }
         });
-        let padding = |position| Slot { id: PADDING, position, is_target: false, is_real: false };
+        let padding =
+            |position| TokenSlot { id: PADDING, position, is_target: false, is_real: false };
         Ok(real.chain((0..).map(padding)).take(self.length))
     }
 
     /// For each real token of a row: its shard, its position there, and that in its document.
-    fn sources(&self, row: usize) -> Vec<(usize, usize, usize)> {
+    fn sources(&self, row: usize) -> Vec<TokenSource> {
         assert!(row < self.rows(), "there is no row {row}");
         match &self.layout {
-            Layout::Blank => Vec::new(),
-            Layout::Windows(starts) => {
+            RowLayout::Blank => Vec::new(),
+            RowLayout::Windows(starts) => {
                 let source = |position| {
-                    let (shard, at) = starts.locate(row * self.length + position);
-                    (shard, at, position)
+                    let (shard, in_shard) = starts.locate(row * self.length + position);
+                    TokenSource { shard, in_shard, position }
                 };
                 (0..self.length).map(source).collect()
             }
-            Layout::Documents { packings, starts, .. } => {
+            RowLayout::Documents { packings, starts, .. } => {
                 let (shard, row) = starts.locate(row);
                 let tokens = |piece: &Piece| piece.tokens().enumerate();
                 let tokens = packings[shard].row(row).iter().flat_map(tokens);
-                tokens.take(self.length).map(|(position, at)| (shard, at, position)).collect()
+                tokens
+                    .take(self.length)
+                    .map(|(position, in_shard)| TokenSource { shard, in_shard, position })
+                    .collect()
             }
         }
     }

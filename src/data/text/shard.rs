@@ -9,15 +9,16 @@ use bytes::Bytes;
 use rayon::prelude::*;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
-use super::cache::{self, Cache, Entry};
+use super::cache::{self, CacheEntry, TokenCache};
 use super::example::{Encoded, Example, Remarks};
+use super::extremes::IdExtremes;
 use crate::data::error::DataError;
 use crate::data::hash::digest;
 use crate::data::settings::TokenType;
 use crate::tensor::{Extent, FileChanged, map_file, require_unchanged};
 
 /// Set in a cached token that is not trained on.
-const GIVEN: u32 = 1 << 31;
+const NOT_A_TARGET: u32 = 1 << 31;
 
 /// The key of a document that has nothing to train on.
 pub const NO_TARGET: u64 = 0;
@@ -26,9 +27,9 @@ pub const NO_TARGET: u64 = 0;
 const BLOCK_BYTES: usize = 1 << 20;
 
 #[derive(Clone)]
-pub struct Shard {
+pub struct TokenShard {
     /// The census and the documents.
-    entry: Entry<Census>,
+    entry: CacheEntry<ShardSummary>,
     tokens: Extent,
     /// The same tokens, if they lie in the cache.
     cached_tokens: Option<Bytes>,
@@ -36,7 +37,7 @@ pub struct Shard {
 }
 
 /// A hash of the ids of each of a shard's documents, or else [`NO_TARGET`].
-pub struct DocumentKeys(Entry<u64>);
+pub struct DocumentKeys(CacheEntry<u64>);
 
 impl DocumentKeys {
     pub fn as_slice(&self) -> &[u64] {
@@ -46,11 +47,11 @@ impl DocumentKeys {
 
 /// All that is asked of a shard before training, so that its tokens need not be read.
 #[derive(Clone, Default, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
-pub struct Census {
+pub struct ShardSummary {
     /// A hash of the tokens, their roles and their documents' lengths.
     pub digest: u128,
     /// The least and the greatest id, each with the first position that holds it.
-    pub extremes: Option<[(u32, u64); 2]>,
+    pub extremes: Option<IdExtremes>,
     /// How many rows of the files it holds.
     pub examples: u64,
     /// How many of those have no tokens.
@@ -91,10 +92,22 @@ impl Document {
 }
 
 /// An example, with the index of its file and the line that it starts on.
-pub type Sourced = (u32, u64, Example);
+pub struct SourcedExample {
+    pub file: u32,
+    pub line: u64,
+    pub example: Example,
+}
 
-impl Shard {
-    pub fn cached(entry: Entry<Census>) -> Self {
+/// One token of a shard.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct ShardToken {
+    pub id: u32,
+    /// Whether the token is trained on.
+    pub is_target: bool,
+}
+
+impl TokenShard {
+    pub fn cached(entry: CacheEntry<ShardSummary>) -> Self {
         let tokens = entry.bytes(1).clone();
         Self {
             entry,
@@ -105,29 +118,33 @@ impl Shard {
     }
 
     pub fn write(
-        cache: &Cache,
+        cache: &TokenCache,
         key: u128,
-        examples: &[Sourced],
+        examples: &[SourcedExample],
         encoded: Vec<Encoded>,
         remarks: Remarks,
     ) -> Result<Self, DataError> {
-        let (mut census, mut lengths) = (Census { remarks, ..Census::default() }, BTreeMap::new());
-        let (mut documents, mut tokens) = (Vec::new(), Vec::new());
-        for (&(file, line, ref example), Encoded { ids, targets }) in examples.iter().zip(encoded) {
+        let mut summary = ShardSummary { remarks, ..ShardSummary::default() };
+        let mut lengths = BTreeMap::new();
+        let mut documents = Vec::new();
+        let mut tokens = Vec::new();
+        for (sourced, Encoded { ids, targets }) in examples.iter().zip(encoded) {
+            let &SourcedExample { file, line, ref example } = sourced;
             let is_continued = matches!(example, Example::Passage(passage) if !passage.is_first);
-            census.examples += u64::from(!is_continued);
+            summary.examples += u64::from(!is_continued);
             if ids.is_empty() {
-                census.empty += u64::from(!is_continued);
+                summary.empty += u64::from(!is_continued);
                 continue;
             }
-            let (start, length) = (tokens.len(), ids.len() as u32);
+            let start = tokens.len();
+            let length = ids.len() as u32;
             let is_target = |at: usize| targets.as_ref().is_none_or(|targets| targets[at]);
-            let role = |at| if is_target(at) { 0 } else { GIVEN };
+            let role = |at| if is_target(at) { 0 } else { NOT_A_TARGET };
             tokens.extend(ids.iter().enumerate().map(|(at, id)| (id | role(at)).to_le()));
             if (1..ids.len()).any(is_target) {
                 *lengths.entry(length).or_default() += 1;
             }
-            census.has_prompts |= targets.is_some();
+            summary.has_prompts |= targets.is_some();
             let [has_prompt, is_continued] = [targets.is_some(), is_continued].map(u32::from);
             documents.push(Document {
                 start: start as u64,
@@ -141,51 +158,65 @@ impl Shard {
         let arrays = [bytemuck::cast_slice(&documents), bytemuck::cast_slice(&tokens)];
         let shapes: Vec<_> =
             documents.iter().map(|it| [it.length, it.has_prompt, it.is_continued]).collect();
-        census.digest = digest([bytemuck::cast_slice(&shapes), arrays[1]].map(xxh3_128));
-        census.extremes = extremes(&tokens, |&token| u32::from_le(token) & !GIVEN);
-        census.lengths = lengths.into_iter().collect();
+        summary.digest = digest([bytemuck::cast_slice(&shapes), arrays[1]].map(xxh3_128));
+        summary.extremes = IdExtremes::of(&tokens, |&token| u32::from_le(token) & !NOT_A_TARGET);
+        summary.lengths = lengths.into_iter().collect();
         // Another process may have been quicker, and would notice its file being replaced.
-        cache.get(key).map_or_else(|| cache.put(key, &census, arrays), Ok).map(Self::cached)
+        cache.get(key).map_or_else(|| cache.put(key, &summary, arrays), Ok).map(Self::cached)
     }
 
     /// A file of ids, mapped where it lies. It is read once, for its census.
-    pub fn flat(path: &Path, token_type: TokenType, cache: &Cache) -> Result<Self, DataError> {
-        let unreadable = |cause| DataError::Unreadable { path: path.into(), cause };
+    pub fn flat(path: &Path, token_type: TokenType, cache: &TokenCache) -> Result<Self, DataError> {
+        let unreadable = DataError::unreadable(path);
         let key = cache::key((path, cache::stamp(path).map_err(unreadable)?, token_type));
-        let (tokens, width) = (map_file(path).map_err(unreadable)?, token_type.bytes());
+        let tokens = map_file(path).map_err(unreadable)?;
+        let width = token_type.bytes();
         if !tokens.len().is_multiple_of(width) {
             return Err(DataError::PartialToken { path: path.into(), bytes: tokens.len(), width });
         }
-        let survey = || {
+        let summarise = || {
             let blocks = tokens.par_chunks(BLOCK_BYTES).enumerate().map(|(index, block)| {
                 let found = match token_type {
                     TokenType::U16 => {
-                        extremes(block.as_chunks().0, |&x| u16::from_le_bytes(x).into())
+                        IdExtremes::of(block.as_chunks().0, |&x| u16::from_le_bytes(x).into())
                     }
-                    TokenType::U32 => extremes(block.as_chunks().0, |&x| u32::from_le_bytes(x)),
+                    TokenType::U32 => {
+                        IdExtremes::of(block.as_chunks().0, |&x| u32::from_le_bytes(x))
+                    }
                 };
                 let start = (index * BLOCK_BYTES / width) as u64;
-                (xxh3_128(block), found.map(|found| found.map(|(id, at)| (id, start + at))))
+                (xxh3_128(block), found.map(|found| found.map_at(|at| start + at)))
             });
             let (hashes, found): (Vec<_>, Vec<_>) = blocks.unzip();
-            let extremes = found.into_iter().flatten().reduce(widen);
+            let extremes = found.into_iter().flatten().reduce(IdExtremes::merge);
             require_unchanged([&tokens])?;
-            Ok::<_, DataError>(Census { digest: digest(hashes), extremes, ..Census::default() })
+            Ok::<_, DataError>(ShardSummary {
+                digest: digest(hashes),
+                extremes,
+                ..ShardSummary::default()
+            })
         };
         let entry = match tokens.len() <= BLOCK_BYTES {
-            true => Entry::unsaved(survey()?),
-            false => cache.get(key).map_or_else(|| cache.put(key, &survey()?, [&[], &[]]), Ok)?,
+            true => CacheEntry::unsaved(summarise()?),
+            false => {
+                cache.get(key).map_or_else(|| cache.put(key, &summarise()?, [&[], &[]]), Ok)?
+            }
         };
         Ok(Self { entry, tokens: Extent::new(tokens), cached_tokens: None, token_type })
     }
 
     /// The documents for which `is_kept` holds. Their tokens stay where they are, unless they are to
     /// make one `stream`.
-    pub fn subset(&self, is_kept: &[bool], stream: bool, cache: &Cache) -> Result<Self, DataError> {
+    pub fn subset(
+        &self,
+        is_kept: &[bool],
+        stream: bool,
+        cache: &TokenCache,
+    ) -> Result<Self, DataError> {
         if is_kept.iter().all(|&is_kept| is_kept) {
             return Ok(self.clone());
         }
-        let digest = digest([self.census().digest, xxh3_128(bytemuck::cast_slice(is_kept))]);
+        let digest = digest([self.summary().digest, xxh3_128(bytemuck::cast_slice(is_kept))]);
         let key = cache::key((digest, self.stamp(), stream));
         let write = || {
             let kept = self.documents().iter().zip(is_kept).filter(|(_, is_kept)| **is_kept);
@@ -196,26 +227,26 @@ impl Shard {
                 document.start = tokens.len() as u64;
                 tokens.extend(own);
             }
-            let extremes = extremes(&tokens, |&token| u32::from_le(token) & !GIVEN);
-            let census = Census { digest, extremes, ..self.census().clone() };
+            let extremes = IdExtremes::of(&tokens, |&token| u32::from_le(token) & !NOT_A_TARGET);
+            let summary = ShardSummary { digest, extremes, ..self.summary().clone() };
             self.entry.require_unchanged()?;
             let arrays = [bytemuck::cast_slice(&documents), bytemuck::cast_slice(&tokens)];
-            cache.put(key, &census, arrays)
+            cache.put(key, &summary, arrays)
         };
         let entry = cache.get(key).map_or_else(write, Ok)?;
         Ok(if stream { Self::cached(entry) } else { Self { entry, ..self.clone() } })
     }
 
-    pub fn document_keys(&self, cache: &Cache) -> Result<DocumentKeys, DataError> {
+    pub fn document_keys(&self, cache: &TokenCache) -> Result<DocumentKeys, DataError> {
         if self.is_flat() {
-            return Ok(DocumentKeys(Entry::unsaved(0)));
+            return Ok(DocumentKeys(CacheEntry::unsaved(0)));
         }
         let document_key = |document: &Document| {
-            let ids = Vec::from_iter(document.positions().map(|at| self.token(at).0.to_le()));
-            let has_target = document.positions().skip(1).any(|at| self.token(at).1);
+            let ids = Vec::from_iter(document.positions().map(|at| self.token(at).id.to_le()));
+            let has_target = document.positions().skip(1).any(|at| self.token(at).is_target);
             if has_target { xxh3_64(bytemuck::cast_slice(&ids)) } else { NO_TARGET }
         };
-        let key = cache::key((self.census().digest, "document keys"));
+        let key = cache::key((self.summary().digest, "document keys"));
         let write = || {
             let keys: Vec<_> = self.documents().par_iter().map(document_key).collect();
             self.entry.require_unchanged()?;
@@ -229,7 +260,7 @@ impl Shard {
         self.cached_tokens.is_none()
     }
 
-    pub fn census(&self) -> &Census {
+    pub fn summary(&self) -> &ShardSummary {
         &self.entry.summary
     }
 
@@ -247,7 +278,7 @@ impl Shard {
     }
 
     /// The id at a position of a cached shard, and whether it is trained on.
-    pub fn token(&self, position: usize) -> (u32, bool) {
+    pub fn token(&self, position: usize) -> ShardToken {
         self.token_in(self.cached_tokens.as_deref().expect("the shard is cached"), position)
     }
 
@@ -255,12 +286,12 @@ impl Shard {
     pub fn read(
         &self,
         positions: impl Iterator<Item = usize>,
-    ) -> Result<Vec<(u32, bool)>, FileChanged> {
+    ) -> Result<Vec<ShardToken>, FileChanged> {
         self.tokens.read(|bytes| positions.map(|at| self.token_in(bytes, at)).collect())
     }
 
     /// A `position` that was read from a changed file may be out of range, and then gives 0.
-    fn token_in(&self, bytes: &[u8], position: usize) -> (u32, bool) {
+    fn token_in(&self, bytes: &[u8], position: usize) -> ShardToken {
         let token = match self.token_type {
             TokenType::U16 => {
                 bytes.as_chunks().0.get(position).map(|&x| u16::from_le_bytes(x).into())
@@ -268,19 +299,10 @@ impl Shard {
             TokenType::U32 => bytes.as_chunks().0.get(position).map(|&x| u32::from_le_bytes(x)),
         };
         let token = token.unwrap_or(0);
-        if self.census().has_prompts { (token & !GIVEN, token & GIVEN == 0) } else { (token, true) }
+        if self.summary().has_prompts {
+            ShardToken { id: token & !NOT_A_TARGET, is_target: token & NOT_A_TARGET == 0 }
+        } else {
+            ShardToken { id: token, is_target: true }
+        }
     }
-}
-
-fn extremes<T>(tokens: &[T], id: impl Fn(&T) -> u32) -> Option<[(u32, u64); 2]> {
-    let ids = || tokens.iter().map(&id);
-    let first = |value: u32| Some((value, ids().position(|id| id == value)? as u64));
-    let (least, greatest) = ids().fold((u32::MAX, 0), |(a, b), id| (a.min(id), b.max(id)));
-    Some([first(least)?, first(greatest)?])
-}
-
-/// The extremes of two runs of tokens, of which `earlier` wins a tie.
-pub fn widen(earlier: [(u32, u64); 2], later: [(u32, u64); 2]) -> [(u32, u64); 2] {
-    let least = if later[0].0 < earlier[0].0 { later[0] } else { earlier[0] };
-    [least, if later[1].0 > earlier[1].0 { later[1] } else { earlier[1] }]
 }

@@ -3,7 +3,7 @@
 use std::io::{self, BufRead, Read};
 
 use crate::data::error::Flaw;
-use crate::data::read::input::{Input, ROW_LIMIT_BYTES, breaks, too_large, unreadable};
+use crate::data::read::input::{FileInput, ROW_LIMIT_BYTES, line_breaks, too_large, unreadable};
 
 /// Those that cells seldom hold come first.
 pub const SEPARATORS: &[u8] = b"\t;|,";
@@ -13,21 +13,21 @@ const QUOTED_LINE_BYTES: usize = 1 << 16;
 
 /// The first lines of a file, among which is its header.
 pub struct TopLines<'a> {
-    input: &'a mut Input,
-    pub lines: Vec<Line>,
+    input: &'a mut FileInput,
+    pub lines: Vec<CsvLine>,
     /// Whether a line has ended in CR alone, as they do from Excel for Mac.
     pub ends_in_cr: bool,
 }
 
 /// A row's text, which has LF for every line break, within quotes and at its end.
-pub struct Line {
+pub struct CsvLine {
     pub text: String,
     /// That of the file's line on which it ends.
     pub number: u64,
 }
 
 impl<'a> TopLines<'a> {
-    pub fn new(input: &'a mut Input) -> Self {
+    pub fn new(input: &'a mut FileInput) -> Self {
         Self { input, lines: Vec::new(), ends_in_cr: false }
     }
 
@@ -65,9 +65,9 @@ impl<'a> TopLines<'a> {
                 break;
             }
         }
-        let number = self.last_number() + breaks(&bytes).max(1);
+        let number = self.last_number() + line_breaks(&bytes).max(1);
         let text = String::from_utf8(bytes).map_err(|error| unreadable(error.utf8_error()))?;
-        self.lines.push(Line { text, number });
+        self.lines.push(CsvLine { text, number });
         Ok(())
     }
 
@@ -79,12 +79,12 @@ impl<'a> TopLines<'a> {
 
 /// Input in which CR, with or without an LF after it, reads as LF.
 pub struct CrAsLf {
-    input: Input,
+    input: FileInput,
     follows_cr: bool,
 }
 
 impl CrAsLf {
-    pub fn new(input: Input) -> Self {
+    pub fn new(input: FileInput) -> Self {
         Self { input, follows_cr: false }
     }
 }

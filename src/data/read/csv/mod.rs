@@ -7,10 +7,10 @@ use std::io::{self, BufRead, BufReader, Cursor, Read};
 use std::path::Path;
 
 use csv::{ReaderBuilder, StringRecord, Terminator};
-use lines::{CrAsLf, Line, SEPARATORS, TopLines};
+use lines::{CrAsLf, CsvLine, SEPARATORS, TopLines};
 use minijinja::Value;
 
-use super::input::{Input, ROW_LIMIT_BYTES, breaks, broken, too_large, unreadable};
+use super::input::{FileInput, ROW_LIMIT_BYTES, error_at, line_breaks, too_large, unreadable};
 use super::notation::is_number;
 use super::row::{Row, RowSink, Wanted};
 use super::text_columns::unknown_columns;
@@ -24,13 +24,13 @@ const QUOTING: &str = "a cell that holds the separator, a quote or a line break 
 
 pub fn read(
     path: &Path,
-    mut input: Input,
+    mut input: FileInput,
     separator: u8,
     wanted: Wanted,
     sink: RowSink,
 ) -> Result<(), DataError> {
     let mut top = TopLines::new(&mut input);
-    let header = Header::find(path, &mut top, separator, wanted)?;
+    let header = CsvHeader::find(path, &mut top, separator, wanted)?;
     let below = Cursor::new(top.below(header.line));
     let input: Box<dyn BufRead> = match top.ends_in_cr {
         true => Box::new(BufReader::new(CrAsLf::new(input))),
@@ -39,26 +39,26 @@ pub fn read(
     let input = below.chain(input).chain(&b"\n"[..]);
     let separator = header.separator;
     let names = Vec::from_iter(header.names.iter().map(String::from));
-    let rest = WellQuoted { input, separator, place: Place::CellStart, fault: None };
+    let rest = WellQuoted { input, separator, state: QuoteState::CellStart, fault: None };
     let mut reader = dialect(separator).from_reader(rest.take(ROW_LIMIT_BYTES));
     let mut record = csv::ByteRecord::new();
     loop {
         reader.get_mut().set_limit(ROW_LIMIT_BYTES);
         let next_line = header.line + reader.position().line();
         let found = reader.read_byte_record(&mut record);
-        if !found.map_err(|cause| broken(path, next_line, unreadable(cause)))? {
+        if !found.map_err(|cause| error_at(path, next_line, unreadable(cause)))? {
             return Ok(());
         }
         if reader.get_ref().limit() == 0 {
-            return Err(broken(path, next_line, too_large()));
+            return Err(error_at(path, next_line, too_large()));
         }
         // Counted back from the row's end, since blank lines before it are passed over.
-        let line = header.line + reader.position().line() - breaks(record.as_slice());
+        let line = header.line + reader.position().line() - line_breaks(record.as_slice());
         if let Some(fault) = reader.get_ref().get_ref().fault {
-            return Err(broken(path, line, Flaw::new(fault, QUOTING)));
+            return Err(error_at(path, line, Flaw::new(fault, QUOTING)));
         }
         let line = line - 1;
-        let Some(cells) = header.cells(&record).map_err(|flaw| broken(path, line, flaw))? else {
+        let Some(cells) = header.cells(&record).map_err(|flaw| error_at(path, line, flaw))? else {
             continue;
         };
         if sink(line, Row { names: &names, cells, has_semicolons: separator == b';' })?.is_break() {
@@ -84,12 +84,12 @@ fn cells(line: &str, separator: u8) -> StringRecord {
 struct WellQuoted<R> {
     input: R,
     separator: u8,
-    place: Place,
+    state: QuoteState,
     fault: Option<&'static str>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Place {
+enum QuoteState {
     CellStart,
     Unquoted,
     Quoted,
@@ -100,10 +100,11 @@ enum Place {
 
 impl<R: BufRead> Read for WellQuoted<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        use Place::{CellStart, Closed, Quote, Quoted, Unquoted};
-        let (bytes, mut count) = (self.input.fill_buf()?, 0);
+        use QuoteState::{CellStart, Closed, Quote, Quoted, Unquoted};
+        let bytes = self.input.fill_buf()?;
+        let mut count = 0;
         for (slot, &byte) in buffer.iter_mut().zip(bytes) {
-            self.place = match (self.place, byte) {
+            self.state = match (self.state, byte) {
                 (Quoted, b'"') => Quote,
                 (Quoted, _) | (CellStart | Quote, b'"') => Quoted,
                 _ if byte == self.separator || byte == b'\n' => CellStart,
@@ -115,7 +116,7 @@ impl<R: BufRead> Read for WellQuoted<R> {
         }
         // Only now has the parser used up the rows before the fault.
         self.fault = match (count, bytes.is_empty()) {
-            (0, true) => (self.place == Quoted).then_some("a quote is never closed"),
+            (0, true) => (self.state == Quoted).then_some("a quote is never closed"),
             (0, false) => Some("a cell goes on after its closing quote"),
             _ => None,
         };
@@ -124,19 +125,19 @@ impl<R: BufRead> Read for WellQuoted<R> {
     }
 }
 
-struct Header {
+struct CsvHeader {
     names: StringRecord,
     separator: u8,
     /// Its last, if its names hold line breaks.
     line: u64,
 }
 
-impl Header {
+impl CsvHeader {
     /// The first line that names the `wanted` columns, with the separator that makes it do so, or
     /// else the one that looks like a header.
     fn find(path: &Path, top: &mut TopLines, usual: u8, wanted: Wanted) -> Result<Self, DataError> {
         for _ in 0..HEADER_LINES {
-            top.read_line().map_err(|flaw| broken(path, top.last_number() + 1, flaw))?;
+            top.read_line().map_err(|flaw| error_at(path, top.last_number() + 1, flaw))?;
             let mut latest = top.lines.iter().rev().map(|line| line.text.as_str());
             let text = latest.next().unwrap_or_default();
             let above = latest.next().unwrap_or_default();
@@ -161,12 +162,12 @@ impl Header {
             ),
             _ => return Ok(header),
         };
-        Err(broken(path, header.line, flaw))
+        Err(error_at(path, header.line, flaw))
     }
 
     /// The first line that has as many cells as most lines do. A title has fewer.
-    fn by_shape(lines: &[Line], usual: u8) -> Self {
-        let split = |&Line { ref text, number: line }| {
+    fn by_shape(lines: &[CsvLine], usual: u8) -> Self {
+        let split = |&CsvLine { ref text, number: line }| {
             let with = |separator| Self { names: cells(text, separator), separator, line };
             let mut ways = SEPARATORS.iter().map(|&separator| with(separator));
             ways.find(|way| way.names.len() > 1).unwrap_or_else(|| with(usual))
@@ -201,7 +202,8 @@ impl Header {
             return Ok(None);
         }
         if filled >= Some(self.names.len()) || cells.len() < width(&self.names) {
-            let (cells, names) = (cells.len(), self.names.len());
+            let cells = cells.len();
+            let names = self.names.len();
             let what = format!("the row has {cells} cell(s), but the header has {names}");
             return Err(Flaw::new(what, QUOTING));
         }

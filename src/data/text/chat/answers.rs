@@ -11,7 +11,7 @@ use std::ops::Range;
 use minijinja::Value;
 
 use super::coverage::tagged_call;
-use super::render::{Renderer, Request};
+use super::render::{RenderRequest, Renderer};
 use crate::data::error::Flaw;
 use crate::data::read::with_field;
 use crate::data::text::example::Chat;
@@ -69,7 +69,7 @@ pub fn find(
     let mark = MARKS.clone().find(|&mark| !text.contains(mark)).ok_or_else(|| {
         Flaw::new("the text holds every noncharacter from U+FDD0 to U+FDEF", "remove them")
     })?;
-    let search = Search { renderer, request: Request::whole(chat), text, ending, mark };
+    let search = AnswerSearch { renderer, request: RenderRequest::whole(chat), text, ending, mark };
     let blocks = search.blocks().unwrap_or_default();
     let is_assistants = |&turn: &usize| has_role(&chat.messages[turn], "assistant");
     let all = Vec::from_iter((0..chat.messages.len()).filter(is_assistants));
@@ -98,23 +98,23 @@ pub fn find(
     Ok(found.into_iter().map(with_ending).collect())
 }
 
-struct Search<'a> {
+struct AnswerSearch<'a> {
     renderer: &'a Renderer<'a>,
-    request: Request<'a>,
+    request: RenderRequest<'a>,
     text: &'a str,
     ending: &'a Ending,
     /// A character that the text lacks.
     mark: char,
 }
 
-impl Search<'_> {
+impl AnswerSearch<'_> {
     /// The template's own `generation` blocks.
     fn blocks(&self) -> Option<Vec<Range<usize>>> {
         let Self { renderer, request, text, mark, .. } = *self;
         if !renderer.source.contains("endgeneration") {
             return None;
         }
-        let marked = renderer.render(Request { mark: Some(mark), ..request }).ok()?;
+        let marked = renderer.render(RenderRequest { mark: Some(mark), ..request }).ok()?;
         let parts: Vec<_> = marked.split(mark).collect();
         let ends = parts.iter().scan(0, |end, part| {
             *end += part.len();
@@ -170,7 +170,8 @@ impl Search<'_> {
         calls.push(tagged_call(&last, CALL_MARK));
         let messages =
             self.replaced(turn, with_field(&self.request.messages[turn], "tool_calls", calls));
-        let render = |messages| self.renderer.render(Request { messages, ..self.request }).ok();
+        let render =
+            |messages| self.renderer.render(RenderRequest { messages, ..self.request }).ok();
         let whole = render(&messages)?;
         let as_last = render(&messages[..=turn])?;
         let (before, _) = whole.split_once(CALL_MARK)?;
@@ -197,7 +198,7 @@ impl Search<'_> {
 
     fn by_difference(&self, turn: usize) -> Result<Option<Range<usize>>, Flaw> {
         let messages = self.replaced(turn, Chat::message("assistant", &self.mark.to_string()));
-        let marked = self.renderer.render(Request { messages: &messages, ..self.request })?;
+        let marked = self.renderer.render(RenderRequest { messages: &messages, ..self.request })?;
         let Some((before, after)) = marked.split_once(self.mark) else { return Ok(None) };
         let start = shared_start(before, self.text);
         let rest = shared_end(after, &self.text[start..]);
@@ -214,7 +215,7 @@ impl Search<'_> {
     /// The text of the first `count` messages by themselves.
     fn opening(&self, count: usize, awaits_answer: bool) -> Option<String> {
         let messages = &self.request.messages[..count];
-        self.renderer.render(Request { messages, awaits_answer, ..self.request }).ok()
+        self.renderer.render(RenderRequest { messages, awaits_answer, ..self.request }).ok()
     }
 
     fn replaced(&self, turn: usize, message: Value) -> Vec<Value> {

@@ -14,7 +14,7 @@ use super::render::Renderer;
 use crate::data::error::Flaw;
 use crate::data::read::{entries, field, is_blank, items, with_field};
 use crate::data::text::example::Chat;
-use crate::data::text::example::messages::{Part, REASONING, calls, function, has_role};
+use crate::data::text::example::messages::{ContentPart, REASONING, calls, function, has_role};
 
 /// A tag is this and then its piece's number.
 const TAG_PREFIX: &str = "90817263549";
@@ -25,8 +25,8 @@ const END_OF_REASONING: &str = "</think>";
 
 /// Something that a conversation holds.
 #[derive(Clone, Debug)]
-pub struct Piece {
-    pub kind: Kind,
+pub struct ChatItem {
+    pub kind: ItemKind,
     /// The index of its message, if it is in one.
     pub turn: Option<usize>,
     /// What follows its tag if the template wrote its source rather than its meaning.
@@ -36,7 +36,7 @@ pub struct Piece {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Kind {
+pub enum ItemKind {
     Answer,
     Call,
     TextBesideCall,
@@ -47,7 +47,7 @@ pub enum Kind {
     Document,
 }
 
-impl Kind {
+impl ItemKind {
     pub fn noun(&self) -> String {
         match self {
             Self::Answer => "answer".into(),
@@ -64,12 +64,24 @@ impl Kind {
 /// How much of a conversation a template writes.
 #[derive(Default)]
 pub struct Coverage {
-    pub omitted: Vec<Piece>,
-    written: Vec<Piece>,
+    pub omitted: Vec<ChatItem>,
+    written: Vec<ChatItem>,
     /// How many pieces come out as Python prints them, or as JSON within a JSON string.
     garbled: usize,
     /// How many calls have their arguments in a string. Even a template that takes one has its
     /// own way to write an object, and that is what a served model sees.
+    unparsed: usize,
+}
+
+/// What a template gets wrong about one form of a conversation. Forms are ranked by these counts,
+/// of which each outweighs all that follow it.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct TemplateFaults {
+    /// Answers and tool calls that are left out.
+    answers: usize,
+    garbled: usize,
+    /// Items of any kind but reasoning that are left out.
+    not_reasoning: usize,
     unparsed: usize,
 }
 
@@ -84,33 +96,38 @@ impl Coverage {
         };
         let found = BTreeMap::from_iter(text.match_indices(TAG_PREFIX).filter_map(tag_at));
         let mut coverage = Self { unparsed: tagger.unparsed, ..Self::default() };
-        for (number, piece) in tagger.pieces.into_iter().enumerate() {
+        for (number, item) in tagger.tagged_items.into_iter().enumerate() {
             let Some(rest) = found.get(&number) else {
-                coverage.omitted.push(piece);
+                coverage.omitted.push(item);
                 continue;
             };
-            let is_garbled = piece.signs_of_source.iter().any(|sign| rest.starts_with(sign))
-                || piece.printed.as_ref().is_some_and(|printed| text.contains(printed));
+            let is_garbled = item.signs_of_source.iter().any(|sign| rest.starts_with(sign))
+                || item.printed.as_ref().is_some_and(|printed| text.contains(printed));
             coverage.garbled += usize::from(is_garbled);
-            coverage.written.push(piece);
+            coverage.written.push(item);
         }
         Ok(coverage)
     }
 
     /// How much is lost, as counts of which each matters more than the next.
-    pub fn faults(&self) -> [usize; 4] {
-        let count = |is_counted: fn(&Kind) -> bool| {
-            self.omitted.iter().filter(|piece| is_counted(&piece.kind)).count()
+    pub fn faults(&self) -> TemplateFaults {
+        let count = |is_counted: fn(&ItemKind) -> bool| {
+            self.omitted.iter().filter(|item| is_counted(&item.kind)).count()
         };
-        let answers = count(|kind| matches!(kind, Kind::Answer | Kind::Call));
+        let answers = count(|kind| matches!(kind, ItemKind::Answer | ItemKind::Call));
         // Most templates drop earlier turns' reasoning on purpose, and in any form.
-        let others = count(|kind| *kind != Kind::Reasoning);
-        [answers, self.garbled, others, self.unparsed]
+        let others = count(|kind| *kind != ItemKind::Reasoning);
+        TemplateFaults {
+            answers,
+            garbled: self.garbled,
+            not_reasoning: others,
+            unparsed: self.unparsed,
+        }
     }
 
     /// Whether a turn holds something, of which nothing is written.
     pub fn loses(&self, turn: usize) -> bool {
-        let has_any = |pieces: &[Piece]| pieces.iter().any(|piece| piece.turn == Some(turn));
+        let has_any = |some: &[ChatItem]| some.iter().any(|item| item.turn == Some(turn));
         has_any(&self.omitted) && !has_any(&self.written)
     }
 }
@@ -145,7 +162,7 @@ fn tagged(value: &Value, tag: &str) -> Value {
 
 #[derive(Default)]
 struct Tagger {
-    pieces: Vec<Piece>,
+    tagged_items: Vec<ChatItem>,
     turn: Option<usize>,
     unparsed: usize,
 }
@@ -155,12 +172,15 @@ impl Tagger {
         let mut chat = chat.clone();
         for tool in chat.tools.iter_mut().flatten() {
             let name = field(&function(tool), "name").unwrap_or_default();
-            *tool = with_function_field(tool, "name", tagged(&name, &self.tag(Kind::Tool, &[])));
+            *tool =
+                with_function_field(tool, "name", tagged(&name, &self.tag(ItemKind::Tool, &[])));
         }
         for (_, value) in chat.variables.iter_mut().filter(|(name, _)| name == "documents") {
             if let Some(documents) = items(value) {
-                *value =
-                    documents.iter().map(|x| tagged(x, &self.tag(Kind::Document, &[]))).collect();
+                *value = documents
+                    .iter()
+                    .map(|x| tagged(x, &self.tag(ItemKind::Document, &[])))
+                    .collect();
             }
         }
         for (turn, message) in chat.messages.iter_mut().enumerate() {
@@ -173,18 +193,19 @@ impl Tagger {
     fn message(&mut self, message: &Value) -> Value {
         let calls = calls(message);
         let kind = match has_role(message, "assistant") {
-            true if calls.is_empty() => Kind::Answer,
-            true => Kind::TextBesideCall,
-            false => Kind::Turn(field(message, "role").unwrap_or_default().to_string()),
+            true if calls.is_empty() => ItemKind::Answer,
+            true => ItemKind::TextBesideCall,
+            false => ItemKind::Turn(field(message, "role").unwrap_or_default().to_string()),
         };
         let mut reasoning_tag = None;
         let mut tag_field = |key: &str, value: Value| match key {
             _ if is_blank(&value) => value,
             "content" => self.content(&value, &kind),
             "tool_calls" => calls.iter().map(|call| self.call(call)).collect(),
-            _ if REASONING.contains(&key) => {
-                tagged(&value, reasoning_tag.get_or_insert_with(|| self.tag(Kind::Reasoning, &[])))
-            }
+            _ if REASONING.contains(&key) => tagged(
+                &value,
+                reasoning_tag.get_or_insert_with(|| self.tag(ItemKind::Reasoning, &[])),
+            ),
             _ => value,
         };
         Value::from_pairs(entries(message).map(|(key, value)| {
@@ -193,26 +214,28 @@ impl Tagger {
         }))
     }
 
-    fn content(&mut self, content: &Value, kind: &Kind) -> Value {
+    fn content(&mut self, content: &Value, kind: &ItemKind) -> Value {
         if let Some(text) = content.as_str() {
             return self.text(text, kind, &[]).into();
         }
-        let parts = items(content).filter(|parts| parts.iter().all(|x| Part::of(x).is_some()));
+        let parts =
+            items(content).filter(|parts| parts.iter().all(|x| ContentPart::of(x).is_some()));
         let Some(parts) = parts else { return tagged(content, &self.tag(kind.clone(), &[])) };
         let tag_part = |part: &Value| {
-            let Part { key, text, is_reasoning } = Part::of(part).expect("every part was checked");
-            let kind = if is_reasoning { &Kind::Reasoning } else { kind };
+            let ContentPart { key, text, is_reasoning } =
+                ContentPart::of(part).expect("every part was checked");
+            let kind = if is_reasoning { &ItemKind::Reasoning } else { kind };
             with_field(part, key, self.text(&text.to_string(), kind, &["'", "\""]))
         };
         parts.iter().map(tag_part).collect()
     }
 
-    fn text(&mut self, text: &str, kind: &Kind, signs: &'static [&'static str]) -> String {
-        let is_assistants = matches!(kind, Kind::Answer | Kind::TextBesideCall);
+    fn text(&mut self, text: &str, kind: &ItemKind, signs: &'static [&'static str]) -> String {
+        let is_assistants = matches!(kind, ItemKind::Answer | ItemKind::TextBesideCall);
         match text.split_once(END_OF_REASONING).filter(|_| is_assistants) {
             _ if text.trim().is_empty() => text.into(),
             Some((reasoning, rest)) if !["", "<think>"].contains(&reasoning.trim()) => {
-                let reasoning_tag = self.tag(Kind::Reasoning, &[]);
+                let reasoning_tag = self.tag(ItemKind::Reasoning, &[]);
                 let tag = self.tag(kind.clone(), signs);
                 format!("{reasoning}{reasoning_tag}{END_OF_REASONING}{rest}{tag}")
             }
@@ -221,18 +244,18 @@ impl Tagger {
     }
 
     fn call(&mut self, call: &Value) -> Value {
-        let call = tagged_call(call, &self.tag(Kind::Call, &["\\\""]));
+        let call = tagged_call(call, &self.tag(ItemKind::Call, &["\\\""]));
         let arguments = field(&function(&call), "arguments").unwrap_or_default();
         self.unparsed += usize::from(as_object(&arguments).is_some());
         if arguments.kind() == ValueKind::Map && !is_blank(&arguments) {
-            self.pieces.last_mut().expect("it was just tagged").printed =
+            self.tagged_items.last_mut().expect("it was just tagged").printed =
                 Some(arguments.to_string());
         }
         call
     }
 
-    fn tag(&mut self, kind: Kind, signs_of_source: &'static [&'static str]) -> String {
-        self.pieces.push(Piece { kind, turn: self.turn, signs_of_source, printed: None });
-        format!("{TAG_PREFIX}{:0NUMBER_DIGITS$}", self.pieces.len() - 1)
+    fn tag(&mut self, kind: ItemKind, signs_of_source: &'static [&'static str]) -> String {
+        self.tagged_items.push(ChatItem { kind, turn: self.turn, signs_of_source, printed: None });
+        format!("{TAG_PREFIX}{:0NUMBER_DIGITS$}", self.tagged_items.len() - 1)
     }
 }

@@ -12,7 +12,7 @@ use super::python::dumps;
 use crate::data::read::{entries, field, is_blank, items, parsed, with_field, without_field};
 use crate::data::text::example::Chat;
 use crate::data::text::example::messages::{
-    Part, as_function, calls, function, is_result, with_reasoning,
+    ContentPart, as_function, calls, function, is_result, with_reasoning,
 };
 
 /// Rewrites a conversation, or leaves it as it is if it has nothing to rewrite.
@@ -52,7 +52,7 @@ pub fn all(chat: &Chat) -> impl Iterator<Item = Chat> {
 pub fn parts_joined(chat: &mut Chat) {
     each_message(chat, |message| {
         let parts = items(&field(message, "content")?)?;
-        let parts = parts.iter().map(Part::of).collect::<Option<Vec<_>>>()?;
+        let parts = parts.iter().map(ContentPart::of).collect::<Option<Vec<_>>>()?;
         let joined = |is_reasoning: bool| -> String {
             let wanted = parts.iter().filter(|part| part.is_reasoning == is_reasoning);
             wanted.map(|part| part.text.to_string()).collect()
@@ -85,7 +85,8 @@ fn each_message(chat: &mut Chat, rewrite: impl Fn(&Value) -> Option<Value>) {
 /// A result has the role `tool`, and is a string even if it was given as an object.
 fn results_as_text(message: &Value) -> Option<Value> {
     let content = field(message, "content").filter(|_| is_result(message))?;
-    let is_parts = items(&content).is_some_and(|all| all.iter().all(|x| Part::of(x).is_some()));
+    let is_parts =
+        items(&content).is_some_and(|all| all.iter().all(|x| ContentPart::of(x).is_some()));
     let content = if is_parts { content } else { as_json(&content).unwrap_or(content) };
     Some(with_field(&with_field(message, "role", "tool"), "content", content))
 }

@@ -11,12 +11,12 @@ use std::sync::OnceLock;
 
 pub use answers::Answer;
 use answers::Ending;
-use coverage::{Coverage, Kind};
+use coverage::{Coverage, ItemKind, TemplateFaults};
 pub use forms::parts_joined;
 use jiff::civil::Date;
 use minijinja::Value;
 pub use render::{DEFAULT, WITH_TOOLS};
-use render::{Engine, Renderer, Request};
+use render::{RenderRequest, Renderer, TemplateEngine};
 
 use super::example::messages::{REASONING, is_result, is_switch};
 use super::example::{Chat, Remarks};
@@ -31,7 +31,7 @@ const RESERVED: [&str; 4] =
     ["messages", "chat_template", "add_generation_prompt", "continue_final_message"];
 
 pub struct Template {
-    engine: Engine,
+    engine: TemplateEngine,
     /// The job's variables, which a row's own override.
     variables: Vec<(String, Value)>,
     accepts_dropped_answers: bool,
@@ -39,7 +39,7 @@ pub struct Template {
 }
 
 /// What a job says about its chat template.
-pub struct Options {
+pub struct TemplateOptions {
     pub variables: Vec<(String, Value)>,
     /// The day that `strftime_now` sees.
     pub date: Date,
@@ -57,11 +57,11 @@ impl Template {
     pub fn new(
         sources: BTreeMap<String, String>,
         tokens: &BTreeMap<String, String>,
-        options: Options,
+        options: TemplateOptions,
     ) -> Self {
         let tokens = tokens.iter().map(|(name, token)| (name.clone(), token.into())).collect();
         Self {
-            engine: Engine::new(sources, &tokens, options.date),
+            engine: TemplateEngine::new(sources, &tokens, options.date),
             variables: options.variables,
             accepts_dropped_answers: options.accepts_dropped_answers,
             ending: OnceLock::new(),
@@ -83,7 +83,7 @@ impl Template {
         let chat = self.with_variables(&asked)?;
         self.engine
             .renderer(&chat)?
-            .render(Request { awaits_answer: true, ..Request::whole(&chat) })
+            .render(RenderRequest { awaits_answer: true, ..RenderRequest::whole(&chat) })
     }
 
     /// What the template writes after a last answer, and the first line of that, since some
@@ -104,18 +104,18 @@ impl Template {
         let (mut chat, coverage) = best_form(&renderer, chat);
         let text = renderer.whole(&chat)?;
 
-        for piece in &coverage.omitted {
-            let is_answer = matches!(piece.kind, Kind::Answer | Kind::Call);
-            let trained = piece.turn.filter(|turn| is_answer && chat.answers.contains(turn));
+        for item in &coverage.omitted {
+            let is_answer = matches!(item.kind, ItemKind::Answer | ItemKind::Call);
+            let trained = item.turn.filter(|turn| is_answer && chat.answers.contains(turn));
             if let Some(turn) = trained.filter(|_| !self.accepts_dropped_answers) {
-                let noun = piece.kind.noun();
+                let noun = item.kind.noun();
                 return Err(Flaw::new(
                     format!("the chat template leaves out the {noun} in message {}", turn + 1),
                     "name a template that writes it in `data.chat_template`, or set \
                      `data.accept_dropped_answers = true` to train on the rest",
                 ));
             }
-            *remarks.omitted.entry(piece.kind.noun()).or_default() += 1;
+            *remarks.omitted.entry(item.kind.noun()).or_default() += 1;
         }
         // What is left of such a turn would teach the model to say nothing.
         chat.answers.retain(|&turn| !coverage.loses(turn));
@@ -161,7 +161,7 @@ fn best_form(renderer: &Renderer, chat: Chat) -> (Chat, Coverage) {
         if best.as_ref().is_none_or(|(_, least)| faults < least.faults()) {
             best = Some((form, coverage));
         }
-        if faults == [0; 4] {
+        if faults == TemplateFaults::default() {
             break;
         }
     }

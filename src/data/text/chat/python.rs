@@ -23,8 +23,8 @@ pub fn invalid(cause: impl ToString) -> Error {
 
 /// `json.dumps`, as `tojson` has it by default.
 pub fn dumps(value: &Value) -> Result<String, Error> {
-    let separators = [", ".into(), ": ".into()];
-    Json { is_ascii: false, is_sorted: false, indent: None, separators, state: None }
+    let separators = Separators { between_items: ", ".into(), after_key: ": ".into() };
+    JsonWriter { is_ascii: false, is_sorted: false, indent: None, separators, state: None }
         .write(value, 0)
 }
 
@@ -69,37 +69,44 @@ fn to_json(
         Some(width) => " ".repeat(width.min(WIDEST_INDENT)),
         None => indent.to_string(),
     });
-    let separators = match options.get::<Option<Vec<String>>>("separators")? {
+    let [between_items, after_key] = match options.get::<Option<Vec<String>>>("separators")? {
         Some(given) => given.try_into().map_err(|_| invalid("`separators` is a pair"))?,
         None => [if indent.is_some() { "," } else { ", " }.into(), ": ".into()],
     };
-    let style = Json {
+    let style = JsonWriter {
         is_ascii: ensure_ascii.or(options.get("ensure_ascii")?).unwrap_or(false),
         is_sorted: options.get::<Option<bool>>("sort_keys")?.unwrap_or(false),
         indent,
-        separators,
+        separators: Separators { between_items, after_key },
         state: Some(state),
     };
     options.assert_all_used()?;
     style.write(value, 0)
 }
 
-struct Json<'a> {
+struct Separators {
+    between_items: String,
+    after_key: String,
+}
+
+/// The options of `json.dumps`.
+struct JsonWriter<'a> {
     is_ascii: bool,
     is_sorted: bool,
     indent: Option<String>,
-    /// Between items, and after a key.
-    separators: [String; 2],
+
+    separators: Separators,
     /// The rendering that pays for the work.
     state: Option<&'a State<'a, 'a>>,
 }
 
-impl Json<'_> {
+impl JsonWriter<'_> {
     /// Pays as it goes, since a small value that holds another many times is huge as JSON.
     fn write(&self, value: &Value, depth: usize) -> Result<String, Error> {
         const BYTES_PER_FUEL: usize = 64;
         let indent = self.indent.as_ref().map_or(0, String::len) * (depth + 1);
-        let layout = 2 * indent + self.separators.iter().map(String::len).sum::<usize>();
+        let layout =
+            2 * indent + self.separators.between_items.len() + self.separators.after_key.len();
         let pay = |bytes: usize| {
             let fuel = 1 + bytes / BYTES_PER_FUEL;
             self.state.map_or(Ok(()), |state| state.consume_fuel(fuel as u64))
@@ -127,7 +134,9 @@ impl Json<'_> {
                     entries.sort_by(|a, b| a.0.cmp(&b.0));
                 }
                 let entry = |(key, item): &(String, Value)| {
-                    Ok(self.string(key) + &self.separators[1] + &self.write(item, depth + 1)?)
+                    Ok(self.string(key)
+                        + &self.separators.after_key
+                        + &self.write(item, depth + 1)?)
                 };
                 (['{', '}'], entries.iter().map(entry).collect())
             }
@@ -138,7 +147,7 @@ impl Json<'_> {
         let [inner, outer] = [depth + 1, depth].map(|depth| {
             indent.map(|unit| format!("\n{}", unit.repeat(depth))).unwrap_or_default()
         });
-        let items = items.join(&(self.separators[0].clone() + &inner));
+        let items = items.join(&(self.separators.between_items.clone() + &inner));
         Ok(format!("{open}{inner}{items}{outer}{close}"))
     }
 

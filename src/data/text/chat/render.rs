@@ -24,7 +24,7 @@ const SPARE_TEXT_BYTES: usize = 1 << 20;
 const MOST_GROWTH: usize = 4;
 
 /// A model's templates, with the variables that every conversation shares.
-pub struct Engine {
+pub struct TemplateEngine {
     environment: Environment<'static>,
     pub sources: BTreeMap<String, String>,
 }
@@ -39,7 +39,7 @@ pub struct Renderer<'a> {
 
 /// Something to render.
 #[derive(Clone, Copy)]
-pub struct Request<'a> {
+pub struct RenderRequest<'a> {
     /// Gives the tools and the variables.
     pub chat: &'a Chat,
     pub messages: &'a [Value],
@@ -48,13 +48,13 @@ pub struct Request<'a> {
     pub mark: Option<char>,
 }
 
-impl<'a> Request<'a> {
+impl<'a> RenderRequest<'a> {
     pub fn whole(chat: &'a Chat) -> Self {
         Self { chat, messages: &chat.messages, awaits_answer: false, mark: None }
     }
 }
 
-impl Engine {
+impl TemplateEngine {
     /// `sources` are by name, and are compiled when first used. `date` is what `strftime_now` sees.
     pub fn new(
         sources: BTreeMap<String, String>,
@@ -110,10 +110,10 @@ impl Engine {
 
 impl Renderer<'_> {
     pub fn whole(&self, chat: &Chat) -> Result<String, Flaw> {
-        self.render(Request::whole(chat))
+        self.render(RenderRequest::whole(chat))
     }
 
-    pub fn render(&self, request: Request) -> Result<String, Flaw> {
+    pub fn render(&self, request: RenderRequest) -> Result<String, Flaw> {
         let own = request.chat.variables.iter().map(|(name, value)| (&**name, value.clone()));
         let variables = Value::from_pairs(own.chain([
             ("messages", request.messages.into()),

@@ -84,33 +84,33 @@ pub fn is_switch(key: &str) -> bool {
 pub fn is_trained(message: &Value) -> Result<bool, Flaw> {
     let is_answer = has_role(message, "assistant");
     let mut is_trained = is_answer;
-    for (key, wish) in wishes(message)? {
+    for (key, is_on) in switches(message)? {
         // A weight of 1 changes nothing, and some data sets give it to every turn.
-        if wish && !is_answer && key != "weight" {
+        if is_on && !is_answer && key != "weight" {
             return Err(Flaw::new(
                 format!("`{key}` asks to train on a turn that is not the assistant's"),
                 "remove the key; to train on every token, give the conversation as `text`",
             ));
         }
-        is_trained &= wish;
+        is_trained &= is_on;
     }
     Ok(is_trained)
 }
 
 /// The switches of a message or a part, each with whether it asks for training.
-fn wishes(object: &Value) -> Result<Vec<(&'static str, bool)>, Flaw> {
-    let wish = |(key, value): (String, Value)| {
+fn switches(object: &Value) -> Result<Vec<(&'static str, bool)>, Flaw> {
+    let switch = |(key, value): (String, Value)| {
         let &(key, yes) =
             SWITCHES.iter().find(|(name, _)| key.trim().eq_ignore_ascii_case(name))?;
-        let wish = flag(&value).map(|value| (key, value == yes)).ok_or_else(|| {
+        let switch = flag(&value).map(|value| (key, value == yes)).ok_or_else(|| {
             Flaw::new(
                 format!("a message's `{key}` is `{}`", quoted(&value.to_string())),
                 "a turn is trained on in full or not at all: write true or false, or 1 or 0",
             )
         });
-        Some(wish)
+        Some(switch)
     };
-    entries(object).filter(|(_, value)| !is_blank(value)).filter_map(wish).collect()
+    entries(object).filter(|(_, value)| !is_blank(value)).filter_map(switch).collect()
 }
 
 /// The object that holds a call's or a tool's name.
@@ -134,14 +134,14 @@ pub fn with_reasoning(message: &Value, reasoning: Value) -> Value {
 }
 
 /// What a part of a message's content says.
-pub struct Part {
+pub struct ContentPart {
     /// The key that holds the text.
     pub key: &'static str,
     pub text: Value,
     pub is_reasoning: bool,
 }
 
-impl Part {
+impl ContentPart {
     /// `None` if it is neither text nor reasoning.
     pub fn of(part: &Value) -> Option<Self> {
         let kind = field(part, "type").map(|kind| kind.to_string()).unwrap_or_default();
@@ -254,7 +254,7 @@ fn with_parts_sorted(message: &Value) -> Result<Vec<Value>, Flaw> {
     let mut all_calls = calls(message);
     for part in &parts {
         let get = |key| field(part, key).unwrap_or(Value::from(""));
-        if has_role(message, "assistant") && wishes(part)?.iter().any(|&(_, wish)| !wish) {
+        if has_role(message, "assistant") && switches(part)?.iter().any(|&(_, is_on)| !is_on) {
             let advice = "a turn is trained on in full or not at all: put the key on the message";
             return Err(Flaw::new("a part of a message says not to train on it", advice));
         }
@@ -262,7 +262,7 @@ fn with_parts_sorted(message: &Value) -> Result<Vec<Value>, Flaw> {
             _ if part.as_str().is_some() => {
                 kept.push(Value::from_pairs([("type", "text".into()), ("text", part.clone())]));
             }
-            _ if Part::of(part).is_some() => kept.push(part.clone()),
+            _ if ContentPart::of(part).is_some() => kept.push(part.clone()),
             "tool_use" => {
                 let call = Value::from_pairs([("name", get("name")), ("arguments", get("input"))]);
                 all_calls.push(with_field(&as_function(&call), "id", get("id")));

@@ -10,15 +10,15 @@ mod tokens;
 use minijinja::Value;
 use minijinja::value::ValueKind;
 pub use remarks::Remarks;
-use row::Row;
+use row::TrackedRow;
 use serde::Serialize;
 pub use tokens::Encoded;
 
 use crate::data::error::Flaw;
 use crate::data::phrases::quoted;
 use crate::data::read::{
-    ABOUT_TOKENS, ColumnNames, Layout, MASKS, MEDIA, PREFERENCES, SWITCHES, VERDICTS, boolean,
-    canonical, entries, field, flag, items, parsed, text, unknown_columns,
+    ABOUT_TOKENS, ColumnNames, MASKS, MEDIA, PREFERENCES, QUALITY_LABELS, SWITCHES, TextLayout,
+    boolean, canonical, entries, field, flag, items, parsed, text, unknown_columns,
 };
 
 #[derive(Debug, PartialEq, Serialize)]
@@ -71,13 +71,14 @@ impl Example {
         known: &ColumnNames,
         remarks: &mut Remarks,
     ) -> Result<Option<Self>, Flaw> {
-        let row = Row::new(names, cells, known)?;
+        let row = TrackedRow::new(names, cells, known)?;
         let renamed = names.iter().filter(|name| known.renames(name));
         remarks.renamed_columns.extend(renamed.map(|name| canonical(name)));
 
         let layouts = known.layouts(|name| row.peek(name).is_some());
-        let is_filled = |layout: &&Layout| layout.columns().iter().any(|name| row.is_filled(name));
-        let null = |layout: &Layout| {
+        let is_filled =
+            |layout: &&TextLayout| layout.columns().iter().any(|name| row.is_filled(name));
+        let null = |layout: &TextLayout| {
             layout.columns().iter().find(|name| row.peek(name).is_some_and(Value::is_none))
         };
         let filled = || layouts.iter().filter(is_filled);
@@ -105,12 +106,12 @@ impl Example {
         Ok(Some(example))
     }
 
-    fn read(row: &Row, layout: Layout) -> Result<Self, Flaw> {
+    fn read(row: &TrackedRow, layout: TextLayout) -> Result<Self, Flaw> {
         let turns = |name| messages::read(&row.list(name)?);
         match layout {
-            Layout::Tokens => tokens::read(row).map(Self::Tokens),
-            Layout::Messages => chat(row, turns("messages")?, 0).map(Self::Chat),
-            Layout::ShareGpt => {
+            TextLayout::Tokens => tokens::read(row).map(Self::Tokens),
+            TextLayout::Messages => chat(row, turns("messages")?, 0).map(Self::Chat),
+            TextLayout::ShareGpt => {
                 // ShareGPT lists bare functions as its tools.
                 let mut chat = chat(row, turns("conversations")?, 0)?;
                 chat.tools
@@ -119,15 +120,19 @@ impl Example {
                     .for_each(|tool| *tool = messages::as_function(tool));
                 Ok(Self::Chat(chat))
             }
-            Layout::Completion => completion(row),
-            Layout::Alpaca => chat(row, alpaca(row)?, 0).map(Self::Chat),
-            Layout::Text => row.text("text").map(Self::Text),
+            TextLayout::Completion => completion(row),
+            TextLayout::Alpaca => chat(row, alpaca(row)?, 0).map(Self::Chat),
+            TextLayout::Text => row.text("text").map(Self::Text),
         }
     }
 }
 
 /// Refuses the columns that show a row to be meant for something else than troupe would do with it.
-fn refuse_other_tasks(row: &Row, layout: Layout, known: &ColumnNames) -> Result<(), Flaw> {
+fn refuse_other_tasks(
+    row: &TrackedRow,
+    layout: TextLayout,
+    known: &ColumnNames,
+) -> Result<(), Flaw> {
     let first_filled = |names: &[&'static str]| names.iter().copied().find(|x| row.is_filled(x));
     if let Some(name) = first_filled(MEDIA) {
         return Err(Flaw::new(
@@ -150,7 +155,7 @@ fn refuse_other_tasks(row: &Row, layout: Layout, known: &ColumnNames) -> Result<
     if is_repeated || !row.is_filled("chosen") { Ok(()) } else { refuse_preferences(row) }
 }
 
-fn refuse_preferences(row: &Row) -> Result<(), Flaw> {
+fn refuse_preferences(row: &TrackedRow) -> Result<(), Flaw> {
     if !PREFERENCES.iter().any(|name| row.is_filled(name)) {
         return Ok(());
     }
@@ -162,14 +167,14 @@ fn refuse_preferences(row: &Row) -> Result<(), Flaw> {
 }
 
 /// The first column that says not to train on the row.
-fn switched_off_by(row: &Row, layout: Layout) -> Result<Option<&'static str>, Flaw> {
+fn switched_off_by(row: &TrackedRow, layout: TextLayout) -> Result<Option<&'static str>, Flaw> {
     let mut first = None;
-    for &name in VERDICTS.iter().chain(SWITCHES) {
+    for &name in QUALITY_LABELS.iter().chain(SWITCHES) {
         let Some(value) = row.filled(name) else { continue };
         // A label that is a number, or that a plain document has, is as likely to be a class.
         let is_trained = match layout {
             _ if SWITCHES.contains(&name) => flag(value),
-            Layout::Text | Layout::Tokens => None,
+            TextLayout::Text | TextLayout::Tokens => None,
             _ => boolean(value),
         };
         let is_trained = is_trained.ok_or_else(|| {
@@ -189,7 +194,7 @@ fn switched_off_by(row: &Row, layout: Layout) -> Result<Option<&'static str>, Fl
 }
 
 /// The assistant's turns are trained on, but for those among the first `given` messages.
-fn chat(row: &Row, mut messages: Vec<Value>, mut given: usize) -> Result<Chat, Flaw> {
+fn chat(row: &TrackedRow, mut messages: Vec<Value>, mut given: usize) -> Result<Chat, Flaw> {
     let own_system = messages.first().filter(|first| messages::has_role(first, "system"));
     if own_system.is_none() && row.is_filled("system") {
         messages.insert(0, Chat::message("system", &row.text("system")?));
@@ -210,7 +215,7 @@ fn chat(row: &Row, mut messages: Vec<Value>, mut given: usize) -> Result<Chat, F
     Ok(Chat { messages, tools, answers, variables: variables(row)? })
 }
 
-fn variables(row: &Row) -> Result<Vec<(String, Value)>, Flaw> {
+fn variables(row: &TrackedRow) -> Result<Vec<(String, Value)>, Flaw> {
     let mut variables = Vec::new();
     // transformers takes only objects as documents, so another column of that name is not read.
     let documents = row.peek("documents").and_then(|cell| items(&parsed(cell))).unwrap_or_default();
@@ -227,7 +232,7 @@ fn variables(row: &Row) -> Result<Vec<(String, Value)>, Flaw> {
     Ok(variables)
 }
 
-fn completion(row: &Row) -> Result<Example, Flaw> {
+fn completion(row: &TrackedRow) -> Result<Example, Flaw> {
     let is_chat = |name: &str| {
         let cell = row.peek(name).expect("the row has this layout");
         let is_message = |item: &Value| {
@@ -254,7 +259,7 @@ fn completion(row: &Row) -> Result<Example, Flaw> {
     chat(row, [&prompt, added].concat(), prompt.len()).map(Example::Chat)
 }
 
-fn alpaca(row: &Row) -> Result<Vec<Value>, Flaw> {
+fn alpaca(row: &TrackedRow) -> Result<Vec<Value>, Flaw> {
     let mut messages = Vec::new();
     for exchange in row.list("history")? {
         let pair = items(&exchange).filter(|pair| pair.len() == 2).ok_or_else(|| {

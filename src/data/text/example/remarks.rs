@@ -12,10 +12,10 @@ const MOST_NAMES: usize = 256;
 pub struct Remarks {
     /// The canonical names of the columns that the job names and the files have.
     pub renamed_columns: BTreeSet<String>,
-    pub unused_columns: Names,
+    pub unused_columns: NameSet,
     /// The keys of messages, and the variables, that the chat template never mentions.
-    pub unused_keys: Names,
-    pub unused_variables: Names,
+    pub unused_keys: NameSet,
+    pub unused_variables: NameSet,
     /// How many rows each column says not to train on.
     pub switched_off: BTreeMap<String, u64>,
     /// How many of each kind of thing the chat template leaves out, by its name in the singular.
@@ -23,9 +23,9 @@ pub struct Remarks {
 }
 
 #[derive(Clone, Debug, Default, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
-pub struct Names(BTreeSet<String>);
+pub struct NameSet(BTreeSet<String>);
 
-impl Names {
+impl NameSet {
     pub fn insert(&mut self, name: &str) {
         if self.0.len() < MOST_NAMES && !self.0.contains(name) {
             self.0.insert(name.into());

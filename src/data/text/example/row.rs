@@ -5,11 +5,11 @@ use std::cell::Cell;
 use minijinja::Value;
 
 use crate::data::error::Flaw;
-use crate::data::read::{ColumnNames, is_blank, items, parsed, text, twice};
+use crate::data::read::{ColumnNames, duplicate_column, is_blank, items, parsed, text};
 
-pub struct Row<'a>(Vec<Column<'a>>);
+pub struct TrackedRow<'a>(Vec<TrackedCell<'a>>);
 
-struct Column<'a> {
+struct TrackedCell<'a> {
     /// As the file spells it.
     name: &'a str,
     meaning: Option<&'static str>,
@@ -17,7 +17,7 @@ struct Column<'a> {
     is_read: Cell<bool>,
 }
 
-impl<'a> Row<'a> {
+impl<'a> TrackedRow<'a> {
     pub fn new(names: &'a [String], cells: Vec<Value>, known: &ColumnNames) -> Result<Self, Flaw> {
         let renamed = names.iter().filter(|name| known.renames(name));
         let taken = Vec::from_iter(renamed.map(|name| known.meaning(name)));
@@ -27,9 +27,9 @@ impl<'a> Row<'a> {
             let meaning = known.meaning(name);
             let meaning = meaning.filter(|_| !taken.contains(&meaning) || known.renames(name));
             if let Some(meaning) = meaning.filter(|meaning| row.peek(meaning).is_some()) {
-                return Err(twice(meaning));
+                return Err(duplicate_column(meaning));
             }
-            row.0.push(Column { name, meaning, value, is_read: Cell::new(false) });
+            row.0.push(TrackedCell { name, meaning, value, is_read: Cell::new(false) });
         }
         Ok(row)
     }
@@ -70,7 +70,7 @@ impl<'a> Row<'a> {
 
     /// The file's names of the columns that nothing has read, but for known ones that are blank.
     pub fn unread(&self) -> impl Iterator<Item = &'a str> {
-        let is_lost = |column: &&Column| {
+        let is_lost = |column: &&TrackedCell| {
             let is_spare = column.meaning.is_some() || column.name.trim().is_empty();
             !(column.is_read.get() || is_spare && is_blank(&column.value))
         };
@@ -81,7 +81,7 @@ impl<'a> Row<'a> {
         self.column(name).inspect(|column| column.is_read.set(true)).map(|column| &column.value)
     }
 
-    fn column(&self, name: &str) -> Option<&Column<'a>> {
+    fn column(&self, name: &str) -> Option<&TrackedCell<'a>> {
         self.0.iter().find(|column| column.meaning == Some(name))
     }
 }

@@ -3,7 +3,7 @@
 use minijinja::Value;
 use serde::Serialize;
 
-use super::row::Row;
+use super::row::TrackedRow;
 use crate::data::error::Flaw;
 use crate::data::read::{MASKS, flag};
 use crate::objective::IGNORED;
@@ -20,7 +20,7 @@ pub struct Encoded {
 }
 
 /// A row's `input_ids` less their padding, with the targets that its labels and masks all allow.
-pub fn read(row: &Row) -> Result<Encoded, Flaw> {
+pub fn read(row: &TrackedRow) -> Result<Encoded, Flaw> {
     let as_id = |value: &Value| u32::try_from(i32::try_from(integer(value)?).ok()?).ok();
     let ids = values(row, "input_ids", "token ids", as_id)?;
     let for_each_token = |name: &str, length: usize| {
@@ -73,7 +73,7 @@ pub fn read(row: &Row) -> Result<Encoded, Flaw> {
 }
 
 fn values<T>(
-    row: &Row,
+    row: &TrackedRow,
     name: &str,
     expected: &str,
     convert: impl Fn(&Value) -> Option<T>,

@@ -3,25 +3,25 @@
 use super::*;
 
 fn marked(template: &str, row: Value) -> String {
-    let desk = Desk::new();
-    desk.configure(json!(template));
-    desk.write_rows("a.jsonl", [row]);
-    desk.documents("a.jsonl", "date = 2024-07-06").remove(0)
+    let fixture = Fixture::new();
+    fixture.configure(json!(template));
+    fixture.write_rows("a.jsonl", [row]);
+    fixture.documents("a.jsonl", "date = 2024-07-06").remove(0)
 }
 
 #[test]
 fn there_is_exactly_one_bos_in_chats_text_and_prompts() {
-    let desk = Desk::new();
-    desk.write_rows(
+    let fixture = Fixture::new();
+    fixture.write_rows(
         "a.jsonl",
         [chat(&["a", "b"]), json!({"text": "c"}), json!({"text": "<s>d</s>"})],
     );
-    desk.write("b.txt", "e\n");
+    fixture.write("b.txt", "e\n");
     assert_eq!(
-        desk.documents("?.*", ""),
+        fixture.documents("?.*", ""),
         ["<s>user: a<|end|>\nassistant: ⟦b<|end|>⟧\n", "<s>⟦c</s>⟧", "<s>⟦d</s>⟧", "<s>⟦e</s>⟧"]
     );
-    let codec = desk.codec("");
+    let codec = fixture.codec("");
     let prompt = |text, as_chat| codec.decode(&codec.prompt(text, as_chat).unwrap());
     assert_eq!(prompt("a", true), "<s>user: a<|end|>\nassistant: ");
     assert_eq!([prompt("a", false), prompt("<s>a", false)], ["<s>a"; 2]);
@@ -114,18 +114,18 @@ fn templates_have_pythons_methods_and_transformers_functions() {
 
 #[test]
 fn tools_and_calls_reach_the_template_with_their_keys_in_order() {
-    let desk = Desk::new();
+    let fixture = Fixture::new();
     let with_tools = "{{ tools | tojson }}{% for m in messages %}{{ m.role[0] }}:\
         {% if m.role == 'tool' %}{{ messages[loop.index0 - 1].tool_calls[0].name }}={% endif %}\
         {{ m.tool_calls | tojson if m.tool_calls else m.content }}<|end|>{% endfor %}\
         {{ 'a:' if add_generation_prompt }}";
-    desk.configure(json!([{"name": "default", "template": TEMPLATE}, {"name": "tool_use", "template": with_tools}]));
+    fixture.configure(json!([{"name": "default", "template": TEMPLATE}, {"name": "tool_use", "template": with_tools}]));
     let row = r#"{"tools": [{"name": "f", "about": "g"}], "messages": [{"role": "user", "content": "a"},
         {"role": "assistant", "content": null, "tool_calls": [{"name": "f", "arguments": {"x": 1}}]},
         {"role": "tool", "content": "2"}, {"role": "assistant", "content": "b"}]}"#;
-    desk.write("a.json", format!("[{row}, {}]", chat(&["c", "d"])));
+    fixture.write("a.json", format!("[{row}, {}]", chat(&["c", "d"])));
     assert_eq!(
-        desk.documents("a.json", ""),
+        fixture.documents("a.json", ""),
         [
             r#"[{"name": "f", "about": "g"}]u:a<|end|>a:⟦[{"name": "f", "arguments": {"x": 1}}]<|end|>⟧t:f=2<|end|>a:⟦b<|end|>⟧"#,
             "<s>user: c<|end|>\nassistant: ⟦d<|end|>⟧\n"
@@ -151,12 +151,12 @@ fn calls_are_found_though_what_comes_before_them_moves() {
 
 #[test]
 fn a_call_that_the_template_leaves_out_is_refused_and_never_learned_as_silence() {
-    let desk = Desk::new();
+    let fixture = Fixture::new();
     let mut row = chat(&["a", "", "b", "c"]);
     row["messages"][1]["tool_calls"] = json!([{"name": "f"}]);
-    desk.write_rows("a.jsonl", [row]);
-    desk.assert_refused(desk.corpus("a.jsonl", ""), &["tool call in message 2"]);
-    let accepted = desk.documents("a.jsonl", "accept_dropped_answers = true");
+    fixture.write_rows("a.jsonl", [row]);
+    fixture.assert_refused(fixture.corpus("a.jsonl", ""), &["tool call in message 2"]);
+    let accepted = fixture.documents("a.jsonl", "accept_dropped_answers = true");
     assert_eq!(accepted[0].matches('⟦').count(), 1);
 }
 
@@ -198,27 +198,30 @@ fn a_prompt_and_a_turn_of_no_weight_are_not_trained_on() {
 
 #[test]
 fn a_template_comes_from_the_job_or_else_its_own_file_or_else_the_config() {
-    let desk = Desk::new();
-    desk.write_rows("a.jsonl", [chat(&["a", "b"])]);
-    desk.configure(Value::Null);
-    desk.assert_refused(desk.corpus("a.jsonl", ""), &["no chat template", "`data.chat_template`"]);
-    desk.configure(json!(TEMPLATE));
-    desk.write("chat_template.jinja", "\u{feff}file\r\n{{ messages[1].content }}\r\n");
-    desk.write("own.jinja", "own {{ messages[1].content }}");
-    assert_eq!(desk.documents("a.jsonl", ""), ["file\n⟦b⟧"]);
-    assert_eq!(desk.documents("a.jsonl", "chat_template = 'own.jinja'"), ["own ⟦b⟧"]);
+    let fixture = Fixture::new();
+    fixture.write_rows("a.jsonl", [chat(&["a", "b"])]);
+    fixture.configure(Value::Null);
+    fixture.assert_refused(
+        fixture.corpus("a.jsonl", ""),
+        &["no chat template", "`data.chat_template`"],
+    );
+    fixture.configure(json!(TEMPLATE));
+    fixture.write("chat_template.jinja", "\u{feff}file\r\n{{ messages[1].content }}\r\n");
+    fixture.write("own.jinja", "own {{ messages[1].content }}");
+    assert_eq!(fixture.documents("a.jsonl", ""), ["file\n⟦b⟧"]);
+    assert_eq!(fixture.documents("a.jsonl", "chat_template = 'own.jinja'"), ["own ⟦b⟧"]);
 }
 
 #[test]
 fn a_template_that_refuses_a_row_is_quoted_with_the_rows_line() {
-    let desk = Desk::new();
-    desk.write_rows("a.jsonl", [chat(&["a", "b"]), chat(&["a", "b", "c"])]);
-    desk.configure(json!(
+    let fixture = Fixture::new();
+    fixture.write_rows("a.jsonl", [chat(&["a", "b"]), chat(&["a", "b", "c"])]);
+    fixture.configure(json!(
         "{{ raise_exception('Too many!') if messages | length > 2 }}{{ messages[1].content }}"
     ));
-    desk.assert_refused(desk.corpus("a.jsonl", ""), &["a.jsonl, line 2", "Too many!"]);
-    desk.configure(json!("\n{% if %}"));
-    desk.assert_refused(desk.corpus("a.jsonl", ""), &["chat template", "its line 2"]);
+    fixture.assert_refused(fixture.corpus("a.jsonl", ""), &["a.jsonl, line 2", "Too many!"]);
+    fixture.configure(json!("\n{% if %}"));
+    fixture.assert_refused(fixture.corpus("a.jsonl", ""), &["chat template", "its line 2"]);
 }
 
 /// The tokens are those of transformers 5.
@@ -234,22 +237,23 @@ fn text_is_split_by_the_rules_of_the_tokenizers_class() {
         (llama.clone(), "TokenizersBackend", "▁ 11 </s> ▁ 1"),
         (llama, "LlamaTokenizerFast", "▁ 11 </s> 1"),
     ] {
-        let (desk, vocab) = (Desk::new(), json!({"</s>": 0, "1": 1, "11": 2, "▁": 3}));
+        let (fixture, vocab) = (Fixture::new(), json!({"</s>": 0, "1": 1, "11": 2, "▁": 3}));
         file["model"] = json!({"type": "BPE", "vocab": vocab, "merges": ["1 1"]});
-        desk.write("tokenizer.json", file.to_string());
+        fixture.write("tokenizer.json", file.to_string());
         let config = json!({"tokenizer_class": class, "eos_token": "</s>"});
-        desk.write("tokenizer_config.json", config.to_string());
-        let codec = desk.codec("");
+        fixture.write("tokenizer_config.json", config.to_string());
+        let codec = fixture.codec("");
         assert_eq!(codec.decode(&codec.prompt("11</s>1", false).unwrap()), expected, "{class}");
     }
 }
 
 #[test]
 fn the_end_of_a_document_may_be_named_only_by_the_models_config() {
-    let desk = Desk::for_onnx();
-    desk.write_rows("a.jsonl", [json!({"prompt": "a", "completion": "b"})]);
-    desk.write("tokenizer_config.json", "{}");
-    desk.assert_refused(desk.corpus("a.jsonl", ""), &["`eos_token`", "tokenizer_config.json"]);
-    desk.write("config.json", r#"{"eos_token_id": [2, 1]}"#);
-    assert_eq!(desk.documents("a.jsonl", ""), ["<s>a⟦b<|end|>⟧"]);
+    let fixture = Fixture::for_onnx();
+    fixture.write_rows("a.jsonl", [json!({"prompt": "a", "completion": "b"})]);
+    fixture.write("tokenizer_config.json", "{}");
+    fixture
+        .assert_refused(fixture.corpus("a.jsonl", ""), &["`eos_token`", "tokenizer_config.json"]);
+    fixture.write("config.json", r#"{"eos_token_id": [2, 1]}"#);
+    assert_eq!(fixture.documents("a.jsonl", ""), ["<s>a⟦b<|end|>⟧"]);
 }

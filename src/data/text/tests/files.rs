@@ -85,42 +85,45 @@ fn files_as_people_save_them_give_the_clean_files_rows() {
             parquet(schema, &columns.each_ref().map(|x| (&x[..], &[1, 1][..], &[0, 0][..]))),
         ),
     ];
-    let desk = Desk::new();
-    let fingerprint = |name| desk.rows(name, "", 64).unwrap().fingerprint(|_| Err(())).unwrap();
+    let fixture = Fixture::new();
+    let fingerprint = |name| fixture.rows(name, "", 64).unwrap().fingerprint(|_| Err(())).unwrap();
     for (name, content) in files {
-        desk.write(name, content);
+        fixture.write(name, content);
         assert_eq!(
-            desk.documents(name, ""),
+            fixture.documents(name, ""),
             ["<s>a, \"b\"\nc⟦日本語</s>⟧", "<s>d⟦7</s>⟧"],
             "{name}"
         );
         assert_eq!(fingerprint(name), fingerprint("a.jsonl"), "{name}");
     }
     for text in ["é\n\nb\n", "\u{feff}é\r\n\r\nb"] {
-        desk.write("a.txt.gz", gzipped(text));
-        assert_eq!(desk.documents("a.txt.gz", ""), ["<s>⟦é\n\nb</s>⟧"]);
+        fixture.write("a.txt.gz", gzipped(text));
+        assert_eq!(fixture.documents("a.txt.gz", ""), ["<s>⟦é\n\nb</s>⟧"]);
     }
 }
 
 #[test]
 fn parquet_holds_conversations() {
-    let desk = Desk::new();
-    desk.write("a.parquet", parquet_chats());
-    desk.write_rows("a.jsonl", [chat(&["a", "b"]), chat(&["c", "d"])]);
-    assert_eq!(desk.documents("a.parquet", ""), desk.documents("a.jsonl", ""));
+    let fixture = Fixture::new();
+    fixture.write("a.parquet", parquet_chats());
+    fixture.write_rows("a.jsonl", [chat(&["a", "b"]), chat(&["c", "d"])]);
+    assert_eq!(fixture.documents("a.parquet", ""), fixture.documents("a.jsonl", ""));
 }
 
 #[test]
 fn damaged_parquet_is_read_or_refused_but_never_panics() {
-    let (desk, sound) = (Desk::new(), parquet_chats());
-    let tokenizer = desk.codec("").tokenizer;
+    let (fixture, sound) = (Fixture::new(), parquet_chats());
+    let tokenizer = fixture.codec("").tokenizer;
     let is_refused = |at: &usize| {
         let mut damaged = sound.clone();
         damaged[*at] ^= 0x15;
-        desk.write("a.parquet", damaged);
-        reader::examples(&desk.path("a.parquet"), &ColumnNames::USUAL, &tokenizer, &mut |_, _| {
-            Ok(())
-        })
+        fixture.write("a.parquet", damaged);
+        reader::examples(
+            &fixture.path("a.parquet"),
+            &ColumnNames::USUAL,
+            &tokenizer,
+            &mut |_, _| Ok(()),
+        )
         .is_err()
     };
     assert!((0..sound.len()).filter(is_refused).count() > 100);
@@ -178,25 +181,25 @@ fn a_broken_row_is_named_by_file_and_line() {
         ("a.txt", b"a\nb\xe9\nc".into(), &["a.txt, line 2", "UTF-8"]),
         ("a.parquet", "PAR1".into(), &["a.parquet", "Snappy"]),
     ];
-    let desk = Desk::new();
+    let fixture = Fixture::new();
     for (name, content, words) in cases {
-        desk.write(name, content);
-        desk.assert_refused(desk.corpus(name, ""), words);
+        fixture.write(name, content);
+        fixture.assert_refused(fixture.corpus(name, ""), words);
     }
 }
 
 #[test]
 fn a_row_past_the_limit_is_refused() {
-    let (desk, long) = (Desk::new(), "a".repeat(ROW_LIMIT_BYTES as usize + (1 << 16)));
+    let (fixture, long) = (Fixture::new(), "a".repeat(ROW_LIMIT_BYTES as usize + (1 << 16)));
     for (name, start) in [("a.jsonl", "\n{\"text\": \""), ("a.csv", "text\n"), ("b.csv", "\n")] {
-        desk.write(name, [start, &long].concat());
-        desk.assert_refused(desk.corpus(name, ""), &["line 2", "limit of 16 MiB"]);
+        fixture.write(name, [start, &long].concat());
+        fixture.assert_refused(fixture.corpus(name, ""), &["line 2", "limit of 16 MiB"]);
     }
 }
 
 #[test]
 fn a_long_text_in_passages_has_the_tokens_of_the_whole() {
-    let codec = Desk::for_onnx().codec("");
+    let codec = Fixture::for_onnx().codec("");
     for text in ["say yes, 日本語\r\nyet é y\r\n".repeat(300), "日本語".repeat(900)] {
         let input: Box<dyn std::io::Read> = Box::new(Cursor::new(text.clone()));
         let (mut ids, mut passages) = (Vec::new(), 0);

@@ -25,12 +25,12 @@ const TEMPLATE: &str = "{{ bos_token }}{% for m in messages %}\
     {% if add_generation_prompt %}assistant: {% endif %}";
 
 /// A model's tokenizer files, some data and a cache, in a temporary folder.
-struct Desk {
+struct Fixture {
     folder: TempDir,
     language: Option<Language>,
 }
 
-impl Desk {
+impl Fixture {
     /// A token a byte, but that a space joins a `y` after it. The tokenizer adds a BOS, and its file
     /// asks for truncation and padding.
     fn new() -> Self {
@@ -42,7 +42,7 @@ impl Desk {
             end_tokens: Vec::new(),
             new_tokens: Vec::new(),
         });
-        let desk = Self { folder, language };
+        let fixture = Self { folder, language };
 
         let special = ["<s>", "</s>", "<|end|>"];
         let mut bytes = Vec::from_iter(ByteLevel::alphabet().into_iter().map(String::from));
@@ -65,9 +65,9 @@ impl Desk {
             "post_processor": {"type": "Sequence", "processors": [bytes, start]},
             "model": {"type": "BPE", "vocab": vocab, "merges": ["Ġ y"]},
         });
-        desk.write("tokenizer.json", tokenizer.to_string());
-        desk.configure(json!(TEMPLATE));
-        desk
+        fixture.write("tokenizer.json", tokenizer.to_string());
+        fixture.configure(json!(TEMPLATE));
+        fixture
     }
 
     fn for_onnx() -> Self {

@@ -8,9 +8,9 @@ use crate::data::content::Occurrence;
 
 #[test]
 fn packed_documents_restart_their_positions_and_never_predict_each_other() {
-    let desk = Desk::new();
-    desk.write_rows("a.jsonl", texts([3, 7, 4]));
-    let data = desk.rows("a.jsonl", "", 9).unwrap();
+    let fixture = Fixture::new();
+    fixture.write_rows("a.jsonl", texts([3, 7, 4]));
+    let data = fixture.rows("a.jsonl", "", 9).unwrap();
     let (a, x) = (column(&data, "input_ids", 0)[1], IGNORED);
     assert_eq!(
         (data.rows(), data.documents(), data.real_tokens(&[0, 1, 0])),
@@ -25,10 +25,10 @@ fn packed_documents_restart_their_positions_and_never_predict_each_other() {
 
 #[test]
 fn an_end_that_shares_the_paddings_id_is_a_target_and_no_padding_is() {
-    let desk = Desk::new();
-    desk.write("tokenizer_config.json", r#"{"eos_token": "<s>", "pad_token": "<s>"}"#);
-    desk.write_rows("a.jsonl", texts([3, 3]));
-    let data = desk.rows("a.jsonl", "pack = false", 6).unwrap();
+    let fixture = Fixture::new();
+    fixture.write("tokenizer_config.json", r#"{"eos_token": "<s>", "pad_token": "<s>"}"#);
+    fixture.write_rows("a.jsonl", texts([3, 3]));
+    let data = fixture.rows("a.jsonl", "pack = false", 6).unwrap();
     let (a, x) = (column(&data, "input_ids", 0)[1], IGNORED);
     assert_eq!((data.rows(), data.documents()), (2, None));
     assert_eq!(column(&data, "input_ids", 1), [0, a, 0, 0, 0, 0]);
@@ -38,11 +38,11 @@ fn an_end_that_shares_the_paddings_id_is_a_target_and_no_padding_is() {
 
 #[test]
 fn packing_keeps_every_document_once_and_fills_its_rows() {
-    let desk = Desk::new();
+    let fixture = Fixture::new();
     let lengths = Order::new(1000, 0, true).rows(0..1000).into_iter().map(|n| 3 + n * n / 8100);
     let mut lengths = Vec::from_iter(lengths);
-    desk.write_rows("a.jsonl", texts(lengths.clone()));
-    let data = desk.rows("a.jsonl", "", 128).unwrap();
+    fixture.write_rows("a.jsonl", texts(lengths.clone()));
+    let data = fixture.rows("a.jsonl", "", 128).unwrap();
     let mut packed = Vec::new();
     for row in 0..data.rows() {
         let positions = column(&data, "position_ids", row);
@@ -59,9 +59,9 @@ fn packing_keeps_every_document_once_and_fills_its_rows() {
 
 #[test]
 fn a_long_text_is_split_unless_the_job_says_otherwise() {
-    let desk = Desk::new();
-    desk.write_rows("a.jsonl", ["ab", "", "cdefghi"].map(|text| json!({"text": text, "id": 1})));
-    let rows = |more: &str| desk.rows("a.jsonl", &format!("pack = false\n{more}"), 4);
+    let fixture = Fixture::new();
+    fixture.write_rows("a.jsonl", ["ab", "", "cdefghi"].map(|text| json!({"text": text, "id": 1})));
+    let rows = |more: &str| fixture.rows("a.jsonl", &format!("pack = false\n{more}"), 4);
     for (more, expected, report) in [
         (
             "",
@@ -72,62 +72,63 @@ fn a_long_text_is_split_unless_the_job_says_otherwise() {
         ("too_long = 'drop'", &["<s>⟦ab</s>⟧"], "1 dropped"),
     ] {
         let data = rows(more).unwrap();
-        assert_eq!(desk.shown(&data), expected);
+        assert_eq!(fixture.shown(&data), expected);
         assert!(data.report().unwrap().to_string().contains(report), "{}", data.report().unwrap());
     }
-    desk.assert_refused(rows("too_long = 'error'"), &["a.jsonl, line 3", "sequence_length = 9`"]);
+    fixture
+        .assert_refused(rows("too_long = 'error'"), &["a.jsonl, line 3", "sequence_length = 9`"]);
 }
 
 #[test]
 fn a_few_long_conversations_are_dropped_but_many_are_an_error() {
-    let (desk, long) = (Desk::new(), "b".repeat(50));
+    let (fixture, long) = (Fixture::new(), "b".repeat(50));
     let write = |short| {
         let chats = [chat(&["a", &long]), chat(&["unanswered"])];
-        desk.write_rows("a.jsonl", vec![chat(&["a", "b"]); short].into_iter().chain(chats));
+        fixture.write_rows("a.jsonl", vec![chat(&["a", "b"]); short].into_iter().chain(chats));
     };
     write(19);
-    let report = desk.rows("a.jsonl", "", 48).unwrap().report().unwrap();
+    let report = fixture.rows("a.jsonl", "", 48).unwrap().report().unwrap();
     assert_eq!(
         (report.read, report.dropped, report.without_targets, report.targets),
         (21, 1, 1, 38)
     );
     write(18);
-    desk.assert_refused(desk.rows("a.jsonl", "", 48), &["1 of 19", "line 19", "73 all"]);
-    assert_eq!(desk.rows("a.jsonl", "too_long = 'drop'", 48).unwrap().rows(), 9);
+    fixture.assert_refused(fixture.rows("a.jsonl", "", 48), &["1 of 19", "line 19", "73 all"]);
+    assert_eq!(fixture.rows("a.jsonl", "too_long = 'drop'", 48).unwrap().rows(), 9);
 }
 
 #[test]
 fn an_answer_cut_short_gets_no_end_and_data_with_no_answer_left_is_refused() {
-    let desk = Desk::new();
-    desk.write_rows("a.jsonl", [chat(&["a", "bcdef"])]);
-    let cut = |length| desk.rows("a.jsonl", "too_long = 'truncate'", length);
-    assert_eq!(desk.shown(&cut(23).unwrap()), ["<s>user: a<|end|>\nassistant: ⟦bc⟧"]);
-    desk.assert_refused(cut(21), &["no row of", "a.jsonl", "1 left without targets"]);
-    desk.write("a.jsonl", "\n");
-    desk.assert_refused(cut(21), &["0 rows read"]);
+    let fixture = Fixture::new();
+    fixture.write_rows("a.jsonl", [chat(&["a", "bcdef"])]);
+    let cut = |length| fixture.rows("a.jsonl", "too_long = 'truncate'", length);
+    assert_eq!(fixture.shown(&cut(23).unwrap()), ["<s>user: a<|end|>\nassistant: ⟦bc⟧"]);
+    fixture.assert_refused(cut(21), &["no row of", "a.jsonl", "1 left without targets"]);
+    fixture.write("a.jsonl", "\n");
+    fixture.assert_refused(cut(21), &["0 rows read"]);
 }
 
 #[test]
 fn the_usual_length_fits_all_but_outliers_and_very_long_texts() {
-    let desk = Desk::new();
+    let fixture = Fixture::new();
     for (usual, longest, expected) in [(10, 10, 64), (100, 180, 192), (100, 900, 128)] {
-        desk.write_rows("a.jsonl", texts([usual; 99].into_iter().chain([longest])));
-        assert_eq!(desk.corpus("a.jsonl", "").unwrap().wanted_length(), expected);
+        fixture.write_rows("a.jsonl", texts([usual; 99].into_iter().chain([longest])));
+        assert_eq!(fixture.corpus("a.jsonl", "").unwrap().wanted_length(), expected);
     }
     for (longest, expected) in [(900, 960), (5000, 1024)] {
-        desk.write_rows("a.jsonl", texts([10, 10, longest]));
-        assert_eq!(desk.corpus("a.jsonl", "").unwrap().wanted_length(), expected);
+        fixture.write_rows("a.jsonl", texts([10, 10, longest]));
+        assert_eq!(fixture.corpus("a.jsonl", "").unwrap().wanted_length(), expected);
     }
 }
 
 #[test]
 fn text_for_an_onnx_model_is_one_stream_and_its_conversations_get_a_row_each() {
-    let desk = Desk::for_onnx();
-    desk.write("0.txt", "abcd");
-    desk.write("1.txt", "");
-    desk.write("2.txt", "\u{feff}efghi\n");
-    let data = desk.rows("*.txt", "", 3).unwrap();
-    assert_eq!(desk.shown(&data), ["⟦abc⟧", "⟦def⟧", "⟦ghi⟧"]);
+    let fixture = Fixture::for_onnx();
+    fixture.write("0.txt", "abcd");
+    fixture.write("1.txt", "");
+    fixture.write("2.txt", "\u{feff}efghi\n");
+    let data = fixture.rows("*.txt", "", 3).unwrap();
+    assert_eq!(fixture.shown(&data), ["⟦abc⟧", "⟦def⟧", "⟦ghi⟧"]);
     assert_eq!((data.documents(), data.report().unwrap().leftover), (None, 1));
     for (name, expected) in
         [("attention_mask", [1; 3]), ("position_ids", [0, 1, 2]), ("token_type_ids", [0; 3])]
@@ -136,42 +137,45 @@ fn text_for_an_onnx_model_is_one_stream_and_its_conversations_get_a_row_each() {
     }
     assert_eq!(
         [0, 1].map(|offset| data.place(1, offset).file),
-        ["0.txt", "2.txt"].map(|x| desk.path(x))
+        ["0.txt", "2.txt"].map(|x| fixture.path(x))
     );
-    desk.assert_refused(desk.rows("*.txt", "", 11), &["0.txt and 2 more has 10 tokens"]);
+    fixture.assert_refused(fixture.rows("*.txt", "", 11), &["0.txt and 2 more has 10 tokens"]);
 
-    desk.write_rows("a.jsonl", texts([3, 5]));
-    assert_eq!(desk.shown(&desk.rows("a.jsonl", "", 4).unwrap()), ["⟦<s>a</s><s>⟧", "⟦aaa</s>⟧"]);
-    desk.write_rows("a.jsonl", vec![chat(&["a", "b"]); 2]);
-    let data = desk.rows("a.jsonl", "", 64).unwrap();
+    fixture.write_rows("a.jsonl", texts([3, 5]));
+    assert_eq!(
+        fixture.shown(&fixture.rows("a.jsonl", "", 4).unwrap()),
+        ["⟦<s>a</s><s>⟧", "⟦aaa</s>⟧"]
+    );
+    fixture.write_rows("a.jsonl", vec![chat(&["a", "b"]); 2]);
+    let data = fixture.rows("a.jsonl", "", 64).unwrap();
     assert_eq!((data.rows(), data.documents()), (2, None));
 }
 
 #[test]
 fn flat_files_are_windows_of_their_ids() {
-    let desk = Desk::new();
-    desk.write("0.bin", [1, 0, 2, 0, 3, 0, 0, 1]);
-    desk.write("1.bin", [4, 0, 255, 255]);
-    let data = desk.rows("*.bin", "token_type = 'u16'", 3).unwrap();
+    let fixture = Fixture::new();
+    fixture.write("0.bin", [1, 0, 2, 0, 3, 0, 0, 1]);
+    fixture.write("1.bin", [4, 0, 255, 255]);
+    let data = fixture.rows("*.bin", "token_type = 'u16'", 3).unwrap();
     assert_eq!((data.rows(), data.documents()), (2, None));
     assert_eq!(column(&data, "labels", 1), [256, 4, 65535]);
     assert_eq!(data.extremes("input_ids", None).unwrap()[1], Occurrence { value: 65535, row: 1 });
     assert!(data.place(1, 2).to_string().ends_with("1.bin, token 1"));
-    let wide = desk.rows("*.bin", "token_type = 'u32'", 3).unwrap();
+    let wide = fixture.rows("*.bin", "token_type = 'u32'", 3).unwrap();
     assert_eq!(column(&wide, "input_ids", 0), [0x2_0001, 0x100_0003, 0xffff_0004]);
-    desk.assert_refused(desk.corpus("0.bin", ""), &["`data.token_type`"]);
-    desk.write("0.bin", [1, 0, 2]);
-    desk.assert_refused(desk.corpus("0.bin", "token_type = 'u16'"), &["0.bin has 3 bytes"]);
+    fixture.assert_refused(fixture.corpus("0.bin", ""), &["`data.token_type`"]);
+    fixture.write("0.bin", [1, 0, 2]);
+    fixture.assert_refused(fixture.corpus("0.bin", "token_type = 'u16'"), &["0.bin has 3 bytes"]);
 }
 
 #[test]
 #[ignore = "needs time to read a sparse file of 8 GiB"]
 fn tokens_past_two_to_the_32_are_reached() {
-    let desk = Desk::new();
-    let mut file = fs::File::create(desk.path("a.bin")).unwrap();
+    let fixture = Fixture::new();
+    let mut file = fs::File::create(fixture.path("a.bin")).unwrap();
     file.seek(SeekFrom::Start(2 << 32)).unwrap();
     file.write_all(&[1, 0, 2, 0, 9, 0, 4, 0]).unwrap();
-    let data = desk.rows("a.bin", "token_type = 'u16'", 4).unwrap();
+    let data = fixture.rows("a.bin", "token_type = 'u16'", 4).unwrap();
     assert_eq!(data.rows(), (1 << 30) + 1);
     assert_eq!(column(&data, "input_ids", 1 << 30), [1, 2, 9, 4]);
     assert_eq!(data.extremes("input_ids", None).unwrap()[1], Occurrence { value: 9, row: 1 << 30 });

@@ -20,7 +20,7 @@ use tokenizers::{
 const QWEN2_PATTERN: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
-pub enum Class {
+pub enum TokenizerClass {
     Bert,
     Gpt2,
     GptNeoX,
@@ -29,7 +29,7 @@ pub enum Class {
     Roberta,
 }
 
-impl Class {
+impl TokenizerClass {
     /// The class that `AutoTokenizer` picks for a tokenizer's and a model's config. `None` if the
     /// file's own rules hold.
     pub fn of(

@@ -7,22 +7,22 @@ use std::{fs, io};
 use serde_json::{Map, Value};
 use tokenizers::{AddedToken, Encoding, Tokenizer};
 
-use super::class::Class;
+use super::class::TokenizerClass;
 use crate::data::error::DataError;
 use crate::data::text::chat;
 
 /// The files beside a tokenizer.json. One that is missing is empty.
-pub struct Config {
+pub struct TokenizerConfig {
     /// tokenizer_config.json, with what special_tokens_map.json overrides.
     pub keys: Map<String, Value>,
     /// The ids in added_tokens.json, by token.
     added_ids: Map<String, Value>,
-    pub class: Option<Class>,
+    pub class: Option<TokenizerClass>,
     /// The `eos_token_id` in the model's config.json.
     model_end: Option<u32>,
 }
 
-impl Config {
+impl TokenizerConfig {
     pub const FILE_NAME: &str = "tokenizer_config.json";
 
     pub fn read(file: &Path, tokenizer: &Tokenizer) -> Result<Self, DataError> {
@@ -36,7 +36,7 @@ impl Config {
         }
         let model = beside("config.json")?;
         let end = model.get("eos_token_id").and_then(|id| id.get(0).unwrap_or(id).as_u64());
-        let class = Class::of(tokenizer, &keys, &model);
+        let class = TokenizerClass::of(tokenizer, &keys, &model);
         Ok(Self { keys, added_ids, class, model_end: end.and_then(|id| id.try_into().ok()) })
     }
 

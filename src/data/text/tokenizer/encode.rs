@@ -35,9 +35,9 @@ fn encode_in_pieces(
     let inner = (1..text.len().div_ceil(piece_bytes)).into_par_iter().filter_map(|piece| {
         let start = boundary(piece);
         let mut places = word_ends(&text[start..boundary(piece + 1)]).take(ATTEMPTS);
-        places.find_map(|offset| Cut::try_at(tokenizer, text, start + offset))
+        places.find_map(|offset| TextCut::try_at(tokenizer, text, start + offset))
     });
-    let mut cuts = vec![Cut { at: 0, context_start: 0, context_tokens: 0 }];
+    let mut cuts = vec![TextCut { at: 0, context_start: 0, context_tokens: 0 }];
     cuts.par_extend(inner);
 
     let pieces = cuts.par_iter().enumerate().map(|(index, cut)| {
@@ -48,13 +48,13 @@ fn encode_in_pieces(
 }
 
 /// A place in the text such that what follows it does not change the tokens before it.
-pub struct Cut {
+pub struct TextCut {
     pub at: usize,
     pub context_start: usize,
     pub context_tokens: usize,
 }
 
-impl Cut {
+impl TextCut {
     /// A cut in the second half of a text that goes on, at the end of a word if there is one.
     pub fn near_end(tokenizer: &Tokenizer, text: &str) -> Option<Self> {
         let end = text.floor_char_boundary(text.len().checked_sub(CONTEXT_BYTES)?);
@@ -154,7 +154,9 @@ mod tests {
             let tokenizer = learn(&text, normalizer, pre_tokenizer.clone());
             let whole = ids(&tokenizer, &text).unwrap();
             assert!(
-                word_ends(&text).skip(100).any(|at| Cut::try_at(&tokenizer, &text, at).is_some())
+                word_ends(&text)
+                    .skip(100)
+                    .any(|at| TextCut::try_at(&tokenizer, &text, at).is_some())
             );
             for piece_bytes in [23, 500] {
                 let pieces = encode_in_pieces(&tokenizer, &text, piece_bytes).unwrap();

@@ -4,7 +4,7 @@
 use serde_json::Value;
 use tokenizers::{Encoding, Tokenizer};
 
-use super::config::{Config, read_text, unusable};
+use super::config::{TokenizerConfig, read_text, unusable};
 use super::encode::{self, untokenised};
 use super::load;
 use crate::data::error::{DataError, Flaw};
@@ -15,14 +15,14 @@ const TEXTS: [u32; 2] = [u32::MAX, u32::MAX - 1];
 
 pub struct Framer {
     tokenizer: Tokenizer,
-    frame: Vec<Token>,
+    frame: Vec<FramedToken>,
     pub padding: u32,
     /// The most tokens that the tokenizer's config says its model takes.
     pub limit: usize,
 }
 
 #[derive(Clone, Copy)]
-pub struct Token {
+pub struct FramedToken {
     pub id: u32,
     pub segment: u32,
 }
@@ -35,7 +35,7 @@ impl Framer {
         let file = load::whole_tokenizer(name)?;
         let json = read_text(&file).map_err(|cause| unusable(&file, cause))?;
         let mut tokenizer = load::parse(&json).map_err(|cause| unusable(&file, cause))?;
-        let config = Config::read(&file, &tokenizer)?;
+        let config = TokenizerConfig::read(&file, &tokenizer)?;
         config.impose_class(&mut tokenizer);
         let names = config.add_tokens(&mut tokenizer);
 
@@ -49,7 +49,7 @@ impl Framer {
             return Err(unusable(&file, format!("its template has no place for {texts} text(s)")));
         }
         let frame = framed.get_ids().iter().zip(framed.get_type_ids());
-        let frame = frame.map(|(&id, &segment)| Token { id, segment }).collect();
+        let frame = frame.map(|(&id, &segment)| FramedToken { id, segment }).collect();
 
         // Some models find their positions or their last token by the padding's id.
         let named = |name: &str| names.get(name).map(String::as_str);
@@ -75,15 +75,15 @@ impl Framer {
     }
 
     /// At most `length` tokens. Texts lose their ends, the longer first, as in transformers.
-    pub fn frame(&self, texts: &[Vec<u32>], length: usize) -> Vec<Token> {
+    pub fn frame(&self, texts: &[Vec<u32>], length: usize) -> Vec<FramedToken> {
         let room = length + texts.len() - self.frame.len();
         let [first, second] = [0, 1].map(|index| texts.get(index).map_or(0, Vec::len));
         let short = first.min(second).min(room / 2);
         let kept = if first <= second { [short, room - short] } else { [room - short, short] };
-        let fill = |&Token { id, segment }: &Token| {
+        let fill = |&FramedToken { id, segment }: &FramedToken| {
             let text = TEXTS.iter().position(|&text| text == id);
             let ids = text.map(|at| texts[at][..kept[at].min(texts[at].len())].to_vec());
-            ids.unwrap_or(vec![id]).into_iter().map(move |id| Token { id, segment })
+            ids.unwrap_or(vec![id]).into_iter().map(move |id| FramedToken { id, segment })
         };
         self.frame.iter().flat_map(fill).collect()
     }

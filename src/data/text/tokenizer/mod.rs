@@ -6,7 +6,7 @@ mod encode;
 mod framer;
 mod load;
 
-pub use config::{Config, read_text, take_start, templates, unusable};
-pub use encode::{Cut, encode, untokenised, with_offsets};
-pub use framer::{Framer, Token};
+pub use config::{TokenizerConfig, read_text, take_start, templates, unusable};
+pub use encode::{TextCut, encode, untokenised, with_offsets};
+pub use framer::{FramedToken, Framer};
 pub use load::{parse, tokenizer_file, whole_tokenizer};

@@ -2,7 +2,7 @@
 
 use image::RgbImage;
 
-use super::resample::{Stretch, resample};
+use super::resample::{AxisResize, resample};
 use crate::data::error::Flaw;
 use crate::data::hash::mix;
 use crate::data::needs::row_sizes;
@@ -14,13 +14,14 @@ const USUAL_SIZE: usize = 224;
 const LARGEST_SIZE: usize = 1 << 13;
 
 /// ImageNet's mean and standard deviation, which most pretrained models expect.
-const USUAL_COLOURS: [[f64; 3]; 2] = [[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]];
+const IMAGENET_MEAN: [f64; 3] = [0.485, 0.456, 0.406];
+const IMAGENET_STD: [f64; 3] = [0.229, 0.224, 0.225];
 
 /// A random crop's least share of the area, and the most that its sides' ratio is off square.
 const LEAST_AREA: f64 = 0.08;
 const WIDEST_RATIO: f64 = 4.0 / 3.0;
 
-pub struct Recipe {
+pub struct ImageTransform {
     size: [usize; 2],
     /// For each channel, what each byte becomes.
     levels: Vec<[f32; 256]>,
@@ -29,7 +30,7 @@ pub struct Recipe {
     channels_last: bool,
 }
 
-impl Recipe {
+impl ImageTransform {
     /// Fills in what `settings` leave out.
     pub fn new(settings: &mut ImageSettings, input: &Input) -> Result<Self, Flaw> {
         let [first, middle, last] = row_sizes(input).try_into().unwrap_or_default();
@@ -55,8 +56,10 @@ impl Recipe {
 
         let given = settings.mean.as_ref().or(settings.std.as_ref());
         let is_grey = channels.or(given.map(Vec::len)) == Some(1);
-        let [mean, std] = USUAL_COLOURS.map(|usual| if is_grey { vec![0.5] } else { usual.into() });
-        let (mean, std) = (settings.mean.get_or_insert(mean), settings.std.get_or_insert(std));
+        let [mean, std] = [IMAGENET_MEAN, IMAGENET_STD]
+            .map(|usual| if is_grey { vec![0.5] } else { usual.into() });
+        let mean = settings.mean.get_or_insert(mean);
+        let std = settings.std.get_or_insert(std);
         let count = if is_grey { 1 } else { 3 };
         let is_sound = |values: &[f64], least: f64| {
             values.len() == count && values.iter().all(|x| (least..=1.0).contains(x))
@@ -80,7 +83,8 @@ impl Recipe {
     }
 
     pub fn row_shape(&self) -> Shape {
-        let ([height, width], channels) = (self.size, self.levels.len());
+        let [height, width] = self.size;
+        let channels = self.levels.len();
         if self.channels_last {
             vec![height, width, channels]
         } else {
@@ -91,17 +95,18 @@ impl Recipe {
     /// Writes the image into `row`. With no `seed`, nothing is left to chance.
     pub fn apply(&self, image: &RgbImage, seed: Option<u64>, row: &mut [f32]) {
         let sides = [image.height(), image.width()].map(|side| side as usize);
-        let mut dice = seed.map(Dice);
-        let is_mirrored = dice.as_mut().is_some_and(|dice| dice.uniform() < 0.5) && self.flip;
-        let stretches = match (self.crop, &mut dice) {
-            (false, _) => [0, 1].map(|axis| Stretch::new(0..sides[axis], self.size[axis])),
+        let mut rng = seed.map(AugmentationRng);
+        let is_mirrored = rng.as_mut().is_some_and(|rng| rng.uniform() < 0.5) && self.flip;
+        let resizes = match (self.crop, &mut rng) {
+            (false, _) => [0, 1].map(|axis| AxisResize::new(0..sides[axis], self.size[axis])),
             (true, None) => self.middle(sides),
-            (true, Some(dice)) => self.random_part(sides, dice),
+            (true, Some(rng)) => self.random_part(sides, rng),
         };
-        let (colours, channels) = (image.as_chunks::<3>().0, self.levels.len());
+        let colours = image.as_chunks::<3>().0;
+        let channels = self.levels.len();
         let bytes = match channels {
-            1 => resample(&Vec::from_iter(colours.iter().map(grey)), sides[1], &stretches),
-            _ => resample(colours, sides[1], &stretches),
+            1 => resample(&Vec::from_iter(colours.iter().map(grey)), sides[1], &resizes),
+            _ => resample(colours, sides[1], &resizes),
         };
         let [height, width] = self.size;
         let [pixel_step, channel_step] =
@@ -117,25 +122,26 @@ impl Recipe {
     }
 
     /// `Resize(256)` and `CenterCrop(224)`, or the like for another size.
-    fn middle(&self, [height, width]: [usize; 2]) -> [Stretch; 2] {
+    fn middle(&self, [height, width]: [usize; 2]) -> [AxisResize; 2] {
         let [tall, wide] = self.size.map(|side| side * 8 / 7);
         let scaled = match height * wide <= width * tall {
             true => [tall, tall * width / height],
             false => [wide * height / width, wide],
         };
         [0, 1].map(|axis| {
-            let (scaled, size) = (scaled[axis], self.size[axis]);
+            let scaled = scaled[axis];
+            let size = self.size[axis];
             let start = ((scaled - size) as f64 / 2.0).round_ties_even() as usize;
-            Stretch { source: 0..[height, width][axis], scaled, kept: start..start + size }
+            AxisResize { source: 0..[height, width][axis], scaled, kept: start..start + size }
         })
     }
 
     /// `RandomResizedCrop`: ten tries for a part that fits, and then the largest in the middle.
-    fn random_part(&self, sides: [usize; 2], dice: &mut Dice) -> [Stretch; 2] {
+    fn random_part(&self, sides: [usize; 2], rng: &mut AugmentationRng) -> [AxisResize; 2] {
         let [height, width] = sides.map(|side| side as f64);
         let drawn = (0..10).find_map(|_| {
-            let area = height * width * (LEAST_AREA + (1.0 - LEAST_AREA) * dice.uniform());
-            let ratio = libm::pow(WIDEST_RATIO, 2.0 * dice.uniform() - 1.0);
+            let area = height * width * (LEAST_AREA + (1.0 - LEAST_AREA) * rng.uniform());
+            let ratio = libm::pow(WIDEST_RATIO, 2.0 * rng.uniform() - 1.0);
             let part = [area / ratio, area * ratio].map(|square| square.sqrt().round() as usize);
             [0, 1].iter().all(|&axis| (1..=sides[axis]).contains(&part[axis])).then_some(part)
         });
@@ -143,8 +149,8 @@ impl Recipe {
         let part = drawn.unwrap_or(largest.map(|side| side.round() as usize));
         [0, 1].map(|axis| {
             let slack = sides[axis] - part[axis];
-            let start = drawn.map_or(slack / 2, |_| (dice.uniform() * (slack + 1) as f64) as usize);
-            Stretch::new(start..start + part[axis], self.size[axis])
+            let start = drawn.map_or(slack / 2, |_| (rng.uniform() * (slack + 1) as f64) as usize);
+            AxisResize::new(start..start + part[axis], self.size[axis])
         })
     }
 }
@@ -156,9 +162,9 @@ fn grey(colour: &[u8; 3]) -> [u8; 1] {
 }
 
 /// Resumed runs rely on its numbers being the same in every version.
-struct Dice(u64);
+struct AugmentationRng(u64);
 
-impl Dice {
+impl AugmentationRng {
     /// From 0 up to 1.
     fn uniform(&mut self) -> f64 {
         self.0 = mix(self.0);
