@@ -35,7 +35,7 @@ const BACKLOG: u32 = 4096;
 /// The first frame of a connection. It is JSON, since it must be read across versions.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) enum Greeting {
-    /// To rank 0, from a process that wants to join.
+    /// Asks rank 0 to let a process join the job.
     Join { version: String, processes: usize, member: Member },
     /// Opens the data connection from the first of these stages to the second.
     Data([usize; 2]),

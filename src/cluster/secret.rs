@@ -24,7 +24,7 @@ pub(super) struct Secret(Random);
 /// Which end answers. This is part of what is signed, so that one end's answer cannot be replayed
 /// as the other's.
 #[derive(Clone, Copy)]
-enum Side {
+enum HandshakeSide {
     Server,
     Client,
 }
@@ -49,8 +49,8 @@ impl Secret {
         let theirs = read_block(client).await?;
         let answer = read_block(client).await?;
         let challenges = Challenges { server: ours, client: theirs };
-        self.check(Side::Client, challenges, answer)?;
-        client.write_all(self.answer(Side::Server, challenges).as_ref()).await
+        self.check(HandshakeSide::Client, challenges, answer)?;
+        client.write_all(self.answer(HandshakeSide::Server, challenges).as_ref()).await
     }
 
     /// The handshake of the end that made the connection.
@@ -58,16 +58,16 @@ impl Secret {
         let theirs = read_block(server).await?;
         let ours = random();
         let challenges = Challenges { server: theirs, client: ours };
-        let answer = self.answer(Side::Client, challenges);
+        let answer = self.answer(HandshakeSide::Client, challenges);
         server.write_all(&[&ours, answer.as_ref()].concat()).await?;
-        self.check(Side::Server, challenges, read_block(server).await?)
+        self.check(HandshakeSide::Server, challenges, read_block(server).await?)
     }
 
-    fn answer(self, side: Side, challenges: Challenges) -> hmac::Tag {
+    fn answer(self, side: HandshakeSide, challenges: Challenges) -> hmac::Tag {
         hmac::sign(&self.key(), &signed(side, challenges))
     }
 
-    fn check(self, side: Side, challenges: Challenges, answer: Random) -> io::Result<()> {
+    fn check(self, side: HandshakeSide, challenges: Challenges, answer: Random) -> io::Result<()> {
         hmac::verify(&self.key(), &signed(side, challenges), &answer)
             .map_err(|_| io::Error::new(ErrorKind::PermissionDenied, "it lacks the job's secret"))
     }
@@ -77,7 +77,7 @@ impl Secret {
     }
 }
 
-fn signed(side: Side, Challenges { server, client }: Challenges) -> Vec<u8> {
+fn signed(side: HandshakeSide, Challenges { server, client }: Challenges) -> Vec<u8> {
     [&[side as u8][..], &server, &client].concat()
 }
 

@@ -316,7 +316,8 @@ mod tests {
 
     #[test]
     fn handles_record_into_their_own_run() {
-        let (metrics, other) = (start("a"), start("b"));
+        let metrics = start("a");
+        let other = start("b");
         for step in [1, 2] {
             let record = StepRecord {
                 step,

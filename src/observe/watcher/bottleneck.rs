@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::percent;
-use super::totals::Totals;
+use super::totals::RunTotals;
 use crate::device::DeviceId;
 use crate::observe::Delay;
 use crate::plan::{Plan, ScheduleKind, StageName};
@@ -43,7 +43,7 @@ impl PipelineShape {
     }
 }
 
-pub(super) fn find(totals: &Totals, shape: &PipelineShape) -> Option<String> {
+pub(super) fn find(totals: &RunTotals, shape: &PipelineShape) -> Option<String> {
     let load = |stages: &[usize]| stages.iter().map(|&stage| totals.busy_share(stage)).sum::<f64>();
     let busiest = shape.processors.iter().max_by(|a, b| load(a).total_cmp(&load(b)))?;
     if totals.steps == 0 || load(busiest) == 0.0 {
@@ -103,8 +103,8 @@ mod tests {
     use super::*;
 
     /// A second in which the stages computed for these shares of it.
-    fn totals(busy: &[f64]) -> Totals {
-        let mut totals = Totals { steps: 1, ..Totals::new(busy.len()) };
+    fn totals(busy: &[f64]) -> RunTotals {
+        let mut totals = RunTotals { steps: 1, ..RunTotals::new(busy.len()) };
         for (seconds, busy) in totals.stages.iter_mut().zip(busy) {
             seconds[Occupation::Forward as usize] = *busy;
             seconds[Occupation::Wait as usize] = 1.0 - busy;

@@ -14,9 +14,9 @@ use std::time::{Duration, Instant};
 use crossbeam::channel::{Receiver, Sender, bounded};
 
 use self::bottleneck::PipelineShape;
-use self::timeline::Timeline;
-use self::totals::Totals;
-use self::trace::Trace;
+use self::timeline::RecentSpans;
+use self::totals::RunTotals;
+use self::trace::TraceFile;
 use super::handles::{Observation, RateMetrics};
 use super::progress::throughput;
 use super::{Metrics, RunInfo, unix_seconds};
@@ -35,11 +35,11 @@ const REPORT_INTERVAL: Duration = Duration::from_secs(1);
 const WINDOW_SECONDS: f64 = 10.0;
 
 /// How a run ended: its last state, or the message of its failure.
-type Outcome = Result<State, String>;
+type RunOutcome = Result<State, String>;
 
 /// The handle of the thread.
 pub struct Watcher {
-    end: Sender<Outcome>,
+    end: Sender<RunOutcome>,
     thread: JoinHandle<Vec<String>>,
 }
 
@@ -48,11 +48,11 @@ struct WatcherThread {
     info: RunInfo,
     memory: Vec<Memory>,
     series: RateMetrics,
-    totals: Totals,
+    totals: RunTotals,
     /// The totals as they were at the start of the window, and at each report since.
-    earlier: VecDeque<Totals>,
-    timeline: Timeline,
-    trace: Option<Trace>,
+    earlier: VecDeque<RunTotals>,
+    timeline: RecentSpans,
+    trace: Option<TraceFile>,
     has_warned: bool,
     error: Option<String>,
 }
@@ -63,14 +63,14 @@ impl Watcher {
         metrics.describe(&info);
         let observations = metrics.subscribe();
         let (end, ended) = bounded(1);
-        let totals = Totals::new(info.plan.stages.len());
+        let totals = RunTotals::new(info.plan.stages.len());
         let state = WatcherThread {
             memory: metrics.memory(),
             series: metrics.rates(),
             earlier: [totals.clone()].into(),
             totals,
-            timeline: Timeline::new(info.plan.stages.len()),
-            trace: traces.then(|| Trace::new(run.folder().trace(), &info.plan)),
+            timeline: RecentSpans::new(info.plan.stages.len()),
+            trace: traces.then(|| TraceFile::new(run.folder().trace(), &info.plan)),
             has_warned: false,
             error: None,
             run,
@@ -80,7 +80,7 @@ impl Watcher {
     }
 
     /// Writes the last status, and gives the lines that sum up what this process trained.
-    pub fn finish(self, outcome: Outcome) -> Vec<String> {
+    pub fn finish(self, outcome: RunOutcome) -> Vec<String> {
         _ = self.end.send(outcome);
         self.thread.join().expect("watching does not panic")
     }
@@ -90,7 +90,7 @@ impl WatcherThread {
     fn follow(
         mut self,
         observations: &Receiver<Observation>,
-        ended: &Receiver<Outcome>,
+        ended: &Receiver<RunOutcome>,
     ) -> Vec<String> {
         self.report(State::Running);
         let mut reported = Instant::now();
@@ -133,7 +133,7 @@ impl WatcherThread {
         let totals = if state == State::Running { self.recent() } else { self.totals.clone() };
         let status = self.status(state, &totals);
         self.series.set(&status);
-        self.trace.iter_mut().for_each(Trace::flush);
+        self.trace.iter_mut().for_each(TraceFile::flush);
         if let Err(error) = self.run.write_status(&status)
             && state != State::Failed
             && !std::mem::replace(&mut self.has_warned, true)
@@ -144,7 +144,7 @@ impl WatcherThread {
     }
 
     /// The totals over the latest window, which holds whole steps.
-    fn recent(&mut self) -> Totals {
+    fn recent(&mut self) -> RunTotals {
         if self.earlier.back().is_some_and(|last| last.steps < self.totals.steps) {
             self.earlier.push_back(self.totals.clone());
         }
@@ -155,7 +155,7 @@ impl WatcherThread {
         self.totals.since(&self.earlier[0])
     }
 
-    fn status(&self, state: State, totals: &Totals) -> Status {
+    fn status(&self, state: State, totals: &RunTotals) -> Status {
         let RunInfo { plan, first_step, total_steps, peak_flops_per_second, .. } = &self.info;
         let step = first_step + self.totals.steps;
         // Early stopping finishes a run short of its last step.
@@ -190,7 +190,7 @@ impl WatcherThread {
     }
 
     fn summary(&self, status: Status) -> Vec<String> {
-        let Totals { steps, step_seconds, .. } = self.totals;
+        let RunTotals { steps, step_seconds, .. } = self.totals;
         let mut lines = Vec::new();
         if steps > 0 {
             let rate = throughput(status.rows_per_second, status.tokens_per_second);
@@ -205,7 +205,7 @@ impl WatcherThread {
             ));
             lines.extend(status.bottleneck.map(|cause| format!("bottleneck: {cause}")));
         }
-        lines.extend(self.trace.as_ref().and_then(Trace::describe));
+        lines.extend(self.trace.as_ref().and_then(TraceFile::describe));
         lines
     }
 }

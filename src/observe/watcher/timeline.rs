@@ -15,7 +15,7 @@ const MOST_INTERVALS: usize = 4096;
 /// and would be half of the intervals.
 const LEAST_WAIT_SHARE: f64 = 1e-3;
 
-pub(super) struct Timeline {
+pub(super) struct RecentSpans {
     stages: Vec<Track>,
 }
 
@@ -25,7 +25,7 @@ struct Track {
     latest_step: u64,
 }
 
-impl Timeline {
+impl RecentSpans {
     pub fn new(stages: usize) -> Self {
         Self { stages: vec![Track::default(); stages] }
     }

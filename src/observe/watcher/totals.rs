@@ -7,7 +7,7 @@ use crate::observe::span::{OccupationSeconds, add_up};
 use crate::run::Occupation;
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Totals {
+pub(super) struct RunTotals {
     pub steps: u64,
     pub step_seconds: f64,
     pub rows: u64,
@@ -16,7 +16,7 @@ pub(super) struct Totals {
     pub stages: Vec<OccupationSeconds>,
 }
 
-impl Totals {
+impl RunTotals {
     pub fn new(stages: usize) -> Self {
         Self { stages: vec![OccupationSeconds::default(); stages], ..Self::default() }
     }

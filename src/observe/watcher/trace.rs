@@ -22,7 +22,7 @@ const HEAD: &str = r#"{"traceEvents":[
 /// so that the file is valid while the run goes on.
 const TAIL: &str = "\n]}\n";
 
-pub(super) struct Trace {
+pub(super) struct TraceFile {
     path: PathBuf,
     /// `None` until the first write creates the file.
     file: Option<File>,
@@ -34,7 +34,7 @@ pub(super) struct Trace {
     has_failed: bool,
 }
 
-impl Trace {
+impl TraceFile {
     pub fn new(path: PathBuf, plan: &Plan) -> Self {
         let mut trace = Self::within(path, MOST_BYTES);
         for (index, stage) in plan.stages.iter().enumerate() {
@@ -136,7 +136,7 @@ mod tests {
     #[test]
     fn a_trace_is_whole_after_each_write_and_stops_at_its_limit() {
         let folder = tempfile::tempdir().unwrap();
-        let mut trace = Trace::within(folder.path().join("trace.json"), 1000);
+        let mut trace = TraceFile::within(folder.path().join("trace.json"), 1000);
         let mut counts = Vec::new();
         for step in 1..12 {
             let start = trace.began + Duration::from_millis(step);

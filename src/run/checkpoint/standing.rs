@@ -27,15 +27,15 @@ pub struct Standing {
     /// set.
     pub(super) evaluation_set: u32,
     pub(super) evaluated_step: Option<u64>,
-    loss: Scores,
+    loss: ScoreHistory,
     /// The accuracy is negated, so that lower is better.
-    accuracy: Scores,
+    accuracy: ScoreHistory,
 }
 
 /// The history of one figure, where lower is better. It is in f32, since JSON may change an f64's
 /// last bit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(super) struct Scores {
+pub(super) struct ScoreHistory {
     pub(super) last: Option<f32>,
     least: Option<f32>,
     pub(super) evaluations_without_gain: u64,
@@ -55,7 +55,7 @@ impl Standing {
         self.accuracy.add(loss.and(accuracy).map(|accuracy| -accuracy as f32));
     }
 
-    pub(super) fn scores(&self, figure: Figure) -> Scores {
+    pub(super) fn scores(&self, figure: Figure) -> ScoreHistory {
         match figure {
             Figure::Loss | Figure::Perplexity => self.loss,
             Figure::Accuracy => self.accuracy,
@@ -63,7 +63,7 @@ impl Standing {
     }
 }
 
-impl Scores {
+impl ScoreHistory {
     fn add(&mut self, score: Option<f32>) {
         self.last = score;
         if score.is_some_and(|score| self.least.is_none_or(|least| score < least)) {
