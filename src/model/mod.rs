@@ -134,6 +134,10 @@ impl Model {
                 model.unfreeze(|name| any_matches(&settings.unfreeze, name));
                 model.freeze(|name| any_matches(&settings.freeze, name));
                 model.set_no_grad(settings.no_grad);
+                // A run that has begun may always finish as it is.
+                if settings.kept.has_begun {
+                    model.accept_lost_statistics();
+                }
                 if let Some(classes) = settings.classes {
                     model.replace_head(&scores(model.outputs(), output), classes.get(), seed)?;
                 }

@@ -70,6 +70,7 @@ pub struct Model {
     frozen: BTreeSet<String>,
     /// Whether gradients stop at traced blocks, if the job says.
     no_grad: Option<bool>,
+    accepts_lost_statistics: bool,
     perhaps_tied: Vec<Merged>,
     head: head::Head,
     /// What is added to its metadata when it is written.
@@ -127,6 +128,7 @@ impl Model {
             moving,
             frozen: BTreeSet::new(),
             no_grad: None,
+            accepts_lost_statistics: false,
             perhaps_tied,
             head: head::Head::default(),
             facts: BTreeMap::new(),
@@ -177,6 +179,11 @@ impl Model {
     /// Says whether the blocks that dynamo traced apart ran under `torch.no_grad()`.
     pub fn set_no_grad(&mut self, no_grad: Option<bool>) {
         self.no_grad = no_grad;
+    }
+
+    /// Lets an instance norm train although the file lacks the running statistics that it updates.
+    pub fn accept_lost_statistics(&mut self) {
+        self.accepts_lost_statistics = true;
     }
 
     /// Puts a fresh layer with so many `classes` in place of the one that gives `output`.

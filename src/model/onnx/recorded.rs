@@ -28,12 +28,15 @@ pub struct Record {
     /// Whether an embedding's gradients are divided by how often the batch has each id.
     pub scales_by_frequency: bool,
     pub label_smoothing: f64,
+    /// The running mean that an instance norm updates, and that the exporter left out of the file.
+    pub lost_statistic: Option<String>,
 }
 
 /// A record for each node.
 pub fn records(graph: &GraphProto, weights: &BTreeMap<String, Stored>) -> Vec<Record> {
     // Only a file in which some norm is flagged as training means anything by the lack of a flag.
     let flags_training = graph.node.iter().any(is_flagged_norm);
+    let placeholders = Provenance::of(graph).placeholders;
     let mut block_starts = FxHashMap::default();
     let mut records = Vec::new();
     for (position, node) in graph.node.iter().enumerate() {
@@ -41,6 +44,9 @@ pub fn records(graph: &GraphProto, weights: &BTreeMap<String, Stored>) -> Vec<Re
         record.block = fx::block(node).map(|block| *block_starts.entry(block).or_insert(position));
         record.is_in_eval |=
             flags_training && node.is("BatchNormalization") && !is_flagged_norm(node);
+        record.lost_statistic = FxCall::of(node)
+            .and_then(updated_instance_mean)
+            .map(|mean| placeholders.get(mean).map_or(mean, |source| source.name).into());
         records.push(record);
     }
     find_removed_detaches(graph, weights, &mut records);
@@ -71,6 +77,13 @@ impl Record {
         }
         record
     }
+}
+
+/// The traced name of the running mean that `call` updates, if it is an instance norm in training.
+fn updated_instance_mean(call: FxCall<'_>) -> Option<&str> {
+    let is_training =
+        call.operator() == "instance_norm" && call.argument(5, "use_input_stats") == Some("True");
+    is_training.then(|| call.argument(3, "running_mean"))??.strip_prefix('%')
 }
 
 /// A batch norm that trains says so by an attribute, or before opset 14 by having more outputs.

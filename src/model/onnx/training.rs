@@ -36,6 +36,17 @@ impl<'g> Training<'g> {
                 let advice = "export the model with `optimize=False`";
                 return Err(self.refusal(position, problem.into(), advice.into()));
             }
+            if let Some(mean) = &self.model.records[position].lost_statistic
+                && !self.model.accepts_lost_statistics
+            {
+                let problem = format!(
+                    "is an InstanceNorm that updates `{mean}`, but the exporter left out its \
+                     running statistics"
+                );
+                let advice = "export it with `track_running_stats=False`, or in `eval()` to train \
+                              with its statistics as they are";
+                return Err(self.refusal(position, problem, advice.into()));
+            }
             for name in node.reads() {
                 let Some(Mutation { target, update, is_parameter }) = self.moving(name) else {
                     continue;
