@@ -18,6 +18,10 @@ const FORMATS: &str = "onnx safetensors gguf ggml pt pth pt2 ptl pte bin ckpt pk
     hdf5 keras pb tflite ort engine plan trt mlmodel mlpackage msgpack nemo npy npz json jsonl toml \
     yaml yml xml html csv tsv parquet txt md zip tar gz tgz xz zst";
 
+/// The extensions of the files in which other tools keep a model's weights.
+const WEIGHT_FORMATS: &str =
+    "safetensors bin pt pth pt2 ckpt gguf ggml onnx h5 hdf5 keras msgpack pb tflite nemo";
+
 /// Where a model is written.
 pub struct Destination<'a> {
     pub path: &'a Path,
@@ -57,6 +61,9 @@ impl Destination<'_> {
         let marker = form.marker(self.path);
         // An ONNX file's data is in the way only if this one has any.
         self.refuse(foreign.iter().find(|path| form != Form::Onnx || **path == marker))?;
+        if form != Form::Onnx && !self.is_own(&marker) {
+            self.refuse(self.foreign_weights().as_ref())?;
+        }
 
         let workspace = self.workspace(form).map_err(failed())?;
         let draft = workspace.path().join(self.path.file_name().unwrap_or("model".as_ref()));
@@ -100,6 +107,16 @@ impl Destination<'_> {
 
     fn is_own(&self, path: &Path) -> bool {
         self.ledger.is_some_and(|ledger| ledger.lists(path))
+    }
+
+    /// A file of weights, in any format, that shows the folder to be another model's.
+    fn foreign_weights(&self) -> Option<PathBuf> {
+        let is_weights = |path: &PathBuf| {
+            let extension = path.extension().unwrap_or_default();
+            WEIGHT_FORMATS.split(' ').any(|format| extension.eq_ignore_ascii_case(format))
+        };
+        let paths = fs::read_dir(self.path).ok()?.flatten().map(|entry| entry.path());
+        paths.filter(|path| is_weights(path) && !self.is_own(path)).min()
     }
 
     fn refuse(&self, foreign: Option<&PathBuf>) -> Result<(), ModelError> {
