@@ -26,11 +26,12 @@ const BUCKETS: [f64; 18] = [
 
 const METADATA: Metadata = Metadata::new(module_path!(), Level::INFO, None);
 
-/// One run's series, served until this is dropped. Its handles may outlive it.
+/// One run's series, served until the last clone is dropped. Its handles may outlive it.
+#[derive(Clone)]
 pub struct Metrics {
     /// The recorder is never installed as the global one, since several runs may share a process.
-    recorder: PrometheusRecorder,
-    server: Option<Server>,
+    recorder: Arc<PrometheusRecorder>,
+    server: Option<Arc<Server>>,
     channel: Arc<WatcherChannel>,
     scope: Scope,
 }
@@ -42,7 +43,7 @@ impl Metrics {
         let recorder = builder.set_buckets(&BUCKETS).expect("there are buckets").build_recorder();
         let memory = vec![OnceLock::new(); scope.stages.len()];
         let channel = Arc::new(WatcherChannel { watcher: OnceLock::new(), memory });
-        let mut metrics = Self { recorder, server: None, channel, scope };
+        let mut metrics = Self { recorder: Arc::new(recorder), server: None, channel, scope };
         if metrics.scope.has_coordinator {
             // These have no value yet, and zero would read as one.
             let RunMetrics { eval_loss, eval_accuracy, eval_perplexity, .. } = metrics.run();
@@ -62,7 +63,7 @@ impl Metrics {
         metrics.scope.links.iter().for_each(|&stages| drop(metrics.link(stages)));
 
         let listener = server::bind(settings.listen, metrics.scope.local_rank)?;
-        metrics.server = Some(Server::start(listener, metrics.recorder.handle())?);
+        metrics.server = Some(Arc::new(Server::start(listener, metrics.recorder.handle())?));
         Ok(metrics)
     }
 
