@@ -11,7 +11,7 @@ use troupe::device::{
     Arenas, Bound, Buffer, BusyInterval, BusyIntervals, Device, DeviceId, Loaded, Region, Result,
     TransferBuffer,
 };
-use troupe::job::Job;
+use troupe::job::JobSource;
 use troupe::observe::Metrics;
 use troupe::plan::{Plan, Schedule, ScheduleKind, Simulator, StagePlan};
 use troupe::runtime::Start;
@@ -32,12 +32,10 @@ fn main() -> miette::Result<()> {
             "train.micro_batch_size=1".into(),
             "metrics.listen=off".into(),
         ];
-        let mut job = Job::resolve(
-            "tests/zoo/gpt2/job.toml".as_ref(),
-            &settings.map(|x| x.parse().expect("it is a setting")),
-        )?;
-        let problem = job.problem()?;
-        let mut setup = job.setup(problem.into(), &job.placement()?)?;
+        let overrides = settings.map(|x| x.parse().expect("it is a setting"));
+        let job = JobSource::file("tests/zoo/gpt2/job.toml").with(overrides).load()?;
+        let placement = job.placement()?;
+        let mut setup = job.resolve()?.plan(&placement)?.setup;
         setup.open_device = StandIn::open;
 
         let plan = setup.plan.clone();

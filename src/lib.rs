@@ -93,6 +93,9 @@ pub mod generate;
 #[doc(hidden)]
 pub mod job;
 
+#[doc(hidden)]
+pub mod runner;
+
 mod api;
 
 #[doc(hidden)]

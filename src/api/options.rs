@@ -1,18 +1,15 @@
-//! How a job file becomes a [`Trainer`].
+//! How a job becomes a [`Trainer`].
 
 use std::path::{Path, PathBuf};
 
 use miette::miette;
 
-use super::Trainer;
+use super::Result;
 use super::batch::Batch;
-use super::error::Result;
-use crate::job::{Job, Override};
-use crate::run::{Claim, RunFolder};
-use crate::runtime::Start;
-
-/// Stands for the files of a job whose rows a program gave, in messages and in a run's job.toml.
-const ROWS_IN_MEMORY: &str = "data.train='the rows in memory'";
+use super::trainer::Trainer;
+use crate::job::{JobSource, Override};
+use crate::run::RunFolder;
+use crate::runner::RunningJob;
 
 /// What to change about a job as it is loaded.
 ///
@@ -55,44 +52,35 @@ impl Options {
 
     /// Reads the job file, its model and its data, plans the split, and starts the stages.
     pub fn load(self, job: impl AsRef<Path>) -> Result<Trainer> {
-        let mut job = self.job(job.as_ref())?;
-        let folder = self.run.map(RunFolder::new).filter(|folder| folder.job().exists());
-        let claim = folder.as_ref().map(RunFolder::claim).transpose()?;
-        let resumed = folder.as_ref().zip(claim.as_ref().and_then(Claim::checkpoint));
-        if let Some((folder, _)) = resumed {
-            job.inherit(&Job::load(&folder.job(), &[])?);
-        }
-
-        let (placement, mut problem) = (job.placement()?, job.problem()?);
-        problem.always_evaluates = true;
-        let setup = job.training_setup(problem, &placement)?;
-        let Some((folder, checkpoint)) = resumed else {
-            setup.optimizer.schedule.check_length(setup.steps)?;
-            return Trainer::unobserved(job, setup, Start::default());
-        };
-        let fingerprints = job.fingerprints(&setup.problem)?;
-        if let Some(changes) =
-            job.changes_to_run((folder, Some(checkpoint)), &setup, &fingerprints)?
-        {
-            return Err(miette!(
-                help = "put the job back as it was, or use another folder",
-                "{changes}"
-            )
-            .into());
-        }
-        Trainer::unobserved(job, setup, Start::at(checkpoint)?)
+        self.start(JobSource::file(job.as_ref()))
     }
 
-    fn job(&self, path: &Path) -> Result<Job> {
-        let rows = self.rows.as_ref().map(|_| ROWS_IN_MEMORY);
-        let parse = |text: &str| {
+    /// As [`Options::load`], for a job in memory. `toml` is what a job file would hold, and its
+    /// relative paths start in the folder `base`.
+    ///
+    /// ```no_run
+    /// let job = r#"
+    ///     model.path = "model.onnx"
+    ///     data.train = "train.safetensors"
+    ///     train = { batch_size = 32, steps = 100 }
+    ///     optimizer.lr = 1e-3
+    /// "#;
+    /// let trainer = troupe::Options::new().load_toml(job, "my/project")?;
+    /// # Ok::<(), troupe::Error>(())
+    /// ```
+    pub fn load_toml(self, toml: &str, base: impl AsRef<Path>) -> Result<Trainer> {
+        self.start(JobSource::text(toml, base.as_ref()))
+    }
+
+    fn start(self, job: JobSource) -> Result<Trainer> {
+        let parse = |text: &String| {
             text.parse::<Override>().map_err(|help| miette!(help = help, "`{text}` sets no key"))
         };
-        let overrides = self.overrides.iter().map(String::as_str).chain(rows).map(parse);
-        let mut job = Job::load(path, &overrides.collect::<miette::Result<Vec<_>>>()?)?;
-        job.data.arrays = self.rows.clone().map(|rows| rows.0);
-        // Only `troupe train` has a log for inspections.
-        job.metrics.inspect_every = None;
-        Ok(job.with_files_beside(path)?)
+        let mut job =
+            job.with(self.overrides.iter().map(parse).collect::<miette::Result<Vec<_>>>()?);
+        if let Some(Batch(rows)) = self.rows {
+            job = job.with_rows(rows);
+        }
+        RunningJob::load(job.load()?, self.run.map(RunFolder::new).as_ref()).map(Trainer)
     }
 }

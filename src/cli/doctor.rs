@@ -2,13 +2,13 @@
 
 use indicatif::BinaryBytes;
 
-use super::{Result, print};
+use super::output::{Result, print};
 use crate::device::cuda::{self, Gpu, Library};
 use crate::device::{DeviceId, Route, cpu};
 use crate::plan;
 use crate::runtime::proven_route;
 
-/// Fails only if there is a GPU that cannot be used.
+/// Prints what was found. It fails only if there is a GPU that cannot be used.
 pub fn run() -> Result {
     let cores = cpu::cores();
     print(format_args!("troupe {}\n\ndevices\n  cpu: {cores} cores", env!("CARGO_PKG_VERSION")))?;

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use clap::Args;
 use miette::miette;
 
-use super::Result;
+use super::output::Result;
 use crate::console::say;
 
 const JOB: &str = include_str!("../../stages/digits.toml");

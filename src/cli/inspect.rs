@@ -6,7 +6,7 @@ use std::io::{BufRead, BufReader};
 use clap::Args;
 use miette::miette;
 
-use super::{Result, print};
+use super::output::{Result, print};
 use crate::run::{Inspection, RunAt, Statistics};
 
 #[derive(Args)]
@@ -38,7 +38,8 @@ impl Inspect {
         Ok(())
     }
 
-    /// A live run's last line may be torn.
+    /// The last record of the step that is asked for. A line that does not parse is skipped, since a
+    /// live run's last one may be torn.
     fn find(&self) -> Result<Inspection> {
         let path = self.run.folder.inspections();
         let lines = File::open(&path)

@@ -5,8 +5,10 @@ use std::num::NonZeroUsize;
 use clap::Args;
 use rustc_hash::FxHashMap;
 
-use super::{JobArguments, Result, failed, print};
+use super::arguments::JobArguments;
+use super::output::{Result, print};
 use crate::compile::Work;
+use crate::runner::failed;
 use crate::train::{Timing, profile};
 
 #[derive(Args)]
@@ -18,10 +20,10 @@ pub struct Profile {
     rounds: NonZeroUsize,
 }
 
-/// All the calls of one work in a step.
+/// A line of the table: all the calls of one kernel in a step.
 struct Row<'a> {
     first: &'a Timing<'a>,
-    /// The tasks that share it, which is usually one for each of a model's blocks.
+    /// The number of tasks that run the kernel, which is usually one for each of a model's blocks.
     tasks: usize,
     calls: usize,
     seconds: f64,
@@ -29,16 +31,18 @@ struct Row<'a> {
 
 impl Profile {
     pub fn run(self) -> Result {
-        let (_, setup) = self.job.prepare()?;
+        let setup = self.job.plan()?.setup;
         let timings = profile(&setup, self.rounds.get()).map_err(failed)?;
-        let (mut rows, mut indices) = (Vec::new(), FxHashMap::<&Work, usize>::default());
+        let mut rows = Vec::new();
+        let mut indices = FxHashMap::<&Work, usize>::default();
         for timing in &timings {
             let index = *indices.entry(&timing.task.work).or_insert_with(|| {
                 rows.push(Row { first: timing, tasks: 0, calls: 0, seconds: 0.0 });
                 rows.len() - 1
             });
             let row = &mut rows[index];
-            (row.tasks, row.calls) = (row.tasks + 1, row.calls + timing.calls);
+            row.tasks += 1;
+            row.calls += timing.calls;
             row.seconds += timing.seconds * timing.calls as f64;
         }
         rows.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
@@ -46,7 +50,8 @@ impl Profile {
         let total: f64 = rows.iter().map(|row| row.seconds).sum();
         print(" share  ms a step   calls   µs a call      achieved  stage  kernel, and its layer")?;
         for Row { first: Timing { stage, task, .. }, tasks, calls, seconds } in &rows {
-            let (effort, each) = (task.work.effort(), seconds / *calls as f64);
+            let effort = task.work.effort();
+            let each = seconds / *calls as f64;
             let rate = match effort.flops as f64 / each {
                 0.0 => format!("{:.0} GB/s   ", effort.bytes as f64 / each / 1e9),
                 flops if flops < 1e12 => format!("{:.0} GFLOP/s", flops / 1e9),

@@ -6,9 +6,10 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use miette::miette;
 
-use super::{Result, failed, print};
+use super::output::{Result, print};
 use crate::observe::Page;
 use crate::run::{RunFolder, write_atomically};
+use crate::runner::failed;
 
 #[derive(Args)]
 pub struct Report {

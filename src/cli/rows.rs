@@ -5,10 +5,12 @@ use std::ops::Range;
 use miette::miette;
 use serde::Serialize;
 
-use super::{JobArguments, Result, prepare, print};
+use super::arguments::JobArguments;
+use super::output::{Result, print};
 use crate::console::say;
 use crate::data::{Codec, Dataset};
 use crate::objective::IGNORED;
+use crate::runner::data_reports;
 use crate::tensor::Tensor;
 
 #[derive(Serialize)]
@@ -17,23 +19,25 @@ struct Row {
     input_ids: Vec<i64>,
     labels: Vec<i64>,
     position_ids: Vec<i64>,
-    /// How many of its last tokens only fill it up.
+    /// How many of the row's last tokens are padding.
     padding: usize,
 }
 
 /// Prints the first `count` rows that training reads, or one epoch's if that is fewer.
 pub fn show(arguments: &JobArguments, count: usize, as_json: bool) -> Result {
-    let (job, problem) = prepare::open(arguments)?;
+    let job = arguments.resolve_for_data()?;
+    let problem = job.problem();
     let data = &problem.training;
     if !data.is_text() {
-        let (file, help) = (data.files()[0].display(), "its columns reach the model as they are");
+        let file = data.files()[0].display();
+        let help = "its columns reach the model as they are";
         return Err(miette!(
             help = help,
             "`--show-rows` is for a language model's text, which {file} is not"
         )
         .into());
     }
-    prepare::reports(data, None).iter().for_each(|report| say(format_args!("note: {report}")));
+    data_reports(data, None).iter().for_each(|report| say(format_args!("note: {report}")));
     let order = data.order(job.train.seed, job.data.shuffle);
     let rows = (0..count.min(data.rows()) as u64).map(|at| Row::new(data, order.row(at)));
     if as_json {
@@ -67,6 +71,7 @@ impl Row {
         Self { row, input_ids, labels, position_ids, padding }
     }
 
+    /// The text of one document of the row, with the tokens that are trained on in brackets.
     fn marked(&self, document: Range<usize>, codec: Option<&Codec>) -> String {
         let is_target = |at: usize| at > document.start && self.labels[at] != IGNORED;
         // A token's text depends on those before it, so each run is decoded along with them.

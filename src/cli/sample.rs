@@ -5,18 +5,17 @@ use std::num::NonZeroUsize;
 use std::sync::Arc;
 
 use clap::Args;
-use miette::miette;
 
-use super::{Result, failed, open_run};
+use super::output::{Result, has_reader};
 use crate::console::say;
 use crate::data::Codec;
 use crate::format::printable;
 use crate::generate::{Sampler, Sampling, TextInputs};
 use crate::hub::LOGITS;
-use crate::job::{Job, Override, adopt_adapters};
+use crate::job::{Job, Override};
 use crate::optimizer::Optimizer;
 use crate::run::RunAt;
-use crate::runtime::weights_of;
+use crate::runner::{StoredRun, TrainedModel};
 
 #[derive(Args)]
 pub struct Sample {
@@ -47,10 +46,9 @@ pub struct Sample {
 
 impl Sample {
     pub fn run(self) -> Result {
-        let (mut job, checkpoint) = open_run(&self.run, &self.overrides)?;
-        let mut model = job.open_model()?;
-        let trained = weights_of(&checkpoint)?;
-        adopt_adapters(&mut model, &job, &checkpoint, &trained)?;
+        let run = StoredRun::open(&self.run, &self.overrides)?;
+        let TrainedModel { model, trained } = run.trained_model()?;
+        let job = run.job;
         let has_logits = model.source.outputs().iter().any(|name| name == LOGITS);
         let output = job.loss.output.clone().filter(|_| !has_logits).unwrap_or(LOGITS.into());
         let (language, inputs) = (model.source.language(), TextInputs::of(&model, &output)?);
@@ -70,12 +68,13 @@ impl Sample {
             temperature: self.temperature,
             seed: self.seed,
             precision: job.train.precision,
-            optimizer: Optimizer::new(&mut job.optimizer.clone())?,
+            optimizer: Optimizer::new(&job.optimizer)?,
             placement: job.placement_of_one_replica()?,
             pipeline: job.pipeline,
         });
 
-        let (mut shown, seen) = (codec.decode(&tokens), sampler.longest());
+        let mut shown = codec.decode(&tokens);
+        let seen = sampler.longest();
         let stop_tokens = codec.stop_tokens();
         let mut has_ended = false;
         for _ in 0..self.max_tokens.get() {
@@ -122,15 +121,10 @@ fn show(text: &str, shown: &mut String) -> Result<bool> {
     is_read
 }
 
-/// Says whether stdout still has a reader.
+/// Writes `text` at once, and says whether stdout still has a reader.
 fn write(text: &str) -> Result<bool> {
     let mut out = io::stdout();
     // A program that reads the text gets it as the model wrote it.
     let text = if out.is_terminal() { printable(text) } else { text.to_owned() };
-    match out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-            Err(failed(miette!("cannot write to stdout: {error}")))
-        }
-        outcome => Ok(outcome.is_ok()),
-    }
+    has_reader(out.write_all(text.as_bytes()).and_then(|()| out.flush()))
 }

@@ -6,13 +6,13 @@ use clap::Args;
 use miette::miette;
 use ndarray::ArrayD;
 
-use super::{JobArguments, Result, failed, print};
-use crate::api::Trainer;
-use crate::job::Job;
+use super::arguments::JobArguments;
+use super::output::{Result, print};
+use crate::job::PlannedJob;
 use crate::plan::ScheduleKind;
 use crate::run::StepRecord;
+use crate::runner::{RunningJob, failed};
 use crate::runtime::Start;
-use crate::train::Setup;
 
 #[derive(Args)]
 pub struct Verify {
@@ -25,11 +25,17 @@ pub struct Verify {
 
 type Weights = BTreeMap<String, ArrayD<f32>>;
 
+/// What one of the two runs came to.
+struct Trained {
+    steps: Vec<StepRecord>,
+    weights: Weights,
+}
+
 /// The relative differences that rounding explains.
 struct Tolerance {
     loss: f64,
     grad_norm: f64,
-    /// Of all weights together, against how far training moved them.
+    /// The distance between the two runs' weights, as a share of how far training moved them.
     weights: f64,
 }
 
@@ -38,34 +44,31 @@ const NARROW: Tolerance = Tolerance { loss: 0.02, grad_norm: 0.05, weights: 0.3 
 
 impl Verify {
     pub fn run(self) -> Result {
-        let (mut job, as_given) = self.job.prepare()?;
-        (job.train.precision, job.pipeline.measure) = (as_given.precision, false);
-        let (problem, placement) = (as_given.problem.clone(), job.placement()?);
+        let as_given = self.job.plan()?;
+        let job = as_given.for_another_split();
         // The other run has the plainest schedule with the same update rule.
         let is_async = job.pipeline.schedule == ScheduleKind::Async;
-        let placement = placement.with_schedule(if is_async {
-            ScheduleKind::Async
-        } else {
-            ScheduleKind::OneFOneB
-        });
-        let with_stages = |count| job.setup(problem.clone(), &placement.with_stages(count));
-        let (split, whole) = match as_given.plan.stages.len() {
+        let schedule = if is_async { ScheduleKind::Async } else { ScheduleKind::OneFOneB };
+        let placement = job.placement()?.with_schedule(schedule);
+        let with_stages = |count| job.clone().plan(&placement.with_stages(count));
+        let (split, whole) = match as_given.setup.plan.stages.len() {
             1 => (with_stages(2)?, as_given),
             _ => (as_given, with_stages(1)?),
         };
-        let (stages, replicas) = (split.plan.pipeline().len(), split.plan.replicas());
+        let stages = split.setup.plan.pipeline().len();
+        let replicas = split.setup.plan.replicas();
         if replicas > 1 {
             print(format_args!("the split run has {replicas} replicas"))?;
         }
-        let tolerance = if split.precision.dtype().is_narrow() { NARROW } else { F32 };
-        let ((split_steps, split_weights), (whole_steps, whole_weights)) =
-            (self.train(&job, split)?, self.train(&job, whole)?);
+        let tolerance = if split.setup.precision.dtype().is_narrow() { NARROW } else { F32 };
+        let split = self.train(split)?;
+        let whole = self.train(whole)?;
 
         print(format_args!(
             "step  loss, {stages} stages   loss, unsplit   grad_norm, {stages} stages   grad_norm, unsplit"
         ))?;
         let mut agrees = true;
-        for (a, b) in split_steps.iter().zip(&whole_steps) {
+        for (a, b) in split.steps.iter().zip(&whole.steps) {
             print(format_args!(
                 "{:>4}  {:>14.6}  {:>14.6}  {:>20.6}  {:>19.6}",
                 a.step, a.loss, b.loss, a.grad_norm, b.grad_norm
@@ -75,17 +78,15 @@ impl Verify {
                 && close(a.grad_norm, b.grad_norm, tolerance.grad_norm);
             agrees &= same || (a.skipped && b.skipped);
         }
-        if whole_steps.iter().all(|step| step.skipped) {
+        if whole.steps.iter().all(|step| step.skipped) {
             let help = "the loss was not finite, or no row had a target; in f16, more `--steps` let the loss scale fall";
             return Err(failed(miette!(
                 help = help,
                 "every step was skipped, so nothing was compared"
             )));
         }
-        let (apart, moved) = (
-            distance(&split_weights, |name| whole_weights[name].clone()),
-            distance(&whole_weights, |name| problem.model.weight(name).floats()),
-        );
+        let apart = distance(&split.weights, |name| whole.weights[name].clone());
+        let moved = distance(&whole.weights, |name| job.problem().model.weight(name).floats());
         print(format_args!("the weights moved by {moved:.3e}, and differ by {apart:.3e}"))?;
         if agrees && apart <= tolerance.weights * moved {
             return print("ok: the split and unsplit runs agree to rounding");
@@ -93,10 +94,10 @@ impl Verify {
         Err(failed(miette!("the split and unsplit runs differ by more than rounding explains")))
     }
 
-    fn train(&self, job: &Job, setup: Setup) -> Result<(Vec<StepRecord>, Weights)> {
-        let mut trainer = Trainer::unobserved(job.clone(), setup, Start::default())?;
-        let steps = trainer.train(self.steps.min(trainer.steps_left())).map_err(failed)?;
-        Ok((steps, trainer.weights().map_err(failed)?))
+    fn train(&self, planned: PlannedJob) -> Result<Trained> {
+        let mut running = RunningJob::unobserved(planned, Start::default())?;
+        let steps = running.train(self.steps.min(running.steps_left())).map_err(failed)?;
+        Ok(Trained { steps, weights: running.weights().map_err(failed)? })
     }
 }
 

@@ -3,52 +3,45 @@
 
 use std::collections::BTreeSet;
 use std::num::NonZeroUsize;
-use std::sync::Arc;
 
-use super::Job;
+use super::resolved::ResolvedJob;
 use crate::plan::{Placement, PlanError, ScheduleKind, micro_batch_sizes};
-use crate::problem::Problem;
 use crate::train::SetupError;
 
 /// Rows shorter than this are no use to anyone.
 const LEAST_TOKENS: usize = 16;
 
-impl Job {
-    /// Adds to an error that says that the job does not fit. Any other error stays as it is.
-    pub(super) fn with_advice(
-        &self,
-        mut error: SetupError,
-        problem: &Arc<Problem>,
-        placement: &Placement,
-    ) -> SetupError {
-        if let SetupError::Plan(PlanError::DoesNotFit { micro_batch_size, changes, .. }) =
-            &mut error
-        {
-            let mut job = self.clone();
-            job.pipeline.measure = false;
-            let trial = Trial { job, problem, placement: placement.afresh() };
-            let found = [
-                trial.recomputation(),
-                trial.smaller_micro_batch(*micro_batch_size),
-                trial.leaner_schedule(),
-                trial.shorter_rows(),
-                trial.more_gpus(),
-            ];
-            changes.splice(..0, found.into_iter().flatten());
-        }
-        error
+/// Adds advice to an error that says that `job` does not fit. Any other error stays as it is.
+pub(super) fn with_advice(
+    mut error: SetupError,
+    job: &ResolvedJob,
+    placement: &Placement,
+) -> SetupError {
+    if let SetupError::Plan(PlanError::DoesNotFit { micro_batch_size, changes, .. }) = &mut error {
+        let mut job = job.clone();
+        job.settings.pipeline.measure = false;
+        let trial = Trial { job, placement: placement.afresh() };
+        let found = [
+            trial.recomputation(),
+            trial.smaller_micro_batch(*micro_batch_size),
+            trial.leaner_schedule(),
+            trial.shorter_rows(),
+            trial.more_gpus(),
+        ];
+        changes.splice(..0, found.into_iter().flatten());
     }
+    error
 }
 
-struct Trial<'a> {
-    job: Job,
-    problem: &'a Arc<Problem>,
+/// A job that does not fit. Each method tries one kind of change, and words the one that fits.
+struct Trial {
+    job: ResolvedJob,
     placement: Placement,
 }
 
-impl Trial<'_> {
+impl Trial {
     fn fits_on(&self, placement: &Placement) -> bool {
-        self.job.planned(self.problem.clone(), placement).is_ok()
+        self.job.setup(placement).is_ok()
     }
 
     fn recomputation(&self) -> Option<String> {
@@ -61,8 +54,8 @@ impl Trial<'_> {
         sizes.retain(|&rows| rows < tried);
         let fails = |&rows: &usize| {
             let mut job = self.job.clone();
-            job.train.micro_batch_size = NonZeroUsize::new(rows);
-            job.planned(self.problem.clone(), &self.placement).is_err()
+            job.settings.train.micro_batch_size = NonZeroUsize::new(rows);
+            job.setup(&self.placement).is_err()
         };
         let rows = sizes.get(sizes.partition_point(fails)).filter(|rows| !fails(rows))?;
         Some(format!("`train.micro_batch_size = {rows}`"))
@@ -79,9 +72,10 @@ impl Trial<'_> {
     fn shorter_rows(&self) -> Option<String> {
         let mut job = self.job.clone();
         while let Some(tokens @ LEAST_TOKENS..) = job.data.sequence_length.map(|x| x.get() / 2) {
-            job.data.sequence_length = NonZeroUsize::new(tokens);
-            let problem = Arc::new(job.problem().ok()?);
-            match job.planned(problem, &self.placement) {
+            let mut shorter = job.settings;
+            shorter.data.sequence_length = NonZeroUsize::new(tokens);
+            job = shorter.resolve().ok()?;
+            match job.setup(&self.placement) {
                 Ok(_) => return Some(format!("`data.sequence_length = {tokens}`")),
                 Err(SetupError::Plan(PlanError::DoesNotFit { .. })) => {}
                 Err(_) => break,

@@ -3,16 +3,20 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use miette::{Result, ensure};
 
-use super::Job;
+use super::compatible::require_same_model;
+use super::planned::PlannedJob;
+use super::resolved::ResolvedJob;
+use super::settings::Job;
 use crate::plan::ScheduleKind;
-use crate::runtime::Fingerprints;
-use crate::train::Setup;
+use crate::run::{Checkpoint, RunFolder};
+use crate::runtime::{Fingerprints, Saved};
 
-/// Keys that cannot change a result. Files are compared by content, and the length in steps.
+/// The keys and tables whose text may change as a run goes on. Most cannot change a result. Files are
+/// compared by content instead, and the run's length in steps.
 const FREE: &[&str] = &[
     "pipeline",
     "stage",
@@ -51,37 +55,64 @@ const LOCAL: &[&str] = &[
     "data.cache",
 ];
 
+/// The ways in which a job differs from that of the run in a folder. There is at least one.
+pub struct Changes {
+    folder: PathBuf,
+    list: Vec<Change>,
+}
+
 /// A difference that would make the rest of the run unlike the start.
 #[derive(Debug, PartialEq)]
-pub struct Change {
-    pub key: String,
+struct Change {
+    key: String,
     how: String,
 }
 
-impl Job {
-    /// What `setup`, which this job made, changes from `earlier`, which has made so many `updates`.
-    pub fn changes_from(&self, earlier: &Job, setup: &Setup, updates: u64) -> Vec<Change> {
+impl PlannedJob {
+    /// How the job would change the run in `folder`, if it would. `resumed` is the checkpoint that
+    /// the run would go on from. Another model is an error, and not a change.
+    pub fn changes_to_run(
+        &self,
+        folder: &RunFolder,
+        resumed: Option<&Checkpoint>,
+    ) -> Result<Option<Changes>> {
+        let saved = resumed.map(Checkpoint::state::<Saved>).transpose()?;
+        let updates = saved.as_ref().map_or(0, |saved| saved.position.all_updates());
+        let mut changes = self.changed_keys(&Job::of_run(folder)?, updates);
+        if let Some((checkpoint, saved)) = resumed.zip(saved) {
+            let model = &self.setup.problem.model;
+            require_same_model(checkpoint, model)?;
+            changes.extend(model.edited_files(folder.path()).iter().map(|x| Change::in_file(x)));
+            changes.extend(Change::in_data(&saved.fingerprints, self.job.fingerprints()?));
+        }
+        Ok((!changes.is_empty()).then(|| Changes { folder: folder.path().into(), list: changes }))
+    }
+
+    /// The keys that differ from those of `earlier`, whose run has made this number of `updates`.
+    fn changed_keys(&self, earlier: &Job, updates: u64) -> Vec<Change> {
+        let job: &Job = &self.job;
+        let setup = &self.setup;
         let is_free = |key: &str| {
             let is_split = key == "train.micro_batch_size" && setup.mixer.is_none();
             is_split || FREE.iter().any(|free| key == *free || key.split('.').next() == Some(free))
         };
-        let (old, new) = (earlier.by_key(), self.by_key());
+        let (old, new) = (by_key(earlier), by_key(job));
         let mut changes =
             differences(&old, &new, |old, new| format!("was {old}, and is now {new}"));
         changes.retain(|change| !is_free(&change.key));
-        let [was, is] = [earlier, self].map(|job| job.train.seed_of_share());
-        if was != is && earlier.held_out_share().and(self.held_out_share()).is_some() {
+        let [was, is] = [earlier, job].map(|job| job.train.seed_of_share());
+        if was != is && earlier.held_out_share().and(job.held_out_share()).is_some() {
             let how = format!("was {was}, and is now {is}, which holds out other rows");
             changes.push(Change { key: "train.holdout_seed".into(), how });
         }
         // Every other schedule gives the same result.
-        let [was, is] = [earlier, self].map(|job| job.pipeline.schedule);
+        let [was, is] = [earlier, job].map(|job| job.pipeline.schedule);
         if (was == ScheduleKind::Async) != (is == ScheduleKind::Async) {
             let how =
                 format!("was `{was}`, and is now `{is}`, which updates the weights differently");
             changes.push(Change { key: "pipeline.schedule".into(), how });
         }
-        let [was, is] = [earlier, self].map(|job| job.pipeline.reduce_in.dtype());
+        let [was, is] = [earlier, job].map(|job| job.pipeline.reduce_in.dtype());
         if was != is {
             let how = format!("was {was}, and is now {is}, which rounds the gradients differently");
             changes.push(Change { key: "pipeline.reduce_in".into(), how });
@@ -98,11 +129,13 @@ impl Job {
         }
         changes
     }
+}
 
+impl ResolvedJob {
     /// Fails unless this is the job that rank 0 runs, apart from what belongs to a machine.
     pub fn require_same_as_rank_0(&self, theirs: &Job) -> Result<()> {
         let describe = |theirs: &str, ours: &str| format!("is {ours} here, and {theirs} there");
-        let mut changes = differences(&theirs.by_key(), &self.by_key(), describe);
+        let mut changes = differences(&by_key(theirs), &by_key(self), describe);
         changes.retain(|change| !LOCAL.contains(&&*change.key));
         if self.stages != theirs.stages {
             changes.push(Change { key: "[[stage]]".into(), how: "differs".into() });
@@ -110,7 +143,9 @@ impl Job {
         refuse("job", &changes)
     }
 
-    pub fn require_same_files_as_rank_0(ours: &Fingerprints, theirs: &Fingerprints) -> Result<()> {
+    /// Fails unless the model and the data are those of rank 0, whose fingerprints are `theirs`.
+    pub fn require_same_files_as_rank_0(&self, theirs: &Fingerprints) -> Result<()> {
+        let ours = self.fingerprints()?;
         let other = |_: &str, _: &str| "holds other data".into();
         let mut changes = differences(&theirs.data, &ours.data, other);
         if (&ours.model, &ours.adapters) != (&theirs.model, &theirs.adapters) {
@@ -118,26 +153,34 @@ impl Job {
         }
         refuse("input", &changes)
     }
+}
 
-    fn by_key(&self) -> BTreeMap<String, String> {
-        let tables = toml::Table::try_from(self).unwrap_or_default();
-        let entries = tables.iter().filter_map(|(name, table)| Some((name, table.as_table()?)));
-        entries
-            .flat_map(|(name, table)| {
-                table.iter().map(move |(key, value)| (format!("{name}.{key}"), value.to_string()))
-            })
-            .collect()
+/// The text of each of a job's values, by its `table.key`.
+fn by_key(job: &Job) -> BTreeMap<String, String> {
+    let tables = toml::Table::try_from(job).unwrap_or_default();
+    let entries = tables.iter().filter_map(|(name, table)| Some((name, table.as_table()?)));
+    entries
+        .flat_map(|(name, table)| {
+            table.iter().map(move |(key, value)| (format!("{name}.{key}"), value.to_string()))
+        })
+        .collect()
+}
+
+impl Changes {
+    /// Whether evaluations before and after the changes cannot be compared.
+    pub fn alter_evaluation(&self) -> bool {
+        self.list.iter().any(Change::alters_evaluation)
     }
 }
 
 impl Change {
-    /// For a side file of the model, which would be saved with it.
-    pub fn in_file(path: &Path) -> Self {
+    /// An edit to one of the model's side files, which would be saved with the model.
+    fn in_file(path: &Path) -> Self {
         Self { key: path.display().to_string(), how: "has changed since the run began".into() }
     }
 
-    /// Whether it keeps evaluations before and after it from being compared.
-    pub fn alters_evaluation(&self) -> bool {
+    /// Whether evaluations before and after the change cannot be compared.
+    fn alters_evaluation(&self) -> bool {
         match self.key.as_str() {
             "data.train" | "data.shuffle" => false,
             key => {
@@ -146,7 +189,7 @@ impl Change {
         }
     }
 
-    pub fn in_data(earlier: &Fingerprints, now: &Fingerprints) -> Vec<Self> {
+    fn in_data(earlier: &Fingerprints, now: &Fingerprints) -> Vec<Self> {
         differences(&earlier.data, &now.data, |_, _| "does not give the same data as before".into())
     }
 }
@@ -169,6 +212,13 @@ fn differences(
         (old != new).then(|| Change { key: key.clone(), how: describe(old, new) })
     };
     keys.into_iter().filter_map(change).collect()
+}
+
+impl fmt::Display for Changes {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let list = Vec::from_iter(self.list.iter().map(Change::to_string)).join("; ");
+        write!(f, "{} holds a run of a different job: {list}", self.folder.display())
+    }
 }
 
 impl fmt::Display for Change {

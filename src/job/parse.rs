@@ -1,4 +1,4 @@
-//! A job file and its overrides, from text to settings, with errors that name the key.
+//! A job's TOML and its overrides, from text to settings, with errors that name the key.
 
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
@@ -8,24 +8,28 @@ use miette::Diagnostic;
 use thiserror::Error;
 use toml::{Table, Value};
 
-use super::Job;
+use super::settings::Job;
 use crate::names::{listed, nearest};
-use crate::run::RunFolder;
 
 /// How large a job file may be.
 #[derive(Clone, Copy)]
-struct Limits {
+pub(super) struct Limits {
     bytes: u64,
-    /// Parsing takes some 100 bytes for each of the [`MARKS`], which may begin an item.
+    /// The most [`MARKS`]. Parsing takes some 100 bytes for each.
     marks: usize,
 }
 
-/// For a file that a user wrote.
-const WRITTEN: Limits = Limits { bytes: 16 << 20, marks: 1 << 20 };
-/// For a run's own, which lists each file in place of a folder or a glob: room for millions.
-const RECORDED: Limits = Limits { bytes: 256 << 20, marks: 16 << 20 };
+impl Limits {
+    /// The limits for a job that a user wrote.
+    pub const WRITTEN: Self = Self { bytes: 16 << 20, marks: 1 << 20 };
+    /// The limits for a run's job.toml, which lists each file in place of a folder or a glob, and so
+    /// needs room for millions.
+    pub const RECORDED: Self = Self { bytes: 256 << 20, marks: 16 << 20 };
+}
+
+/// The characters that may begin an item of TOML.
 const MARKS: &[u8] = b"[{,=. \t\n";
-/// In one `--set`. The parser has a limit of its own for files.
+/// The most parts that the key of one `--set` may have. The parser has a limit of its own for files.
 const MOST_KEYS: usize = 16;
 
 #[derive(Debug, Error, Diagnostic)]
@@ -69,12 +73,12 @@ impl FromStr for Override {
 }
 
 impl Override {
-    /// Whether it sets this `table.key`.
+    /// Whether the override sets this `table.key`.
     pub(super) fn sets(&self, key: &str) -> bool {
         self.keys.iter().eq(key.split('.'))
     }
 
-    /// `None` if its keys lead through something that is not a table.
+    /// Sets the key in `table`. `None` if the way to it leads through something that is not a table.
     fn apply(&self, mut table: &mut Table) -> Option<()> {
         let (last, outer) = self.keys.split_last().filter(|_| self.keys.len() <= MOST_KEYS)?;
         for key in outer {
@@ -86,10 +90,11 @@ impl Override {
 }
 
 impl Job {
-    /// The text of its run's job.toml, which [`Job::load`] is sure to take.
+    /// The text for a run's job.toml, which [`Job::of_run`] is sure to take.
     pub fn to_record(&self) -> miette::Result<String> {
         let text = self.to_toml()?;
-        let fits = text.len() as u64 <= RECORDED.bytes && marks_in(&text) <= RECORDED.marks;
+        let Limits { bytes, marks } = Limits::RECORDED;
+        let fits = text.len() as u64 <= bytes && marks_in(&text) <= marks;
         Ok(fits.then_some(text).ok_or(JobError::Unrecordable)?)
     }
 }
@@ -98,33 +103,45 @@ fn marks_in(text: &str) -> usize {
     text.bytes().filter(|byte| MARKS.contains(byte)).count()
 }
 
-pub(super) fn read(path: &Path, overrides: &[Override]) -> Result<Job, JobError> {
+pub(super) fn from_file(
+    path: &Path,
+    limits: Limits,
+    overrides: &[Override],
+) -> Result<Job, JobError> {
     let unreadable = |cause| JobError::Read { path: path.into(), cause };
     let file = std::fs::File::open(path).map_err(unreadable)?;
-    let folder = RunFolder::new(path.with_file_name(""));
-    let is_record = path == folder.job() && folder.is_run();
-    let limits = if is_record { RECORDED } else { WRITTEN };
     if file.metadata().map_err(unreadable)?.len() > limits.bytes {
         return Err(JobError::TooLarge { path: path.into(), limit_bytes: limits.bytes });
     }
     let text = io::read_to_string(file.take(limits.bytes)).map_err(unreadable)?;
-    if marks_in(&text) > limits.marks {
+    from_text(&text, path, limits, overrides)
+}
+
+/// The job that `text` holds. Errors call it by `path`.
+pub(super) fn from_text(
+    text: &str,
+    path: &Path,
+    limits: Limits,
+    overrides: &[Override],
+) -> Result<Job, JobError> {
+    if text.len() as u64 > limits.bytes {
+        return Err(JobError::TooLarge { path: path.into(), limit_bytes: limits.bytes });
+    }
+    if marks_in(text) > limits.marks {
         return Err(JobError::TooMany { path: path.into(), limit: limits.marks });
     }
     let mut table: Table =
         text.parse().map_err(|e| JobError::Syntax { path: path.into(), cause: Box::new(e) })?;
-    let invalid = |(problem, advice)| JobError::Invalid { path: path.into(), problem, advice };
+    let invalid = |problem, advice| JobError::Invalid { path: path.into(), problem, advice };
     for setting in overrides {
         let misplaced =
-            || (format!("`--set {}` does not name a key in a table", setting.keys.join(".")), None);
-        setting.apply(&mut table).ok_or_else(|| invalid(misplaced()))?;
+            || format!("`--set {}` does not name a key in a table", setting.keys.join("."));
+        setting.apply(&mut table).ok_or_else(|| invalid(misplaced(), None))?;
     }
-    let job = serde_path_to_error::deserialize(table);
-    let mut job: Job = job.map_err(|error| invalid(explain(&error)))?;
-    if is_record {
-        job.data.settle();
-    }
-    Ok(job)
+    serde_path_to_error::deserialize(table).map_err(|error| {
+        let (problem, advice) = explain(&error);
+        invalid(problem, advice)
+    })
 }
 
 /// A message that quotes the job, without the middle of any line that would fill a screen.
@@ -144,7 +161,8 @@ fn abridged(message: &str) -> String {
 /// The problem, and the advice for it. serde's messages quote first what was found, and then
 /// whatever it could have been.
 fn explain(error: &serde_path_to_error::Error<toml::de::Error>) -> (String, Option<String>) {
-    let (key, message) = (error.path().to_string(), error.inner().message());
+    let key = error.path().to_string();
+    let message = error.inner().message();
     let quoted: Vec<_> = message.split('`').skip(1).step_by(2).collect();
     let choices = |found: &str, known: &[&str]| {
         nearest(found, known)

@@ -153,37 +153,86 @@ impl Settings {
         })
     }
 
-    fn moments(&mut self, eps: f64) -> Result<Moments, SettingsError> {
-        let (betas, eps) = (*self.betas.get_or_insert([0.9, 0.999]), *self.eps.get_or_insert(eps));
-        require(betas.iter().all(|x| (0.0..1.0).contains(x)), "betas", "at least 0 and below 1")?;
-        require((eps as f32).is_normal() && eps > 0.0, "eps", "a positive number")?;
-        Ok(Moments { betas, eps })
+    /// The same settings, with the default in place of each key that they leave out and that this
+    /// kind of optimizer reads. A run stores these, so that a later default cannot change it.
+    pub fn with_defaults(self) -> Self {
+        let moments = (self.kind != Kind::Sgd).then(|| self.moments());
+        let momentum = matches!(self.kind, Kind::Sgd | Kind::Muon).then(|| self.momentum());
+        Self {
+            clip_norm: Some(self.clip_norm.unwrap_or_default()),
+            weight_decay: Some(self.weight_decay()),
+            betas: moments.map(|moments| moments.betas),
+            eps: moments.map(|moments| moments.eps),
+            momentum: momentum.map(|momentum| momentum.share),
+            nesterov: momentum.map(|momentum| momentum.nesterov),
+            adjust_lr_fn: (self.kind == Kind::Muon).then(|| self.adjust_lr_fn.unwrap_or_default()),
+            power: self.power(),
+            decay_steps: self.decay_steps(),
+            ..self
+        }
     }
 
-    fn momentum(&mut self, share: f64, nesterov: bool) -> Result<Momentum, SettingsError> {
-        let share = *self.momentum.get_or_insert(share);
-        let nesterov = *self.nesterov.get_or_insert(nesterov && share > 0.0);
+    fn weight_decay(&self) -> f64 {
+        self.weight_decay.unwrap_or(match self.kind {
+            Kind::AdamW => 0.01,
+            Kind::Muon => 0.1,
+            Kind::Adam | Kind::Lamb | Kind::Sgd => 0.0,
+        })
+    }
+
+    fn moments(&self) -> Moments {
+        let eps = self.eps.unwrap_or(if self.kind == Kind::Lamb { 1e-6 } else { 1e-8 });
+        Moments { betas: self.betas.unwrap_or([0.9, 0.999]), eps }
+    }
+
+    fn momentum(&self) -> Momentum {
+        let is_muon = self.kind == Kind::Muon;
+        let share = self.momentum.unwrap_or(if is_muon { 0.95 } else { 0.0 });
+        Momentum { share, nesterov: self.nesterov.unwrap_or(is_muon && share > 0.0) }
+    }
+
+    /// The power of the polynomial schedule; `None` for any other.
+    fn power(&self) -> Option<f64> {
+        (self.lr_schedule == Curve::Polynomial).then(|| self.power.unwrap_or(1.0))
+    }
+
+    /// The length of the `wsd` schedule's decay; `None` for any other.
+    fn decay_steps(&self) -> Option<f64> {
+        (self.lr_schedule == Curve::Wsd).then(|| self.decay_steps.unwrap_or(0.1))
+    }
+}
+
+impl Moments {
+    fn checked(self) -> Result<Self, SettingsError> {
+        let Self { betas, eps } = self;
+        require(betas.iter().all(|x| (0.0..1.0).contains(x)), "betas", "at least 0 and below 1")?;
+        require((eps as f32).is_normal() && eps > 0.0, "eps", "a positive number")?;
+        Ok(self)
+    }
+}
+
+impl Momentum {
+    fn checked(self) -> Result<Self, SettingsError> {
+        let Self { share, nesterov } = self;
         require((0.0..1.0).contains(&share), "momentum", "at least 0 and below 1")?;
         require(!nesterov || share > 0.0, "momentum", "above 0 for `nesterov`")?;
-        Ok(Momentum { share, nesterov })
+        Ok(self)
     }
 }
 
 impl Optimizer {
-    /// Fills in the defaults that `settings` leaves out.
-    pub fn new(settings: &mut Settings) -> Result<Self, SettingsError> {
-        let s = settings;
-        s.refuse_ignored()?;
-        let (rule, decay) = match s.kind {
-            Kind::AdamW => (Rule::AdamW(s.moments(1e-8)?), 0.01),
-            Kind::Adam => (Rule::Adam(s.moments(1e-8)?), 0.0),
-            Kind::Lamb => (Rule::Lamb(s.moments(1e-6)?), 0.0),
-            Kind::Muon => (Rule::AdamW(s.moments(1e-8)?), 0.1),
-            Kind::Sgd => (Rule::Sgd(s.momentum(0.0, false)?), 0.0),
+    /// Checks the settings, and takes the default for each key that they leave out.
+    pub fn new(settings: &Settings) -> Result<Self, SettingsError> {
+        settings.refuse_ignored()?;
+        let rule = match settings.kind {
+            Kind::AdamW | Kind::Muon => Rule::AdamW(settings.moments().checked()?),
+            Kind::Adam => Rule::Adam(settings.moments().checked()?),
+            Kind::Lamb => Rule::Lamb(settings.moments().checked()?),
+            Kind::Sgd => Rule::Sgd(settings.momentum().checked()?),
         };
-        let (lr, weight_decay) =
-            (s.lr.ok_or(SettingsError::NoRate)?, *s.weight_decay.get_or_insert(decay));
-        let clip_norm = *s.clip_norm.get_or_insert(0.0);
+        let lr = settings.lr.ok_or(SettingsError::NoRate)?;
+        let weight_decay = settings.weight_decay();
+        let clip_norm = settings.clip_norm.unwrap_or_default();
         let in_range = |key, x: f64| {
             require((x as f32).is_finite() && x >= 0.0, key, "finite in f32, and not negative")
         };
@@ -191,7 +240,7 @@ impl Optimizer {
             in_range(key, x)?;
         }
         let mut groups = Vec::new();
-        for own in &s.groups {
+        for own in &settings.groups {
             let (lr, weight_decay) =
                 (own.lr.unwrap_or(lr), own.weight_decay.unwrap_or(weight_decay));
             require(!own.globs.is_empty(), "group.match", "a list of at least one glob")?;
@@ -200,12 +249,15 @@ impl Optimizer {
             groups.push(Group { globs: own.globs.clone(), lr, weight_decay, rule });
         }
         groups.push(Group { globs: Vec::new(), lr, weight_decay, rule });
-        if s.kind == Kind::Muon {
-            let rule = Rule::Muon(s.momentum(0.95, true)?, *s.adjust_lr_fn.get_or_insert_default());
+        if settings.kind == Kind::Muon {
+            let rule = Rule::Muon(
+                settings.momentum().checked()?,
+                settings.adjust_lr_fn.unwrap_or_default(),
+            );
             groups.extend(groups.clone().into_iter().map(|group| Group { rule, ..group }));
         }
-        let (schedule, matrices) = (Schedule::new(s, lr)?, BTreeSet::new());
-        Ok(Self { lr, schedule, clip_norm, kind: s.kind, groups, matrices })
+        let schedule = Schedule::new(settings, lr)?;
+        Ok(Self { lr, schedule, clip_norm, kind: settings.kind, groups, matrices: BTreeSet::new() })
     }
 
     /// The optimizer, once it has seen what part each weight plays in the `model`.
@@ -341,7 +393,7 @@ mod tests {
     use crate::tensor::{DType, Tensor};
 
     fn optimizer(toml: &str) -> Result<Optimizer, SettingsError> {
-        Optimizer::new(&mut toml::from_str(toml).unwrap())
+        Optimizer::new(&toml::from_str(toml).unwrap())
     }
 
     #[test]

@@ -57,7 +57,7 @@ pub enum ScheduleError {
 }
 
 impl Schedule {
-    pub(super) fn new(s: &mut Settings, lr: f64) -> Result<Self, SettingsError> {
+    pub(super) fn new(s: &Settings, lr: f64) -> Result<Self, SettingsError> {
         let curve = s.lr_schedule;
         for (key, is_ignored, owner) in [
             ("power", s.power.is_some() && curve != Curve::Polynomial, "polynomial"),
@@ -68,8 +68,8 @@ impl Schedule {
                 return Err(SettingsError::Ignored { key, choice: "lr_schedule", owner });
             }
         }
-        let power = if curve == Curve::Polynomial { *s.power.get_or_insert(1.0) } else { 1.0 };
-        let decay = if curve == Curve::Wsd { *s.decay_steps.get_or_insert(0.1) } else { 0.0 };
+        let power = s.power().unwrap_or(1.0);
+        let decay = s.decay_steps().unwrap_or(0.0);
         for (key, x) in [("warmup_steps", s.warmup_steps), ("decay_steps", decay)] {
             let is_length = x >= 0.0 && (x < 1.0 || x.fract() == 0.0);
             require(is_length, key, "a whole number of steps, or a share of the run below 1")?;
@@ -124,7 +124,7 @@ mod tests {
     use super::*;
 
     fn schedule(toml: &str) -> Result<Schedule, SettingsError> {
-        Schedule::new(&mut toml::from_str(toml).unwrap(), 2.0)
+        Schedule::new(&toml::from_str(toml).unwrap(), 2.0)
     }
 
     #[test]

@@ -28,7 +28,7 @@ pub use diagnose::{Timing, profile};
 pub use engine::Engine;
 pub use error::SetupError;
 pub use follower::follow;
-pub use recorder::Recorder;
+pub use recorder::{Recorder, StepObserver};
 pub use settings::{Precision, Settings, check_figure};
 pub use setup::Setup;
 

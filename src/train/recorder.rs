@@ -18,11 +18,15 @@ use crate::tensor::DType;
 
 type Result<T = ()> = std::result::Result<T, TrainError>;
 
+/// Called with each step of a run, once it has been logged. The coordinator waits for the call.
+pub type StepObserver = Box<dyn FnMut(&StepRecord) + Send>;
+
 pub struct Recorder {
     /// First, so that it has ended before the run's lock is released.
     tensorboard: TensorBoard,
     writer: Writer,
     progress: Progress,
+    observer: Option<StepObserver>,
     patience: Option<NonZeroU64>,
     /// The newest step that has a checkpoint here or is getting one.
     saved: Option<u64>,
@@ -67,6 +71,7 @@ impl Recorder {
         }
         Ok(Self {
             patience,
+            observer: None,
             tensorboard: TensorBoard::start(run.folder()),
             progress: Progress::new(steps.start, steps.end),
             saved: run.newest_checkpoint(),
@@ -76,11 +81,19 @@ impl Recorder {
         })
     }
 
+    pub fn observed_by(mut self, observer: Option<StepObserver>) -> Self {
+        self.observer = observer;
+        self
+    }
+
     /// Also brings up the failure of a checkpoint that was being written meanwhile.
     pub(crate) fn step(&mut self, record: &StepRecord) -> Result {
         self.writer.run.log_step(record)?;
         self.writer.metrics.step(record);
         self.progress.step(record);
+        if let Some(observe) = &mut self.observer {
+            observe(record);
+        }
         let Some(Saving { thread, proof }) = &self.background else { return Ok(()) };
         if !record.skipped {
             _ = proof.try_send(());

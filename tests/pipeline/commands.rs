@@ -8,7 +8,7 @@ use std::process::{Child, Stdio};
 use std::time::{Duration, Instant};
 
 use serde_json::Value;
-use troupe::job::Job;
+use troupe::job::JobSource;
 use troupe::optimizer::Optimizer;
 
 use crate::learn::{assert_close, assert_same_weights, weights};
@@ -336,7 +336,7 @@ fn every_ready_job_is_a_job() {
     let jobs = Vec::from_iter(glob::glob("stages/*.toml").unwrap().flatten());
     assert!(jobs.len() > 1);
     for path in jobs {
-        let mut job = Job::load(&path, &[]).unwrap_or_else(|error| panic!("{path:?}: {error}"));
-        Optimizer::new(&mut job.optimizer).unwrap_or_else(|error| panic!("{path:?}: {error}"));
+        let job = JobSource::file(&path).read().unwrap_or_else(|error| panic!("{path:?}: {error}"));
+        Optimizer::new(&job.optimizer).unwrap_or_else(|error| panic!("{path:?}: {error}"));
     }
 }

@@ -1,10 +1,9 @@
 //! Training through the library, which is quicker than the binary and gives the weights directly.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use troupe::graph::{Array, Mode, evaluate};
-use troupe::job::{Job, Override};
+use troupe::job::{JobSource, Override};
 use troupe::model::onnx::Model;
 use troupe::observe::Metrics;
 use troupe::run::{EvalRecord, StepRecord};
@@ -49,17 +48,18 @@ impl Project {
     pub fn setup(&self, settings: &[impl AsRef<str>]) -> miette::Result<Setup> {
         let parse = |setting: &str| setting.parse::<Override>().unwrap();
         let overrides: Vec<_> = settings.iter().map(|setting| parse(setting.as_ref())).collect();
-        let mut job = Job::resolve(&self.path("job.toml"), &overrides)?;
-        let problem = Arc::new(job.problem()?);
-        job.setup(problem, &job.placement()?)
+        let job = JobSource::file(self.path("job.toml")).with(overrides).load()?.resolve()?;
+        let placement = job.placement()?;
+        Ok(job.plan(&placement)?.setup)
     }
 
     /// A column of all the training rows, as evaluation would see it.
     #[track_caller]
     pub fn column(&self, settings: &[&str], name: &str) -> Vec<f64> {
         let overrides = Vec::from_iter(settings.iter().map(|x| x.parse::<Override>().unwrap()));
-        let mut job = Job::resolve(&self.path("job.toml"), &overrides).unwrap();
-        let data = job.problem().unwrap().training;
+        let job = JobSource::file(self.path("job.toml")).with(overrides).load().unwrap();
+        let job = job.resolve().unwrap();
+        let data = &job.problem().training;
         let values = data.gather(name, &Vec::from_iter(0..data.rows()), None).unwrap();
         numbers(&Stored::encode(&values))
     }

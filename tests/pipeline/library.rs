@@ -1,6 +1,13 @@
 //! The public API, against the commands.
 
+use std::sync::atomic::Ordering;
+use std::sync::mpsc;
+use std::thread;
+
+use troupe::job::JobSource;
 use troupe::ndarray::{Array1, Array2, Ix2, s};
+use troupe::run::RunFolder;
+use troupe::runner::{Controls, Outcome, RunRequest, Runner};
 use troupe::{Batch, Options, Result, Trainer};
 
 use crate::learn::{assert_close, numbers};
@@ -126,4 +133,67 @@ fn a_bad_batch_is_refused_by_name_and_changes_nothing() {
     assert_says(trainer.evaluate(), "no evaluation data");
     assert_says(Options::new().set("lr").load(project.path("job.toml")), "`lr` sets no key");
     assert_eq!(trainer.step(&good).unwrap().loss, project.learn(&[]).steps[0].loss);
+}
+
+#[test]
+fn a_trainer_goes_on_where_it_was_on_another_thread() {
+    let project = project();
+    let job = project.path("job.toml");
+    let mut unmoved = Trainer::load(&job).unwrap();
+    unmoved.train(2).unwrap();
+    unmoved.step(&rows(0..4)).unwrap();
+
+    // The thread that loaded it has ended before the next one uses it.
+    let mut trainer = thread::spawn(|| Trainer::load(job).unwrap()).join().unwrap();
+    trainer.train(2).unwrap();
+    let finish = move || {
+        trainer.step(&rows(0..4)).unwrap();
+        trainer.weights().unwrap()
+    };
+    assert_eq!(thread::spawn(finish).join().unwrap(), unmoved.weights().unwrap());
+}
+
+#[test]
+fn a_job_in_memory_trains_as_its_file_does_and_the_command_resumes_it() {
+    let project = project();
+    project.troupe("train job.toml --out straight", &[]);
+    let toml = project.read("job.toml");
+    let load = |toml: &str| Options::new().load_toml(toml, project.path(""));
+
+    let mut trainer = load(&toml).unwrap();
+    trainer.train(2).unwrap();
+    trainer.checkpoint(project.path("run")).unwrap();
+    project.troupe("train job.toml --out run", &[]);
+    assert!(project.checkpoint("run") == project.checkpoint("straight"));
+
+    assert_says(load(&format!("colour = 1\n{toml}")), "the job: unknown key `colour`");
+    assert_says(Options::new().load_toml(&toml, project.path("run")), "train.safetensors");
+}
+
+#[test]
+fn a_runner_on_another_thread_shows_each_step_and_stops_when_it_is_told_to() {
+    let project = project();
+    project.troupe("train job.toml --out straight", &[]);
+    let job = JobSource::table(&project.read("job.toml").parse().unwrap(), project.path(""));
+    let request = RunRequest::new(job, RunFolder::new(project.path("run")));
+    let (tell_step, steps) = mpsc::channel();
+    let run = || {
+        let mut controls = Controls::default();
+        let signal = controls.stop.signal.clone();
+        let tell_step = tell_step.clone();
+        controls.observer = Some(Box::new(move |record| {
+            tell_step.send(record.step).unwrap();
+            if record.step == 2 {
+                signal.store(15, Ordering::SeqCst);
+            }
+        }));
+        let runner = Runner { request: request.clone(), controls };
+        let outcome = thread::spawn(move || runner.run()).join().unwrap().unwrap();
+        (outcome, Vec::from_iter(steps.try_iter()))
+    };
+    assert_eq!(run(), (Outcome::Signalled(15), vec![1, 2]));
+    assert_eq!(run(), (Outcome::Finished, vec![3, 4, 5, 6]));
+    assert_eq!(run(), (Outcome::Finished, vec![]));
+    assert!(project.checkpoint("run") == project.checkpoint("straight"));
+    assert!(project.weights("run/model.onnx") == project.weights("straight/model.onnx"));
 }

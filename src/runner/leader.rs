@@ -1,0 +1,312 @@
+//! A run from its claim to its end, as the coordinator's process sees it: the only process, or rank 0
+//! of several.
+//!
+//! The order of the steps keeps two promises. A job that is refused changes nothing in its folder.
+//! And a new folder is made only once the stages are up, so a job that cannot start leaves none.
+
+use std::ops::Range;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use miette::miette;
+
+use super::controls::Controls;
+use super::error::{Error, Failure, Result, failed};
+use super::notes::describe;
+use super::origin::{Origin, require_same_origin};
+use super::overview::{Overview, disk_bytes, stored_choice};
+use super::ranks;
+use super::record::JobRecord;
+use super::request::RunRequest;
+use super::resume::{Candidate, Changed, ExistingRun, OnChange, has_stopped_early};
+use super::running::RunningJob;
+use crate::cluster::Cluster;
+use crate::console::say;
+use crate::job::{Job, PlannedJob};
+use crate::observe::{Metrics, Scope, Watcher, targets, unix_seconds};
+use crate::panics::catch_panic;
+use crate::plan::Placement;
+use crate::run::{Claim, Locked, OnDisk, Run, RunFolder, Standings, State, Status, check_room};
+use crate::runtime::Start;
+use crate::train::Outcome;
+
+const AFTER_A_PANIC: &str = "this is a bug in troupe; the same command resumes";
+const AFTER_A_CHANGE: &str =
+    "start a new run with `--out NEW_FOLDER`, or carry this one on with `--accept-changes`";
+
+struct Leader<'a> {
+    request: &'a RunRequest,
+    folder: &'a RunFolder,
+    cluster: Option<&'a Cluster>,
+    /// The folder's lock, from when the processes meet there until the folder is claimed.
+    lock: Option<Locked>,
+}
+
+/// The job as it will run, and what it was planned for.
+struct Prepared {
+    planned: PlannedJob,
+    placement: Placement,
+    /// The hash of [`Job::plan_basis`].
+    basis: String,
+}
+
+/// How a job that has been admitted to its folder begins.
+struct Beginning<'a> {
+    start: Start,
+    /// The run that `start` is from, if that is not this one.
+    origin: Option<&'a Origin>,
+    /// Whether the run has figures from an evaluation that is not this job's.
+    has_new_evaluation: bool,
+    record: JobRecord<'a>,
+}
+
+/// Takes the run in the request's folder as far as the job and the controls say.
+pub(super) fn lead(
+    request: &RunRequest,
+    controls: Controls,
+    cluster: Option<&Cluster>,
+) -> Result<Outcome, Failure> {
+    let folder = &request.folder;
+    let mut leader = Leader::meet(request, cluster)?;
+    let Prepared { planned, placement, basis } = leader.prepare()?;
+
+    let refuse = OnChange::Refuse { help: AFTER_A_CHANGE };
+    let on_change = if request.accepts_changes { OnChange::Accept } else { refuse };
+    let candidate = Candidate { planned: &planned, on_change };
+    if let Some(step) = candidate.already_reached(folder, &controls.stop)? {
+        return Ok(leader.nothing_to_do(&planned, step)?);
+    }
+    let claim = folder.job().exists().then(|| leader.claim()).transpose()?;
+    let beginning = leader.admit(candidate, claim.as_ref())?;
+    let Beginning { ref start, origin, .. } = beginning;
+    let steps = start.position.step..planned.setup.steps;
+
+    let overview = Overview::new(&planned, basis);
+    let outline = planned.setup.outline(steps.start);
+    leader.require_room(&planned, &beginning)?;
+    let metrics = leader.serve_metrics(&planned)?;
+    let assign = |cluster| ranks::assign(cluster, &planned, &placement, start, origin);
+    let other_targets = cluster.map(assign).transpose()?.unwrap_or_default();
+    let running = match RunningJob::start(planned.clone(), start.clone(), &metrics) {
+        Ok(running) => running,
+        Err(error) => return Err(leader.fail_to_start(Failure::to_start(error), claim, steps)),
+    };
+
+    let run = claim.map_or_else(|| leader.claim_new(), Ok)?.begin()?;
+    beginning.write(&run, &planned)?;
+    run.write_plan(&overview.to_json())?;
+    run.write_targets(&targets([metrics.target()].into_iter().chain(other_targets)))?;
+
+    let Controls { stop, is_loading, observer } = controls;
+    is_loading.store(false, Ordering::SeqCst);
+    let watcher = Watcher::start(&metrics, run.clone(), outline, request.traces);
+    leader.finish(watcher, || running.train_to_end(run, &metrics, stop, observer))
+}
+
+impl<'a> Leader<'a> {
+    /// Checks that the folder can hold this run, and waits there for any other processes.
+    fn meet(request: &'a RunRequest, cluster: Option<&'a Cluster>) -> Result<Self, Failure> {
+        let folder = &request.folder;
+        folder.check()?;
+        require_same_origin(request.origin.as_ref(), folder)?;
+        let lock = cluster.map(|_| folder.lock()).transpose()?;
+        if let Some(cluster) = cluster {
+            cluster.convene(&folder.rendezvous()).map_err(Failure::to_meet)?;
+        }
+        Ok(Self { request, folder, cluster, lock })
+    }
+
+    /// Reads the job, gives it what its run or its origin has settled, resolves it and plans it.
+    fn prepare(&self) -> Result<Prepared> {
+        let mut job = self.request.job.load()?;
+        let origin = self.request.origin.as_ref().map(|origin| &origin.run.folder);
+        let mut runs = [self.folder].into_iter().chain(origin);
+        if let Some(earlier) = runs.find_map(|run| Job::of_run(run).ok()) {
+            job.inherit(&earlier);
+        }
+        let mut placement = match self.cluster {
+            Some(cluster) => ranks::gather_placement(cluster, &job)?,
+            None => job.placement()?,
+        };
+        let basis = job.plan_basis(&placement);
+        placement.kept = stored_choice(self.folder, &basis);
+
+        let job = job.resolve()?;
+        if let Some(cluster) = self.cluster {
+            ranks::send_job(cluster, &job)?;
+        }
+        let PlannedJob { job, setup } = job.plan_training(&placement)?;
+        // The files are hashed before the folder is claimed, since that may be slow, or fail.
+        job.fingerprints()?;
+        let planned = PlannedJob { job, setup: setup.in_cluster(self.cluster) };
+        Ok(Prepared { planned, placement, basis })
+    }
+
+    /// Reports a run that is at `step` already, which is as far as it was asked to go.
+    fn nothing_to_do(&mut self, planned: &PlannedJob, step: u64) -> Result<Outcome> {
+        let steps = planned.setup.steps;
+        say(format_args!("resuming {} at step {step}", self.folder.path().display()));
+        let is_early = has_stopped_early(self.folder, &planned.job, step)?;
+        let is_finished = is_early || step == steps;
+        if is_finished {
+            self.mark_finished(step);
+        }
+        let state = if is_early { "stopped early," } else { "is" };
+        say(format_args!("nothing to do: the run {state} at step {step} of {steps}"));
+        Ok(if is_finished { Outcome::Finished } else { Outcome::Stopped })
+    }
+
+    /// A kill just after the model was written leaves a finished run's status at `running`. It stays so
+    /// if the folder is read-only, or its trainer is still there to write the last status itself.
+    fn mark_finished(&mut self, step: u64) {
+        if let Ok(status @ Status { state: State::Running, .. }) = self.folder.read_status()
+            && let Ok(claim) = self.claim()
+            && let Ok(run) = claim.begin()
+        {
+            let status = Status { state: State::Finished, step, seconds_left: 0.0, ..status };
+            _ = run.write_status(&status);
+        }
+    }
+
+    fn claim(&mut self) -> Result<Claim> {
+        Ok(self.lock.take().map_or_else(|| self.folder.claim(), Locked::claim)?)
+    }
+
+    /// Claims a folder that held no run a moment ago, and fails if it holds one now.
+    fn claim_new(&mut self) -> Result<Claim> {
+        let claim = self.claim()?;
+        if self.folder.job().exists() || claim.checkpoint().is_some() {
+            let help = "if it is another trainer's, choose another folder with `--out`";
+            let path = self.folder.path().display();
+            let what = format!("{path} holds part of a run that this command did not begin");
+            return Err(miette!(help = help, "{what}").into());
+        }
+        Ok(claim)
+    }
+
+    /// Decides where the job starts, and says so. There is a `claim` if a run has begun in the folder.
+    fn admit(&self, candidate: Candidate<'a>, claim: Option<&Claim>) -> Result<Beginning<'a>> {
+        let folder = self.folder;
+        let path = folder.path().display();
+        let checkpoint = claim.and_then(Claim::checkpoint);
+        let is_resumed = checkpoint.is_some();
+        let changed = candidate.admit(claim.map(|_| ExistingRun { folder, checkpoint }))?;
+        let record = JobRecord::new(&candidate.planned.job)?;
+        if !is_resumed && folder.model().is_some() {
+            let help = "training would overwrite it: start a new run with `--out NEW_FOLDER`";
+            return Err(miette!(help = help, "{path} has a trained model but no checkpoint").into());
+        }
+        let origin = self.request.origin.as_ref().filter(|_| !is_resumed);
+        let start = candidate.starting_point(checkpoint, origin)?;
+        candidate.require_work_after(&start, is_resumed)?;
+
+        let step = start.position.step;
+        match &start.checkpoint {
+            Some(_) if is_resumed => say(format_args!("resuming {path} at step {step}")),
+            Some(other) => say(format_args!("new run in {path}, from {}", other.path().display())),
+            None => say(format_args!("new run in {path}")),
+        }
+        for damage in claim.into_iter().flat_map(Claim::damaged) {
+            say(format_args!("warning: {damage}; it is set aside, and an earlier one is used"));
+        }
+        let has_new_evaluation = is_resumed && changed == Changed::Evaluation;
+        Ok(Beginning { start, origin, has_new_evaluation, record })
+    }
+
+    /// Fails unless the disk has room for the rest of the run.
+    fn require_room(&self, planned: &PlannedJob, beginning: &Beginning) -> Result<()> {
+        let on_disk = OnDisk {
+            retirable: self.folder.retirable_checkpoints()?,
+            needs_copy: beginning.origin.is_some(),
+        };
+        let bytes = disk_bytes(planned, beginning.start.position.step, on_disk);
+        Ok(check_room(self.folder.path(), bytes)?)
+    }
+
+    /// Starts the server, and tells the user what will be trained and where to watch it.
+    fn serve_metrics(&self, PlannedJob { job, setup }: &PlannedJob) -> Result<Metrics> {
+        let scope = Scope::of_process(&setup.plan, 0, self.cluster.map_or(0, Cluster::local_rank));
+        let metrics = Metrics::start(&job.metrics, &self.folder.name(), scope)?;
+        describe(setup);
+        metrics.show(self.folder);
+        if let Some(address) = metrics.address() {
+            say(format_args!("watch at http://{address}/"));
+            say(format_args!("metrics at http://{address}/metrics"));
+        }
+        Ok(metrics)
+    }
+
+    /// Notes in the status of a claimed run that the stages which were to take `steps` did not start.
+    fn fail_to_start(&self, failure: Failure, claim: Option<Claim>, steps: Range<u64>) -> Failure {
+        let Some(claim) = claim else { return failure };
+        let status = Status {
+            step: steps.start,
+            total_steps: steps.end,
+            state: State::Failed,
+            error: Some(self.cause(failure.error())),
+            updated: unix_seconds(),
+            ..Status::default()
+        };
+        // The failure to start is the one to report, and not any to write this.
+        _ = claim.begin().and_then(|run| run.write_status(&status));
+        failure
+    }
+
+    /// Calls `train`, has the `watcher` write the last status however that ends, and sums up.
+    fn finish(
+        &self,
+        watcher: Watcher,
+        train: impl FnOnce() -> Result<Outcome>,
+    ) -> Result<Outcome, Failure> {
+        let outcome = catch_panic(train).unwrap_or_else(|message| {
+            Err(miette!(help = AFTER_A_PANIC, "troupe panicked: {message}").into())
+        });
+        let summary = watcher.finish(match &outcome {
+            Ok(Outcome::Finished) => Ok(State::Finished),
+            Ok(_) => Ok(State::Stopped),
+            Err(error) => Err(self.cause(error)),
+        });
+        let outcome = outcome.map_err(failed)?;
+        summary.iter().for_each(say);
+        match outcome {
+            Outcome::Finished => {
+                let model = self.folder.model().unwrap_or_default();
+                let adapter = self.folder.adapter();
+                say(format_args!("done: the model is {}", model.display()));
+                if self.folder.has_adapter() && model != adapter {
+                    say(format_args!("its adapter alone is {}", adapter.display()));
+                }
+            }
+            Outcome::Stopped => {
+                say("stopped with a checkpoint; the same command without `--stop-after` carries on")
+            }
+            Outcome::Signalled(_) => say("stopped with a checkpoint; the same command carries on"),
+        }
+        Ok(outcome)
+    }
+
+    /// The message that the job will end with: that of `error`, unless another process failed first.
+    fn cause(&self, error: &Error) -> String {
+        let ending = self.cluster.and_then(|cluster| cluster.ending_within(Duration::ZERO));
+        ending.and_then(|ending| ending.failure.clone()).unwrap_or_else(|| format!("{error:?}"))
+    }
+}
+
+impl Beginning<'_> {
+    /// Writes the run's origin and its job. It drops the checkpoint that the stages have loaded, so
+    /// that the disk has its room back once it is retired.
+    fn write(self, run: &Run, PlannedJob { job, setup }: &PlannedJob) -> Result<()> {
+        let step = self.start.position.step;
+        if let Some(origin) = self.origin {
+            run.write_origin(&origin.to_string())?;
+        }
+        if self.has_new_evaluation {
+            // This comes before the job is written, which would hide the change from the next start.
+            let standing = Standings::read(run.folder(), None, step)?.latest();
+            run.write_standing(step, standing.on_another_set())?;
+            say("the evaluation has changed, so earlier figures are not compared with its own");
+        }
+        let is_at_its_end = step >= setup.steps || has_stopped_early(run.folder(), job, step)?;
+        self.record.write(run, is_at_its_end)
+    }
+}

@@ -1,0 +1,102 @@
+//! What a user is told of a job before its first step.
+
+use std::collections::BTreeSet;
+
+use crate::console::say;
+use crate::data::Dataset;
+use crate::device::cpu;
+use crate::format;
+use crate::names::listed;
+use crate::plan::Report;
+use crate::train::Setup;
+
+/// Says where the stages are and what is trained, and then the [`notes`].
+pub(super) fn describe(setup: &Setup) {
+    let plan = &setup.plan;
+    if plan.replicas() > 1 {
+        say(format_args!("{} replicas, of which the first has:", plan.replicas()));
+    }
+    for (index, stage) in plan.pipeline().iter().enumerate() {
+        let device = stage.processor.device;
+        let rank = if plan.processes > 1 { format!(" of rank {}", stage.rank) } else { "".into() };
+        say(format_args!("stage {index} on {device}{rank}, from {}", stage.starts_at()));
+    }
+    let shapes = setup.problem.model.weight_shapes();
+    let parameters = |names: &BTreeSet<String>| {
+        let sizes =
+            names.iter().filter_map(|name| Some(shapes.get(name)?.iter().product::<usize>()));
+        format::count(sizes.sum::<usize>() as u64)
+    };
+    let Report { trained, frozen, .. } = &plan.report();
+    say(format_args!(
+        "weights: {} trained, {} frozen ({} and {} parameters)",
+        trained.len(),
+        frozen.len(),
+        parameters(trained),
+        parameters(frozen)
+    ));
+    warn_of_few_cores(setup, 0);
+    if let Some((_, why)) = plan.unfused.first() {
+        let layers = listed(plan.unfused.iter().map(|(layer, _)| layer));
+        say(format_args!("note: the attention in {layers} is not fused: {why}"));
+    }
+    notes(setup).iter().for_each(say);
+}
+
+/// A line for each thing that the user may not expect of a job.
+pub fn notes(setup: &Setup) -> Vec<String> {
+    let mut notes = Vec::new();
+    for (original, copy) in setup.problem.model.untied() {
+        notes.push(format!(
+            "`{copy}` is a transposed copy of `{original}`, and the two train apart, since \
+             `model.tie` has no group [{original:?}, {copy:?}]"
+        ));
+    }
+    if let Some(mixer) = &setup.mixer {
+        let rows = setup.micro_batch_size;
+        notes.push(format!(
+            "the node `{}` mixes rows, so the result depends on the micro-batch size, {rows}",
+            mixer.node
+        ));
+    }
+    notes.extend(data_reports(&setup.problem.training, setup.problem.evaluation.as_ref()));
+    let lengths = Vec::from_iter(setup.shorter_lengths.iter().rev().map(usize::to_string));
+    if !lengths.is_empty() {
+        let lengths = lengths.join(" or ");
+        notes.push(format!("a batch whose rows fit is padded to only {lengths} tokens"));
+    }
+    let replicas = setup.plan.replicas();
+    let count = setup.plan.micro_batches;
+    if count < replicas {
+        notes.push(format!(
+            "the batch has micro-batches for only {count} of the {replicas} replicas"
+        ));
+    }
+    let [idle, devices] = setup.idle_devices();
+    if idle > 0 {
+        notes.push(format!("no stage runs on {idle} of the {devices} devices"));
+    }
+    notes.iter().map(|note| format!("note: {note}")).collect()
+}
+
+/// What became of each data set, but for arrays, which are used as they are.
+pub fn data_reports(training: &Dataset, evaluation: Option<&Dataset>) -> Vec<String> {
+    let named = ["data.train", "data.eval"].into_iter().zip([Some(training), evaluation]);
+    named.filter_map(|(key, data)| Some(format!("{key}: {}", data?.summary()?))).collect()
+}
+
+/// Warns if this process has fewer cores than stages. Each stage needs a core, a GPU's too: its
+/// thread spins while it waits for the device.
+pub(super) fn warn_of_few_cores(setup: &Setup, rank: usize) {
+    let stages = setup.plan.stages_of(rank).count();
+    let cores = cpu::cores();
+    // One core is what `srun` gives unasked. More were probably chosen, or are all that there is.
+    if cores == 1 && stages > 1 {
+        say(format_args!(
+            "warning: this process has {stages} stages but may use only 1 core, so they will wait \
+             for each other; under Slurm, ask for more with `--cpus-per-task` or `--exclusive`"
+        ));
+    } else if cores < stages {
+        say(format_args!("note: this process has {stages} stages, which share {cores} cores"));
+    }
+}

@@ -1,0 +1,209 @@
+//! A job whose stages are running. A runner has it train to its end, and the library, `troupe eval`
+//! and `troupe verify` drive it a call at a time.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+use miette::miette;
+use ndarray::ArrayD;
+
+use super::error::Result;
+use super::record::JobRecord;
+use super::resume::{Candidate, ExistingRun, OnChange};
+use crate::data::Dataset;
+use crate::graph::Mode;
+use crate::job::{Job, PlannedJob};
+use crate::model::{Destination, Foreign};
+use crate::observe::Metrics;
+use crate::run::{Claim, EvalRecord, Run, RunFolder, Standings, StepRecord};
+use crate::runtime::{Start, Stop, TrainError};
+use crate::tensor::file::Tensors;
+use crate::train::{BatchValidator, Engine, Outcome, Recorder, Setup, StepObserver};
+
+/// A planned job and its stages. Dropping it stops them.
+pub struct RunningJob {
+    planned: PlannedJob,
+    engine: Engine,
+    steps_done: u64,
+    /// The checkpoint that the job last saved or began from.
+    last_checkpoint: Option<PathBuf>,
+    /// The steps since that checkpoint, which the next one logs.
+    unsaved_steps: Vec<StepRecord>,
+    /// Made for the first batch from outside, since that takes time and many programs bring none.
+    validator: OnceLock<BatchValidator>,
+}
+
+impl RunningJob {
+    /// Starts `job` for a program that runs the loop itself: at the newest sound checkpoint of `run`,
+    /// if there is one, and else from the model's own weights.
+    pub fn load(mut job: Job, run: Option<&RunFolder>) -> Result<Self> {
+        // Only a runner has a log for inspections.
+        job.metrics.inspect_every = None;
+        let folder = run.filter(|folder| folder.job().exists());
+        let claim = folder.map(RunFolder::claim).transpose()?;
+        let checkpoint = claim.as_ref().and_then(Claim::checkpoint);
+        let resumed = folder.filter(|_| checkpoint.is_some());
+        if let Some(folder) = resumed {
+            job.inherit(&Job::of_run(folder)?);
+        }
+
+        let placement = job.placement()?;
+        let job = job.resolve_with(|problem| problem.always_evaluates = true)?;
+        let planned = job.plan_training(&placement)?;
+        let help = "put the job back as it was, or use another folder";
+        let candidate = Candidate { planned: &planned, on_change: OnChange::Refuse { help } };
+        candidate.admit(resumed.map(|folder| ExistingRun { folder, checkpoint }))?;
+        let start = candidate.starting_point(checkpoint, None)?;
+        Self::unobserved(planned, start)
+    }
+
+    /// Starts the stages, and serves no metrics.
+    pub fn unobserved(planned: PlannedJob, start: Start) -> Result<Self> {
+        let metrics = Metrics::unobserved(&planned.setup.plan)?;
+        Ok(Self::start(planned, start, &metrics)?)
+    }
+
+    pub(super) fn start(
+        planned: PlannedJob,
+        start: Start,
+        metrics: &Metrics,
+    ) -> Result<Self, TrainError> {
+        let checkpoint = start.checkpoint.as_ref();
+        Ok(Self {
+            last_checkpoint: checkpoint.and_then(|saved| saved.path().canonicalize().ok()),
+            steps_done: start.position.step,
+            engine: Engine::start(planned.setup.clone(), start, metrics)?,
+            planned,
+            unsaved_steps: Vec::new(),
+            validator: OnceLock::new(),
+        })
+    }
+
+    pub fn steps_done(&self) -> u64 {
+        self.steps_done
+    }
+
+    pub fn steps_left(&self) -> u64 {
+        self.planned.setup.steps.saturating_sub(self.steps_done)
+    }
+
+    /// Takes `steps` steps on the job's own data.
+    pub fn train(&mut self, steps: u64) -> Result<Vec<StepRecord>> {
+        self.require_left(steps)?;
+        let records = self.engine.steps(steps)?;
+        self.steps_done += steps;
+        self.unsaved_steps.extend(&records);
+        Ok(records)
+    }
+
+    /// Takes one step on these columns, and reads none of the job's rows.
+    pub fn step_on(&mut self, batch: Tensors) -> Result<StepRecord> {
+        self.require_left(1)?;
+        let record = self.engine.step_on(self.admit(Mode::Training, batch)?)?;
+        self.steps_done += 1;
+        self.unsaved_steps.push(record);
+        Ok(record)
+    }
+
+    /// Trains to the end of the job or until `stop`, and leaves in `run` all that a run should hold.
+    pub(super) fn train_to_end(
+        &self,
+        run: Run,
+        metrics: &Metrics,
+        stop: Stop,
+        observer: Option<StepObserver>,
+    ) -> Result<Outcome> {
+        let PlannedJob { job, setup } = &self.planned;
+        let recorder = Recorder::new(
+            run,
+            job.checkpoint.clone(),
+            job.fingerprints()?.clone(),
+            self.steps_done..setup.steps,
+            job.train.patience,
+            metrics.run(),
+        )?;
+        Ok(self.engine.train(recorder.observed_by(observer), stop)?)
+    }
+
+    /// Evaluates on the job's `data.eval`.
+    pub fn evaluate(&self) -> Result<EvalRecord> {
+        let missing = || miette!(help = "set `data.eval`", "the job has no evaluation data");
+        let data = self.planned.setup.problem.evaluation.as_ref().ok_or_else(missing)?;
+        Ok(self.engine.evaluate(data)?)
+    }
+
+    pub fn evaluate_on(&self, rows: Tensors) -> Result<EvalRecord> {
+        Ok(self.engine.evaluate(&self.admit(Mode::Evaluation, rows)?)?)
+    }
+
+    /// A copy of the weights that training changes, by their names in the model.
+    pub fn weights(&self) -> Result<BTreeMap<String, ArrayD<f32>>> {
+        let weights = self.engine.weights()?.into_iter();
+        Ok(weights.map(|(name, values)| (name, values.floats())).collect())
+    }
+
+    /// Saves a checkpoint in `folder`, with the job and the steps' log, and retires old ones.
+    pub fn checkpoint(&mut self, folder: &RunFolder) -> Result<()> {
+        let PlannedJob { job, setup } = &self.planned;
+        let step = self.steps_done;
+        let run = self.claim(folder)?.begin()?;
+        if run.newest_checkpoint() == Some(step) {
+            return Ok(());
+        }
+        JobRecord::new(job)?.write(&run, self.steps_left() == 0)?;
+        self.unsaved_steps.iter().try_for_each(|record| run.log_step(record))?;
+        let is_sound = self.engine.save(run.clone(), job.fingerprints()?.clone())?;
+        self.last_checkpoint = folder.checkpoint(step).canonicalize().ok();
+        self.unsaved_steps.clear();
+        if is_sound {
+            let standings = Standings::read(folder, job.checkpoint.best, step)?;
+            run.prune(&job.checkpoint, setup.steps, &standings)?;
+        }
+        Ok(())
+    }
+
+    /// Writes the model as it is now, in place of any model at `path`.
+    pub fn export(&self, path: &Path) -> Result<()> {
+        let to = Destination { path, ledger: None, foreign: Foreign::Replaced };
+        let Setup { problem, precision, .. } = &self.planned.setup;
+        Ok(problem.model.write(&self.engine.weights()?, precision.dtype(), &to)?)
+    }
+
+    fn require_left(&self, steps: u64) -> Result<()> {
+        if steps <= self.steps_left() {
+            return Ok(());
+        }
+        let all = self.planned.setup.steps;
+        let done = self.steps_done;
+        let what =
+            format!("the job has {all} steps and has taken {done}, so it cannot take {steps} more");
+        Err(miette!(help = "raise `train.steps`", "{what}").into())
+    }
+
+    /// Checks columns from outside as the job's own data was checked.
+    fn admit(&self, mode: Mode, columns: Tensors) -> Result<Dataset> {
+        let validator = match self.validator.get() {
+            Some(validator) => validator,
+            None => BatchValidator::new(&self.planned.setup)
+                .map(|validator| self.validator.get_or_init(|| validator))?,
+        };
+        Ok(validator.admit(mode, columns)?)
+    }
+
+    /// Claims `folder`, unless saving there would write into another run.
+    fn claim(&self, folder: &RunFolder) -> Result<Claim> {
+        let claim = folder.claim()?;
+        let own_job = self.planned.job.to_toml()?;
+        let is_own = match claim.checkpoint() {
+            Some(newest) => {
+                self.last_checkpoint.is_some()
+                    && newest.path().canonicalize().ok() == self.last_checkpoint
+            }
+            None => folder.model().is_none() && folder.read_job()?.is_none_or(|job| job == own_job),
+        };
+        let help = "choose another folder, or go on from that run with `Options::resume`";
+        let foreign = || miette!(help = help, "{} holds another run", folder.path().display());
+        Ok(is_own.then_some(claim).ok_or_else(foreign)?)
+    }
+}
