@@ -30,10 +30,10 @@ pub fn check_expansion(stored_bytes: u64, expanded_bytes: u64) -> io::Result<()>
     if expanded_bytes <= FREE_BYTES.max(stored_bytes.saturating_mul(MOST_EXPANSION)) {
         return Ok(());
     }
-    Err(io::Error::other(format!(
-        "the file expands to over {MOST_EXPANSION} times its size, which is past the limit; if it is \
-         sound, save it uncompressed"
-    )))
+    let what = format!(
+        "the file expands to over {MOST_EXPANSION} times its size, which is past the limit"
+    );
+    Err(io::Error::new(io::ErrorKind::FileTooLarge, what))
 }
 
 struct Counted {

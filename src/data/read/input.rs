@@ -46,6 +46,16 @@ pub fn too_large() -> Flaw {
     )
 }
 
+/// For an error of a [`FileInput`], which may be the limit on how far a compressed file expands.
+pub fn read_failure(cause: &io::Error) -> Flaw {
+    match cause.kind() {
+        io::ErrorKind::FileTooLarge => {
+            Flaw::new(cause.to_string(), "if the file is sound, decompress it first")
+        }
+        _ => unreadable(cause),
+    }
+}
+
 pub fn unreadable(cause: impl std::fmt::Display) -> Flaw {
     Flaw::new(cause.to_string(), "the file must be whole, and its text UTF-8: save it again so")
 }

@@ -8,7 +8,7 @@ use serde::Deserialize;
 
 use super::cell::entries;
 use super::input::{
-    BYTE_ORDER_MARK, FileInput, ROW_LIMIT_BYTES, error_at, line_breaks, too_large, unreadable,
+    BYTE_ORDER_MARK, FileInput, ROW_LIMIT_BYTES, error_at, line_breaks, read_failure, too_large,
 };
 use super::row::{Row, RowSink};
 use crate::data::error::{DataError, Flaw};
@@ -39,7 +39,8 @@ impl JsonRows {
     /// Moves to the start of the next row, if there is one.
     fn advance(&mut self) -> Result<bool, Flaw> {
         for _ in 0..ROW_LIMIT_BYTES {
-            let next = self.input.fill_buf().map_err(unreadable)?.first().copied();
+            let next =
+                self.input.fill_buf().map_err(|cause| read_failure(&cause))?.first().copied();
             match (next, self.is_in_array) {
                 (None, false) => return Ok(false),
                 (None, true) => return Err(Flaw::new("the file ends within its array", ADVICE)),
@@ -70,7 +71,7 @@ impl JsonRows {
             let column = error.column();
             let what = match error.line() {
                 _ if row.limit() == 0 => return too_large(),
-                _ if error.is_io() => return unreadable(cause),
+                _ if error.is_io() => return read_failure(&error.into()),
                 _ if error.is_eof() => "the file ends within this row".into(),
                 1 => format!("the row is not valid JSON: {cause}, at its byte {column}"),
                 line => format!("the row is not valid JSON: {cause}, {} line(s) on", line - 1),

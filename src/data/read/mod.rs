@@ -18,7 +18,9 @@ pub use cell::{
     boolean, canonical, entries, field, flag, is_blank, items, parsed, text, with_field,
     without_field,
 };
-pub use input::{FileInput, ROW_LIMIT_BYTES, error_at, input, line_breaks, unreadable};
+pub use input::{
+    FileInput, ROW_LIMIT_BYTES, error_at, input, line_breaks, read_failure, unreadable,
+};
 pub use notation::{DecimalMark, Misread, Notation, is_number, parse_boolean};
 use row::RowSink;
 pub use row::{Row, Wanted};

@@ -22,8 +22,11 @@ const BATCH_VALUES: usize = 64;
 
 pub fn read(path: &Path, wanted: Wanted, sink: RowSink) -> Result<(), DataError> {
     let file = File::open(path).map_err(DataError::unreadable(path))?;
+    let file_bytes = file.metadata().map_err(DataError::unreadable(path))?.len();
     let ParquetRows { names, types, mut rows } =
-        guarded(|| open(file, wanted)).map_err(|flaw| flaw.at(path.display()))?;
+        guarded(|| open(file, file_bytes, wanted)).map_err(|flaw| flaw.at(path.display()))?;
+    // A dictionary stores a repeated text once, so only decoding shows how far the file expands.
+    let mut text_bytes = 0;
     for number in 0.. {
         let error_at = |flaw| error_at(path, number, flaw);
         let row = guarded(|| rows.next().transpose().map_err(unreadable));
@@ -32,12 +35,20 @@ pub fn read(path: &Path, wanted: Wanted, sink: RowSink) -> Result<(), DataError>
         let fields = row.get_column_iter().zip(&types);
         let cells = fields.map(|((_, field), kind)| value(field, Some(kind), &mut bytes));
         let mut cells = cells.collect::<Result<Vec<_>, _>>().map_err(error_at)?;
+        text_bytes += bytes;
+        check_size(file_bytes, text_bytes).map_err(error_at)?;
         cells.resize(names.len(), Value::UNDEFINED);
         if sink(number, Row { names: &names, cells, has_semicolons: false })?.is_break() {
             break;
         }
     }
     Ok(())
+}
+
+fn check_size(stored_bytes: u64, expanded_bytes: u64) -> Result<(), Flaw> {
+    let advice = "if the file is sound, save it as JSON Lines, or with no compression and no \
+                  dictionary encoding";
+    check_expansion(stored_bytes, expanded_bytes).map_err(|x| Flaw::new(x.to_string(), advice))
 }
 
 fn unreadable(cause: impl std::fmt::Display) -> Flaw {
@@ -59,7 +70,7 @@ struct ParquetRows {
     rows: RowIter<'static>,
 }
 
-fn open(file: File, wanted: Wanted) -> Result<ParquetRows, Flaw> {
+fn open(file: File, file_bytes: u64, wanted: Wanted) -> Result<ParquetRows, Flaw> {
     let reader = SerializedFileReader::new(file).map_err(unreadable)?;
     let schema = reader.metadata().file_metadata().schema();
     let all_names = || schema.get_fields().iter().map(|field| field.name());
@@ -70,11 +81,16 @@ fn open(file: File, wanted: Wanted) -> Result<ParquetRows, Flaw> {
     }
     // Where one is missing, the message lists them all.
     let is_decoded = |name: &str| !is_complete || wanted.includes(name);
+    let mut values = 0_u64;
     for chunk in reader.metadata().row_groups().iter().flat_map(|group| group.columns()) {
         if chunk.column_path().parts().first().is_some_and(|name| is_decoded(name)) {
-            check_expansion(chunk.compressed_size() as u64, chunk.uncompressed_size() as u64)
-                .map_err(unreadable)?;
+            check_size(chunk.compressed_size() as u64, chunk.uncompressed_size() as u64)?;
+            values = values.saturating_add(chunk.num_values().unsigned_abs());
         }
+    }
+    // A run of equal values takes no room in the file. Tables have their own limit on values.
+    if is_for_examples {
+        check_size(file_bytes, values)?;
     }
     let (types, others): (Vec<_>, Vec<_>) =
         schema.get_fields().iter().cloned().partition(|field| is_decoded(field.name()));

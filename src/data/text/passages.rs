@@ -8,7 +8,9 @@ use tokenizers::Tokenizer;
 use super::example::{Example, Passage};
 use super::tokenizer::TextCut;
 use crate::data::error::{DataError, Flaw};
-use crate::data::read::{FileInput, ROW_LIMIT_BYTES, error_at, line_breaks, unreadable};
+use crate::data::read::{
+    FileInput, ROW_LIMIT_BYTES, error_at, line_breaks, read_failure, unreadable,
+};
 
 pub const PASSAGE_BYTES: usize = 1 << 20;
 
@@ -30,7 +32,7 @@ pub fn passages(
         let read = (&mut input).take(passage_bytes as u64).read_to_end(&mut pending);
         let is_last = read.and_then(|_| input.fill_buf().map(<[u8]>::is_empty));
         let is_last =
-            is_last.map_err(|cause| error_at(path, at_end(&passage), unreadable(cause)))?;
+            is_last.map_err(|cause| error_at(path, at_end(&passage), read_failure(&cause)))?;
 
         let whole = if is_last { pending.len() } else { last_character(&pending) };
         let text = str::from_utf8(&pending[..whole]).map_err(|error| {

@@ -3,7 +3,9 @@
 use std::io::{self, BufRead, Read};
 
 use crate::data::error::Flaw;
-use crate::data::read::input::{FileInput, ROW_LIMIT_BYTES, line_breaks, too_large, unreadable};
+use crate::data::read::input::{
+    FileInput, ROW_LIMIT_BYTES, line_breaks, read_failure, too_large, unreadable,
+};
 
 /// Those that cells seldom hold come first.
 pub const SEPARATORS: &[u8] = b"\t;|,";
@@ -72,7 +74,7 @@ impl<'a> TopLines<'a> {
     }
 
     fn next_if(&mut self, is_wanted: impl Fn(u8) -> bool) -> Result<Option<u8>, Flaw> {
-        let next = self.input.fill_buf().map_err(unreadable)?.first().copied();
+        let next = self.input.fill_buf().map_err(|cause| read_failure(&cause))?.first().copied();
         Ok(next.filter(|&byte| is_wanted(byte)).inspect(|_| self.input.consume(1)))
     }
 }

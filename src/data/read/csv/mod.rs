@@ -10,7 +10,9 @@ use csv::{ReaderBuilder, StringRecord, Terminator};
 use lines::{CrAsLf, CsvLine, SEPARATORS, TopLines};
 use minijinja::Value;
 
-use super::input::{FileInput, ROW_LIMIT_BYTES, error_at, line_breaks, too_large, unreadable};
+use super::input::{
+    FileInput, ROW_LIMIT_BYTES, error_at, line_breaks, read_failure, too_large, unreadable,
+};
 use super::notation::is_number;
 use super::row::{Row, RowSink, Wanted};
 use super::text_columns::unknown_columns;
@@ -46,7 +48,11 @@ pub fn read(
         reader.get_mut().set_limit(ROW_LIMIT_BYTES);
         let next_line = header.line + reader.position().line();
         let found = reader.read_byte_record(&mut record);
-        if !found.map_err(|cause| error_at(path, next_line, unreadable(cause)))? {
+        let found = found.map_err(|error| match error.kind() {
+            csv::ErrorKind::Io(cause) => read_failure(cause),
+            _ => unreadable(error),
+        });
+        if !found.map_err(|flaw| error_at(path, next_line, flaw))? {
             return Ok(());
         }
         if reader.get_ref().limit() == 0 {
