@@ -103,6 +103,7 @@ impl Lister<'_> {
                 None => DataError::EmptyFolder { key: self.key, path },
             });
         }
+        skipped.extend(hidden_data(&real));
         contents.folders.iter().for_each(|inner| find_data(inner, SEARCHED_DEPTH, &mut skipped));
         let files = files.into_iter().map(require_unicode).collect::<Result<_, _>>()?;
         Ok(EntryListing { files, is_named: false, skipped })
@@ -211,6 +212,17 @@ fn data_among(files: &[PathBuf]) -> impl Fn(&Path) -> bool + use<> {
         // Parquet mixes with rows in other formats, so beside it only a `.json` file is metadata.
         _ => !(has_parquet && has_extension(path, &["json"])),
     }
+}
+
+/// The hidden files of `folder` that troupe could read. macOS's `._*` files hold only attributes.
+fn hidden_data(folder: &Path) -> impl Iterator<Item = PathBuf> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let hidden = entries.filter(|entry| {
+        let name = entry.file_name().into_encoded_bytes();
+        name.starts_with(b".") && !name.starts_with(b"._")
+    });
+    let paths = hidden.map(|entry| entry.path());
+    paths.filter(|path| Format::by_name(path).is_some() && path.is_file())
 }
 
 fn holds_images(folder: &Path, depth: usize) -> bool {
