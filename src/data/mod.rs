@@ -34,7 +34,7 @@ pub use content::{AugmentationSeed, Column};
 pub use dataset::Dataset;
 pub use error::DataError;
 pub use files::Files;
-pub use holdout::Split;
+pub use holdout::{RowSample, SharedRows, Split};
 pub use needs::{Language, Needs};
 pub use order::Order;
 pub use phrases::listed_files;

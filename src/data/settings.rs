@@ -23,6 +23,9 @@ pub struct Settings {
     pub eval: Option<Evaluation>,
     /// What happens to training data that is evaluated on too. Every run records it.
     pub overlap: Option<Overlap>,
+    /// Whether `overlap` comes from an earlier run, and not from the job itself.
+    #[serde(skip)]
+    pub is_overlap_inherited: bool,
     /// Whether a run has already begun on these files, so that no doubt about them is raised anew.
     #[serde(skip)]
     pub is_settled: bool,
@@ -192,7 +195,18 @@ impl Settings {
         } else if !(has_share(self) && has_share(earlier)) {
             return;
         }
+        self.is_overlap_inherited = self.overlap.is_none();
         self.overlap.get_or_insert(Overlap::Keep);
+    }
+
+    /// Whether the job asks to evaluate on rows that are trained on.
+    pub fn asks_for_overlap(&self) -> bool {
+        let keeps = self.overlap == Some(Overlap::Keep);
+        match &self.eval {
+            Some(Evaluation::Files(eval)) => keeps || files::are_same(&self.train, eval),
+            // A share inherits the value only so that it is drawn as before.
+            _ => keeps && !self.is_overlap_inherited,
+        }
     }
 
     /// Without their folders, which may have moved.

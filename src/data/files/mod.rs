@@ -12,4 +12,4 @@ pub use entries::{Files, WeightedFiles};
 pub use format::{Compression, Format, is_image};
 pub use listing::{FolderContents, Lister, absolute, has_extension, require_all_read};
 pub use place::Place;
-pub use splits::{Separated, is_split_word, require_one_split, separate};
+pub use splits::{Separated, are_same, is_split_word, require_one_split, separate};

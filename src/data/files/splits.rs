@@ -39,14 +39,13 @@ pub struct Separated {
     pub eval: Files,
     /// The files that `train` lost.
     pub held_out: Vec<PathBuf>,
-    /// Whether the job names the very same file for both.
+    /// Whether the job names the same set of files for both.
     pub is_overlap_asked: bool,
 }
 
 /// Takes out of `train` the files that `eval` has, under any name or as copies. A file that is named
 /// only for training, and that a folder or a glob in `eval` takes in, leaves `eval` instead.
 pub fn separate(train: &Files, eval: &Files) -> Separated {
-    let real = |file: &PathBuf| fs::canonicalize(file).unwrap_or_else(|_| file.clone());
     let evaluated = FxHashSet::from_iter(eval.iter().map(real));
     let trained = FxHashSet::from_iter(train.iter().map(real));
     let named_in = |files: &Files| {
@@ -54,13 +53,15 @@ pub fn separate(train: &Files, eval: &Files) -> Separated {
     };
     let named_to_train = named_in(train);
     let named_to_evaluate = named_in(eval);
-    if trained == evaluated || !named_to_train.is_disjoint(&named_to_evaluate) {
+    if trained == evaluated {
         let train = train.clone();
         let eval = eval.clone();
         return Separated { train, eval, held_out: Vec::new(), is_overlap_asked: true };
     }
 
     let claimed = if trained.is_subset(&evaluated) { &trained } else { &named_to_train };
+    let named_in_both = &named_to_train & &named_to_evaluate;
+    let claimed = claimed - &named_in_both;
     let eval = unless_empty(eval.filtered(|file| !claimed.contains(&real(file))), eval);
     let copies = Copies::of(&eval);
     let evaluated = FxHashSet::from_iter(eval.iter().map(real));
@@ -69,6 +70,16 @@ pub fn separate(train: &Files, eval: &Files) -> Separated {
     let rest = unless_empty(train.filtered(|file| !held_out.contains(file)), train);
     let held_out = held_out.into_iter().filter(|_| rest.len() < train.len()).cloned().collect();
     Separated { train: rest, eval, held_out, is_overlap_asked: false }
+}
+
+/// Whether two sets of files are one, under whatever names.
+pub fn are_same(train: &Files, eval: &Files) -> bool {
+    let real_paths = |files: &Files| FxHashSet::from_iter(files.iter().map(real));
+    real_paths(train) == real_paths(eval)
+}
+
+fn real(file: &PathBuf) -> PathBuf {
+    fs::canonicalize(file).unwrap_or_else(|_| file.clone())
 }
 
 /// With no file left, the comparison of rows has the last word.

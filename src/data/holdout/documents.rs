@@ -139,6 +139,14 @@ impl Corpus {
         Ok(Dataset { source: Some(self.fingerprint()), ..rows })
     }
 
+    /// Gives `visit` the hash of each document that has something to train on.
+    pub(super) fn visit_keys(&self, visit: impl FnMut(u64)) -> Result<(), DataError> {
+        let keys = self.document_keys()?;
+        let keys = self.whole_documents(&keys).map(|document| document.key);
+        keys.filter(|&key| key != NO_TARGET).for_each(visit);
+        Ok(())
+    }
+
     fn document_keys(&self) -> Result<Vec<DocumentKeys>, DataError> {
         self.shards.par_iter().map(|shard| shard.document_keys(&self.cache)).collect()
     }

@@ -6,5 +6,7 @@
 mod choice;
 mod documents;
 mod rows;
+mod sample;
 
 pub use choice::Split;
+pub use sample::{RowSample, SharedRows};

@@ -91,7 +91,7 @@ impl Dataset {
     }
 
     /// A hash of each row's values in these `columns`.
-    fn row_keys(&self, columns: &BTreeSet<String>) -> Result<Vec<u64>, DataError> {
+    pub(super) fn row_keys(&self, columns: &BTreeSet<String>) -> Result<Vec<u64>, DataError> {
         if let Some(keys) = self.content.row_keys() {
             return Ok(keys);
         }
