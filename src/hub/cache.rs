@@ -14,17 +14,18 @@ use std::path::{Path, PathBuf};
 
 use super::error::{HubError, Result};
 
-pub struct Cache {
+pub struct ModelCache {
     folder: PathBuf,
     locks: PathBuf,
 }
 
-impl Cache {
+impl ModelCache {
     pub fn of(model: &str, root: &Path) -> Self {
         let name = format!("models--{}", model.replace('/', "--"));
         Self { folder: root.join(&name), locks: root.join(".locks").join(name) }
     }
 
+    /// The commit that a branch or tag named when it was last fetched.
     pub fn commit(&self, revision: &str) -> Option<String> {
         let text = fs::read_to_string(self.folder.join("refs").join(revision)).ok()?;
         is_commit(text.trim()).then(|| text.trim().into())
@@ -54,7 +55,7 @@ impl Cache {
         self.absence(commit, file).exists()
     }
 
-    /// This only saves a request, so a cache that cannot be written does without.
+    /// Records that `commit` has no such file. That only saves a request, so a failure is ignored.
     pub fn note_absent(&self, commit: &str, file: &str) {
         _ = create(&self.absence(commit, file), |path| File::create(path));
     }
@@ -63,8 +64,8 @@ impl Cache {
         self.folder.join(".no_exist").join(commit).join(file)
     }
 
-    /// The right to write and link a blob, until the result is dropped. Calls `waiting` first if
-    /// another process has it.
+    /// Takes the lock for writing and linking a blob, which is held until the result is dropped.
+    /// Calls `waiting` first if another process holds it.
     pub fn lock(&self, etag: &str, waiting: impl FnOnce()) -> Result<File> {
         create(&self.locks.join(format!("{etag}.lock")), |path| {
             let file = File::create(path)?;
@@ -84,7 +85,7 @@ impl Cache {
         })
     }
 
-    /// Makes a blob a file of a snapshot. Where there are no links, it moves there.
+    /// Makes a blob a file of a snapshot. Without symbolic links, the blob itself is moved.
     pub fn link(&self, etag: &str, commit: &str, file: &str) -> Result<()> {
         create(&self.snapshot(commit).join(file), |path| {
             // By a rename, since another process's link, or one to a deleted blob, may be there.

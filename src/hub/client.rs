@@ -13,7 +13,7 @@ use url::Url;
 use super::cache::is_commit;
 use super::error::Refusal;
 use super::proxy::Proxies;
-use super::token::{Credentials, Grant};
+use super::token::{Credentials, TokenGrant};
 use super::variables::Variables;
 use crate::console::say;
 
@@ -22,7 +22,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const TIMEOUT_SECONDS: u32 = 30;
 const REDIRECT_LIMIT: usize = 8;
 
-/// The wait before each further try of a request that a server is too busy for, unless it names one.
+/// The waits between retries of a request, for a busy server that does not say how long to wait.
 const BACK_OFF_SECONDS: [u64; 5] = [1, 2, 4, 8, 8];
 /// The hub counts requests over five minutes, so no wait that it names is longer than this.
 const LONGEST_WAIT_SECONDS: u64 = 301;
@@ -30,16 +30,17 @@ const LONGEST_WAIT_SECONDS: u64 = 301;
 pub struct Client {
     endpoint: String,
     credentials: Credentials,
-    /// Found at the first request, since that may take one of its own.
+    /// The access token. It is looked up at the first request, since renewing it takes a request
+    /// too.
     token: OnceLock<Option<String>>,
     direct: Agent,
     proxies: Proxies,
 }
 
 /// What the hub says of a file.
-pub struct Listing {
+pub struct FileMetadata {
     pub commit: String,
-    /// A hash of the content, and its name in the cache.
+    /// A hash of the file's content, which is also its blob's name in the cache.
     pub etag: String,
     pub bytes: Option<u64>,
 }
@@ -71,14 +72,14 @@ impl Client {
         format!("{}/{model}/resolve/{}/{file}", self.endpoint, escaped(revision))
     }
 
-    pub fn describe(&self, url: &str) -> Result<Listing, Refusal> {
+    pub fn describe(&self, url: &str) -> Result<FileMetadata, Refusal> {
         let response = self.request("HEAD", url, 0)?;
         let lacks = |what| Refusal::Network(format!("{} did not name its {what}", self.endpoint));
         let commit = response.header("x-repo-commit").filter(|commit| is_commit(commit));
         let etag = response.header("x-linked-etag").or(response.header("etag"));
         let etag = etag.map(|etag| escaped(etag.trim_start_matches("W/").trim_matches('"')));
         let own_length = response.header("content-length").filter(|_| response.status() == 200);
-        Ok(Listing {
+        Ok(FileMetadata {
             commit: commit.ok_or_else(|| lacks("commit"))?.into(),
             etag: etag.filter(|x| !x.trim_matches('.').is_empty()).ok_or_else(|| lacks("hash"))?,
             bytes: response.header("x-linked-size").or(own_length).and_then(|x| x.parse().ok()),
@@ -138,7 +139,7 @@ impl Client {
         Ok(agent.request_url(method, url))
     }
 
-    /// The first answer that does not ask to try again, or else the last.
+    /// Sends `request`, and retries while the server is busy. Returns the last response.
     fn send(&self, request: &Request, url: &Url) -> Result<Response, Refusal> {
         let mut back_off = BACK_OFF_SECONDS.into_iter();
         loop {
@@ -164,7 +165,7 @@ impl Client {
     }
 
     fn token(&self) -> Option<&str> {
-        let renew = |form: &[(&str, &str)]| -> io::Result<Grant> {
+        let renew = |form: &[(&str, &str)]| -> io::Result<TokenGrant> {
             let url = Url::parse(&format!("{}/oauth/token", self.endpoint));
             let request = self.prepare("POST", &url.map_err(io::Error::other)?);
             let response = request.map_err(io::Error::other)?.send_form(form);
@@ -173,7 +174,7 @@ impl Client {
         self.token.get_or_init(|| self.credentials.token(renew)).as_deref()
     }
 
-    /// For an error: whom the request went to, and how.
+    /// Names the server and any proxy that a request went to, for an error message.
     fn server(&self, url: &Url) -> String {
         let origin = url.origin().ascii_serialization();
         match self.proxies.for_url(url) {
@@ -198,7 +199,8 @@ impl Client {
     }
 }
 
-/// From `RateLimit: "resolvers";r=0;t=55`, whose `t` is rounded down, or else from `Retry-After`.
+/// How long the server asks to wait: from `RateLimit: "resolvers";r=0;t=55`, whose `t` is rounded
+/// down, or else from `Retry-After`.
 fn asked_wait_seconds(response: &Response) -> Option<u64> {
     let limit = response.header("ratelimit").filter(|_| response.status() == 429);
     let reset = limit.and_then(|x| x.split(';').find_map(|part| part.trim().strip_prefix("t=")));
@@ -206,7 +208,7 @@ fn asked_wait_seconds(response: &Response) -> Option<u64> {
     reset.or_else(|| response.header("retry-after")?.parse().ok())
 }
 
-/// `text` as one segment of a path.
+/// Percent-encodes `text` as one segment of a URL's path.
 fn escaped(text: &str) -> String {
     const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
     utf8_percent_encode(text, RESERVED).to_string()

@@ -7,15 +7,15 @@ use std::path::{Path, PathBuf};
 use indicatif::{DecimalBytes, ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::blob::{PartialBlob, has_size};
-use super::cache::{Cache, create, is_commit};
-use super::client::{Client, Listing};
+use super::cache::{ModelCache, create, is_commit};
+use super::client::{Client, FileMetadata};
 use super::error::{HubError, NoConfig, Refusal, Result};
 use super::files::{COMPANIONS, CONFIG};
 use super::variables::Variables;
 use crate::console::say;
 use crate::format::printable;
 
-/// Where there is no terminal for a bar, a file this large gets a line.
+/// Without a terminal for a progress bar, the download of a file this large is announced in a line.
 const ANNOUNCED_BYTES: u64 = 20_000_000;
 
 /// A model's folder in the cache.
@@ -25,6 +25,7 @@ pub struct Snapshot {
     pub commit: String,
 }
 
+/// The hub, and the cache of its files on this machine.
 pub struct Hub {
     client: Client,
     cache: PathBuf,
@@ -88,13 +89,13 @@ impl Hub {
 /// The fetching of one revision of one model.
 pub struct Download<'a> {
     client: &'a Client,
-    cache: Cache,
+    cache: ModelCache,
     model: &'a str,
     revision: &'a str,
-    /// The revision, until it is resolved.
+    /// The commit's hash once the revision is resolved, and the revision until then.
     commit: String,
-    /// Why the hub is not asked any more, and the cache must do.
-    cut_off: Option<Refusal>,
+    /// Why only the cache is used: the user asked for that, or the hub failed from the start.
+    offline_reason: Option<Refusal>,
     /// Whether the hub has shown that it knows this model.
     has_answered: bool,
 }
@@ -111,15 +112,13 @@ impl<'a> Download<'a> {
         } else if !revision.split('/').all(is_word) {
             return Err(HubError::Revision(revision.into()));
         }
-        let (cache, cut_off) =
-            (Cache::of(model, &hub.cache), hub.is_offline.then_some(Refusal::Offline));
         Ok(Self {
             client: &hub.client,
-            cache,
+            cache: ModelCache::of(model, &hub.cache),
             model,
             revision,
             commit: revision.into(),
-            cut_off,
+            offline_reason: hub.is_offline.then_some(Refusal::Offline),
             has_answered: false,
         })
     }
@@ -128,10 +127,10 @@ impl<'a> Download<'a> {
     fn resolve(&mut self, file: &str) -> Result<()> {
         if !is_commit(self.revision) {
             self.commit = match self.describe(file) {
-                Ok(listing) => listing.commit,
+                Ok(metadata) => metadata.commit,
                 Err(refusal) => {
                     let cached =
-                        self.cache.commit(self.revision).filter(|_| self.cut_off.is_some());
+                        self.cache.commit(self.revision).filter(|_| self.offline_reason.is_some());
                     cached.ok_or_else(|| self.refused(file, refusal))?
                 }
             };
@@ -146,10 +145,11 @@ impl<'a> Download<'a> {
 
     /// Fails if the hub is not being asked, so that `file` may exist although the cache lacks it.
     pub fn require_online(&self, file: &str) -> Result<()> {
-        self.cut_off.clone().map_or(Ok(()), |refusal| Err(self.refused(file, refusal)))
+        self.offline_reason.clone().map_or(Ok(()), |refusal| Err(self.refused(file, refusal)))
     }
 
-    /// `None` if the commit has no such file, or if only the hub could say and it does not.
+    /// Fetches a file that the model may lack. `None` if the commit has no such file, or if the
+    /// cache lacks it and the hub is not being asked.
     pub fn get(&mut self, file: &str) -> Result<Option<PathBuf>> {
         if self.cache.is_absent(&self.commit, file) {
             return Ok(None);
@@ -161,7 +161,7 @@ impl<'a> Download<'a> {
                 }
                 Ok(None)
             }
-            Err(HubError::Fetch { .. }) if self.cut_off.is_some() => Ok(None),
+            Err(HubError::Fetch { .. }) if self.offline_reason.is_some() => Ok(None),
             result => result.map(Some),
         }
     }
@@ -170,65 +170,68 @@ impl<'a> Download<'a> {
     pub fn require(&mut self, file: &str) -> Result<PathBuf> {
         let path = self.cache.snapshot(&self.commit).join(file);
         if !path.exists() {
-            let listing = self.describe(file).map_err(|refusal| self.refused(file, refusal))?;
+            let metadata = self.describe(file).map_err(|refusal| self.refused(file, refusal))?;
             let waiting = || say(format_args!("waiting for another process to download {file}"));
-            let _lock = self.cache.lock(&listing.etag, waiting)?;
+            let _lock = self.cache.lock(&metadata.etag, waiting)?;
             if !path.exists() {
-                if !has_size(&self.cache.blob(&listing.etag), &listing) {
-                    self.download_blob(file, &listing)?;
+                if !has_size(&self.cache.blob(&metadata.etag), &metadata) {
+                    self.download_blob(file, &metadata)?;
                 }
-                self.cache.link(&listing.etag, &self.commit, file)?;
+                self.cache.link(&metadata.etag, &self.commit, file)?;
             }
         }
         Ok(path)
     }
 
-    /// Only a hub that fails from the first request on gives way to the cache. One that fails later
-    /// would leave a model short of some file, such as its chat template.
-    fn describe(&mut self, file: &str) -> Result<Listing, Refusal> {
-        if let Some(refusal) = &self.cut_off {
+    /// Asks the hub about `file`. The download falls back on the cache only if the hub fails from
+    /// the first request on: doing so later could leave out a file, such as the chat template.
+    fn describe(&mut self, file: &str) -> Result<FileMetadata, Refusal> {
+        if let Some(refusal) = &self.offline_reason {
             return Err(refusal.clone());
         }
-        let listing = self.client.describe(&self.client.url(self.model, &self.commit, file));
-        match &listing {
+        let metadata = self.client.describe(&self.client.url(self.model, &self.commit, file));
+        match &metadata {
             Ok(_) | Err(Refusal::NoFile) => self.has_answered = true,
             Err(Refusal::NotFound | Refusal::NoRevision) => {}
-            Err(refusal) => self.cut_off = Some(refusal.clone()).filter(|_| !self.has_answered),
+            Err(refusal) => {
+                self.offline_reason = Some(refusal.clone()).filter(|_| !self.has_answered)
+            }
         }
-        listing
+        metadata
     }
 
-    /// What an earlier process left may be damaged, so a file with the wrong hash gets a second try.
-    fn download_blob(&self, file: &str, listing: &Listing) -> Result<()> {
-        let blob = self.cache.blob(&listing.etag);
-        let bar = bar(format!("{}/{file}", self.model), listing.bytes);
+    /// What an earlier process left may be damaged, so a file with the wrong hash gets a second
+    /// try.
+    fn download_blob(&self, file: &str, metadata: &FileMetadata) -> Result<()> {
+        let blob = self.cache.blob(&metadata.etag);
+        let bar = bar(format!("{}/{file}", self.model), metadata.bytes);
         for _ in 0..2 {
             let partial = create(&blob, PartialBlob::open)?;
-            self.complete(file, listing, &partial, &bar)?;
-            if create(&blob, |blob| partial.publish(blob, listing))? {
+            self.complete(file, metadata, &partial, &bar)?;
+            if create(&blob, |blob| partial.publish(blob, metadata))? {
                 return Ok(());
             }
         }
         Err(self.refused(file, Refusal::Damaged))
     }
 
-    /// Carries on from what has arrived, for as long as each attempt gets further than the last.
+    /// Downloads the rest of `partial`, and retries for as long as each attempt gets further.
     fn complete(
         &self,
         file: &str,
-        listing: &Listing,
+        metadata: &FileMetadata,
         partial: &PartialBlob,
         bar: &ProgressBar,
     ) -> Result<()> {
         let arrived = || create(&partial.path, |_| partial.bytes());
         loop {
             let before = arrived()?;
-            if listing.bytes.is_some_and(|bytes| bytes <= before) {
+            if metadata.bytes.is_some_and(|bytes| bytes <= before) {
                 return Ok(());
             }
-            let from = if listing.bytes.is_some() { before } else { 0 };
+            let from = if metadata.bytes.is_some() { before } else { 0 };
             let outcome = self.transfer(file, from, partial, bar);
-            let can_go_on = listing.bytes.is_some() && arrived()? > before;
+            let can_go_on = metadata.bytes.is_some() && arrived()? > before;
             match outcome {
                 Ok(()) | Err(HubError::Fetch { .. }) if can_go_on => {}
                 outcome => return outcome,
@@ -236,7 +239,7 @@ impl<'a> Download<'a> {
         }
     }
 
-    /// One attempt.
+    /// Makes one request for the bytes from the offset `from` on, and writes what arrives.
     fn transfer(
         &self,
         file: &str,
@@ -260,9 +263,10 @@ impl<'a> Download<'a> {
         Ok(())
     }
 
-    /// The revision moves last, so that until then it names a snapshot that is whole.
+    /// Points the revision at the commit. This comes last, so that a revision in the cache always
+    /// names a complete snapshot.
     fn finish(self) -> Result<Snapshot> {
-        if let Some(refusal) = self.cut_off.filter(|refusal| *refusal != Refusal::Offline) {
+        if let Some(refusal) = self.offline_reason.filter(|refusal| *refusal != Refusal::Offline) {
             say(format_args!("using the cache's copy of `{}`: {refusal}", self.model));
         }
         self.cache.set_commit(self.revision, &self.commit)?;
@@ -270,8 +274,12 @@ impl<'a> Download<'a> {
     }
 
     fn refused(&self, file: &str, refusal: Refusal) -> HubError {
-        let (model, revision) = (self.model.into(), self.revision.into());
-        HubError::Fetch { model, revision, file: file.into(), refusal }
+        HubError::Fetch {
+            model: self.model.into(),
+            revision: self.revision.into(),
+            file: file.into(),
+            refusal,
+        }
     }
 }
 

@@ -66,7 +66,7 @@ pub enum Refusal {
     #[diagnostic(help("check its list of files on the hub"))]
     NoFile,
 
-    /// Mirrors do not say what it is that they lack.
+    /// A bare 404, as from a mirror, which does not say what is missing.
     #[error("the hub has no such model, revision or file")]
     #[diagnostic(help("check the name and `model.revision`; a private model needs `HF_TOKEN`"))]
     NotFound,

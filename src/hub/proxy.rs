@@ -16,7 +16,7 @@ pub struct Proxies {
 }
 
 pub struct Proxy {
-    /// The variable that names it. Errors give this, since the address may hold a password.
+    /// The variable that names the proxy. Errors give this, since the address may hold a password.
     pub variable: &'static str,
     /// `None` if the address is not that of an HTTP or a SOCKS proxy.
     pub agent: Option<Agent>,
@@ -44,7 +44,8 @@ impl Proxies {
     }
 }
 
-/// An entry is `*`, a network, or a host or domain with an optional port.
+/// Whether an entry of `NO_PROXY` covers `url`. An entry is `*`,
+/// a network, or a host or domain with an optional port.
 fn exempts(entry: &str, url: &Url) -> bool {
     let host = url.host_str().unwrap_or_default();
     let bare_host = host.trim_matches(['[', ']']);

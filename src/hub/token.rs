@@ -21,13 +21,13 @@ const LOGIN_CLIENT: &str = "26be6b09-91c5-47da-9861-d2d2bb7a7e36";
 const MARGIN_SECONDS: u64 = 3 * 3600;
 
 pub struct Credentials {
-    source: Source,
+    source: TokenSource,
     /// The file of the active token.
     active: PathBuf,
     login_client: String,
 }
 
-enum Source {
+enum TokenSource {
     None,
     Given(String),
     /// The stored token with this name.
@@ -37,7 +37,7 @@ enum Source {
 
 /// The hub's answer to a request for a new token.
 #[derive(Deserialize)]
-pub struct Grant {
+pub struct TokenGrant {
     access_token: String,
     refresh_token: Option<String>,
     expires_in: Option<u64>,
@@ -46,12 +46,12 @@ pub struct Grant {
 impl Credentials {
     pub fn read(variables: &Variables) -> Self {
         let source = if variables.is_on(&["HF_HUB_DISABLE_IMPLICIT_TOKEN"]) {
-            Source::None
+            TokenSource::None
         } else if let Some(profile) = variables.text(&["HF_PROFILE"]) {
-            Source::Stored(format!("oauth-{profile}"))
+            TokenSource::Stored(format!("oauth-{profile}"))
         } else {
             let given = variables.text(&["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"]);
-            given.map_or(Source::Active, Source::Given)
+            given.map_or(TokenSource::Active, TokenSource::Given)
         };
         let active = variables.path(&["HF_TOKEN_PATH"]);
         let login_client = variables.text(&["HF_DEVICE_CODE_OAUTH_CLIENT_ID"]);
@@ -64,13 +64,16 @@ impl Credentials {
 
     /// The token to send, if any. `ask` posts a form to the hub's token endpoint. A login that has
     /// expired and cannot be renewed gives none, since public models need none.
-    pub fn token(&self, ask: impl FnOnce(&[(&str, &str)]) -> io::Result<Grant>) -> Option<String> {
+    pub fn token(
+        &self,
+        ask: impl FnOnce(&[(&str, &str)]) -> io::Result<TokenGrant>,
+    ) -> Option<String> {
         let stored = self.stored();
         let name = match &self.source {
-            Source::None => return None,
-            Source::Given(token) => return Some(token.clone()),
-            Source::Stored(name) => name.clone(),
-            Source::Active => {
+            TokenSource::None => return None,
+            TokenSource::Given(token) => return Some(token.clone()),
+            TokenSource::Stored(name) => name.clone(),
+            TokenSource::Active => {
                 let token = self.active_token()?;
                 let has_it = |name: &String| stored.get(name, "hf_token").as_ref() == Some(&token);
                 let Some(name) = stored.sections().into_iter().find(has_it) else {
@@ -86,12 +89,12 @@ impl Credentials {
         self.renew(&name, ask).ok().or(old)
     }
 
-    /// The hub may replace the refresh token too, so this happens under the lock that Python's
-    /// client takes, and the result is stored for both.
+    /// Renews the stored token called `name`. The hub may replace the refresh token too, so this
+    /// takes the lock that Python's client takes, and stores the result for both clients.
     fn renew(
         &self,
         name: &str,
-        ask: impl FnOnce(&[(&str, &str)]) -> io::Result<Grant>,
+        ask: impl FnOnce(&[(&str, &str)]) -> io::Result<TokenGrant>,
     ) -> io::Result<String> {
         let lock = File::create(self.stored_path().with_added_extension("lock"))?;
         lock.lock()?;
@@ -128,7 +131,7 @@ impl Credentials {
         self.active.with_file_name("stored_tokens")
     }
 
-    /// Empty if the file is missing or damaged, as for Python's client.
+    /// The stored tokens. Empty if their file is missing or damaged, as for Python's client.
     fn stored(&self) -> Ini {
         let mut stored = Ini::new_cs();
         stored.set_inline_comment_symbols(Some(&[]));
@@ -145,7 +148,7 @@ fn now() -> u64 {
     SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
 }
 
-/// A temporary file is readable by its owner alone.
+/// Replaces `path` with a file that only its owner can read, as every temporary file is.
 fn write_secret(path: &Path, text: &str) -> io::Result<()> {
     let mut file = NamedTempFile::new_in(path.with_file_name("."))?;
     file.write_all(text.as_bytes())?;

@@ -19,7 +19,8 @@ impl Variables<'_> {
         self.text(names).is_some_and(|x| ["1", "on", "yes", "true"].contains(&&*x.to_lowercase()))
     }
 
-    /// With `~` and `$NAME` expanded, since a container's or a notebook's settings pass no shell.
+    /// A path, with `~` and `$NAME` expanded, since no shell sees a container's or a notebook's
+    /// settings.
     pub fn path(&self, names: &[&str]) -> Option<PathBuf> {
         self.text(names).map(|text| self.expanded(&text))
     }

@@ -104,8 +104,8 @@ impl Settings {
         match (path.is_dir(), self.init) {
             (true, init) => {
                 let init = match init {
-                    Init::Pretrained => folder::Init::Pretrained,
-                    Init::Random => folder::Init::Random { seed },
+                    Init::Pretrained => folder::WeightInit::Pretrained,
+                    Init::Random => folder::WeightInit::Random { seed },
                 };
                 let folder = self.kept.side_files.as_ref().unwrap_or(&path);
                 let model = ModelFolder::open_apart(folder, &path, init)?;

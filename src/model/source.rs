@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use super::families::{Layout, Tokens};
+use super::families::{TokenBatch, TokenLayout};
 use super::folder::ModelFolder;
 use super::{ModelError, onnx, unfit};
 use crate::data::{Dataset, Language};
@@ -140,11 +140,11 @@ impl Source {
             return Err(unfit(what, "each token needs a 1, or a 0 if it is padding"));
         }
         let layout = match call.documents {
-            Some(documents) => Layout::Packed { documents },
-            None if call.shapes.contains_key(ATTENTION_MASK) => Layout::Padded,
-            None => Layout::Plain,
+            Some(documents) => TokenLayout::Packed { documents },
+            None if call.shapes.contains_key(ATTENTION_MASK) => TokenLayout::Padded,
+            None => TokenLayout::Plain,
         };
-        Ok(model.graph(graph, Tokens { rows, length, layout }, call.mode))
+        Ok(model.graph(graph, TokenBatch { rows, length, layout }, call.mode))
     }
 
     /// The types of the weights in its files.

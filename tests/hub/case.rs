@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use miette::Diagnostic;
 use serde_json::Value;
-use troupe::model::folder::{FolderError, Init, ModelFolder};
+use troupe::model::folder::{FolderError, ModelFolder, WeightInit};
 use troupe::tensor::file::{self, Tensors};
 use troupe::tensor::{Stored, Tensor};
 
@@ -49,7 +49,7 @@ pub fn configured(case: &str, keys: Value) -> Project {
 }
 
 pub fn open(project: &Project) -> Result<ModelFolder, FolderError> {
-    ModelFolder::open(&project.path("model"), Init::Pretrained)
+    ModelFolder::open(&project.path("model"), WeightInit::Pretrained)
 }
 
 /// What all the safetensors files of a folder hold.

@@ -7,7 +7,7 @@ use std::sync::mpsc;
 use std::{fs, thread};
 
 use troupe::hub::Snapshot;
-use troupe::model::folder::{Init, ModelFolder, fetch};
+use troupe::model::folder::{ModelFolder, WeightInit, fetch};
 
 use crate::case::assert_says;
 use crate::mock::{MODEL, Mock, TOKEN, etag};
@@ -176,7 +176,7 @@ fn a_template_in_a_folder_of_its_own_reaches_the_output() {
     const TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
     let mock = Mock::of("mistral");
     mock.state().files.insert(TEMPLATE.into(), "{{ tools }}".into());
-    let model = ModelFolder::open(&mock.fetch().unwrap().folder, Init::Pretrained).unwrap();
+    let model = ModelFolder::open(&mock.fetch().unwrap().folder, WeightInit::Pretrained).unwrap();
     let out = mock.home.path().join("out");
     model.write_companions(&out).unwrap();
     assert_eq!(fs::read_to_string(out.join(TEMPLATE)).unwrap(), "{{ tools }}");

@@ -5,26 +5,26 @@ use std::collections::{BTreeMap, BTreeSet};
 use ndarray::Array2;
 use serde_json::json;
 use troupe::graph::{Graph, Mode, Rows, evaluate};
-use troupe::model::families::{Layout, Tokens};
-use troupe::model::folder::{Init, ModelFolder};
+use troupe::model::families::{TokenBatch, TokenLayout};
+use troupe::model::folder::{ModelFolder, WeightInit};
 use troupe::signature::{INPUT_IDS, LOGITS, POSITION_IDS};
 use troupe::tensor::Scalar;
 
 use crate::case::{FAMILIES, configured, floats, folder};
 
 fn model(case: &str) -> ModelFolder {
-    ModelFolder::open(&folder(case).join("model"), Init::Pretrained).unwrap()
+    ModelFolder::open(&folder(case).join("model"), WeightInit::Pretrained).unwrap()
 }
 
 /// For one row.
-fn logits(model: &ModelFolder, layout: Layout, ids: &[i64], positions: &[i64]) -> Vec<f64> {
+fn logits(model: &ModelFolder, layout: TokenLayout, ids: &[i64], positions: &[i64]) -> Vec<f64> {
     let names = model.weight_shapes().into_keys();
     let weights = names.map(|name| (name.clone(), model.weight(&name).decode().to_scalars()));
     let row =
         |x: &[i64]| Array2::from_shape_fn((1, x.len()), |(_, i)| Scalar::Int(x[i])).into_dyn();
     let inputs = [(INPUT_IDS.into(), row(ids)), (POSITION_IDS.into(), row(positions))];
     let leaves: BTreeMap<_, _> = weights.chain(inputs).collect();
-    let tokens = Tokens { rows: 1, length: ids.len(), layout };
+    let tokens = TokenBatch { rows: 1, length: ids.len(), layout };
     let outputs = evaluate(&model.graph(Graph::new(), tokens, Mode::Evaluation), &leaves);
     outputs[LOGITS].iter().map(|x| x.as_f64()).collect()
 }
@@ -35,9 +35,9 @@ fn packed_documents_get_the_logits_that_they_get_alone() {
     let positions = Vec::from_iter(documents.iter().flat_map(|ids| 0..ids.len() as i64));
     for case in FAMILIES {
         let model = model(case);
-        let alone = documents.map(|ids| logits(&model, Layout::Plain, ids, &[])).concat();
+        let alone = documents.map(|ids| logits(&model, TokenLayout::Plain, ids, &[])).concat();
         let packed =
-            logits(&model, Layout::Packed { documents: 4 }, &documents.concat(), &positions);
+            logits(&model, TokenLayout::Packed { documents: 4 }, &documents.concat(), &positions);
         assert_eq!(alone.len(), packed.len());
         // Short rotary tables fold into f32 constants, unless positions are an input.
         assert!(alone.iter().zip(packed).all(|(a, b)| (a - b).abs() < 1e-5), "{case}");
@@ -49,12 +49,14 @@ fn origins_are_the_same_for_any_shape_and_mode_and_rows_never_mix() {
     for case in FAMILIES {
         let model = model(case);
         let build = |rows, length, layout, mode| {
-            model.graph(Graph::new(), Tokens { rows, length, layout }, mode)
+            model.graph(Graph::new(), TokenBatch { rows, length, layout }, mode)
         };
-        let origins = build(1, 1, Layout::Plain, Mode::Evaluation).origins();
+        let origins = build(1, 1, TokenLayout::Plain, Mode::Evaluation).origins();
         let nodes = BTreeSet::from_iter(origins.iter().map(|origin| &origin.node));
         assert_eq!(nodes.len(), origins.len(), "{case} gives two nodes one name");
-        for layout in [Layout::Plain, Layout::Padded, Layout::Packed { documents: 2 }] {
+        for layout in
+            [TokenLayout::Plain, TokenLayout::Padded, TokenLayout::Packed { documents: 2 }]
+        {
             let graph = build(3, 7, layout, Mode::Training);
             assert_eq!(graph.origins(), origins, "{case}");
             assert!(Rows::follow(&graph.live(), 3).mixers.is_empty(), "{case} {layout:?}");
@@ -65,7 +67,8 @@ fn origins_are_the_same_for_any_shape_and_mode_and_rows_never_mix() {
 #[test]
 fn fresh_weights_have_the_distributions_of_transformers() {
     let fresh = |case, keys| {
-        ModelFolder::open(&configured(case, keys).path("model"), Init::Random { seed: 7 }).unwrap()
+        ModelFolder::open(&configured(case, keys).path("model"), WeightInit::Random { seed: 7 })
+            .unwrap()
     };
     let gpt2 = fresh("gpt2", json!({"n_embd": 256, "n_layer": 8}));
     let llama = fresh("llama2", json!({"hidden_size": 256, "initializer_range": 0.1}));

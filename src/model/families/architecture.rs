@@ -5,21 +5,24 @@ use std::collections::BTreeMap;
 use super::blocks::{Module, Parameter};
 use super::config::Config;
 use super::error::Result;
-use super::tokens::{Layout, Tokens};
+use super::tokens::{TokenBatch, TokenLayout};
 use crate::graph::{Graph, Mode, Value};
 
-/// Far above any real model's, and few enough to build at once.
+/// The most layers: far more than any real model has, and few enough to build at once.
 pub const LAYER_LIMIT: usize = 1024;
 
+/// The module that turns features into logits.
 pub const HEAD: &str = "lm_head";
 
 /// All that a config says of the mathematics.
 pub struct Architecture {
     pub decoder: Box<dyn Decoder>,
-    /// The decoder's module, which a checkpoint that was saved with no head leaves out of its names.
+    /// The decoder's module, which a checkpoint that was saved with no head leaves out of its
+    /// names.
     pub prefix: &'static str,
     /// The decoder's module that embeds tokens.
     pub embedding: &'static str,
+    /// Whether the head's weight is the embedding's.
     pub is_tied: bool,
     pub vocabulary: usize,
     pub position_limit: usize,
@@ -49,9 +52,10 @@ impl Architecture {
         format!("{}.{}.weight", self.prefix, self.embedding)
     }
 
-    /// The weights are whatever building the model asks for, so no list of them can disagree.
+    /// The model's weights. They are found by building it, so that no list can disagree with the
+    /// graph.
     pub fn parameters(&self) -> BTreeMap<String, Parameter> {
-        let tokens = Tokens { rows: 1, length: 1, layout: Layout::Plain };
+        let tokens = TokenBatch { rows: 1, length: 1, layout: TokenLayout::Plain };
         Module::build(&Graph::new(), tokens, Mode::Evaluation, |root| self.logits(root))
     }
 }

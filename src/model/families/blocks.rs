@@ -6,34 +6,36 @@ use std::collections::BTreeMap;
 use std::f64::consts::{FRAC_1_SQRT_2, PI};
 use std::fmt::Display;
 
-use super::tokens::{Layout, Tokens};
+use super::tokens::{TokenBatch, TokenLayout};
 use crate::graph::{Attend, Bounds, Graph, Mode, Origin, Unary, Value};
 use crate::signature::{ATTENTION_MASK, INPUT_IDS, LOGITS, POSITION_IDS};
 use crate::tensor::{DType, Shape};
 
 /// A place in the model's tree, such as `model.layers.3.mlp`.
 pub struct Module<'b, 'g> {
-    build: &'b Build<'g>,
+    build: &'b BuildContext<'g>,
     path: String,
 }
 
-struct Build<'g> {
+/// What all the modules of one graph share.
+struct BuildContext<'g> {
     graph: &'g Graph,
-    tokens: Tokens,
+    tokens: TokenBatch,
     mode: Mode,
     parameters: RefCell<BTreeMap<String, Parameter>>,
 }
 
+/// A weight that building a model asked for.
 pub struct Parameter {
     pub shape: Shape,
-    pub start: Start,
+    pub initializer: Initializer,
 }
 
 /// A weight's value in a fresh model.
 #[derive(Clone, Copy)]
-pub enum Start {
+pub enum Initializer {
     All(f32),
-    /// With a mean of zero, and perhaps one row of zeros.
+    /// Normal with a mean of zero, except that `zero_row` is all zeros.
     Normal {
         deviation: f64,
         zero_row: Option<usize>,
@@ -41,14 +43,15 @@ pub enum Start {
 }
 
 impl<'g> Module<'_, 'g> {
-    /// Gives `graph` the output that `logits` makes of the root, and returns the weights it used.
+    /// Builds a model in `graph` by calling `logits` on the root module. Returns the weights that
+    /// it used.
     pub fn build(
         graph: &'g Graph,
-        tokens: Tokens,
+        tokens: TokenBatch,
         mode: Mode,
         logits: impl FnOnce(&Module<'_, 'g>) -> Value<'g>,
     ) -> BTreeMap<String, Parameter> {
-        let build = Build { graph, tokens, mode, parameters: RefCell::default() };
+        let build = BuildContext { graph, tokens, mode, parameters: RefCell::default() };
         graph.set_output(LOGITS, logits(&Module { build: &build, path: String::new() }));
         build.parameters.into_inner()
     }
@@ -68,42 +71,46 @@ impl<'g> Module<'_, 'g> {
         self.build.graph.enter(Origin { layer: self.path.clone(), node: self.child(step).path });
     }
 
-    fn parameter(&self, name: &str, shape: &[usize], start: Start) -> Value<'g> {
+    fn parameter(&self, name: &str, shape: &[usize], initializer: Initializer) -> Value<'g> {
         let name = self.child(name).path;
         let weight = self.build.graph.weight(&name, shape);
-        self.build.parameters.borrow_mut().insert(name, Parameter { shape: shape.into(), start });
+        self.build
+            .parameters
+            .borrow_mut()
+            .insert(name, Parameter { shape: shape.into(), initializer });
         weight
     }
 
     fn matrix(&self, shape: [usize; 2], deviation: f64) -> Value<'g> {
-        self.parameter("weight", &shape, Start::Normal { deviation, zero_row: None })
+        self.parameter("weight", &shape, Initializer::Normal { deviation, zero_row: None })
     }
 
     fn biased(&self, x: Value<'g>) -> Value<'g> {
-        x + self.parameter("bias", &[x.size(x.rank() - 1)], Start::All(0.0))
+        x + self.parameter("bias", &[x.size(x.rank() - 1)], Initializer::All(0.0))
     }
 
     fn gained(&self, x: Value<'g>) -> Value<'g> {
-        x * self.parameter("weight", &[x.size(x.rank() - 1)], Start::All(1.0))
+        x * self.parameter("weight", &[x.size(x.rank() - 1)], Initializer::All(1.0))
     }
 
     fn input(&self, name: &str) -> Value<'g> {
-        let Tokens { rows, length, .. } = self.build.tokens;
+        let TokenBatch { rows, length, .. } = self.build.tokens;
         self.build.graph.input(name, &[rows, length], DType::I64)
     }
 
     /// Each token's position in its document: `[rows or 1, length]`.
     pub fn positions(&self) -> Value<'g> {
-        let Tokens { length, layout, .. } = self.build.tokens;
+        let TokenBatch { length, layout, .. } = self.build.tokens;
         match layout {
-            Layout::Plain | Layout::Padded => self.build.graph.iota(length).unsqueeze(0),
-            Layout::Packed { .. } => {
+            TokenLayout::Plain | TokenLayout::Padded => self.build.graph.iota(length).unsqueeze(0),
+            TokenLayout::Packed { .. } => {
                 self.input(POSITION_IDS).within(Bounds { count: length, ignored: None })
             }
         }
     }
 
-    /// A rate, and a site that no other origin has, if dropout is on.
+    /// The rate and the site of a dropout here, if dropout is on. The site, which keys the mask, is
+    /// the current origin's number.
     fn dropping(&self, rate: f64) -> Option<(f64, u32)> {
         let site = || self.build.graph.origins().len() as u32 - 1;
         (self.build.mode == Mode::Training && rate > 0.0).then(|| (rate, site()))
@@ -112,7 +119,8 @@ impl<'g> Module<'_, 'g> {
 
 /// Layers. Activations are `[rows, length, width]`.
 impl<'g> Module<'_, 'g> {
-    /// As in `nn.Embedding`, looking up the `padding` token gives its row no gradient.
+    /// Looks up `input_ids` in a table of `shape`. As in `nn.Embedding`, the `padding` token's row
+    /// gets no gradient.
     pub fn embed_tokens(
         &self,
         shape: [usize; 2],
@@ -121,15 +129,15 @@ impl<'g> Module<'_, 'g> {
     ) -> Value<'g> {
         self.enter();
         let ids = self.input(INPUT_IDS).within(Bounds { count: shape[0], ignored: None });
-        let start = Start::Normal { deviation, zero_row: padding };
-        let x = self.parameter("weight", &shape, start).gather(0, ids);
+        let initializer = Initializer::Normal { deviation, zero_row: padding };
+        let x = self.parameter("weight", &shape, initializer).gather(0, ids);
         padding.map_or(x, |id| ids.equal(id as i64).unsqueeze(2).select(x.detach(), x))
     }
 
     pub fn embed_positions(&self, shape: [usize; 2], deviation: f64) -> Value<'g> {
         self.enter();
         let positions = match self.build.tokens.layout {
-            Layout::Packed { .. } => {
+            TokenLayout::Packed { .. } => {
                 self.positions().within(Bounds { count: shape[0], ignored: None })
             }
             _ => self.positions(),
@@ -185,15 +193,16 @@ impl<'g> Module<'_, 'g> {
         dropout: f64,
     ) -> Value<'g> {
         self.enter_at("attention");
-        let Tokens { rows, length, layout } = self.build.tokens;
+        let TokenBatch { rows, length, layout } = self.build.tokens;
         let (documents, key_bias) = match layout {
-            Layout::Plain => (None, None),
-            Layout::Padded => {
+            TokenLayout::Plain => (None, None),
+            TokenLayout::Padded => {
                 (None, Some(self.input(ATTENTION_MASK).equal(0).select(f64::NEG_INFINITY, 0.0)))
             }
-            Layout::Packed { documents } => (Some((self.positions(), documents)), None),
+            TokenLayout::Packed { documents } => (Some((self.positions(), documents)), None),
         };
-        let (window, dropout) = (window.filter(|&keys| keys < length), self.dropping(dropout));
+        let window = window.filter(|&keys| keys < length);
+        let dropout = self.dropping(dropout);
         let heads = q.attend(k, v, Attend { scale, window, documents, key_bias, dropout });
         heads.reshape(&[rows, length, q.size(2) * q.size(3)])
     }
@@ -206,6 +215,7 @@ pub fn split_heads(x: Value, size: usize) -> Value {
 
 pub type Activation = for<'g> fn(Value<'g>) -> Value<'g>;
 
+/// The activations, by their names in a config.
 pub const ACTIVATIONS: &[(&str, Activation)] = &[
     ("silu", silu),
     ("swish", silu),

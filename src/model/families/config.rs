@@ -11,7 +11,8 @@ use super::error::{ConfigError, Result, unreadable};
 use crate::names::listed;
 use crate::tensor::Encoding;
 
-/// Far above any real size, and low enough that a product of three cannot overflow.
+/// The largest size of an axis: far above any real one, and low enough that a product of three
+/// cannot overflow.
 pub const SIZE_LIMIT: usize = 1 << 20;
 
 /// PyTorch's names for the types of weights.
@@ -22,13 +23,13 @@ pub const DTYPES: &[(&str, Encoding)] = &[
     ("float64", Encoding::F64),
 ];
 
-/// A null reads as an absent key, except through [`Config::is_null`].
+/// A JSON object of settings. A null reads as an absent key, except through [`Config::is_null`].
 pub struct Config {
     path: PathBuf,
     /// The keys that lead to this object, each with its dot.
     prefix: String,
     keys: Map<String, Json>,
-    /// The keys of the whole file that have been asked for, each with its prefix.
+    /// The keys of the whole file that have been read, each with its prefix.
     asked: Arc<Mutex<BTreeSet<String>>>,
 }
 
@@ -37,7 +38,7 @@ impl Config {
         Self::parse(path, &fs::read(path).map_err(unreadable(path))?)
     }
 
-    /// `bytes` are the content of the file at `path`.
+    /// Parses `bytes`, which are the content of the file at `path`.
     pub fn parse(path: &Path, bytes: &[u8]) -> Result<Self> {
         let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
         let keys = serde_json::from_slice(json).map_err(unreadable(path))?;
@@ -86,7 +87,7 @@ impl Config {
         }
     }
 
-    /// The value as `read` sees it. `needed` says in words what that accepts.
+    /// The value of `key`, converted by `read`. `needed` says what `read` accepts, for the error.
     pub fn get<'a, T>(
         &'a self,
         key: &str,
@@ -141,7 +142,7 @@ impl Config {
         Ok(self.get(key, "from 0 to below 1", read)?.unwrap_or(default))
     }
 
-    /// One id or a list of them.
+    /// A token id or a list of them, as a list.
     pub fn token_ids(&self, key: &str) -> Result<Vec<u32>> {
         let id = |x: &Json| x.as_u64()?.try_into().ok();
         let read = |x: &Json| {

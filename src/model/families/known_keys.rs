@@ -9,7 +9,7 @@ use super::config::Config;
 use super::error::Result;
 use crate::names::any_matches;
 
-/// What `generate` reads.
+/// The keys that transformers' `generate` reads.
 pub const GENERATION_KEYS: &[&str] = &[
     "bad_words_ids",
     "begin_suppress_tokens",
@@ -41,7 +41,7 @@ pub const GENERATION_KEYS: &[&str] = &[
     "use_cache",
 ];
 
-/// Globs.
+/// Globs over the other keys that cannot change a loss.
 const INERT_KEYS: &[&str] = &[
     // Records of where the model came from.
     "_*",
@@ -102,7 +102,8 @@ pub fn require_known(config: &Config, ignored: &[String]) -> Result<()> {
     config.refuse_unread(&|key, value| is_setting(value) && !is_known(key))
 }
 
-/// Tools leave notes in text and in tables. Those of that form that transformers acts on are read.
+/// Whether a value could switch something on. Strings and tables do not count: tools leave notes in
+/// them, and those that transformers acts on are all read by name.
 fn is_setting(value: &Json) -> bool {
     match value {
         Json::Bool(is_on) => *is_on,

@@ -6,7 +6,7 @@ use super::architecture::{Architecture, Decoder, LAYER_LIMIT, deviation};
 use super::blocks::{ACTIVATIONS, Activation, Module, silu, split_heads};
 use super::config::Config;
 use super::error::Result;
-use super::rotary::{Rotary, Turns};
+use super::rotary::{Rotary, Rotations};
 use crate::graph::Value;
 
 const EMBEDDING: &str = "embed_tokens";
@@ -14,37 +14,46 @@ const EMBEDDING: &str = "embed_tokens";
 pub fn llama(config: &Config) -> Result<Architecture> {
     let bias = config.flag("attention_bias", false)?;
     let mlp_bias = config.flag("mlp_bias", false)?;
-    Llama::read(config, Variant { qkv_bias: bias, output_bias: bias, mlp_bias, ..LLAMA })
+    Llama::read(config, LlamaVariant { qkv_bias: bias, output_bias: bias, mlp_bias, ..LLAMA })
 }
 
 pub fn mistral(config: &Config) -> Result<Architecture> {
-    let (inner_width, kv_heads, windows_from) = (14336, Some(8), Some(0));
-    Llama::read(
-        config,
-        Variant { inner_width, positions: 131_072, kv_heads, windows_from, ..LLAMA },
-    )
+    let variant = LlamaVariant {
+        inner_width: 14336,
+        positions: 131_072,
+        kv_heads: Some(8),
+        windows_from: Some(0),
+        ..LLAMA
+    };
+    Llama::read(config, variant)
 }
 
 pub fn qwen2(config: &Config) -> Result<Architecture> {
-    Llama::read(config, Variant { qkv_bias: true, ..qwen(config)? })
+    Llama::read(config, LlamaVariant { qkv_bias: true, ..qwen(config)? })
 }
 
 pub fn qwen3(config: &Config) -> Result<Architecture> {
     let bias = config.flag("attention_bias", false)?;
-    let variant = Variant { head_size: Some(128), norms_heads: true, ..qwen(config)? };
-    Llama::read(config, Variant { qkv_bias: bias, output_bias: bias, ..variant })
+    let variant = LlamaVariant { head_size: Some(128), norms_heads: true, ..qwen(config)? };
+    Llama::read(config, LlamaVariant { qkv_bias: bias, output_bias: bias, ..variant })
 }
 
-fn qwen(config: &Config) -> Result<Variant> {
+fn qwen(config: &Config) -> Result<LlamaVariant> {
     let first = config.get("max_window_layers", "a whole number", Json::as_u64)?.unwrap_or(28);
     let windows_from = config.flag("use_sliding_window", false)?.then_some(first as usize);
-    let (vocabulary, inner_width, kv_heads) = (151_936, 22016, Some(32));
-    Ok(Variant { vocabulary, inner_width, positions: 32768, kv_heads, windows_from, ..LLAMA })
+    Ok(LlamaVariant {
+        vocabulary: 151_936,
+        inner_width: 22016,
+        positions: 32768,
+        kv_heads: Some(32),
+        windows_from,
+        ..LLAMA
+    })
 }
 
-/// How the relatives differ: in their layers, and in the defaults of some sizes.
+/// How Llama's relatives differ: in their layers, and in the defaults of some sizes.
 #[derive(Clone, Copy)]
-struct Variant {
+struct LlamaVariant {
     qkv_bias: bool,
     output_bias: bool,
     mlp_bias: bool,
@@ -59,7 +68,7 @@ struct Variant {
     head_size: Option<usize>,
 }
 
-const LLAMA: Variant = Variant {
+const LLAMA: LlamaVariant = LlamaVariant {
     qkv_bias: false,
     output_bias: false,
     mlp_bias: false,
@@ -73,7 +82,7 @@ const LLAMA: Variant = Variant {
 };
 
 struct Llama {
-    variant: Variant,
+    variant: LlamaVariant,
     vocabulary: usize,
     padding_token: Option<usize>,
     width: usize,
@@ -91,7 +100,7 @@ struct Llama {
 }
 
 impl Llama {
-    fn read(config: &Config, variant: Variant) -> Result<Architecture> {
+    fn read(config: &Config, variant: LlamaVariant) -> Result<Architecture> {
         const KV_HEADS: &str = "num_key_value_heads";
         let vocabulary = config.size("vocab_size", variant.vocabulary)?;
         let width = config.size("hidden_size", 4096)?;
@@ -138,7 +147,7 @@ impl Llama {
         &self,
         module: &Module<'_, 'g>,
         x: Value<'g>,
-        turns: Turns<'g>,
+        rotations: Rotations<'g>,
         window: Option<usize>,
     ) -> Value<'g> {
         let Self { variant, head_size, deviation, .. } = *self;
@@ -154,7 +163,8 @@ impl Llama {
             k = module.child("k_norm").rms_norm(k, self.epsilon);
         }
         module.enter_at("rotary");
-        let (qkv, scale) = ([turns.apply(q), turns.apply(k), v], (head_size as f64).powf(-0.5));
+        let qkv = [rotations.apply(q), rotations.apply(k), v];
+        let scale = (head_size as f64).powf(-0.5);
         let heads = module.attention(qkv, scale, window, self.attention_dropout);
         module.child("o_proj").linear(heads, self.width, variant.output_bias, deviation)
     }
@@ -177,11 +187,11 @@ impl Decoder for Llama {
         let table = [self.vocabulary, self.width];
         let mut x = model.child(EMBEDDING).embed_tokens(table, self.padding_token, self.deviation);
         model.child("rotary_emb").enter();
-        let turns = self.rotary.at(model.positions());
+        let rotations = self.rotary.at(model.positions());
         for (index, &window) in self.windows.iter().enumerate() {
             let layer = model.child("layers").child(index);
             let normed = layer.child("input_layernorm").rms_norm(x, self.epsilon);
-            let attended = self.attention(&layer.child("self_attn"), normed, turns, window);
+            let attended = self.attention(&layer.child("self_attn"), normed, rotations, window);
             x = layer.add("add_attn", x, attended);
             let normed = layer.child("post_attention_layernorm").rms_norm(x, self.epsilon);
             x = layer.add("add_mlp", x, self.mlp(&layer.child("mlp"), normed));
@@ -190,13 +200,14 @@ impl Decoder for Llama {
     }
 }
 
-/// A negative id counts from the end, as it does for `nn.Embedding`.
+/// The padding token's id. A negative id counts from the end, as it does for `nn.Embedding`.
 fn padding_token(config: &Config, vocabulary: i64) -> Result<Option<usize>> {
     let read = |x: &Json| x.as_i64().filter(|id| (-vocabulary..vocabulary).contains(id));
     let id = config.get("pad_token_id", &format!("a token id below {vocabulary}"), read)?;
     Ok(id.map(|id| id.rem_euclid(vocabulary) as usize))
 }
 
+/// Each layer's sliding window. `from` is the first layer that has one by default.
 fn windows(config: &Config, from: Option<usize>) -> Result<Vec<Option<usize>>> {
     let layers = config.count("num_hidden_layers", LAYER_LIMIT)?.unwrap_or(32);
     let window = match from {

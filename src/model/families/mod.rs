@@ -24,4 +24,4 @@ pub(super) use error::unreadable;
 pub(super) use known_keys::{GENERATION_KEYS, require_known};
 pub(super) use random::draw;
 pub(super) use registry::architecture;
-pub use tokens::{Layout, Tokens};
+pub use tokens::{TokenBatch, TokenLayout};

@@ -6,21 +6,21 @@ use std::f32::consts::TAU;
 use rayon::prelude::*;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::blocks::{Parameter, Start};
+use super::blocks::{Initializer, Parameter};
 use crate::tensor::{Encoding, Stored};
 
-/// Enough work to be worth a thread's while.
-const PAIRS_A_TASK: usize = 1 << 14;
+/// The fewest pairs of elements that are worth a task of their own.
+const PAIRS_PER_TASK: usize = 1 << 14;
 
-pub fn draw(seed: u64, name: &str, Parameter { shape, start }: &Parameter) -> Stored {
+pub fn draw(seed: u64, name: &str, Parameter { shape, initializer }: &Parameter) -> Stored {
     let elements: usize = shape.iter().product();
     let mut values: Vec<[u8; 4]>;
-    match *start {
-        Start::All(x) => values = vec![x.to_le_bytes(); elements],
-        Start::Normal { deviation, zero_row } => {
+    match *initializer {
+        Initializer::All(x) => values = vec![x.to_le_bytes(); elements],
+        Initializer::Normal { deviation, zero_row } => {
             let key = xxh3_64_with_seed(name.as_bytes(), seed);
             values = vec![[0; 4]; elements.next_multiple_of(2)];
-            let pairs = values.as_chunks_mut().0.par_iter_mut().with_min_len(PAIRS_A_TASK);
+            let pairs = values.as_chunks_mut().0.par_iter_mut().with_min_len(PAIRS_PER_TASK);
             pairs.enumerate().for_each(|(index, pair)| {
                 *pair =
                     normal_pair(key, index as u64).map(|x| (x * deviation as f32).to_le_bytes());
@@ -42,6 +42,7 @@ fn normal_pair(key: u64, index: u64) -> [f32; 2] {
     let x = (x ^ (x >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
     let x = x ^ (x >> 31);
     let [a, b] = [x >> 40, x & 0xff_ffff].map(|bits| (bits + 1) as f32 / (1 << 24) as f32);
-    let (radius, (sin, cos)) = ((-2.0 * libm::logf(a)).sqrt(), libm::sincosf(TAU * b));
+    let radius = (-2.0 * libm::logf(a)).sqrt();
+    let (sin, cos) = libm::sincosf(TAU * b);
     [radius * cos, radius * sin]
 }

@@ -7,7 +7,7 @@ use super::{gpt2, llama};
 
 type Reader = fn(&Config) -> Result<Architecture>;
 
-/// By `model_type`.
+/// Each family's `model_type`, and the function that reads its config.
 const FAMILIES: &[(&str, Reader)] = &[
     ("gpt2", gpt2::gpt2),
     ("llama", llama::llama),

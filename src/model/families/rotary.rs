@@ -11,24 +11,24 @@ use crate::graph::{Unary, Value};
 use crate::tensor::{DType, Tensor};
 
 pub struct Rotary {
-    /// In radians a position, for each plane.
+    /// Each plane's frequency, in radians per position.
     frequencies: Vec<f64>,
     /// What the turned features are multiplied by.
     gain: f64,
     pub position_limit: usize,
 }
 
-/// What a way of stretching the context starts from.
-struct Settings {
+/// What the methods that stretch the context have in common.
+struct ScalingSettings {
     keys: Config,
     base: f64,
     /// The context that the model had before it was stretched.
     original_positions: f64,
 }
 
-type Scaling = fn(&mut Rotary, &Settings) -> Result<()>;
+type Scaling = fn(&mut Rotary, &ScalingSettings) -> Result<()>;
 
-/// By `rope_type`.
+/// The methods that stretch the context, by `rope_type`.
 const SCALINGS: &[(&str, Scaling)] =
     &[("default", |_, _| Ok(())), ("linear", linear), ("llama3", llama3), ("yarn", yarn)];
 
@@ -56,13 +56,16 @@ impl Rotary {
         let frequencies = (0..head_size / 2).map(frequency).collect();
         let mut rotary = Self { frequencies, gain: 1.0, position_limit: positions };
         if let Some(scale) = scaling {
-            scale(&mut rotary, &Settings { keys, base, original_positions: original as f64 })?;
+            scale(
+                &mut rotary,
+                &ScalingSettings { keys, base, original_positions: original as f64 },
+            )?;
         }
         Ok(rotary)
     }
 
-    /// For integer `positions`, `[rows or 1, length]`.
-    pub fn at<'g>(&self, positions: Value<'g>) -> Turns<'g> {
+    /// The rotations for integer `positions` of the shape `[rows or 1, length]`.
+    pub fn at<'g>(&self, positions: Value<'g>) -> Rotations<'g> {
         // The first half turns backwards, which gives its sines the minus sign of a rotation.
         let signed =
             [-1.0, 1.0].map(|sign| self.frequencies.iter().map(move |x| (sign * x) as f32));
@@ -70,10 +73,11 @@ impl Rotary {
         let angles = positions.cast(DType::F32).unsqueeze(2).unsqueeze(3)
             * positions.graph().constant(&signed);
         let [cos, sin] = [Unary::Cos, Unary::Sin].map(|op| angles.unary(op) * self.gain);
-        Turns { cos, sin }
+        Rotations { cos, sin }
     }
 
-    /// Slows each plane by `factor`, or partly so: `share` gives how far, from its index and frequency.
+    /// Blends each plane's frequency with that frequency divided by `factor`. `share` gives the
+    /// slower one's part, from the plane's index and frequency.
     fn slow(&mut self, factor: f64, share: impl Fn(f64, f64) -> f64) {
         for (plane, frequency) in self.frequencies.iter_mut().enumerate() {
             let share = share(plane as f64, *frequency).clamp(0.0, 1.0);
@@ -81,43 +85,44 @@ impl Rotary {
         }
     }
 
-    fn reach(&mut self, positions: f64) {
+    fn extend_limit(&mut self, positions: f64) {
         self.position_limit = self.position_limit.max(positions as i32 as usize);
     }
 }
 
-/// Each `[rows or 1, length, 1, size]`.
+/// The cosine and sine of each feature's angle, both `[rows or 1, length, 1, size]`.
 #[derive(Clone, Copy)]
-pub struct Turns<'g> {
+pub struct Rotations<'g> {
     cos: Value<'g>,
     sin: Value<'g>,
 }
 
-impl<'g> Turns<'g> {
-    /// For heads `[rows, length, heads, size]`. Swapping their halves is a view.
+impl<'g> Rotations<'g> {
+    /// Rotates heads of the shape `[rows, length, heads, size]`. Swapping their halves is only a
+    /// view.
     pub fn apply(self, x: Value<'g>) -> Value<'g> {
         let halves = |x: Value<'g>| x.reshape(&[x.size(0), x.size(1), x.size(2), 2, x.size(3) / 2]);
         (halves(x) * halves(self.cos) + halves(x).flip(3) * halves(self.sin)).reshape(&x.shape())
     }
 }
 
-impl Settings {
+impl ScalingSettings {
     fn required(&self, key: &str) -> Result<f64> {
         self.keys.positive(key)?.ok_or_else(|| self.keys.wrong(key, "a positive number"))
     }
 }
 
-fn linear(rotary: &mut Rotary, settings: &Settings) -> Result<()> {
+fn linear(rotary: &mut Rotary, settings: &ScalingSettings) -> Result<()> {
     let factor = settings.required("factor")?;
     rotary.slow(factor, |_, _| 1.0);
-    rotary.reach(settings.original_positions * factor);
+    rotary.extend_limit(settings.original_positions * factor);
     Ok(())
 }
 
 /// Slows the planes that made few turns in the original context, and leaves those that made many.
-fn llama3(rotary: &mut Rotary, settings: &Settings) -> Result<()> {
-    let (few, many) =
-        (settings.required("low_freq_factor")?, settings.required("high_freq_factor")?);
+fn llama3(rotary: &mut Rotary, settings: &ScalingSettings) -> Result<()> {
+    let few = settings.required("low_freq_factor")?;
+    let many = settings.required("high_freq_factor")?;
     if many < few {
         return Err(settings.keys.wrong("high_freq_factor", "at least `low_freq_factor`"));
     }
@@ -129,8 +134,8 @@ fn llama3(rotary: &mut Rotary, settings: &Settings) -> Result<()> {
 }
 
 /// As [`llama3`], with a ramp over the planes' indices, and a gain that sharpens attention.
-fn yarn(rotary: &mut Rotary, settings: &Settings) -> Result<()> {
-    let Settings { ref keys, base, original_positions } = *settings;
+fn yarn(rotary: &mut Rotary, settings: &ScalingSettings) -> Result<()> {
+    let ScalingSettings { ref keys, base, original_positions } = *settings;
     let factor =
         keys.positive("factor")?.unwrap_or(rotary.position_limit as f64 / original_positions);
     // transformers takes a 0 for an absent key.
@@ -147,7 +152,8 @@ fn yarn(rotary: &mut Rotary, settings: &Settings) -> Result<()> {
     if keys.flag("truncate", true)? {
         (first, last) = (first.floor(), last.ceil());
     }
-    let (first, last) = (first.max(0.0), last.min(size - 1.0));
+    let first = first.max(0.0);
+    let last = last.min(size - 1.0);
     let span = if first == last { 0.001 } else { last - first };
     rotary.slow(factor, |plane, _| (plane - first) / span);
 
@@ -156,6 +162,6 @@ fn yarn(rotary: &mut Rotary, settings: &Settings) -> Result<()> {
         .zip(given("mscale_all_dim")?)
         .map_or(gain(1.0), |(a, b)| gain(a) / gain(b));
     rotary.gain = keys.positive("attention_factor")?.unwrap_or(usual);
-    rotary.reach(original_positions * factor);
+    rotary.extend_limit(original_positions * factor);
     Ok(())
 }

@@ -2,21 +2,20 @@
 
 /// The shape of a micro-batch. Each input is `[rows, length]`, of integers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Tokens {
+pub struct TokenBatch {
     pub rows: usize,
     pub length: usize,
-    pub layout: Layout,
+    pub layout: TokenLayout,
 }
 
-/// What comes with `input_ids`.
+/// How a row holds its documents, which decides the inputs that come with `input_ids`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Layout {
+pub enum TokenLayout {
+    /// One document, and no other input.
     Plain,
-    /// `attention_mask`, which hides the tokens where it is 0. As in transformers, positions
-    /// count those too.
+    /// One document, with an `attention_mask` that hides the tokens where it is 0. As in
+    /// transformers, positions count the hidden tokens too.
     Padded,
-    /// `position_ids`, which restart at 0 for each of at most so many documents in a row.
-    Packed {
-        documents: usize,
-    },
+    /// Up to `documents` documents, with `position_ids` that restart at 0 for each.
+    Packed { documents: usize },
 }

@@ -18,56 +18,56 @@ pub use fetch::fetch;
 use ndarray::Axis;
 pub use side_files::SideFiles;
 use tokenizers::AddedToken;
-use weights::Weights;
+use weights::WeightFiles;
 pub use weights::is_weights_file;
 
-use super::families::{self, Architecture, Config, HEAD, Module, Parameter, Tokens};
+use super::families::{self, Architecture, Config, HEAD, Module, Parameter, TokenBatch};
 use crate::graph::{Graph, Mode};
 use crate::hub::{CONFIG, GENERATION_CONFIG, NoConfig};
 use crate::tensor::{Encoding, Shape, Stored, Tensor};
 
-/// A folder as `save_pretrained` writes it.
+/// A model in a folder, as `save_pretrained` writes it.
 pub struct ModelFolder {
-    /// The folder of its side files.
+    /// The folder that the side files were read from.
     folder: PathBuf,
     config: Config,
     architecture: Architecture,
     parameters: BTreeMap<String, Parameter>,
-    values: Values,
+    values: WeightSource,
     end_tokens: Vec<u32>,
-    /// As they were read.
+    /// The side files as they were read, without the tokens that the job adds.
     side_files: SideFiles,
     /// All the tokenizer's added tokens, if the job adds any.
     added_tokens: Option<BTreeMap<u32, AddedToken>>,
-    /// What it must stop at when it is served, beside its own end tokens.
+    /// The tokens that the saved model must stop at, beside its own end tokens.
     stop_tokens: Vec<u32>,
 }
 
 /// Where the weights start.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Init {
+pub enum WeightInit {
     Pretrained,
-    /// Needs no weight files.
+    /// Freshly drawn, so the folder needs no weight files.
     Random {
         seed: u64,
     },
 }
 
-enum Values {
-    Pretrained(Weights),
+enum WeightSource {
+    Pretrained(WeightFiles),
     Random { seed: u64 },
 }
 
 impl ModelFolder {
-    pub fn open(folder: &Path, init: Init) -> Result<Self, FolderError> {
+    pub fn open(folder: &Path, init: WeightInit) -> Result<Self, FolderError> {
         Self::open_apart(folder, folder, init)
     }
 
-    /// For a model whose side files lie in `folder`, and its weights in `weights_folder`.
+    /// Opens a model whose side files lie in `folder`, and its weights in `weights_folder`.
     pub fn open_apart(
         folder: &Path,
         weights_folder: &Path,
-        init: Init,
+        init: WeightInit,
     ) -> Result<Self, FolderError> {
         if !folder.join(CONFIG).exists() {
             return Err(NoConfig { model: folder.display().to_string() }.into());
@@ -77,10 +77,12 @@ impl ModelFolder {
         let architecture = families::architecture(&config)?;
         let parameters = architecture.parameters();
         let values = match init {
-            Init::Pretrained => {
-                Values::Pretrained(Weights::open(weights_folder, &architecture, &parameters)?)
-            }
-            Init::Random { seed } => Values::Random { seed },
+            WeightInit::Pretrained => WeightSource::Pretrained(WeightFiles::open(
+                weights_folder,
+                &architecture,
+                &parameters,
+            )?),
+            WeightInit::Random { seed } => WeightSource::Random { seed },
         };
 
         let mut end_tokens = config.token_ids("eos_token_id")?;
@@ -102,28 +104,28 @@ impl ModelFolder {
         })
     }
 
-    /// Fails if its config has a setting that troupe does not know, other than the `ignored`.
+    /// Fails if the config has a setting that troupe does not know, other than the `ignored`.
     pub fn require_known_keys(&self, ignored: &[String]) -> Result<(), FolderError> {
         Ok(families::require_known(&self.config, ignored)?)
     }
 
-    /// It will be written with this tokenizer, and the files beside that, in place of its own.
+    /// Has the model saved with this tokenizer, and the files beside that, in place of its own.
     pub fn set_tokenizer(&mut self, file: &Path) -> Result<(), FolderError> {
         self.side_files.set_tokenizer(file)
     }
 
-    /// It will be written with this chat template in place of its own.
+    /// Has the model saved with this chat template in place of its own.
     pub fn set_template(&mut self, file: &Path) -> Result<(), FolderError> {
         self.side_files.set_template(file)
     }
 
-    /// It will be written to stop at these tokens too.
+    /// Has the saved model stop at these tokens too.
     pub fn set_stop_tokens(&mut self, tokens: &[u32]) {
         let known = tokens.iter().filter(|&&id| (id as usize) < self.vocabulary());
         self.stop_tokens = known.copied().collect();
     }
 
-    /// Its tokenizer will be written with these added tokens, and its vocabulary grows to hold them.
+    /// Has the tokenizer saved with these added tokens, and grows the vocabulary to hold them.
     pub fn set_added_tokens(
         &mut self,
         tokens: BTreeMap<u32, AddedToken>,
@@ -140,7 +142,7 @@ impl ModelFolder {
         Ok(())
     }
 
-    /// The text of its added tokens in the order of their ids, if the job adds any.
+    /// The text of the added tokens in the order of their ids, if the job adds any.
     pub fn added_tokens(&self) -> Vec<String> {
         self.added_tokens.iter().flatten().map(|(_, token)| token.content.clone()).collect()
     }
@@ -170,9 +172,9 @@ impl ModelFolder {
         self.architecture.is_tied
     }
 
-    /// The types of the tensors in its files.
+    /// The types of the tensors in the weight files.
     pub fn stored_encodings(&self) -> Vec<Encoding> {
-        let Values::Pretrained(weights) = &self.values else { return Vec::new() };
+        let WeightSource::Pretrained(weights) = &self.values else { return Vec::new() };
         weights.tensors.values().map(Stored::encoding).collect()
     }
 
@@ -183,8 +185,8 @@ impl ModelFolder {
     /// The config, then the weight files that were read.
     pub fn files(&self) -> Vec<PathBuf> {
         let weights = match &self.values {
-            Values::Pretrained(weights) => &weights.files[..],
-            Values::Random { .. } => &[],
+            WeightSource::Pretrained(weights) => &weights.files[..],
+            WeightSource::Random { .. } => &[],
         };
         [&[self.folder.join(CONFIG)], weights].concat()
     }
@@ -203,30 +205,31 @@ impl ModelFolder {
         self.end_tokens.clone()
     }
 
-    /// By their names in transformers' state dict. A tied head is there once, as the embedding.
+    /// The weights' shapes, by their names in transformers' state dict. A tied head is there once,
+    /// as the embedding.
     pub fn weight_shapes(&self) -> BTreeMap<String, Shape> {
         self.parameters.iter().map(|(name, x)| (name.clone(), x.shape.clone())).collect()
     }
 
-    /// The starting value of one of [`ModelFolder::weight_shapes`]: mapped and in its file's type, or
-    /// drawn in f32.
+    /// The starting value of one of [`ModelFolder::weight_shapes`]: mapped and in its file's type,
+    /// or drawn in f32.
     pub fn weight(&self, name: &str) -> Stored {
         let parameter = &self.parameters[name];
         match &self.values {
-            Values::Pretrained(weights) => grown(&weights.tensors[name], parameter.shape[0]),
-            Values::Random { seed } => families::draw(*seed, name, parameter),
+            WeightSource::Pretrained(weights) => grown(&weights.tensors[name], parameter.shape[0]),
+            WeightSource::Random { seed } => families::draw(*seed, name, parameter),
         }
     }
 
     /// Builds the model in an empty `graph`, with the output `logits`: `[rows, length,
     /// vocabulary]`. Unless rows are packed, they must not be longer than the position limit.
-    pub fn graph(&self, graph: Graph, tokens: Tokens, mode: Mode) -> Graph {
+    pub fn graph(&self, graph: Graph, tokens: TokenBatch, mode: Mode) -> Graph {
         Module::build(&graph, tokens, mode, |root| self.architecture.logits(root));
         graph
     }
 
     /// Fills the empty folder `to`: this model in `encoding`, with the values that `weight` gives.
-    /// They are asked for one at a time.
+    /// The values are asked for one at a time, so that they need not all be in memory.
     pub fn write(
         &self,
         weight: &(dyn Fn(&str) -> Stored + Sync),
@@ -239,14 +242,14 @@ impl ModelFolder {
         files.iter().try_for_each(|(name, file)| write::file(&to.join(name), &file.bytes))
     }
 
-    /// Writes its tokenizer, its templates and its generation config into the folder `to`.
+    /// Writes the tokenizer, the templates and the generation config into the folder `to`.
     pub fn write_companions(&self, to: &Path) -> Result<(), FolderError> {
         let files = self.served_files()?;
         let mut companions = files.iter().filter(|(name, _)| *name != CONFIG);
         companions.try_for_each(|(name, file)| write::file(&to.join(name), &file.bytes))
     }
 
-    /// Its side files, with the tokens that the job adds.
+    /// The side files to save, with the tokens that the job adds.
     fn served_files(&self) -> Result<SideFiles, FolderError> {
         let mut files = self.side_files.clone();
         if let Some(tokens) = &self.added_tokens {
@@ -258,8 +261,8 @@ impl ModelFolder {
     }
 }
 
-/// A table with so many `rows`. New ones are the mean of the old, so that a new token takes little
-/// probability from the others (Hewitt, 2021).
+/// Extends `table` to `rows` rows. Each new row is the mean of the old ones, so that a new token
+/// takes little probability from the others (Hewitt, 2021).
 fn grown(table: &Stored, rows: usize) -> Stored {
     if table.shape()[0] == rows {
         return table.clone();

@@ -18,13 +18,13 @@ use crate::hub::{
 use crate::model::families::{Config, DTYPES, GENERATION_KEYS, unreadable};
 use crate::tensor::Encoding;
 
-/// By their names in a model's folder.
+/// A model's side files, by their names in its folder.
 #[derive(Clone)]
 pub struct SideFiles(BTreeMap<&'static str, SideFile>);
 
 #[derive(Clone)]
 pub struct SideFile {
-    /// Where it was read from.
+    /// Where the file was read from.
     pub path: PathBuf,
     pub bytes: Bytes,
 }
@@ -33,7 +33,7 @@ impl SideFiles {
     pub(super) fn read(folder: &Path) -> Result<Self> {
         let mut files = Self(BTreeMap::new());
         files.add(CONFIG, &folder.join(CONFIG))?;
-        files.add_those_in(folder, &COMPANIONS)?;
+        files.add_existing(folder, &COMPANIONS)?;
         Ok(files)
     }
 
@@ -49,7 +49,7 @@ impl SideFiles {
     pub(super) fn set_tokenizer(&mut self, file: &Path) -> Result<()> {
         self.0.retain(|name, _| [CONFIG, GENERATION_CONFIG].contains(name));
         let beside = COMPANIONS.into_iter().filter(|name| *name != GENERATION_CONFIG);
-        self.add_those_in(&file.with_file_name(""), &Vec::from_iter(beside))?;
+        self.add_existing(&file.with_file_name(""), &Vec::from_iter(beside))?;
         self.add(TOKENIZER, file)
     }
 
@@ -141,7 +141,7 @@ impl SideFiles {
         Ok(())
     }
 
-    fn add_those_in(&mut self, folder: &Path, names: &[&'static str]) -> Result<()> {
+    fn add_existing(&mut self, folder: &Path, names: &[&'static str]) -> Result<()> {
         let mut present = names.iter().filter(|name| folder.join(name).exists());
         present.try_for_each(|name| self.add(name, &folder.join(name)))
     }

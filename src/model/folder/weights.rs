@@ -16,13 +16,14 @@ pub const PICKLES: [&str; 2] = ["pytorch_model.bin", "pytorch_model.bin.index.js
 /// Masks and frequencies that old checkpoints store, and that follow from the config.
 const BUFFERS: [&str; 3] = [".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq"];
 
-pub struct Weights {
+pub struct WeightFiles {
+    /// The index, if there is one, and then the safetensors files.
     pub files: Vec<PathBuf>,
-    /// One for each parameter, under its name.
+    /// A tensor for each parameter, under the parameter's name.
     pub tensors: Tensors,
 }
 
-impl Weights {
+impl WeightFiles {
     pub fn open(
         folder: &Path,
         architecture: &Architecture,
@@ -61,7 +62,8 @@ pub fn is_weights_file(name: &str) -> bool {
 
 /// The index, if there is one, and the files of tensors. Like transformers, prefers a single file.
 fn find(folder: &Path) -> Result<(Option<PathBuf>, Vec<PathBuf>)> {
-    let (single, index) = (folder.join(SINGLE), folder.join(INDEX));
+    let single = folder.join(SINGLE);
+    let index = folder.join(INDEX);
     if single.exists() {
         return Ok((None, vec![single]));
     }
@@ -93,6 +95,7 @@ fn are_equal(a: &Stored, b: &Stored) -> bool {
     if a.encoding() == b.encoding() { a == b } else { a.decode() == b.decode() }
 }
 
+/// Fails unless the `tensors` are exactly the `parameters`, as floats of the right shapes.
 fn check(
     folder: PathBuf,
     tensors: &Tensors,
@@ -108,8 +111,12 @@ fn check(
     for (name, Parameter { shape, .. }) in parameters {
         let tensor = &tensors[name];
         if tensor.shape() != shape || tensor.encoding().dtype() != DType::F32 {
-            let (name, found, needed) = (name.clone(), format!("{tensor:?}"), shape.clone());
-            return Err(FolderError::Misshapen { folder, name, found, needed });
+            return Err(FolderError::Misshapen {
+                folder,
+                name: name.clone(),
+                found: format!("{tensor:?}"),
+                needed: shape.clone(),
+            });
         }
     }
     Ok(())

@@ -12,12 +12,17 @@ use super::weights::{INDEX, SINGLE};
 use crate::model::families::Parameter;
 use crate::tensor::{Encoding, Stored, file};
 
-/// The most that a file holds, unless one tensor is larger.
+/// The most bytes that a file holds, unless one tensor is larger.
 pub const SHARD_BYTES: usize = 5_000_000_000;
 
-/// A tensor's name, and the type and shape in which it is saved.
-type Entry<'m> = (&'m str, Encoding, &'m [usize]);
+/// One safetensors file of a model.
+struct WeightShard<'m> {
+    file_name: String,
+    /// The name and the shape of each tensor.
+    tensors: Vec<(&'m str, &'m [usize])>,
+}
 
+/// Writes the `parameters` into the folder `to`, with the values that `weight` gives.
 pub fn weights(
     parameters: &BTreeMap<String, Parameter>,
     weight: &dyn Fn(&str) -> Stored,
@@ -27,12 +32,13 @@ pub fn weights(
 ) -> Result<()> {
     let failed = |cause| FolderError::Write { path: to.into(), cause };
     let shards = shards(parameters, encoding, shard_bytes);
-    for (file, entries) in &shards {
-        let mut writer = BufWriter::new(File::create_new(to.join(file)).map_err(failed)?);
+    for WeightShard { file_name, tensors } in &shards {
+        let mut writer = BufWriter::new(File::create_new(to.join(file_name)).map_err(failed)?);
+        let entries = tensors.iter().map(|&(name, shape)| (name, encoding, shape));
         // Some versions of transformers refuse a file that does not name its framework.
-        let header = file::header(entries.iter().copied(), &[("format", "pt")]).map_err(failed)?;
+        let header = file::header(entries, &[("format", "pt")]).map_err(failed)?;
         writer.write_all(&header).map_err(failed)?;
-        for &(name, encoding, shape) in entries {
+        for &(name, shape) in tensors {
             let tensor = weight(name);
             if tensor.shape() != shape || !tensor.encoding().dtype().is_float() {
                 let found = format!("{tensor:?}");
@@ -49,7 +55,7 @@ pub fn weights(
         writer.flush().and_then(|()| writer.get_ref().sync_all()).map_err(failed)?;
     }
     if shards.len() > 1 {
-        file(&to.join(INDEX), index(&shards).as_bytes())?;
+        file(&to.join(INDEX), index(&shards, encoding).as_bytes())?;
     }
     Ok(())
 }
@@ -65,39 +71,45 @@ pub fn file(path: &Path, bytes: &[u8]) -> Result<()> {
     write().map_err(|cause| FolderError::Write { path: path.into(), cause })
 }
 
-/// Each file's name and tensors.
+/// Deals the `parameters` out, in order, to files of at most `shard_bytes`.
 fn shards(
     parameters: &BTreeMap<String, Parameter>,
     encoding: Encoding,
     shard_bytes: usize,
-) -> Vec<(String, Vec<Entry<'_>>)> {
-    let entries = parameters.iter().map(|(name, x)| (&**name, encoding, &*x.shape));
-    let (mut shards, mut room) = (Vec::<Vec<_>>::new(), 0);
-    for entry in entries {
-        if bytes(&entry) > room {
-            shards.push(Vec::new());
+) -> Vec<WeightShard<'_>> {
+    let mut groups = Vec::<Vec<_>>::new();
+    let mut room = 0;
+    for (name, Parameter { shape, .. }) in parameters {
+        if bytes(shape, encoding) > room {
+            groups.push(Vec::new());
             room = shard_bytes;
         }
-        room = room.saturating_sub(bytes(&entry));
-        shards.last_mut().expect("no tensor is empty").push(entry);
+        room = room.saturating_sub(bytes(shape, encoding));
+        groups.last_mut().expect("no tensor is empty").push((&**name, &**shape));
     }
-    let count = shards.len();
-    let name = |number| match count {
+    let count = groups.len();
+    let file_name = |number| match count {
         1 => SINGLE.into(),
         _ => format!("model-{number:05}-of-{count:05}.safetensors"),
     };
-    (1..).map(name).zip(shards).collect()
+    let shard = |(number, tensors)| WeightShard { file_name: file_name(number), tensors };
+    (1..).zip(groups).map(shard).collect()
 }
 
-fn bytes((_, encoding, shape): &Entry) -> usize {
+fn bytes(shape: &[usize], encoding: Encoding) -> usize {
     shape.iter().product::<usize>() * encoding.bytes()
 }
 
-fn index(shards: &[(String, Vec<Entry>)]) -> String {
-    let entries =
-        || shards.iter().flat_map(|(file, entries)| entries.iter().map(move |x| (x, file)));
-    let total: usize = entries().map(|(entry, _)| bytes(entry)).sum();
-    let places: BTreeMap<_, _> = entries().map(|(entry, file)| (entry.0, file)).collect();
+/// The text of the index, which says which file holds each tensor.
+fn index(shards: &[WeightShard], encoding: Encoding) -> String {
+    let mut total = 0;
+    let mut places = BTreeMap::new();
+    for shard in shards {
+        for &(name, shape) in &shard.tensors {
+            total += bytes(shape, encoding);
+            places.insert(name, &shard.file_name);
+        }
+    }
     format!("{:#}\n", json!({"metadata": {"total_size": total}, "weight_map": places}))
 }
 
@@ -105,7 +117,7 @@ fn index(shards: &[(String, Vec<Entry>)]) -> String {
 mod tests {
     use super::*;
     use crate::hub::CONFIG;
-    use crate::model::folder::{Init, ModelFolder};
+    use crate::model::folder::{ModelFolder, WeightInit};
 
     #[test]
     fn shards_keep_to_their_size_and_come_back_through_their_index() {
@@ -113,11 +125,11 @@ mod tests {
         let config =
             json!({"model_type": "gpt2", "vocab_size": 500, "n_embd": 12, "n_positions": 8});
         fs::write(folder.path().join(CONFIG), config.to_string()).unwrap();
-        let model = ModelFolder::open(folder.path(), Init::Random { seed: 0 }).unwrap();
+        let model = ModelFolder::open(folder.path(), WeightInit::Random { seed: 0 }).unwrap();
         let to = folder.path().to_owned();
         weights(&model.parameters, &|name| model.weight(name), Encoding::F32, &to, 10_000).unwrap();
 
-        let written = ModelFolder::open(&to, Init::Pretrained).unwrap();
+        let written = ModelFolder::open(&to, WeightInit::Pretrained).unwrap();
         assert!(model.parameters.keys().all(|name| written.weight(name) == model.weight(name)));
         for shard in &written.files()[2..] {
             let sizes =
