@@ -10,6 +10,7 @@ use libloading::Library;
 
 use super::machine::{OldGpus, cuda_majors, old_gpus};
 use crate::device::DeviceError;
+use crate::environment::variable;
 
 /// A library to look for.
 pub struct LibrarySpec {
@@ -131,10 +132,6 @@ fn python_path() -> Vec<PathBuf> {
     let folders = String::from_utf8_lossy(&listing).lines().map(PathBuf::from).collect::<Vec<_>>();
     // The list starts with the working folder, from which nothing should be loaded.
     folders.into_iter().filter(|folder| folder.is_absolute()).collect()
-}
-
-pub fn variable(name: &str) -> Option<PathBuf> {
-    env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
 }
 
 fn matches(folder: &Path, pattern: &str) -> Vec<PathBuf> {
