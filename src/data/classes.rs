@@ -1,4 +1,4 @@
-//! Class names to class numbers.
+//! Turns the names of classes into class numbers.
 
 use rustc_hash::FxHashMap;
 use tokenizers::NormalizedString;
@@ -9,24 +9,24 @@ use super::read::canonical;
 use crate::names::{listed, nearest};
 use crate::tensor::{Encoding, Stored, inverse_permutation};
 
-/// What programs write where they have no value.
+/// What programs write in place of a missing value, in lower case.
 const MISSING_VALUES: [&str; 8] = ["na", "n/a", "nan", "null", "?", "#n/a", "#value!", "#ref!"];
 
-/// Numbers the labels of rows as they come.
+/// Collects each row's label, and numbers the classes once all rows are read.
 pub struct Classes {
     names: Vec<String>,
     /// Whether `names` were given, rather than collected so far.
     are_given: bool,
-    /// Each spelling that has been met, and its place in `names`.
+    /// The index in `names` of each spelling that has been met.
     places: FxHashMap<String, usize>,
-    /// The same for `names` in lower case.
+    /// The index in `names` of each name's canonical form, which ignores letter case.
     folded: FxHashMap<String, usize>,
-    /// Each row's place in `names`, as a little-endian u32.
+    /// Each row's index in `names`, as a little-endian u32.
     labels: Vec<[u8; 4]>,
 }
 
 impl Classes {
-    /// With no `given` names, the classes are all that the rows name.
+    /// If no names are `given`, every name that a row has becomes a class.
     pub fn new(given: Option<&[String]>) -> Self {
         let names = given.unwrap_or_default().to_vec();
         let places = names.iter().cloned().zip(0..).collect();
@@ -38,6 +38,7 @@ impl Classes {
         self.are_given
     }
 
+    /// Records the label of the next row.
     pub fn push(&mut self, name: &str) -> Result<(), Flaw> {
         let place = match self.places.get(name) {
             Some(&place) => place,
@@ -47,7 +48,7 @@ impl Classes {
         Ok(())
     }
 
-    /// The names, sorted unless they were given, and each row's number among them.
+    /// The classes' names, sorted unless they were given, and each row's index among them.
     pub fn finish(mut self) -> (Vec<String>, Stored) {
         let mut order = Vec::from_iter(0..self.names.len());
         if !self.are_given {
@@ -63,6 +64,7 @@ impl Classes {
         (order.into_iter().map(|place| self.names[place].clone()).collect(), labels)
     }
 
+    /// The index of a spelling that is met for the first time, which may add a class.
     fn admit(&mut self, name: &str) -> Result<usize, Flaw> {
         let folded = canonical(&composed(name));
         let shown = quoted(name);
@@ -110,7 +112,8 @@ impl Classes {
     }
 }
 
-/// An accent may be saved as a character of its own, as macOS does in the names of folders.
+/// The name in Unicode's composed form (NFC). macOS saves an accent in a folder's name as a
+/// character of its own, which would make a second class.
 fn composed(name: &str) -> String {
     NormalizedString::from(name).nfc().get().into()
 }

@@ -8,11 +8,13 @@ use super::files::Place;
 use super::hash::mix;
 use crate::tensor::{DType, Shape, Stored, Tensor};
 
-/// One kind of data. Each method is that of [`Dataset`], for all the rows of the files.
+/// One kind of data, such as images. A method means what its namesake on
+/// [`Dataset`](super::Dataset) does, but sees all the rows of the files, held out or not.
 pub trait Content: Any + Send + Sync {
     fn rows(&self) -> usize;
 
-    /// How many rows come from the files before this one, which is the first with its weight.
+    /// How many rows come from the files before `file`, which must be the first file of a weighted
+    /// part of the data.
     fn rows_before(&self, file: usize) -> usize;
 
     fn schema(&self) -> BTreeMap<String, Column>;
@@ -30,7 +32,7 @@ pub trait Content: Any + Send + Sync {
         Ok(None)
     }
 
-    /// A hash of each row, where there is a quicker one than that of its values.
+    /// A hash of each row, if the content has one that is quicker than hashing the row's values.
     fn row_keys(&self) -> Option<Vec<u64>> {
         None
     }
@@ -62,22 +64,24 @@ pub trait Content: Any + Send + Sync {
     }
 }
 
-/// What the random crops and flips of some rows are drawn from. It does not depend on how their
-/// batch is split.
+/// The seed of some rows' random crops and flips. A row gets the same ones however its batch is
+/// split into micro-batches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct AugmentationSeed {
-    /// The step's.
+    /// The random key of the training step.
     pub key: u64,
-    /// How many rows of the batch come before these.
+    /// How many rows of the batch come before the rows that are gathered.
     pub first_row: usize,
 }
 
 impl AugmentationSeed {
+    /// The seed of the row at `index` among those that are gathered.
     pub(super) fn seed(self, index: usize) -> u64 {
         self.key ^ mix((self.first_row + index) as u64)
     }
 }
 
+/// The type and shape of a dataset's column.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Column {
     pub dtype: DType,

@@ -25,11 +25,11 @@ pub struct Dataset {
     pub(super) selection: Selection,
     /// The runs of `files` that are mixed by weight, if any are.
     pub(super) weighted: Vec<WeightedFiles>,
-    /// If the content is some documents of a corpus, the fingerprint of all of it.
+    /// If the content is only some of a corpus's documents, the whole corpus's fingerprint.
     pub(super) source: Option<u128>,
-    /// Whether it is a share of the training data.
+    /// Whether these rows were held out of the training data, for evaluation.
     pub(super) is_held_out: bool,
-    /// What was left out, for the summary.
+    /// Clauses for the summary, which say what was left out.
     pub(super) notes: Vec<String>,
 }
 
@@ -46,7 +46,7 @@ impl Dataset {
         }
     }
 
-    /// The same, with the weights of the `files` that it was read from.
+    /// This dataset, with the weights of the `files` that it was read from.
     pub fn mixed_as(self, files: &Files) -> Result<Self, DataError> {
         let weighted = if files.is_weighted() { files.parts() } else { Vec::new() };
         let mixed = Self { weighted, ..self };
@@ -60,17 +60,18 @@ impl Dataset {
         ))
     }
 
-    /// The same, with a clause more in its summary.
+    /// This dataset, with one more clause in its summary.
     pub fn noting(mut self, note: String) -> Self {
         self.notes.push(note);
         self
     }
 
+    /// Marks these rows as held out for evaluation, where weights and notes do not apply.
     pub(super) fn held_out(self) -> Self {
         Self { is_held_out: true, weighted: Vec::new(), notes: Vec::new(), ..self }
     }
 
-    /// The order in which training reads its rows.
+    /// The order in which training reads the rows.
     pub fn order(&self, seed: u64, shuffle: bool) -> Order {
         if self.weighted.is_empty() {
             return Order::new(self.rows(), seed, shuffle);
@@ -80,7 +81,7 @@ impl Dataset {
         Order::mixing(&rows, &weights, seed, shuffle)
     }
 
-    /// Where the rows with each weight start. Without weights, all are one part.
+    /// The row at which each weighted part starts. Without weights, there is one part.
     pub(super) fn part_starts(&self) -> Starts {
         let later = self.weighted.iter().skip(1);
         let later = later.map(|x| self.selection.before(self.content.rows_before(x.files.start)));
@@ -96,12 +97,13 @@ impl Dataset {
         rows.iter().map(|&row| self.content.real_tokens(self.selection.row(row))).sum()
     }
 
-    /// For labelled text with a mask, the length of its rows. Their padding may be cut off.
+    /// The length of a row, if the data is labelled text with an attention mask. The mask makes it
+    /// safe to cut off a batch's padding.
     pub fn masked_length(&self) -> Option<usize> {
         self.content.masked_length()
     }
 
-    /// How the files were read, in a line, unless they are arrays that are used as they are.
+    /// One line that says how the files were read. `None` for arrays that are used as they are.
     pub fn summary(&self) -> Option<String> {
         let rows = counted(self.rows() as u64, "row");
         if self.is_held_out {
@@ -112,7 +114,7 @@ impl Dataset {
         Some([vec![read], clauses].concat().join("; "))
     }
 
-    /// Which share of the rows is drawn from which files, if they have weights.
+    /// A clause that says which share of the rows is drawn from which files, if they have weights.
     fn mixture(&self) -> Option<String> {
         let total: f64 = self.weighted.iter().map(|part| part.weight).sum();
         let starts = self.part_starts();
@@ -125,8 +127,9 @@ impl Dataset {
         (!shares.is_empty()).then(|| format!("drawn {}", shares.join(", ")))
     }
 
-    /// Differs whenever its rows or their weights do, given one seed. Up to its first `/` it is a
-    /// hash of all that the files hold. `of_files` hashes files that are not read yet.
+    /// A string that changes whenever the rows or their weights do, given one seed. Up to its first
+    /// `/` it is a hash of all that the files hold. `of_files` hashes the files, for content that
+    /// has no hash of its own.
     pub fn fingerprint<E>(
         &self,
         of_files: impl FnOnce(&[PathBuf]) -> Result<String, E>,
@@ -144,7 +147,7 @@ impl Dataset {
         Ok(parts.join("/"))
     }
 
-    /// Whether gathering a row is worth a core of its own.
+    /// Whether rows are decoded when gathered, as images are, so that each is worth a core.
     pub fn is_decoded(&self) -> bool {
         self.content.is_decoded()
     }
@@ -157,9 +160,9 @@ impl Dataset {
         self.content.schema()
     }
 
-    /// The values of `column` in these rows, which make up the result's first axis. With a
-    /// `chance`, they vary as they should in training. It fails if a file has changed since it was
-    /// opened, or if an image cannot be read.
+    /// The values of `column` in these rows, which make up the result's first axis. With an
+    /// `augmentation`, images are cropped and flipped at random, as for training. Fails if a file
+    /// has changed since it was opened, or if an image cannot be read.
     pub fn gather(
         &self,
         column: &str,
@@ -170,20 +173,22 @@ impl Dataset {
         self.content.gather(column, &rows, augmentation)
     }
 
-    /// What [`Dataset::gather`] gives, by one copy, if the files hold those very f32 values.
+    /// The values that [`Dataset::gather`] would give, copied with no decoding. `None` unless the
+    /// files store them as f32.
     pub fn copy_floats(&self, column: &str, rows: &[usize]) -> Result<Option<Stored>, DataError> {
         let rows = Vec::from_iter(rows.iter().map(|&row| self.selection.row(row)));
         self.content.copy_floats(column, &rows)
     }
 
-    /// Where a row came from. For text, that is where its token at `offset` did.
+    /// Where a row came from. For text, where the row's token at `offset` came from.
     pub fn place(&self, row: usize, offset: usize) -> Place<'_> {
         assert!(row < self.rows(), "there is no row {row}");
         self.content.place(self.selection.row(row), offset)
     }
 
-    /// The least and the greatest value of an integer column, other than `ignored`.
-    /// `None` if it holds no other value. Text is not read for this, and its bounds may be wider.
+    /// The least and the greatest value of an integer column, other than `ignored`. `None` if the
+    /// column holds no other value. Text is not read for this, so its bounds may be wider than its
+    /// values.
     pub fn extremes(&self, column: &str, ignored: Option<i64>) -> Option<[Occurrence; 2]> {
         if let Some(found) = self.content.bounds(column, ignored) {
             let nearest = |row| self.selection.before(row).min(self.rows() - 1);
@@ -209,7 +214,8 @@ impl Dataset {
         self.blocks(column).filter_map(|block| in_block(block.ok()?)).reduce_with(widen)
     }
 
-    /// A whole column that is not images, a few rows at a time, so that scanning it takes little memory.
+    /// All of a column, in blocks of a few rows with their numbers, so that scanning it takes
+    /// little memory. Not for images.
     pub(super) fn blocks(
         &self,
         column: &str,
@@ -218,6 +224,7 @@ impl Dataset {
         blocks.map(|rows| self.gather(column, &rows, None).map(|block| (rows, block)))
     }
 
+    /// How many rows of `column` make one block.
     pub(super) fn block_rows(&self, column: &str) -> usize {
         const BLOCK_VALUES: usize = 1 << 16;
         BLOCK_VALUES.div_ceil(self.columns()[column].row_shape.iter().product())

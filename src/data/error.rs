@@ -188,7 +188,8 @@ impl DataError {
     }
 }
 
-/// What is wrong with a row, told by code that does not know where the row is.
+/// What is wrong with a row, as code that does not know the row's place reports it. [`Flaw::at`]
+/// adds the place, and gives a [`DataError`].
 #[derive(Debug)]
 pub struct Flaw {
     what: String,
@@ -200,11 +201,12 @@ impl Flaw {
         Self { what: what.into(), advice }
     }
 
-    /// For one that reads as the end of a sentence about a column.
+    /// Puts `column` before a flaw that is worded as the rest of a sentence, such as "is empty".
     pub fn about(self, column: String) -> Self {
         Self { what: format!("`{column}` {}", self.what), ..self }
     }
 
+    /// Names the `part` of a file that has the flaw, such as one array of an archive.
     pub fn within(self, part: String) -> Self {
         Self { what: format!("{part}: {}", self.what), ..self }
     }

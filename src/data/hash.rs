@@ -10,7 +10,8 @@ pub fn mix(x: u64) -> u64 {
     x ^ (x >> 31)
 }
 
-/// Checkpoints hold digests, so unlike the cache's keys they are the same in every version.
+/// One hash of several. Checkpoints hold digests, so unlike the token cache's keys they are the
+/// same in every version.
 pub fn digest(hashes: impl IntoIterator<Item = u128>) -> u128 {
     xxh3_128(&Vec::from_iter(hashes.into_iter().flat_map(u128::to_le_bytes)))
 }

@@ -1,7 +1,7 @@
 //! Files to rows, and the order in which training reads them.
 //!
-//! A batch is a function of the seed and of how many rows came before it, so that count is all the
-//! state there is to save. All that is known here of a model is the inputs that it declares.
+//! A batch is a function of the seed and of how many rows came before it, so that count is the only
+//! state that a checkpoint saves. This module knows a model's declared inputs, and no model format.
 //!
 //! | folder | its job |
 //! | --- | --- |

@@ -16,18 +16,19 @@ use crate::tensor::file::Tensors;
 use crate::tensor::{DType, Shape, Stored, Tensor};
 
 impl Dataset {
-    /// Maps and checks safetensors files.
+    /// Maps safetensors files, and checks their values.
     pub fn open(files: &[PathBuf]) -> Result<Self, DataError> {
         Self::new(files, Columns::read(files)?).checked()
     }
 
-    /// Checks columns that are in memory. Messages call them `name`.
+    /// A dataset of `columns` that are in memory, once they are checked. Messages call it `name`.
     pub fn of_arrays(name: &Path, columns: Tensors) -> Result<Self, DataError> {
         Self::new(&[name.into()], Columns::of_tensors(name, columns)?).checked()
     }
 
-    /// Arrays, images or a table, for a model with these `needs`. Fills in what `settings` leave to
-    /// the data. Text takes a [`Corpus`] or [`Labelled`] instead.
+    /// Reads arrays, images or a table, for a model with these `needs`. Fills in what `settings`
+    /// leave to the data. Text is read by [`Corpus`](super::Corpus) or
+    /// [`Labelled`](super::Labelled).
     pub fn read(
         files: &Files,
         settings: &mut Settings,
@@ -63,7 +64,7 @@ impl Dataset {
 }
 
 impl Needs<'_> {
-    /// One row of `length` tokens and one label, which mean nothing, to try a model on.
+    /// A placeholder dataset to try a model on: one row of `length` tokens and one label, all zero.
     pub fn blank(&self, file: &Path, length: usize) -> Dataset {
         let zeros = |dtype: DType, shape: Shape| {
             let bytes = vec![0; shape.iter().product::<usize>() * dtype.bytes()];

@@ -1,7 +1,7 @@
 //! The order in which training reads rows.
 //!
-//! Checkpoints record only a position in it, so it must be the same in every version and on every
-//! platform. That is why it uses no library's generator.
+//! Checkpoints record only a position in the order, so the order must be the same in every version
+//! and on every platform. That is why no library's generator is used.
 
 use std::ops::Range;
 
@@ -10,19 +10,20 @@ use super::hash::mix;
 /// The denominator of the share of the positions that a part takes.
 const WHOLE: u128 = 1 << 52;
 
-/// One endless stream of rows. It interleaves one or more parts, each of which is a stream of
-/// epochs that hold every row of that part once.
+/// An endless stream of row numbers. It interleaves one or more parts of the data, each of which
+/// goes through all of its rows once in every epoch of its own.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Order {
     parts: Vec<MixturePart>,
 }
 
+/// Some consecutive rows, which take a fixed share of the stream.
 #[derive(Clone, Debug, PartialEq, Eq)]
 struct MixturePart {
     rows: Range<u64>,
-    /// Of the positions that earlier parts leave, how many in [`WHOLE`] it takes.
+    /// This part's share of the positions that earlier parts leave, as a fraction of [`WHOLE`].
     share: u128,
-    /// `None` keeps the rows in the files' order.
+    /// The seed of the shuffle. `None` keeps the rows in the files' order.
     seed: Option<u64>,
 }
 
@@ -31,7 +32,8 @@ impl Order {
         Self::mixing(&[rows], &[1.0], seed, shuffle)
     }
 
-    /// Of consecutive parts with so many `rows`, which are drawn from in proportion to `weights`.
+    /// An order that mixes consecutive parts. Part `i` has `rows[i]` rows, and is drawn from in
+    /// proportion to `weights[i]`.
     pub fn mixing(rows: &[usize], weights: &[f64], seed: u64, shuffle: bool) -> Self {
         let mut parts = Vec::<MixturePart>::new();
         for (index, &count) in rows.iter().enumerate() {
@@ -53,7 +55,8 @@ impl Order {
         positions.map(|position| self.row(position)).collect()
     }
 
-    /// Each part takes evenly spaced positions, as Bresenham's algorithm spaces a line's steps.
+    /// The row at one position of the stream. Each part takes evenly spaced positions, as
+    /// Bresenham's algorithm spaces a line's steps.
     pub fn row(&self, mut position: u64) -> usize {
         for part in &self.parts {
             let taken_before = |at: u64| ((u128::from(at) * part.share + WHOLE / 2) / WHOLE) as u64;

@@ -4,12 +4,12 @@ use std::path::{Path, PathBuf};
 
 use crate::names::listed;
 
-/// The start of a word from a file, fit for a message.
+/// The start of a word from a file, escaped so that a message can show it.
 pub fn quoted(word: &str) -> String {
     word[..word.floor_char_boundary(40)].escape_debug().to_string()
 }
 
-/// Each by its name and that of its folder, and cut short if there are many.
+/// A list of `files` for a message, each by its name and its folder's. A long list is cut short.
 pub fn listed_files(files: &[PathBuf]) -> String {
     listed(files.iter().map(|file| {
         let top = file.ancestors().nth(2).unwrap_or(Path::new(""));
@@ -17,6 +17,7 @@ pub fn listed_files(files: &[PathBuf]) -> String {
     }))
 }
 
+/// `1 row`, or `2 rows`.
 pub fn counted(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+/// Which of its content's rows a dataset has.
 #[derive(Clone)]
 pub enum Selection {
     All,
@@ -12,13 +13,14 @@ pub enum Selection {
 }
 
 impl Selection {
-    /// Every row but those that are `held`, which are sorted, and then those.
+    /// The selection of every row that is not `held`, and that of the `held` rows, which are
+    /// sorted.
     pub fn split(held: Vec<usize>) -> [Self; 2] {
         let held = Arc::<[usize]>::from(held);
         [Self::Without(held.clone()), Self::Only(held)]
     }
 
-    /// How many it selects of so many `rows`.
+    /// How many rows are selected, out of `rows` in all.
     pub fn count(&self, rows: usize) -> usize {
         match self {
             Self::All => rows,
@@ -33,7 +35,8 @@ impl Selection {
             Self::All => index,
             Self::Only(held) => held[index],
             Self::Without(held) => {
-                // Before the i-th held row lie `held[i] - i` selected ones, which never falls.
+                // `held[i] - i` selected rows lie before the i-th held row. That count never falls,
+                // so a binary search finds how many held rows to pass.
                 let (mut passed, mut ahead) = (0, held.len());
                 while passed < ahead {
                     match passed.midpoint(ahead) {
@@ -46,7 +49,7 @@ impl Selection {
         }
     }
 
-    /// How many of the rows before `row` it selects.
+    /// How many selected rows come before `row`.
     pub fn before(&self, row: usize) -> usize {
         match self {
             Self::All => row,

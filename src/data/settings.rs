@@ -13,6 +13,7 @@ use crate::tensor::file::Tensors;
 
 pub const TOKENIZER_FILE: &str = "tokenizer.json";
 
+/// The job file's `[data]` table. A key that is left out is worked out from the data or the model.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Settings {
@@ -26,14 +27,16 @@ pub struct Settings {
     /// Whether `overlap` comes from an earlier run, and not from the job itself.
     #[serde(skip)]
     pub is_overlap_inherited: bool,
-    /// Whether a run has already begun on these files, so that no doubt about them is raised anew.
+    /// Whether a run has already begun on these files. If so, they are not refused for looking like
+    /// a mistake.
     #[serde(skip)]
     pub is_settled: bool,
     #[serde(default = "shuffle_by_default")]
     pub shuffle: bool,
     /// The columns of a table that make up the model's input, or those that hold labelled text.
     pub features: Option<Vec<String>>,
-    /// In the order of their numbers, and empty if the labels are numbers. A run keeps its own.
+    /// The classes' names in the order of their numbers, or none if the labels are numbers. A run
+    /// keeps the classes that it began with.
     pub classes: Option<Vec<String>>,
     pub image: Option<ImageSettings>,
     /// A tokenizer.json, a folder that holds one, or a name on the Hugging Face hub.
@@ -44,27 +47,28 @@ pub struct Settings {
     pub template_variables: Option<toml::Table>,
     /// Whether to go on when the chat template leaves out an answer or a tool call.
     pub accept_dropped_answers: Option<bool>,
-    /// The columns of text, each by troupe's name for it and then the file's.
+    /// Maps troupe's name for a column of text to the name that the files use.
     pub columns: Option<BTreeMap<String, String>>,
-    /// The day that a chat template is told it is. A run keeps the one that it began with.
+    /// The date that a chat template sees as today's. A run keeps the one that it began with.
     #[serde(default, deserialize_with = "date_or_string")]
     pub date: Option<String>,
-    /// The tokens in a row.
+    /// How many tokens a row has.
     pub sequence_length: Option<NonZeroUsize>,
     /// Whether documents share rows.
     pub pack: Option<bool>,
     pub too_long: Option<TooLong>,
     /// How a flat file holds its tokens.
     pub token_type: Option<TokenType>,
-    /// The folder that tokens are kept in.
+    /// The token cache's folder.
     pub cache: Option<PathBuf>,
 }
 
+/// `data.eval`: what to evaluate on.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[serde(untagged)]
 pub enum Evaluation {
     Files(Files),
-    /// Of the training rows, which are then not trained on.
+    /// A share of the training rows, which is then not trained on.
     Share(f64),
 }
 
@@ -86,11 +90,11 @@ impl<'de> Deserialize<'de> for Evaluation {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Overlap {
-    /// It is left out, unless that is most of the training data, which is an error.
+    /// The overlap is left out of training. If it is most of the training data, that is an error.
     #[default]
     Auto,
     Drop,
-    /// Nothing is compared, and a share is one of rows and not of documents.
+    /// Nothing is compared. A held-out share is then drawn from rows, and not from documents.
     Keep,
 }
 
@@ -104,7 +108,7 @@ pub enum TooLong {
     Error,
 }
 
-/// Little-endian.
+/// The type of the ids in a flat token file, which are little-endian.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum TokenType {
@@ -169,16 +173,17 @@ impl Settings {
         })
     }
 
-    /// Marks these as the settings that a run has stored. One that records no `overlap` was begun
-    /// by troupe 0.1.0, which compared nothing and doubted nothing.
+    /// Marks these as the settings that a run has stored. A run that records no `overlap` was begun
+    /// by troupe 0.1.0, which neither compared the evaluation data nor refused suspect files.
     pub fn settle(&mut self) {
         self.overlap.get_or_insert(Overlap::Keep);
         self.is_settled = true;
     }
 
-    /// Reads the same rows as the run that stored the `earlier` settings, if it has the same data.
+    /// Adjusts these settings to give the same rows as the run that stored the `earlier` ones, if
+    /// the data is the same.
     pub fn keep_rows_of(&mut self, earlier: &Self) {
-        // Any other run has passed the checks that these settings are about to meet.
+        // A run with another `overlap` has passed the checks that these settings are about to meet.
         if earlier.overlap != Some(Overlap::Keep) {
             return;
         }
@@ -209,7 +214,7 @@ impl Settings {
         }
     }
 
-    /// Without their folders, which may have moved.
+    /// The names of the files, without their folders, which may have moved.
     fn file_names(&self) -> Vec<Vec<Option<&OsStr>>> {
         self.files().map(|files| files.iter().map(|file| file.file_name()).collect()).collect()
     }
@@ -245,8 +250,8 @@ impl Settings {
         [&self.train].into_iter().chain(eval)
     }
 
-    /// What it takes to feed the trained model and to read its answers, as JSON, once the data has
-    /// filled these settings in.
+    /// What a user needs to feed the trained model and to read its answers, as JSON by key. Call it
+    /// once the data has filled these settings in.
     pub fn metadata(&self) -> BTreeMap<String, String> {
         let entries = serde_json::json!({
             "classes": self.classes.as_ref().filter(|classes| !classes.is_empty()),
@@ -265,15 +270,16 @@ impl Settings {
     }
 }
 
-/// What is left to do once the evaluation files are apart from the training files.
+/// The outcome of taking the evaluation files out of the training files.
 pub struct Separation {
-    /// For the rows.
+    /// What is to happen to the rows that both still have.
     pub overlap: Overlap,
     /// The files that `data.train` has lost.
     pub held_out: Vec<PathBuf>,
 }
 
-/// troupe 0.1.0 passed over a folder's Zstandard files, so a run that it began does without them.
+/// `files`, less the Zstandard files that a folder or a glob gave, unless the `earlier` run read
+/// some. troupe 0.1.0 passed over them, so a run that it began must resume without them.
 fn without_new_formats(files: &Files, earlier: &Files) -> Files {
     let is_new = |file: &PathBuf| Compression::of(file) == Some(Compression::Zstandard);
     files.filtered(|file| !is_new(file) || files.names(file) || earlier.iter().any(is_new))
@@ -293,7 +299,8 @@ fn resolve_tokenizer(name: &str, base: &Path) -> Result<String, DataError> {
     Ok(absolute(&path)?.to_string_lossy().into())
 }
 
-/// `gpt2` or `openai-community/gpt2`, but not what can only be a mistyped path.
+/// Whether `name` could be a hub name, such as `gpt2` or `openai-community/gpt2`, and not only a
+/// mistyped path.
 fn is_hub_name(name: &str) -> bool {
     let is_word = |word: &str| {
         word.starts_with(|c: char| c.is_ascii_alphanumeric())
@@ -302,7 +309,7 @@ fn is_hub_name(name: &str) -> bool {
     name.splitn(2, '/').all(is_word) && !name.to_lowercase().ends_with(".json")
 }
 
-/// What is left out is worked out from the model.
+/// The job file's `data.image`. A key that is left out is worked out from the model.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct ImageSettings {
@@ -332,7 +339,8 @@ mod tests {
 
     use super::*;
 
-    /// Its own name looks like a glob, and lies in a hidden folder.
+    /// A project's folder with these empty `files`. Its name looks like a glob, and it lies in a
+    /// hidden folder.
     fn project(files: &[&str]) -> (TempDir, PathBuf) {
         let temporary = TempDir::new().unwrap();
         let base = temporary.path().canonicalize().unwrap().join("job [1]");

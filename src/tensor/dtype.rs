@@ -6,7 +6,8 @@ use std::fmt;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum DType {
     F32,
-    /// This and `F16` are *narrow*: storage formats only, whose arithmetic is done in f32.
+    /// `Bf16` and `F16` are *narrow*: they are only storage formats, whose arithmetic is done in
+    /// f32.
     Bf16,
     F16,
     I64,

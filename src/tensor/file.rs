@@ -52,7 +52,8 @@ pub fn write_to(writer: &mut impl Write, tensors: &Tensors) -> io::Result<()> {
     tensors.iter().try_for_each(|(_, tensor)| writer.write_all(tensor.bytes()))
 }
 
-/// All that precedes the bytes of tensors with these names, types and shapes, in this order.
+/// The header of a file whose tensors have these names, types and shapes, in this order. It is all
+/// that precedes their bytes.
 pub fn header<'a>(
     entries: impl Iterator<Item = (&'a str, Encoding, &'a [usize])>,
     notes: &[(&str, &str)],

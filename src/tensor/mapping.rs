@@ -39,8 +39,8 @@ pub struct FileChanged {
     pub path: PathBuf,
 }
 
-/// A whole file, mapped read-only. Pages are read when touched, so size costs nothing.
-/// What is read from it counts only once [`require_unchanged`] has passed.
+/// Maps a whole file read-only. Pages are read when touched, so size costs nothing. What is read
+/// from the mapping may be used only once [`require_unchanged`] has passed.
 pub fn map_file(path: &Path) -> io::Result<Bytes> {
     Mapping::new(path).map(Bytes::from_owner)
 }
@@ -55,15 +55,16 @@ pub fn require_unchanged<'a>(
     files.values().try_for_each(|file| file.require_unchanged())
 }
 
-/// Bytes that are read again and again, of which a process may hold any number. Where too many
-/// files are mapped already, its file is mapped only during each read, and so must keep its name.
+/// A range of a file, or of memory, that is read again and again. A process may hold any number of
+/// extents: if too many files are mapped already, an extent's file is mapped only during each read,
+/// and so must keep its name.
 #[derive(Clone)]
 pub struct Extent {
-    /// `None` while the file is not mapped.
+    /// The bytes, or `None` if the file is mapped only during reads.
     bytes: Option<Bytes>,
-    /// `None` for bytes in memory.
+    /// The file that the bytes lie in, or `None` for bytes in memory.
     file: Option<Arc<MappedFile>>,
-    /// Within the file.
+    /// Where the bytes lie within the file.
     range: Range<usize>,
 }
 
@@ -153,9 +154,9 @@ impl Drop for Mapping {
 struct MappedFile {
     path: PathBuf,
     addresses: Range<usize>,
-    /// Finds the file once it has lost its name.
+    /// An open descriptor, by which the file can still be checked once it has lost its name.
     descriptor: Option<File>,
-    /// As of the last check that passed.
+    /// The file's stamp as of the last check that passed.
     stamp: Mutex<FileStamp>,
     has_changed: AtomicBool,
 }
@@ -211,6 +212,7 @@ mod truncation {
     /// The action that SIGBUS had before.
     static PREVIOUS: OnceLock<libc::sigaction> = OnceLock::new();
 
+    /// Installs the handler, once, that makes a truncated mapping read as zeros.
     pub fn survive() {
         // SAFETY: zeros are a valid `sigaction`, and the handler has the form that SA_SIGINFO needs.
         PREVIOUS.get_or_init(|| unsafe {
@@ -223,7 +225,8 @@ mod truncation {
         });
     }
 
-    /// The faulting read is repeated on return: of zeros, or else under the previous action.
+    /// Handles SIGBUS. On return the faulting read is repeated: it finds zeros if it lay in one of
+    /// troupe's mappings, and otherwise meets the previous action.
     extern "C" fn on_bus_error(signal: c_int, info: *mut libc::siginfo_t, _: *mut c_void) {
         // SAFETY: the kernel passes a valid `siginfo_t`, which for this code holds an address.
         let address = unsafe { ((*info).si_code == libc::BUS_ADRERR).then(|| (*info).si_addr()) };

@@ -5,7 +5,8 @@ use std::hash::{Hash, Hasher};
 
 use super::dtype::DType;
 
-/// Equality is by bits, so NaN equals itself and a scalar can be part of a hash key.
+/// A float, an integer or a Boolean. Equality is by bits, so NaN equals itself and a scalar can be
+/// part of a hash key.
 #[derive(Clone, Copy, Debug)]
 pub enum Scalar {
     Float(f64),

@@ -3,6 +3,7 @@
 use std::fs::Metadata;
 use std::time::SystemTime;
 
+/// The parts of a file's metadata that a write would change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct FileStamp {
     length: u64,
@@ -10,7 +11,7 @@ pub struct FileStamp {
     inode: Inode,
 }
 
-/// What only Unix reports.
+/// The metadata that only Unix reports.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 struct Inode {
     device: u64,
@@ -44,13 +45,14 @@ impl FileStamp {
         self.inode.device == other.inode.device && self.inode.number == other.inode.number
     }
 
-    /// Whether its length or its time of modification shows a write.
+    /// Whether the file's length or its time of modification shows a write.
     pub fn is_modified_since(&self, earlier: &Self) -> bool {
         self.length != earlier.length || self.modified != earlier.modified
     }
 
-    /// Also tells a write after which the time of modification was put back, as `cp -p` does.
-    /// A rename looks like such a write, so this is for a file that has kept its name.
+    /// Whether the file has been written, even if its time of modification was then put back, as
+    /// `cp -p` does. A rename looks like such a write, so use this only for a file that has kept
+    /// its name.
     pub fn is_written_since(&self, earlier: &Self) -> bool {
         let is_unexplained = self.inode.changed != earlier.inode.changed
             && self.inode.attributes == earlier.inode.attributes;

@@ -67,7 +67,7 @@ impl Stored {
         }
     }
 
-    /// The values as floats, which is how a stage holds every weight, a counter too.
+    /// The values as floats. A stage holds every weight as floats, even one that is a counter.
     pub fn floats(&self) -> ArrayD<f32> {
         match self.decode() {
             Tensor::F32(values) => values,
@@ -146,7 +146,7 @@ impl Encoding {
         }
     }
 
-    /// The type that it decodes to.
+    /// The type that this encoding decodes to.
     pub fn dtype(self) -> DType {
         match self {
             Self::F64 | Self::F32 | Self::F16 | Self::Bf16 => DType::F32,

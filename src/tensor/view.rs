@@ -4,15 +4,16 @@ use std::fmt;
 
 use super::shape::Shape;
 
-/// Element `[i, j, …]` lies at `offset + i·stride₀ + j·stride₁ + …`, counted in elements.
+/// Where a tensor's elements lie in a buffer. Element `[i, j, …]` is at
+/// `offset + i·stride₀ + j·stride₁ + …`, counted in elements.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct View {
     pub offset: usize,
     pub axes: Vec<Axis>,
 }
 
-/// A stride of zero repeats an element, and a negative one runs backwards. The stride of an axis
-/// of size one means nothing.
+/// One axis of a view. A stride of zero repeats an element, and a negative one runs backwards. The
+/// stride of an axis of size one means nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Axis {
     pub size: usize,
@@ -20,7 +21,7 @@ pub struct Axis {
 }
 
 impl View {
-    /// Row-major, with no gaps.
+    /// The row-major view of `shape`, with no gaps.
     pub fn contiguous(shape: &[usize]) -> Self {
         let axis = |i: usize| {
             let stride = shape[i + 1..].iter().product::<usize>() as isize;
@@ -37,12 +38,12 @@ impl View {
         self.axes.iter().map(|axis| axis.size).product()
     }
 
-    /// Whether it reads `0, 1, 2, …` in that order.
+    /// Whether the view reads the elements `0, 1, 2, …` in that order.
     pub fn is_contiguous(&self) -> bool {
         self.offset == 0 && matches!(self.merged().axes[..], [] | [Axis { stride: 1, .. }])
     }
 
-    /// One past the furthest element that it reaches.
+    /// One past the furthest element that the view reaches.
     pub fn end(&self) -> usize {
         let reach = |axis: &Axis| axis.size.saturating_sub(1) * axis.stride.max(0) as usize;
         self.offset + self.axes.iter().map(reach).sum::<usize>() + 1

@@ -27,7 +27,8 @@ pub struct Columns {
 /// A value of every column for some rows: one file, or the .npy files of one folder.
 pub struct ArrayShard {
     pub path: PathBuf,
-    /// The index among the data's files of its own, or of the first that has the same weight.
+    /// The index among the data's files of this shard's file, or of the first file of its weighted
+    /// part.
     pub first_file: usize,
     pub columns: BTreeMap<String, ShardColumn>,
 }
@@ -52,7 +53,7 @@ impl ArrayShard {
         Self { path: path.into(), first_file, columns }
     }
 
-    /// The length that all of its columns share.
+    /// The number of rows, which all of the shard's columns must agree on.
     fn count_rows(&self) -> Result<usize, DataError> {
         let path = || self.path.clone();
         let mut first = None;
@@ -83,14 +84,14 @@ impl ArrayShard {
 /// A row that is to be read.
 struct RowRequest {
     shard: usize,
-    /// Within the shard.
+    /// The row's index within the shard.
     row: usize,
-    /// Its place among the rows that are asked for.
+    /// The row's index among those that are asked for.
     index: usize,
 }
 
 impl Columns {
-    /// Safetensors files.
+    /// Maps safetensors files, each as one shard.
     pub fn read(paths: &[PathBuf]) -> Result<Self, DataError> {
         let read =
             |(index, path): (usize, &PathBuf)| Ok(ArrayShard::new(path, index, file::read(path)?));
@@ -121,7 +122,7 @@ impl Columns {
         Ok(Self { schema, shards, starts, pool: BufferPool::new() })
     }
 
-    /// Sorted by shard, so that each file is checked for changes once.
+    /// Where each of `rows` lies, sorted by shard, so that each file is checked for changes once.
     fn requests(&self, rows: &[usize]) -> Vec<RowRequest> {
         let request = |(index, &row)| {
             let (shard, row) = self.starts.locate(row);
@@ -132,7 +133,8 @@ impl Columns {
         requests
     }
 
-    /// These rows of `column` in one `encoding`, which a shard has or decodes to.
+    /// Copies the requested rows of `column` in one `encoding`. Each shard must have that encoding,
+    /// or decode to it.
     fn copy(
         &self,
         column: &str,
@@ -207,7 +209,7 @@ impl Content for Columns {
     }
 }
 
-/// Values in the encoding of the type that they decode to.
+/// The values in `bytes`, re-encoded as the type that they decode to.
 fn widened(bytes: &[u8], encoding: Encoding) -> Stored {
     let shape = vec![bytes.len() / encoding.bytes()];
     let stored = Stored::new(encoding, shape, Bytes::copy_from_slice(bytes));

@@ -26,7 +26,7 @@ use crate::tensor::{Encoding, Shape, Stored, map_file};
 /// The words that tell `x_train.npy` from `x_test.npy`, which are the same column.
 const SPLITS: [&str; 7] = ["train", "test", "val", "valid", "validation", "eval", "dev"];
 
-/// What a name takes in memory, beside its letters.
+/// The memory that a class's name takes, apart from its characters.
 const NAME_BYTES: u64 = 56;
 
 enum NumpyArray {
@@ -43,7 +43,7 @@ struct NumpyShard {
     arrays: Arrays,
 }
 
-/// Fills in `classes` if the labels are names.
+/// Reads .npy or .npz files as columns. Fills in `classes` if the labels are names.
 pub fn read(
     files: &Files,
     classes: &mut Option<Vec<String>>,
@@ -118,6 +118,7 @@ fn arrays_by_shard(
     Ok(parts)
 }
 
+/// The column that an .npy file holds: the file's name, less any word for a split.
 fn column_of(path: &Path) -> String {
     let stem = path.file_stem().unwrap_or_default().to_string_lossy();
     let is_split = |word: &str| SPLITS.contains(&&*word.to_lowercase());
@@ -127,7 +128,8 @@ fn column_of(path: &Path) -> String {
     }
 }
 
-/// Of two arrays, such as `X` and `y`, the one that is not the target feeds a model's only input.
+/// Gives a pair of arrays, such as `X` and `y`, the names of the model's only input and of the
+/// target. Any other set of arrays keeps its names.
 fn rename(arrays: &mut Arrays, needs: &mut Needs) {
     let [input] = needs.inputs[..] else { return };
     let is_target = |name: &String| match &needs.target {
@@ -142,9 +144,10 @@ fn rename(arrays: &mut Arrays, needs: &mut Needs) {
     }
 }
 
+/// The arrays of an .npz file, by name.
 fn archive(bytes: &Bytes, allowance: &mut Allowance) -> Result<Arrays, Flaw> {
     let mut zip = ZipArchive::new(Cursor::new(&bytes[..])).map_err(damaged)?;
-    // All are counted before any is expanded, so that a refusal is quick.
+    // Every array's size is counted before any is expanded, so that a refusal is quick.
     for index in 0..zip.len() {
         let entry = zip.by_index_raw(index).map_err(damaged)?;
         if entry.compression() != CompressionMethod::Stored && entry.name_raw().ends_with(b".npy") {
@@ -164,7 +167,7 @@ fn archive(bytes: &Bytes, allowance: &mut Allowance) -> Result<Arrays, Flaw> {
             _ => {
                 let size = entry.size();
                 let mut content = Vec::with_capacity(size as usize);
-                // Only a read past the end has the checksum compared.
+                // The zip crate verifies the checksum only on a read past the end.
                 (&mut entry).take(size + 1).read_to_end(&mut content).map_err(damaged)?;
                 content.into()
             }
@@ -176,6 +179,7 @@ fn archive(bytes: &Bytes, allowance: &mut Allowance) -> Result<Arrays, Flaw> {
     Ok(arrays)
 }
 
+/// The array that the bytes of an .npy file hold.
 fn array(file: Bytes, allowance: &mut Allowance) -> Result<NumpyArray, Flaw> {
     let mut rest = &file[..];
     // The library's arithmetic overflows on an absurd shape.
@@ -238,7 +242,7 @@ fn encoding(kind: TypeChar, bytes: usize) -> Option<Encoding> {
     family.iter().copied().find(|encoding| encoding.bytes() == bytes)
 }
 
-/// Values of `N` bytes each, in C order.
+/// A copy of `values`, which have `N` bytes each, in C order.
 fn reordered<const N: usize>(values: &[u8], shape: &[usize], order: Order) -> Vec<u8> {
     let shape = IxDyn(shape).set_f(order == Order::Fortran);
     let view = ArrayViewD::from_shape(shape, values.as_chunks::<N>().0);

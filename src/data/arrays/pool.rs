@@ -1,12 +1,12 @@
-//! Memory for batches, used again. A step's images can be hundreds of megabytes, and paging that much
+//! Reuses the memory of batches. A step's images can be hundreds of megabytes, and paging that much
 //! in and out would take longer than a GPU needs for the step.
 
 use crossbeam::channel::{Receiver, Sender, unbounded};
 
-/// The allocator keeps smaller blocks by itself.
+/// The smallest buffer that is pooled. The allocator reuses smaller blocks by itself.
 const WORTH_KEEPING_BYTES: usize = 1 << 20;
 
-/// Holds no more buffers than have been in use at once.
+/// A pool of buffers, which never holds more than have been in use at once.
 pub struct BufferPool {
     returns: Sender<Vec<u8>>,
     idle: Receiver<Vec<u8>>,
@@ -18,7 +18,7 @@ impl BufferPool {
         Self { returns, idle }
     }
 
-    /// So many `bytes`, which may hold what was written to them before.
+    /// A buffer of this size, which may still hold what was last written to it.
     pub fn buffer(&self, bytes: usize) -> PooledBuffer {
         let returns = (bytes >= WORTH_KEEPING_BYTES).then(|| self.returns.clone());
         let mut buffer =
@@ -29,6 +29,7 @@ impl BufferPool {
     }
 }
 
+/// A buffer that returns to its pool when it is dropped, if it is large enough.
 pub struct PooledBuffer {
     bytes: Vec<u8>,
     returns: Option<Sender<Vec<u8>>>,
@@ -48,7 +49,7 @@ impl AsRef<[u8]> for PooledBuffer {
 
 impl Drop for PooledBuffer {
     fn drop(&mut self) {
-        // Once the data has gone, this is freed.
+        // The send fails if the pool has been dropped, and the buffer is then freed.
         if let Some(returns) = &self.returns {
             _ = returns.send(std::mem::take(&mut self.bytes));
         }

@@ -18,13 +18,13 @@ use crate::data::error::DataError;
 #[derive(Clone, Debug, Default)]
 pub struct Files {
     paths: Vec<PathBuf>,
-    /// Empty unless the job gives a weight. Otherwise they cover `paths`, in order.
+    /// The weighted parts, which cover `paths` in order. Empty unless the job gives a weight.
     weighted: Vec<WeightedFiles>,
     /// For each folder and glob, the files that it stood for.
     found: Vec<Vec<PathBuf>>,
-    /// The files that an entry names by themselves.
+    /// The files that an entry names directly, and not through a folder or a glob.
     named: BTreeSet<PathBuf>,
-    /// What lies in the folders, and is not read.
+    /// The files that lie in the named folders, but are not read.
     skipped: Vec<PathBuf>,
 }
 
@@ -40,8 +40,8 @@ impl Files {
         Self { paths, ..Self::default() }
     }
 
-    /// The files that these entries name, absolute and each once. They are sorted, or with weights
-    /// each entry's are. Errors name `key`.
+    /// The files that these entries name, as absolute paths and without repeats. They are sorted,
+    /// or with weights sorted within each entry. Errors name the job's `key`.
     pub fn resolve(&self, key: &'static str, base: &Path) -> Result<Self, DataError> {
         self.resolve_with(&Lister { key, base, cache: None })
     }
@@ -90,7 +90,8 @@ impl Files {
         }
     }
 
-    /// The same, less the files that `is_kept` refuses, and any weight that is left with no file.
+    /// These files, less those that `is_kept` refuses. A weight that is left with no file is
+    /// dropped.
     pub(crate) fn filtered(&self, is_kept: impl Fn(&PathBuf) -> bool) -> Self {
         let mut kept = Self { paths: Vec::new(), weighted: Vec::new(), ..self.clone() };
         for WeightedFiles { files, weight } in self.parts() {
@@ -105,7 +106,7 @@ impl Files {
         !self.weighted.is_empty()
     }
 
-    /// The runs of files that rows are drawn from apart. Without weights there is one.
+    /// The weighted parts, each of which is sampled separately. Without weights there is one part.
     pub fn parts(&self) -> Vec<WeightedFiles> {
         match self.is_weighted() {
             true => self.weighted.clone(),
@@ -123,7 +124,8 @@ impl Files {
         &self.found
     }
 
-    /// What lies in the folders, and is among none of the `read` files. Data files come first.
+    /// The files that lie in the named folders, but are in none of the `read` lists. Those that
+    /// look like data come first.
     pub fn skipped(&self, read: &[Self]) -> Vec<PathBuf> {
         let mut skipped = BTreeSet::from_iter(&self.skipped);
         for file in read.iter().flat_map(|files| files.iter()) {
@@ -143,7 +145,7 @@ impl Files {
         Format::of(&self[0]) == Some(Format::Images)
     }
 
-    /// Whether they hold rows of named cells, as CSV, JSON and Parquet do.
+    /// Whether the files hold rows of named cells, as CSV, JSON and Parquet do.
     pub fn hold_rows(&self) -> bool {
         self.iter().all(|file| Format::of(file).is_some_and(Format::has_rows))
     }
@@ -168,7 +170,7 @@ impl PartialEq for Files {
     }
 }
 
-/// An entry in the form of a table.
+/// An entry that the job file writes as a table, with `path` and `weight`.
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct WeightedEntry {

@@ -15,13 +15,13 @@ pub enum Format {
     Tokens,
     Plain,
     Json,
-    /// With the separator that the name suggests.
+    /// CSV or TSV, with the separator that the file's name suggests.
     Table(u8),
     Parquet,
 }
 
 impl Format {
-    /// Of a resolved entry, which is a folder only if that holds images.
+    /// The format of a resolved entry. Such an entry is a folder only if it holds images.
     pub fn of(path: &Path) -> Option<Self> {
         if path.is_dir() { Some(Self::Images) } else { Self::by_name(path) }
     }
@@ -45,7 +45,8 @@ impl Format {
         }
     }
 
-    /// The first file's format, if all can be read together: those that need a tokenizer can.
+    /// The first file's format, if all the `files` can be read together. Only text and tables may
+    /// mix formats.
     pub fn shared_by(files: &[PathBuf]) -> Result<Self, DataError> {
         let of = |path: &PathBuf| Self::of(path).ok_or_else(|| DataError::Format(path.clone()));
         let first = of(&files[0])?;
@@ -62,7 +63,7 @@ impl Format {
         self == Self::Plain || self.has_rows()
     }
 
-    /// Whether it holds rows of named cells, which may be text or a table.
+    /// Whether the format holds rows of named cells, which may be text or a table.
     pub fn has_rows(self) -> bool {
         matches!(self, Self::Json | Self::Table(_) | Self::Parquet)
     }

@@ -30,7 +30,7 @@ const UNREAD_FORMATS: &[&str] = &[
 const COMPRESSIONS: &[&str] =
     &["7z", "br", "bz2", "gz", "gzip", "lz4", "lzma", "snappy", "xz", "zip", "zst", "zstd"];
 
-/// Each is a set of files that marks a folder as a run or a saved model.
+/// A folder that has all the files of any one set is a run or a saved model, and not data.
 const OUTPUT_MARKS: &[&[&str]] = &[
     &["troupe.lock"],
     &["plan.json", "metrics.jsonl", "checkpoints"],
@@ -39,11 +39,13 @@ const OUTPUT_MARKS: &[&[&str]] = &[
     &["adapter_config.json"],
 ];
 
-/// How many levels of a folder's own folders are searched for data that it leaves out.
+/// How many levels of subfolders are searched for data that a folder leaves out, so that the user
+/// can be told of it.
 const SEARCHED_DEPTH: usize = 4;
 
+/// Expands the entries of one key, such as `data.train`, into files.
 pub struct Lister<'a> {
-    /// What errors call the entries.
+    /// The job's key, which errors name.
     pub key: &'static str,
     /// The folder that entries are relative to.
     pub base: &'a Path,
@@ -53,24 +55,24 @@ pub struct Lister<'a> {
 
 /// What one entry stands for. Its paths are absolute.
 pub struct EntryListing {
-    /// At least one. A folder of classes stands for itself.
+    /// The files, of which there is at least one. A folder of image classes stands for itself.
     pub files: Vec<PathBuf>,
-    /// Whether the entry is that of its one file.
+    /// Whether the entry names its one file directly.
     pub is_named: bool,
-    /// The other files that lie among them.
+    /// The other files that lie beside or below them, and are not read.
     pub skipped: Vec<PathBuf>,
 }
 
-/// What is in a folder and is not hidden, sorted. A link counts as what it leads to.
+/// A folder's files and subfolders, sorted, and without hidden ones. A link counts as its target.
 #[derive(Default)]
 pub struct FolderContents {
     pub files: Vec<PathBuf>,
-    /// Runs and saved models are left out.
+    /// The subfolders, other than runs and saved models.
     pub folders: Vec<PathBuf>,
 }
 
 impl Lister<'_> {
-    /// A path that exists is never read as a glob.
+    /// The files that `entry` stands for. A path that exists is never read as a glob.
     pub fn list(&self, entry: &Path) -> Result<EntryListing, DataError> {
         let key = self.key;
         let path = self.base.join(entry);
@@ -109,8 +111,9 @@ impl Lister<'_> {
         Ok(EntryListing { files, is_named: false, skipped })
     }
 
-    /// As in a shell, a hidden name matches only a part of the pattern that starts with a dot.
-    /// Folders are left out. A broken link is not, so that it gets reported.
+    /// The files that a glob matches. As in a shell, a hidden name matches only a part of the
+    /// pattern that starts with a dot. Folders are left out, but a broken link is kept, so that it
+    /// gets reported.
     fn list_matches(&self, entry: &Path) -> Result<EntryListing, DataError> {
         let key = self.key;
         let base = PathBuf::from(Pattern::escape(&self.base.to_string_lossy()));
@@ -121,7 +124,7 @@ impl Lister<'_> {
             DataError::Unreadable { path: error.path().into(), cause: error.into() }
         })?;
 
-        // The crate's own option for this panics on any neighbour whose name is not UTF-8.
+        // The glob crate's option for hidden names panics on any neighbour whose name is not UTF-8.
         let dotted = Vec::from_iter(hidden_names(&pattern).filter_map(|x| Pattern::new(x).ok()));
         let is_asked_for = |name| dotted.iter().any(|part: &Pattern| part.matches(name));
         let mut outputs = OutputFolders::below_start_of(entry, self);
@@ -143,13 +146,13 @@ impl Lister<'_> {
     }
 }
 
-/// The folders of troupe's own files that a wildcard leads into. One that a glob spells out is
-/// asked for, and is not among them.
+/// Tells which of a glob's matches lie in troupe's own output: a run, a saved model or the token
+/// cache. Only folders that a wildcard leads into count, since one that is spelled out is meant.
 struct OutputFolders {
     /// The real path of the glob's folders before its first wildcard.
     start: PathBuf,
     cache: Option<PathBuf>,
-    /// Whether each folder that has been met is, or lies in, such a folder.
+    /// For each folder met so far, whether it is or lies in an output folder.
     known: FxHashMap<PathBuf, bool>,
 }
 
@@ -163,6 +166,7 @@ impl OutputFolders {
         }
     }
 
+    /// Whether `path` lies in an output folder.
     fn hold(&mut self, path: &Path) -> bool {
         *self.known.entry(path.with_file_name(".")).or_insert_with_key(|folder| {
             let real = folder.canonicalize().unwrap_or_default();
@@ -231,7 +235,7 @@ fn holds_images(folder: &Path, depth: usize) -> bool {
         || (depth > 0 && folders.iter().any(|inner| holds_images(inner, depth - 1)))
 }
 
-/// Adds the files that look like data, in `folder` and in so many levels below it, to `found`.
+/// Adds to `found` the files that look like data, in `folder` and up to `depth` levels below it.
 fn find_data(folder: &Path, depth: usize, found: &mut Vec<PathBuf>) {
     let real = folder.canonicalize().unwrap_or_default();
     let FolderContents { files, folders } = FolderContents::of(&real).unwrap_or_default();
@@ -259,7 +263,7 @@ pub fn require_all_read(read: &[PathBuf], skipped: &[PathBuf]) -> Result<(), Dat
     ))
 }
 
-/// Without the extensions of its format and its compression.
+/// The name of `file`, without the extensions of its format and its compression.
 pub fn bare_name(file: &Path) -> PathBuf {
     let mut name = PathBuf::from(file.file_name().unwrap_or_default());
     while looks_like_data(&name) {
@@ -272,7 +276,7 @@ pub fn looks_like_data(file: &Path) -> bool {
     Format::by_name(file).is_some() || is_unread_data(file)
 }
 
-/// Whether its name says that it holds data, in a form that troupe does not read.
+/// Whether the name of `file` says that it holds data, in a form that troupe does not read.
 fn is_unread_data(file: &Path) -> bool {
     let is_compressed_data =
         || has_extension(file, COMPRESSIONS) && looks_like_data(&file.with_extension(""));
@@ -303,7 +307,8 @@ fn with_extension_in_any_case(pattern: &Path) -> PathBuf {
         .with_added_extension(classes.collect::<String>())
 }
 
-/// Follows the links in a file's folder but keeps its own name, which says what format it has.
+/// The absolute path of `file`. Links in its folder's path are followed, but its own name is kept,
+/// since that tells its format.
 pub fn absolute(file: &Path) -> Result<PathBuf, DataError> {
     let name = file.file_name().expect("a file has a name");
     let folder = fs::canonicalize(file.with_file_name("."));

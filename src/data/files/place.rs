@@ -9,7 +9,7 @@ use super::format::Format;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Place<'a> {
     pub file: &'a Path,
-    /// Lines count from 1, and the others from 0.
+    /// Lines count from 1, and rows and tokens from 0.
     pub number: u64,
 }
 

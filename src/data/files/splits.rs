@@ -33,7 +33,7 @@ const EVALUATION_WORDS: &[&str] = &[
 /// How much of a file is hashed to find the files that it may be a copy of.
 const SAMPLED_BYTES: u64 = 1 << 14;
 
-/// Training and evaluation files that have none in common unasked.
+/// Training and evaluation files that have none in common, unless the job asks for that.
 pub struct Separated {
     pub train: Files,
     pub eval: Files,
@@ -82,12 +82,12 @@ fn real(file: &PathBuf) -> PathBuf {
     fs::canonicalize(file).unwrap_or_else(|_| file.clone())
 }
 
-/// With no file left, the comparison of rows has the last word.
+/// `rest`, or `all` if no file would be left. The comparison of rows then decides what overlaps.
 fn unless_empty(rest: Files, all: &Files) -> Files {
     if rest.is_empty() { all.clone() } else { rest }
 }
 
-/// Some files, by their lengths and then by a hash of their starts.
+/// Finds copies of some files, which it indexes by length and then by a hash of their first bytes.
 struct Copies<'a>(FxHashMap<u64, FxHashMap<u64, Vec<&'a Path>>>);
 
 impl<'a> Copies<'a> {
@@ -102,7 +102,7 @@ impl<'a> Copies<'a> {
         copies
     }
 
-    /// Whether one of them has the bytes of `file`.
+    /// Whether `file` has the same bytes as one of the indexed files.
     fn include(&self, file: &Path) -> bool {
         let alike = || self.0.get(&length(file)?)?.get(&hash_of_start(file)?);
         let bytes = |file| map_file(file).ok();
@@ -167,7 +167,7 @@ fn is_evaluation_word(word: &str) -> bool {
 struct FileWords<'a> {
     file: &'a Path,
     words: Vec<String>,
-    /// Whether it, or one of its folders, is called nothing but a word for evaluation.
+    /// Whether the file, or one of its folders, is named by nothing but a word for evaluation.
     is_only_a_split: bool,
 }
 
@@ -192,8 +192,8 @@ impl<'a> FileWords<'a> {
     }
 }
 
-/// In lower case, and without extensions or the numbers of shards: `testData-01-of-04.csv.gz` has
-/// `test` and `data`.
+/// The words of a file's name, in lower case, and without extensions or the numbers of shards:
+/// `testData-01-of-04.csv.gz` has `test` and `data`.
 fn words(name: &str) -> Vec<String> {
     let letters = Vec::from_iter(bare_name(name.as_ref()).to_string_lossy().chars());
     let is_one_word = |a: &char, b: &char| {

@@ -7,10 +7,11 @@ use crate::data::hash::mix;
 use crate::data::order::Order;
 use crate::data::starts::Starts;
 
-/// The items to hold out, sorted: about a `share` of them, as `seed` picks, or none if that cannot
-/// be done. Items with equal `keys` go together, and each of the `parts` keeps at least one.
+/// The indices of the items to hold out, sorted: about a `share` of them, as `seed` picks, or none
+/// if that cannot be done. Items with equal `keys` go together, and each of the `parts` keeps at
+/// least one item for training.
 ///
-/// Saved runs depend on the choice.
+/// Stored runs depend on this choice, so it must not change.
 pub fn choose(
     parts: &Starts,
     keys: Option<&[u64]>,
@@ -33,7 +34,7 @@ pub fn choose(
     let mut left = Vec::from_iter(parts.lengths());
     let mut is_held = vec![false; total];
     let mut held = Vec::new();
-    // Under the seed itself, these would be the items that the first epoch starts with.
+    // The seed is scrambled, or the held-out items would be those that the first epoch starts with.
     let order = Order::new(total, mix(!seed), true);
     // The second pass takes one set of copies, however large, if the first has taken none.
     for is_last_resort in [false, true] {

@@ -1,4 +1,4 @@
-//! A corpus's documents as wholes: which are equal, and a corpus of only some of them.
+//! Holds out whole documents of a corpus, and finds those that are repeated or shared with another.
 
 use std::iter;
 
@@ -14,28 +14,28 @@ use crate::data::settings::TooLong;
 use crate::data::starts::Starts;
 use crate::data::text::{Corpus, DocumentKeys, NO_TARGET, TokenShard};
 
-/// A row of a file, all of a text file, or all of a flat file of tokens.
+/// One row of a file, all of a text file, or all of a flat file of tokens.
 #[derive(Clone, Copy)]
 struct WholeDocument {
-    /// Equal for equal tokens.
+    /// A hash of the document's tokens.
     key: u64,
     tokens: usize,
     shard: usize,
     has_prompt: bool,
 }
 
-/// How one corpus's documents relate to another's.
+/// Which of one corpus's documents another corpus has too.
 pub struct SharedDocuments {
-    /// How many of them the other has too.
+    /// How many of the documents the other corpus has too.
     pub count: usize,
     pub total: usize,
-    /// For each, whether the other lacks it.
+    /// For each document, whether the other corpus lacks it.
     pub others: Vec<bool>,
 }
 
 impl Corpus {
     /// Holds out a `share` of the documents, and cuts each side into rows of `length` tokens.
-    /// `None` if they are too few, or too long, to make up that share.
+    /// `None` if the documents are too few, or too long, to make up that share.
     pub(crate) fn split(
         &self,
         share: f64,
@@ -87,7 +87,7 @@ impl Corpus {
         }))
     }
 
-    /// Its rows, less each document that repeats an earlier one. `None` if none does.
+    /// The corpus's rows, without the documents that repeat an earlier one. `None` if none does.
     pub(crate) fn without_repeats(&self, length: usize) -> Result<Option<Dataset>, DataError> {
         let keys = self.document_keys()?;
         let mut seen = FxHashSet::default();
@@ -132,7 +132,7 @@ impl Corpus {
             }
             first_files.resize(shards.len(), first_file);
         }
-        // All the documents have been judged together for how many are too long.
+        // The whole corpus has already passed the check on how many documents are too long.
         let subset =
             Self { shards: shards.into(), first_files: first_files.into(), ..self.clone() };
         let rows = subset.cut(length, |_| Ok(()))?;
@@ -151,7 +151,7 @@ impl Corpus {
         self.shards.par_iter().map(|shard| shard.document_keys(&self.cache)).collect()
     }
 
-    /// In the files' order. The passages of a long text file are put together again.
+    /// The documents in the files' order, with the passages of a long text file joined again.
     fn whole_documents(&self, keys: &[DocumentKeys]) -> impl Iterator<Item = WholeDocument> {
         let passages = self.shards.iter().zip(keys).enumerate();
         let mut passages =
@@ -169,6 +169,7 @@ impl Corpus {
     }
 }
 
+/// A document as a shard holds it, which may be only one passage of a long text file.
 struct ShardPassage {
     document: WholeDocument,
     is_continued: bool,

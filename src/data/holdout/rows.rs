@@ -14,11 +14,12 @@ use crate::data::selection::Selection;
 use crate::data::settings::Overlap;
 use crate::tensor::Stored;
 
-/// The share of the training data that may be left out unless the job asks for that.
+/// The largest share of the training data that may be left out, unless the job asks for more.
 const MOST_LEFT_OUT: f64 = 0.5;
 
 impl Dataset {
-    /// The rows to train on, and the `share` that `seed` holds out. Each gets at least one.
+    /// Splits the rows into those to train on and the `share` that `seed` holds out. Each side gets
+    /// at least one row.
     pub fn split(&self, share: f64, seed: u64, overlap: Overlap) -> Result<Split, DataError> {
         let mut whole = self.clone();
         if let Some(text) = self.text().filter(|_| overlap != Overlap::Keep) {
@@ -40,7 +41,7 @@ impl Dataset {
         Ok(Split { training, evaluation: Self { selection: held, ..whole }.held_out() })
     }
 
-    /// The same, less the rows that `evaluation` has too.
+    /// This dataset, less the rows or documents that `evaluation` has too.
     pub fn without(&self, evaluation: &Self, overlap: Overlap) -> Result<Self, DataError> {
         let refuse_most = |shared: usize, total: usize, noun| {
             let is_too_many =

@@ -1,4 +1,4 @@
-//! An image file to upright pixels, whatever its name says that it is.
+//! Decodes an image file to upright RGB pixels. The content tells the format, and not the name.
 
 use std::fmt::Display;
 use std::io::Cursor;
@@ -14,7 +14,8 @@ pub const FORMATS: &str = "save it as JPEG, PNG, WebP, BMP, GIF or TIFF, or remo
 
 const MOST_PIXELS: u64 = 120_000_000;
 
-/// Gives `consume` the image. Alpha is dropped, as Pillow's `convert("RGB")` does, and deeper samples are scaled to 8 bits.
+/// Decodes `file`, and gives the image to `consume`. Alpha is dropped, as Pillow's `convert("RGB")`
+/// does, and deeper samples are scaled to 8 bits.
 pub fn decode(file: &[u8], consume: impl FnOnce(&RgbImage)) -> Result<(), Flaw> {
     let decode = || {
         let mut decoder = open(file)?;
@@ -28,7 +29,8 @@ pub fn decode(file: &[u8], consume: impl FnOnce(&RgbImage)) -> Result<(), Flaw> 
     catch_panic(decode).map_err(unreadable)?
 }
 
-/// All that can be told without decoding: that it is an image, of a sane size, and not cut short.
+/// Checks what can be told without decoding: that `file` is an image, of a sane size, and not cut
+/// short.
 pub fn inspect(file: &[u8]) -> Result<(), Flaw> {
     catch_panic(|| open(file).map(drop)).map_err(unreadable)?
 }
@@ -59,7 +61,7 @@ fn open(file: &[u8]) -> Result<impl ImageDecoder, Flaw> {
     Ok(decoder)
 }
 
-/// The image in its file's own colour type, and a copy as RGB.
+/// The memory that decoding takes: the image in its file's own colour type, and a copy as RGB.
 fn working_bytes(decoder: &impl ImageDecoder) -> u64 {
     let (width, height) = decoder.dimensions();
     decoder.total_bytes() + 3 * u64::from(width) * u64::from(height)
@@ -69,7 +71,8 @@ fn has_end(bytes: &[u8], marker: &[u8]) -> bool {
     bytes.windows(marker.len()).rev().any(|window| window == marker)
 }
 
-/// All from a JPEG's first scan on. The segments before it may hold a thumbnail, with its own end.
+/// A JPEG's bytes from its first scan on. The segments before that may hold a thumbnail, which has
+/// an end marker of its own.
 fn jpeg_scans(file: &[u8]) -> Option<&[u8]> {
     let mut rest = file.get(2..)?;
     loop {

@@ -7,10 +7,11 @@ use super::decode::FORMATS;
 use crate::data::error::DataError;
 use crate::data::files::{FolderContents, has_extension, is_image, is_split_word};
 
-/// Links may make a loop of folders.
+/// How deep a class's folders may go. Links may make a loop of folders.
 const DEEPEST: usize = 16;
 
-/// Images that would go missing unseen if they were passed over as stray files are.
+/// The extensions of images that troupe cannot decode. They are refused, since skipping them like
+/// other files would lose data unseen.
 const UNREAD: [&str; 9] = ["heic", "heif", "avif", "jxl", "jp2", "ppm", "pgm", "dng", "dcm"];
 
 #[derive(Default)]
@@ -26,9 +27,9 @@ pub struct ImageListing {
 }
 
 impl ImageListing {
-    /// An entry is a folder of classes, or an image whose own folder is its class. The `excluded`
-    /// folders are left out where they lie within another. Unless the data `is_settled`, a folder
-    /// whose name makes it a split of the data is refused.
+    /// Lists the images of `entries`, each of which is a folder of classes, or an image whose own
+    /// folder is its class. The `excluded` folders are left out where they lie within another.
+    /// Unless the data `is_settled`, a folder whose name makes it a split of the data is refused.
     pub fn of(
         entries: &[PathBuf],
         excluded: &[PathBuf],
@@ -60,7 +61,7 @@ impl ImageListing {
             let first = self.images.len();
             self.walk(folder, class, 0)?;
             let own = &self.images[first..];
-            // A train is a class like any other, as long as its folder holds the images itself.
+            // `train` may be a class of vehicle, as long as its folder holds the images itself.
             let is_nested = own.iter().all(|(image, _)| image.parent() != Some(folder));
             if is_settled || own.is_empty() {
                 continue;

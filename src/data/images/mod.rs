@@ -26,18 +26,19 @@ use super::phrases::{counted, listed_files};
 use super::settings::{Overlap, Settings};
 use crate::tensor::{DType, FileChanged, Tensor};
 
-/// Images that take no more than this in all are decoded before the first step. Of more, only the
-/// headers and the ends are checked.
+/// If the images' files take no more than this in all, each is decoded once before the first step,
+/// to find broken ones. Otherwise only their headers and ends are checked.
 const TRIAL_DECODE_BYTES: u64 = 32 << 20;
 
 pub struct Images {
     paths: Vec<PathBuf>,
     labels: Vec<i64>,
     transform: ImageTransform,
-    /// The names of the two columns.
+    /// The name of the column of pixels.
     input: String,
+    /// The name of the column of labels.
     target: String,
-    /// Of each image's file, with its label.
+    /// A hash of each image's file and label.
     hashes: Vec<u128>,
     /// For each of the data's entries, how many images the earlier ones have.
     starts: Vec<usize>,
@@ -45,7 +46,7 @@ pub struct Images {
 }
 
 impl Images {
-    /// Lists and checks them. Fills in the classes, and what `data.image` leaves out.
+    /// Lists and checks the images. Fills in the classes, and what `data.image` leaves out.
     pub fn open(
         entries: &[PathBuf],
         settings: &mut Settings,
@@ -89,14 +90,15 @@ impl Images {
     }
 }
 
-/// Refuses the first image that cannot be read. Gives a hash of each, with its label.
+/// Refuses the first image that cannot be read. Returns a hash of each image's file and label.
 fn check(paths: &[PathBuf], labels: &[i64]) -> Result<Vec<u128>, DataError> {
     let inspect = |(path, &label): (&PathBuf, &i64)| {
         let file = read(path)?;
         decode::inspect(&file).map_err(|flaw| flaw.at(path.display()))?;
         Ok(hash(&file, label))
     };
-    // In two steps, so that the error is the first image's and not the quickest's.
+    // All results are collected first, so that the error is the first image's and not the
+    // quickest's.
     let hashes: Vec<_> = paths.par_iter().zip(labels).map(inspect).collect();
     let hashes = hashes.into_iter().collect::<Result<_, DataError>>()?;
 

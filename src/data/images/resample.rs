@@ -5,7 +5,8 @@ use std::ops::Range;
 /// Weights are in fixed point, with this many bits after the point.
 const FRACTION_BITS: u32 = 22;
 
-/// What happens along one axis: `source` is stretched to `scaled` pixels, of which some are `kept`.
+/// A resize along one axis: the `source` pixels are scaled to `scaled` pixels, of which a range is
+/// `kept`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct AxisResize {
     pub source: Range<usize>,
@@ -13,7 +14,7 @@ pub struct AxisResize {
     pub kept: Range<usize>,
 }
 
-/// The source pixels that make one new pixel.
+/// The weights of the consecutive source pixels that make one new pixel.
 struct FilterTaps {
     first: usize,
     weights: Vec<u32>,
@@ -41,8 +42,8 @@ impl AxisResize {
     }
 }
 
-/// `pixels` lie in lines of `width`. They are resized along one axis, rounded, and then resized
-/// along the other. Pillow goes across first, unless the image loses far more height than width.
+/// Resizes `pixels`, which lie in lines of `width`: along one axis, with rounding, and then along
+/// the other. Pillow goes across first, unless the image loses far more height than width.
 pub fn resample<const CHANNELS: usize>(
     pixels: &[[u8; CHANNELS]],
     width: usize,

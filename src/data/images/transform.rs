@@ -17,13 +17,16 @@ const LARGEST_SIZE: usize = 1 << 13;
 const IMAGENET_MEAN: [f64; 3] = [0.485, 0.456, 0.406];
 const IMAGENET_STD: [f64; 3] = [0.229, 0.224, 0.225];
 
-/// A random crop's least share of the area, and the most that its sides' ratio is off square.
+/// A random crop's least share of the image's area.
 const LEAST_AREA: f64 = 0.08;
+/// The greatest ratio of a random crop's longer side to its shorter one.
 const WIDEST_RATIO: f64 = 4.0 / 3.0;
 
+/// Turns a decoded image into a row of the model's input.
 pub struct ImageTransform {
+    /// The row's height and width.
     size: [usize; 2],
-    /// For each channel, what each byte becomes.
+    /// For each channel, the normalised value of each byte.
     levels: Vec<[f32; 256]>,
     crop: bool,
     flip: bool,
@@ -31,7 +34,7 @@ pub struct ImageTransform {
 }
 
 impl ImageTransform {
-    /// Fills in what `settings` leave out.
+    /// The transform that suits the model's `input`. Fills in what `settings` leave out.
     pub fn new(settings: &mut ImageSettings, input: &Input) -> Result<Self, Flaw> {
         let [first, middle, last] = row_sizes(input).try_into().unwrap_or_default();
         let is_channels = |size| matches!(size, Some(1 | 3));
@@ -92,7 +95,7 @@ impl ImageTransform {
         }
     }
 
-    /// Writes the image into `row`. With no `seed`, nothing is left to chance.
+    /// Writes the transformed image into `row`. With no `seed`, nothing is random.
     pub fn apply(&self, image: &RgbImage, seed: Option<u64>, row: &mut [f32]) {
         let sides = [image.height(), image.width()].map(|side| side as usize);
         let mut rng = seed.map(AugmentationRng);
@@ -161,11 +164,12 @@ fn grey(colour: &[u8; 3]) -> [u8; 1] {
     [((19_595 * red + 38_470 * green + 7_471 * blue + (1 << 15)) >> 16) as u8]
 }
 
-/// Resumed runs rely on its numbers being the same in every version.
+/// The generator of one image's random crop and flip. Resumed runs rely on its numbers being the
+/// same in every version.
 struct AugmentationRng(u64);
 
 impl AugmentationRng {
-    /// From 0 up to 1.
+    /// A uniform number from 0 up to, but not including, 1.
     fn uniform(&mut self) -> f64 {
         self.0 = mix(self.0);
         (self.0 >> 11) as f64 / (1u64 << 53) as f64

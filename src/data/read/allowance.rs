@@ -12,16 +12,17 @@ use crate::data::error::Flaw;
 use crate::data::files::Format;
 use crate::panics::catch_panic;
 
-/// Real data seldom compresses by more than this.
+/// The most bytes of memory for each byte on disk. Real data seldom compresses by more.
 const MOST_RATIO: u64 = 50;
 
-/// What arrays may take, however small their files are.
+/// The memory that arrays may take, however small their files are.
 pub const FREE_ARRAY_BYTES: u64 = 1 << 30;
 
-/// The same for a table, which takes far longer to read.
+/// The memory that a table may take, however small its files are. It is less than for arrays, since
+/// a table takes far longer to read.
 pub const FREE_TABLE_BYTES: u64 = 256 << 20;
 
-/// What a table keeps for each of its values.
+/// The memory that a table takes for each of its values.
 pub const VALUE_BYTES: u64 = 4;
 
 /// The most values that a Parquet file may have for each row, which is decoded whole.
@@ -56,8 +57,8 @@ impl Allowance {
         Ok(())
     }
 
-    /// Takes what a Parquet file's footer says of the `wanted` columns, and nothing for any other
-    /// file. A damaged footer is left for the reader to report.
+    /// Takes the memory that a Parquet file's footer declares for the `wanted` columns, and nothing
+    /// for any other file. A damaged footer is left for the reader to report.
     pub fn take_declared(&mut self, path: &Path, wanted: &BTreeSet<String>) -> Result<(), Flaw> {
         for group in row_groups(path) {
             let columns = group.columns().iter().filter(|column| {

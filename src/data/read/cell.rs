@@ -5,7 +5,7 @@ use minijinja::value::ValueKind;
 
 use crate::data::error::Flaw;
 
-/// A column's or a key's name, as it is compared.
+/// A column's or a key's name in the form in which names are compared.
 pub fn canonical(name: &str) -> String {
     name.trim().to_lowercase()
 }
@@ -37,16 +37,18 @@ pub fn without_field(object: &Value, key: &str) -> Value {
     Value::from_pairs(entries(object).filter(|(name, _)| name != key))
 }
 
+/// The items of a list. `None` for any other value.
 pub fn items(list: &Value) -> Option<Vec<Value>> {
     list.try_iter().ok().filter(|_| list.kind() == ValueKind::Seq).map(Vec::from_iter)
 }
 
-/// The value that a string of JSON holds, as a table's cell holds a list. Any other is left as it is.
+/// The value that a string of JSON stands for, which is how a CSV cell holds a list. Any other
+/// value is returned as it is.
 pub fn parsed(value: &Value) -> Value {
     value.as_str().and_then(|json| serde_json::from_str(json).ok()).unwrap_or_else(|| value.clone())
 }
 
-/// A number is text too, as it is in a table.
+/// The text of the cell in column `name`. A number counts as text, as it would in a CSV file.
 pub fn text(name: &str, value: &Value) -> Result<String, Flaw> {
     match value.kind() {
         ValueKind::String | ValueKind::Number => Ok(value.to_string()),
@@ -63,7 +65,7 @@ pub fn boolean(value: &Value) -> Option<bool> {
     }
 }
 
-/// As [`boolean`], or 1 or 0.
+/// True or false, as [`boolean`] reads them, or as 1 or 0.
 pub fn flag(value: &Value) -> Option<bool> {
     let number = || f64::try_from(parsed(value)).ok().filter(|&x| x == 0.0 || x == 1.0);
     boolean(value).or_else(|| Some(number()? == 1.0))

@@ -9,11 +9,12 @@ use flate2::read::MultiGzDecoder;
 
 use crate::data::files::Compression;
 
-/// Text shrinks about fivefold, and repetitive logs fiftyfold. A small file that expands much further
-/// would fill the memory or the disk.
+/// The most that a file may expand by. Text shrinks about fivefold, and repetitive logs fiftyfold.
+/// A small file that expands much further would fill the memory or the disk. What is kept in memory
+/// has a tighter limit, [`Allowance`](super::Allowance).
 const MOST_EXPANSION: u64 = 500;
 
-/// Any file may expand to this.
+/// The size that any file may expand to, however small it is.
 const FREE_BYTES: u64 = 24 << 20;
 
 pub fn decompressed(file: File, compression: Compression) -> io::Result<Box<dyn Read>> {
@@ -36,6 +37,7 @@ pub fn check_expansion(stored_bytes: u64, expanded_bytes: u64) -> io::Result<()>
     Err(io::Error::new(io::ErrorKind::FileTooLarge, what))
 }
 
+/// A compressed file that counts the bytes read from it.
 struct Counted {
     file: File,
     bytes: Rc<Cell<u64>>,
@@ -43,7 +45,7 @@ struct Counted {
 
 impl Read for Counted {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        // A decoder that read far ahead would earn the right to expand as far.
+        // Reads are short, since every byte that a decoder reads ahead raises its limit.
         const STEP_BYTES: u64 = 1 << 14;
         let count = (&self.file).take(STEP_BYTES).read(buffer)?;
         self.bytes.update(|bytes| bytes + count as u64);
@@ -51,6 +53,7 @@ impl Read for Counted {
     }
 }
 
+/// A decoder that fails once it has given too many bytes for those that it has read.
 struct Limited {
     decoder: Box<dyn Read>,
     stored_bytes: Rc<Cell<u64>>,

@@ -13,6 +13,7 @@ pub const ROW_LIMIT_BYTES: u64 = 16 << 20;
 
 pub const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
+/// A file's content, decompressed if need be, and without its byte order mark.
 pub type FileInput = BufReader<Box<dyn io::Read>>;
 
 pub fn input(path: &Path) -> Result<FileInput, DataError> {
@@ -35,6 +36,7 @@ pub fn line_breaks(text: &[u8]) -> u64 {
     text.iter().filter(|&&byte| byte == b'\n').count() as u64
 }
 
+/// The error for a `flaw` at this line of a file.
 pub fn error_at(path: &Path, line: u64, flaw: Flaw) -> DataError {
     flaw.at(Place::in_file(path, line))
 }

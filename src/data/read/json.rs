@@ -48,7 +48,7 @@ impl JsonRows {
                 (Some(b'['), false) | (Some(b']'), true) => self.is_in_array ^= true,
                 (Some(b'\n'), _) => self.line += 1,
                 (Some(b' ' | b'\t' | b'\r' | b','), _) => {}
-                // Files that were joined keep their marks.
+                // Files that were concatenated keep their byte order marks.
                 (Some(byte), _) if BYTE_ORDER_MARK.contains(&byte) => {}
                 (Some(byte), _) => {
                     let what = format!("a row starts with `{}`, not `{{`", byte.escape_ascii());
@@ -60,7 +60,7 @@ impl JsonRows {
         Err(too_large())
     }
 
-    /// The parser reads nothing past an object's closing brace.
+    /// Parses one row. The parser reads nothing past the object's closing brace.
     fn parse(&mut self) -> Result<Value, Flaw> {
         let mut row = self.take(ROW_LIMIT_BYTES);
         let parsed = Value::deserialize(&mut serde_json::Deserializer::from_reader(&mut row));

@@ -1,4 +1,4 @@
-//! Files to rows or examples, one at a time, so that no file need fit in memory.
+//! Parses CSV, JSON and Parquet files a row at a time, so that no file need fit in memory.
 
 mod allowance;
 mod cell;

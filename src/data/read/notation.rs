@@ -1,6 +1,6 @@
 //! Numbers as spreadsheets write them: with a decimal point or comma, and perhaps in thousands.
 
-/// What comes before a number's fraction. The other mark may part its thousands.
+/// The character before a number's fraction. The other mark may separate its thousands.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum DecimalMark {
     Point,
@@ -42,18 +42,20 @@ pub fn is_number(text: &str) -> bool {
 #[derive(Debug, PartialEq)]
 pub enum Misread {
     NoNumber,
-    /// It has one mark, and its file the other.
+    /// The cell has one decimal mark, and the rest of its file the other.
     OtherMark,
-    /// As `1,234` is, in a file that has no telling number.
+    /// The cell reads differently with each mark, as `1,234` does, and no number in its file tells
+    /// which is meant.
     Ambiguous,
 }
 
-/// One file's mark, once a number has shown it.
+/// Reads one file's numbers, and remembers its decimal mark once a number has shown it.
 #[derive(Default)]
 pub struct Notation(Option<DecimalMark>);
 
 impl Notation {
-    /// If `text` is the first number to need the mark and does not show it, `survey` looks further.
+    /// The number in `text`. If it is the first that depends on the mark and does not show which is
+    /// meant, `survey` looks for the mark in the rest of the file.
     pub fn read(
         &mut self,
         text: &str,
@@ -75,7 +77,7 @@ impl Notation {
     }
 }
 
-/// A yes or a no, as a spreadsheet writes it.
+/// `true` or `false` in any letter case, as spreadsheets write them.
 pub fn parse_boolean(text: &str) -> Option<bool> {
     [false, true]
         .into_iter()

@@ -57,13 +57,15 @@ fn unreadable(cause: impl std::fmt::Display) -> Flaw {
     Flaw::new(cause.to_string(), advice)
 }
 
-/// The library panics on some damaged files.
+/// Runs `read`, and reports a panic as a flaw, since the parquet crate panics on some damaged
+/// files.
 fn guarded<T>(read: impl FnOnce() -> Result<T, Flaw>) -> Result<T, Flaw> {
     catch_panic(read).map_err(unreadable)?
 }
 
 struct ParquetRows {
-    /// The decoded columns' names. In rows of examples the others' follow, so that they get reported.
+    /// The decoded columns' names. For examples of text, the other columns' names follow, so that
+    /// they are reported as unused.
     names: Vec<String>,
     /// The decoded columns' types.
     types: Vec<TypePtr>,
@@ -79,7 +81,7 @@ fn open(file: File, file_bytes: u64, wanted: Wanted) -> Result<ParquetRows, Flaw
     if !is_complete && is_for_examples {
         return Err(unknown_columns(all_names()));
     }
-    // Where one is missing, the message lists them all.
+    // If a wanted column is missing, all are decoded, so that the error can list them.
     let is_decoded = |name: &str| !is_complete || wanted.includes(name);
     let mut values = 0_u64;
     for chunk in reader.metadata().row_groups().iter().flat_map(|group| group.columns()) {
@@ -102,7 +104,8 @@ fn open(file: File, file_bytes: u64, wanted: Wanted) -> Result<ParquetRows, Flaw
     Ok(ParquetRows { names, types, rows: rows.project(Some(decoded)).map_err(unreadable)? })
 }
 
-/// A field of this `kind`, which alone tells JSON from other text. Adds its text's size to `bytes`.
+/// A field as a cell. Only its type, `kind`, tells JSON from other text. Adds the size of the
+/// field's text to `bytes`.
 fn value(field: &Field, kind: Option<&Type>, bytes: &mut u64) -> Result<Value, Flaw> {
     let mut text = |text: &str| {
         *bytes += text.len() as u64;
@@ -134,7 +137,8 @@ fn value(field: &Field, kind: Option<&Type>, bytes: &mut u64) -> Result<Value, F
     }
 }
 
-/// A column's objects all have the same keys, so a null stands for a key that this one lacks.
+/// A group of fields as an object. In Parquet all of a column's objects have the same keys, so a
+/// null stands for a key that this object lacks.
 fn object(fields: &record::Row, kind: Option<&Type>, bytes: &mut u64) -> Result<Value, Flaw> {
     let present = fields.get_column_iter().enumerate().filter(|(_, (_, x))| **x != Field::Null);
     let entries =

@@ -16,18 +16,19 @@ pub type RowSink<'a> = &'a mut dyn FnMut(u64, Row) -> Result<ControlFlow<()>, Da
 pub struct Row<'a> {
     pub names: &'a [String],
     pub cells: Vec<Value>,
-    /// Whether semicolons part the cells, as they do where the decimal mark is a comma.
+    /// Whether semicolons separate the cells, as they do where the decimal mark is a comma.
     pub has_semicolons: bool,
 }
 
-/// The columns to look for, by their canonical names. They tell a header from a title, and spare
-/// the decoding of the others.
+/// The columns to look for, by their canonical names. They let a reader tell a header from a title,
+/// and skip decoding the other columns.
 #[derive(Clone, Copy)]
 pub enum Wanted<'a> {
-    /// Those that make an [`Example`].
+    /// The columns that make an example of text.
     Examples(&'a ColumnNames),
-    /// Every column, of which some may be called so.
+    /// Every column. The names are only a hint: a header is likely to have one of them.
     All(&'a BTreeSet<String>),
+    /// Exactly these columns.
     Only(&'a BTreeSet<String>),
 }
 
@@ -40,6 +41,7 @@ impl Wanted<'_> {
         }
     }
 
+    /// Whether a header with these `columns` has what is wanted.
     pub(super) fn is_among<'a>(self, columns: impl IntoIterator<Item = &'a str>) -> bool {
         let known = |columns: &mut dyn Iterator<Item = &str>| {
             BTreeSet::from_iter(columns.map(canonical).filter(|name| !name.is_empty()))

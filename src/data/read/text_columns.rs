@@ -7,7 +7,7 @@ use crate::data::error::Flaw;
 use crate::data::phrases::quoted;
 use crate::names::listed;
 
-/// A way to read a row.
+/// A set of columns in which a row can give its text.
 #[derive(Clone, Copy, PartialEq)]
 pub enum TextLayout {
     Tokens,
@@ -19,12 +19,12 @@ pub enum TextLayout {
 }
 
 impl TextLayout {
-    /// The first that a row has is used: data sets often carry a `prompt` or a rendered `text`
-    /// beside their conversations.
+    /// The layouts in order of preference, since data sets often carry a `prompt` or a rendered
+    /// `text` beside their conversations.
     const ALL: [Self; 6] =
         [Self::Tokens, Self::Messages, Self::ShareGpt, Self::Completion, Self::Alpaca, Self::Text];
 
-    /// The columns that it cannot do without.
+    /// The columns that this layout requires.
     pub fn columns(self) -> &'static [&'static str] {
         match self {
             Self::Tokens => &["input_ids"],
@@ -37,20 +37,20 @@ impl TextLayout {
     }
 }
 
-/// What a conversation may have beside its turns.
+/// The columns that a conversation may have beside its turns.
 const CONTEXT: &[&str] =
     &["input", "system", "history", "tools", "functions", "documents", "chat_template_kwargs"];
 
-/// Each has a 1 for the tokens to train on.
+/// The columns that have a 1 for each token to train on.
 pub const MASKS: &[&str] = &["completion_mask", "assistant_masks", "assistant_mask", "loss_mask"];
 
-/// With [`MASKS`], the columns that describe `input_ids`.
+/// The columns other than [`MASKS`] that describe `input_ids`.
 pub const ABOUT_TOKENS: &[&str] = &["labels", "attention_mask", "position_ids", "seq_lengths"];
 
-/// Each says whether to train on the row.
+/// The columns that say whether to train on a row.
 pub const SWITCHES: &[&str] = &["train", "loss", "weight"];
 
-/// Each says whether an answer is a good one, as in data for KTO.
+/// The columns that say whether an answer is a good one, as in data for KTO.
 pub const QUALITY_LABELS: &[&str] = &["label", "kto_tag"];
 
 pub const PREFERENCES: &[&str] = &["chosen", "rejected"];
@@ -65,7 +65,7 @@ fn known() -> impl Iterator<Item = &'static str> {
 /// A job's `data.columns`.
 #[derive(Debug, serde::Serialize)]
 pub struct ColumnNames {
-    /// For a column's canonical name in a file, troupe's name.
+    /// troupe's name for each column that the job renames, by its canonical name in the files.
     renamed: BTreeMap<String, &'static str>,
     /// The known columns that the job gives no meaning.
     ignored: BTreeSet<&'static str>,
@@ -74,7 +74,8 @@ pub struct ColumnNames {
 impl ColumnNames {
     pub const USUAL: Self = Self { renamed: BTreeMap::new(), ignored: BTreeSet::new() };
 
-    /// `table` has troupe's names, each with the file's or with an empty string.
+    /// `table` maps troupe's name for a column to the files' name, or to an empty string to ignore
+    /// it.
     pub fn new(table: &BTreeMap<String, String>) -> Result<Self, Flaw> {
         let mut names = Self::USUAL;
         for (ours, theirs) in table {
@@ -108,8 +109,8 @@ impl ColumnNames {
         !self.renamed.is_empty() && self.renamed.contains_key(&canonical(column))
     }
 
-    /// The layouts that a row with these of troupe's columns allows, best first. Those whose
-    /// columns the job names come before the others.
+    /// The layouts that a row allows, best first, where `has` tells which of troupe's columns it
+    /// has. Layouts whose columns the job names come before the others.
     pub fn layouts(&self, has: impl Fn(&str) -> bool) -> Vec<TextLayout> {
         let is_named = |name: &&str| self.renamed.values().any(|ours| ours == name);
         let mut layouts = TextLayout::ALL.to_vec();

@@ -12,8 +12,9 @@ use crate::data::read::{hold_text, items};
 use crate::data::settings::Settings;
 
 impl Table {
-    /// Each of the model's inputs comes from the column of its name, or else its only one from the
-    /// features. Fills in those, and the classes.
+    /// Reads a table. Each of the model's inputs comes from the column of its name, or else the
+    /// only input comes from the feature columns. Fills in the features and the classes in
+    /// `settings`.
     pub fn read(
         files: &[PathBuf],
         settings: &mut Settings,

@@ -1,4 +1,4 @@
-//! Cells to numbers, and the numbers of some columns to one tensor.
+//! Reads cells as numbers, and gathers those of some columns into one tensor.
 
 use std::mem;
 
@@ -23,9 +23,9 @@ pub type NumberReader<'a> = &'a mut dyn FnMut(&str) -> Result<f64, Misread>;
 pub struct ColumnGroup<'a> {
     pub name: String,
     pub members: Vec<String>,
-    /// `None` for the target.
+    /// The model's input that the group feeds. `None` for the target.
     input: Option<&'a Input>,
-    /// Of each member's cells, as the first row has them.
+    /// The shape of each member's cells, as the first row has them.
     shapes: Vec<Shape>,
     /// How many values those shapes hold.
     row_values: usize,
@@ -48,7 +48,7 @@ impl<'a> ColumnGroup<'a> {
         self.row_values
     }
 
-    /// Keeps the row's cell of the member with this index.
+    /// Keeps the current row's cell of the column at index `member`.
     pub fn take(&mut self, member: usize, cell: &Value, number: NumberReader) -> Result<(), Flaw> {
         let shape = self.push(cell, number)?;
         match self.shapes.get(member) {
@@ -120,7 +120,8 @@ impl<'a> ColumnGroup<'a> {
         Ok(Stored::new(encoding, shape, bytes.into()).expect("every row has that shape"))
     }
 
-    /// The model's, if it fixes one, so that 784 pixels in a row can be an image.
+    /// The shape of one row. That is the model's own if it fixes one, so that 784 columns of pixels
+    /// can be an image.
     fn row_shape(&self) -> Result<Shape, Flaw> {
         let count = self.row_values;
         let declared = self.input.filter(|input| input.axes.is_some());
@@ -164,7 +165,7 @@ impl Numbers {
         }
     }
 
-    /// From integers.
+    /// Re-encodes the numbers so far, which are integers.
     fn convert(&mut self, encoding: Encoding) {
         let old = mem::replace(self, Self { encoding, bytes: Vec::new() });
         for bytes in old.bytes.chunks(old.encoding.bytes()) {

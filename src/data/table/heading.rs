@@ -14,13 +14,14 @@ use crate::data::read::{self, Wanted, canonical, check_row_size, is_number, pars
 use crate::data::settings::Settings;
 use crate::names::{listed, nearest};
 
+/// The header and the first row of a table's first file.
 pub struct Heading<'a> {
     pub path: &'a Path,
-    /// Each column's name and first cell. Rows' numbers, as pandas and R save them, are left out.
+    /// Each column's name and first cell. Index columns, as pandas and R save them, are left out.
     columns: Vec<(String, Value)>,
 }
 
-/// How much speaks for a column that `loss.target` does not name.
+/// How strong the evidence is that a column is the target, when `loss.target` names none.
 enum Evidence {
     Enough,
     /// Enough if the model has an output for each class.
@@ -57,13 +58,13 @@ impl<'a> Heading<'a> {
         exact.or_else(|| self.names().find(|own| canonical(own) == canonical(name)))
     }
 
-    /// The first cell of a column that it has.
+    /// The first cell of the column that the file calls `name`, which must exist.
     pub fn first(&self, name: &str) -> &Value {
         let column = self.columns.iter().find(|(own, _)| own == name);
         &column.expect("the name is the file's own").1
     }
 
-    /// The columns that start with words, and not with a number.
+    /// The columns whose first cell is words, and not a number or a Boolean.
     pub fn textual(&self) -> impl Iterator<Item = &str> {
         let is_textual =
             |text: &str| !is_number(text) && parse_boolean(text).is_none() && !text.is_empty();
@@ -79,9 +80,9 @@ impl<'a> Heading<'a> {
         usual.find(|name| !is_among(name, features))
     }
 
-    /// The target: the one named, or with a usual name, or the only one that it could be, given the
-    /// columns that are known to be `features`. A choice that only a classifier bears out is left
-    /// in `needs` to be confirmed.
+    /// The target column: the one that the job names, or one with a usual name, or the only
+    /// candidate beside the known `features`. If the choice holds only for a classifier, `needs` is
+    /// given the error to raise for any other model.
     pub fn target(
         &self,
         features: &[String],
@@ -122,9 +123,9 @@ impl<'a> Heading<'a> {
     fn evidence_of_name(&self, name: &str, spare: &[&str]) -> Evidence {
         let has = |other: &str| spare.iter().any(|own| canonical(own) == other);
         match &*canonical(name) {
-            // It is a coordinate.
+            // Beside `x` or `z`, `y` is a coordinate.
             "y" if has("z") || (has("x") && spare.len() > 2) => Evidence::TooLittle,
-            // It may be a passenger's, or a vehicle's.
+            // `class` may be a feature, such as a passenger's or a vehicle's.
             "class" if spare.last() != Some(&name) => Evidence::ForClassifier,
             _ if ["labels", "label", "target"].into_iter().filter(|x| has(x)).count() > 1 => {
                 Evidence::TooLittle
@@ -133,7 +134,8 @@ impl<'a> Heading<'a> {
         }
     }
 
-    /// A stray word among numbers may be all that is wrong, so an error shows the `wordy` cells.
+    /// A clause for an error, which shows the first cells of the `textual` columns. A stray word
+    /// among numbers may be all that is wrong.
     fn first_words(&self, textual: &[&str]) -> String {
         let cell = |&name: &&str| {
             format!("`{}` is `{}`", quoted(name), quoted(&self.first(name).to_string()))
@@ -154,7 +156,8 @@ impl<'a> Heading<'a> {
 
 pub fn missing<'a>(name: &str, names: impl Iterator<Item = &'a str>) -> Flaw {
     let names = Vec::from_iter(names.map(|name| quoted(name.trim())));
-    let (name, nearest) = (quoted(name), nearest(name, &names).unwrap_or_default());
+    let nearest = nearest(name, &names).unwrap_or_default();
+    let name = quoted(name);
     Flaw::new(
         format!("there is no column `{name}` among {}; the nearest is `{nearest}`", listed(names)),
         "`data.features` and `loss.target` name the columns, which every file must have",

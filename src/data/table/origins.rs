@@ -1,6 +1,7 @@
 //! The file and the line that each row of a table came from.
 
-/// Rows mostly follow each other line by line, so this keeps only where such runs start.
+/// Each row's file and line. Rows mostly follow each other line by line, so only the start of each
+/// such run is kept.
 #[derive(Default)]
 pub struct Origins {
     runs: Vec<LineRun>,

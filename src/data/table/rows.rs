@@ -12,11 +12,12 @@ use crate::data::phrases::{counted, quoted};
 use crate::names::listed;
 use crate::tensor::Tensor;
 
+/// A table's inputs and targets in memory, with where each row came from.
 pub struct Table {
     pub(super) columns: Columns,
     pub(super) files: Vec<PathBuf>,
     pub(super) origins: Origins,
-    /// Which columns were taken for what.
+    /// The summary's words on which columns are the features and which the target.
     pub(super) roles: String,
 }
 

@@ -24,15 +24,16 @@ use crate::data::read::{
 use crate::data::settings::Settings;
 use crate::tensor::file::Tensors;
 
-/// What a row's texts take in memory, beside their tokens.
+/// The memory that each of a row's texts takes, apart from its characters.
 const TEXT_BYTES: u64 = 64;
 
 /// Takes the texts of each row, and where the row is.
 pub type Texts<'a> = &'a mut dyn FnMut(Place, Vec<String>) -> Result<(), DataError>;
 
+/// The state of one pass over a table's files.
 pub struct TableScan<'a> {
     groups: Vec<ColumnGroup<'a>>,
-    /// If the targets are names: what they are called here and in the files, and their classes.
+    /// The target, if its cells are names and not numbers.
     named: Option<NamedLabels>,
     features: Vec<String>,
     target: Option<String>,
@@ -48,7 +49,7 @@ struct NamedLabels {
 }
 
 impl<'a> TableScan<'a> {
-    /// `features` that are in none of `groups` are texts.
+    /// Prepares a scan. Those `features` that are in none of `groups` are read as texts.
     pub fn new(
         heading: &Heading,
         mut groups: Vec<ColumnGroup<'a>>,
@@ -82,14 +83,15 @@ impl<'a> TableScan<'a> {
         Ok(Self { groups, named, features: features.into(), target: target.map(String::from) })
     }
 
-    /// Fills in the classes, which are none if the targets are numbers.
+    /// Reads every row of `files`. Fills in the classes, of which there are none if the targets are
+    /// numbers.
     pub fn run(
         mut self,
         files: &[PathBuf],
         settings: &mut Settings,
         mut texts: Option<Texts>,
     ) -> Result<Table, DataError> {
-        // In the order that a row's cells are taken in.
+        // The columns that are used, in the order in which a row's cells are taken.
         let mut used = if texts.is_some() { self.features.clone() } else { Vec::new() };
         let text_count = used.len();
         used.extend(self.named.iter().map(|labels| labels.file_column.clone()));
@@ -147,7 +149,7 @@ impl<'a> TableScan<'a> {
         self.finish(files, origins, settings)
     }
 
-    /// What each row's numbers take in memory, once there is a row.
+    /// The memory that one row's numbers take. It is known once a row has been read.
     fn row_bytes(&self) -> u64 {
         let values: usize = self.groups.iter().map(ColumnGroup::row_values).sum();
         (values + usize::from(self.named.is_some())) as u64 * VALUE_BYTES

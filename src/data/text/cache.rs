@@ -1,4 +1,4 @@
-//! A folder of results, each in a file that is named for all that went into it.
+//! The token cache: a folder of results, each in a file that is named by a hash of its inputs.
 //!
 //! A file appears whole, by renaming, and equal names mean equal contents. So any number of
 //! processes may share the folder with no lock, and a killed one leaves only finished work.
@@ -21,11 +21,11 @@ use crate::data::error::DataError;
 use crate::environment::cache_root;
 use crate::tensor::{FileChanged, map_file, require_unchanged};
 
-/// Raise it whenever the same input would give another file.
+/// Part of every key. Raise it whenever the same input would give another file.
 const VERSION: u32 = 3;
 
-/// A file is a checksum of the rest, the lengths of its parts, and the parts: a summary and two
-/// arrays. Each of those starts at a multiple of this.
+/// A file holds a checksum of the rest, the lengths of its three parts, and the parts: a summary
+/// and two arrays. Each of these starts at a multiple of this many bytes.
 const ALIGNMENT: usize = 16;
 const PARTS: usize = 3;
 const HEADER_BYTES: usize = ALIGNMENT * (1 + PARTS);
@@ -49,7 +49,7 @@ pub struct TokenCache {
 pub struct CacheEntry<S> {
     pub summary: S,
     arrays: [Bytes; 2],
-    /// Changes if the file does.
+    /// The [`stamp`] of the entry's file, which changes if the file does.
     pub stamp: u128,
 }
 
@@ -67,14 +67,14 @@ impl<S> CacheEntry<S> {
         bytemuck::cast_slice(&self.arrays[array])
     }
 
-    /// Whether what has been read of the arrays counts.
+    /// Fails if the file has changed, in which case what was read of the arrays must be discarded.
     pub fn require_unchanged(&self) -> Result<(), FileChanged> {
         require_unchanged(&self.arrays)
     }
 }
 
 impl TokenCache {
-    /// In `chosen`, or else where the environment says.
+    /// The cache in the `chosen` folder, or else under the root of troupe's caches.
     pub fn new(chosen: Option<&Path>) -> Result<Self, DataError> {
         let folder = chosen.map(PathBuf::from).or_else(|| Some(cache_root()?.join("tokens")));
         let cache = Self { folder: folder.ok_or(DataError::NoCache)? };
@@ -83,7 +83,8 @@ impl TokenCache {
         Ok(cache)
     }
 
-    /// For those that were written with wider permissions. Other users' files stay as they are.
+    /// Narrows the permissions of cache files that others may read. Other users' files stay as they
+    /// are.
     #[cfg(unix)]
     fn make_files_private(&self) {
         use std::os::unix::fs::PermissionsExt;
@@ -106,12 +107,13 @@ impl TokenCache {
         &self.folder
     }
 
-    /// `None` if it is missing or damaged. This reads the whole file.
+    /// The entry for `key`, unless it is missing or damaged. The whole file is read, to verify its
+    /// checksum.
     pub fn get<S: Archivable>(&self, key: u128) -> Option<CacheEntry<S>> {
         self.open(key, |file, _| file[..ALIGNMENT] == xxh3_128(&file[ALIGNMENT..]).to_le_bytes())
     }
 
-    /// `None` unless it is untouched since it had this stamp. This reads only the summary.
+    /// The entry for `key`, if its file still has this `stamp`. Only the summary is read.
     pub fn get_untouched<S: Archivable>(&self, key: u128, stamp: u128) -> Option<CacheEntry<S>> {
         self.open(key, |_, found| found == stamp)
     }
@@ -180,8 +182,9 @@ fn no_bytes() -> Bytes {
     Bytes::from_static(bytemuck::cast_slice::<u128, u8>(&[]))
 }
 
-/// Tells without reading a file whether it has changed. Programs can put the time of modification
-/// back, as `cp -p` does, but not the time of the last change of status.
+/// A hash of a file's metadata, which tells without reading the file whether it has changed. It
+/// includes the time of the last change of status, since programs such as `cp -p` can put the time
+/// of modification back.
 pub fn stamp(path: &Path) -> io::Result<u128> {
     let status = fs::metadata(path)?;
     let modified = status.modified()?.duration_since(UNIX_EPOCH).unwrap_or_default();

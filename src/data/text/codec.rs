@@ -1,4 +1,4 @@
-//! Text to tokens and back, as a model's tokenizer files ask.
+//! Turns examples into tokens, and tokens into text, as a model's tokenizer files prescribe.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -24,12 +24,15 @@ use crate::data::needs::Language;
 use crate::data::read::ColumnNames;
 use crate::data::settings::{Settings, TOKENIZER_FILE};
 
-/// Raise it whenever the same files would give other examples, tokens or remarks.
+/// Part of the codec's cache key. Raise it whenever the same files would give other examples,
+/// tokens or remarks.
 const VERSION: u32 = 3;
 
-/// The longest text whose tokens' offsets are found. That takes up to 300 bytes of memory a byte.
+/// The longest text whose tokens' offsets are computed, which takes up to 300 bytes of memory for
+/// each byte of text.
 const MOST_PROMPTED_BYTES: usize = 8 << 20;
 
+/// A tokenizer with its special tokens and its chat template.
 pub struct Codec {
     pub(crate) tokenizer: Tokenizer,
     pub(crate) columns: ColumnNames,
@@ -47,7 +50,7 @@ pub struct Codec {
 }
 
 impl Codec {
-    /// The tokenizer of resolved `settings`, or else the model's own.
+    /// Opens the tokenizer that resolved `settings` name, or else the model's own.
     pub fn open(settings: &Settings, language: Option<&Language>) -> Result<Self, DataError> {
         let file = locate(settings, language)?;
         let json = read_text(&file).map_err(|cause| unusable(&file, cause))?;
@@ -99,7 +102,7 @@ impl Codec {
         Ok(if ids.is_empty() { vec![self.ends.first().copied().unwrap_or(0)] } else { ids })
     }
 
-    /// With the special tokens left in.
+    /// The text of `ids`, with the special tokens left in.
     pub fn decode(&self, ids: &[u32]) -> String {
         self.tokenizer.decode(ids, false).unwrap_or_else(|_| format!("{ids:?}"))
     }
@@ -133,12 +136,12 @@ impl Codec {
         self.template.is_some()
     }
 
-    /// The day that the chat template is told it is, if it asks.
+    /// The date that the chat template sees as today's, if the template reads the date.
     pub fn date(&self) -> Option<String> {
         self.template.as_ref().filter(|it| it.reads_date()).map(|_| self.date.to_string())
     }
 
-    /// As `key`, for conversations too.
+    /// A hash of all that decides the tokens of any example, conversations included.
     pub(crate) fn chat_key(&self) -> u128 {
         cache::key((self.key, self.template.as_ref().map(Template::key), self.date()))
     }
@@ -156,7 +159,8 @@ impl Codec {
         }
     }
 
-    /// The example has been admitted. What its chat template leaves out is added to `remarks`.
+    /// The tokens of an example that has passed [`Codec::admit`]. Whatever the chat template leaves
+    /// out is added to `remarks`.
     pub(crate) fn encode(&self, example: &Example, remarks: &mut Remarks) -> Result<Encoded, Flaw> {
         match example {
             Example::Text(text) if text.trim().is_empty() => Ok(Encoded::default()),
@@ -183,7 +187,7 @@ impl Codec {
         }
     }
 
-    /// The template writes every special token, so none is added.
+    /// The tokens of a conversation. The template writes every special token, so none is added.
     fn encode_chat(&self, chat: &Chat, remarks: &mut Remarks) -> Result<Encoded, Flaw> {
         let template = self.template.as_ref().expect("the example was admitted");
         let Transcript { text, answers } = template.transcript(chat, remarks)?;
@@ -218,7 +222,7 @@ impl Codec {
         first..special.map_or(ended, |token| token + 1).max(first)
     }
 
-    /// With one start and one end, though the text may have brought its own.
+    /// Adds the start and end tokens that are asked for, unless the text has brought its own.
     fn framed(&self, Encoded { ids, targets }: Encoded, starts: bool, ends: bool) -> Encoded {
         let start = if starts { self.missing_start(&ids) } else { &[] };
         let end = if ends && ids.last() != self.ends.first() { &self.ends[..1] } else { &[] };
@@ -269,8 +273,8 @@ fn locate(settings: &Settings, language: Option<&Language>) -> Result<PathBuf, D
     }
 }
 
-/// Gives the tokenizer those of the `tokens` that it would split. One that a template writes is a
-/// special token. The others are words of an answer, which decoding must not skip.
+/// Adds to the tokenizer those `tokens` that it would otherwise split. A token that a template
+/// writes becomes a special token. The others are words of an answer, which decoding must not skip.
 pub fn add_new_tokens(
     tokenizer: &mut Tokenizer,
     tokens: &[String],

@@ -16,7 +16,7 @@ use crate::data::phrases::quoted;
 use crate::data::read::canonical;
 use crate::data::settings::{Settings, TooLong};
 
-/// The length of rows that text is cut into, where its documents suggest none.
+/// The length of a row when the documents suggest none.
 const USUAL_LENGTH: usize = 1024;
 
 /// Text whose documents are longer than this is split, rather than given rows that fit them.
@@ -25,15 +25,18 @@ const LONGEST_TEXT: usize = 4096;
 /// Default lengths are multiples of this, which suits the kernels' tiles.
 const LENGTH_STEP: usize = 64;
 
+/// The tokenised documents of some files, in shards.
 #[derive(Clone)]
 pub struct Corpus {
     pub(crate) files: Arc<Files>,
     pub(crate) shards: Arc<[TokenShard]>,
-    /// For each shard, the file that its documents count theirs from. No shard has two weights.
+    /// For each shard, the index in `files` that its documents' file numbers count from. No shard
+    /// spans two weighted parts.
     pub(crate) first_files: Arc<[usize]>,
     pub(crate) remarks: Arc<Remarks>,
     pub(crate) cache: TokenCache,
-    /// Whether documents are packed. `None` if rows are windows, which know of no documents.
+    /// Whether documents are packed. `None` if rows are windows of one stream, which ignore the
+    /// bounds of documents.
     pub(crate) pack: Option<bool>,
     pub(crate) too_long: Option<TooLong>,
 }
@@ -85,7 +88,7 @@ impl Corpus {
         })
     }
 
-    /// Refuses a name in `data.columns` that none of the files has, as that is a slip.
+    /// Refuses a name in `data.columns` that none of the files has, since that must be a mistake.
     pub fn require_columns(corpora: &[Self], settings: &Settings) -> Result<(), DataError> {
         let is_found = |name| corpora.iter().any(|it| it.remarks.renamed_columns.contains(&name));
         let mut names = settings.columns.iter().flatten().map(|(_, name)| name);
@@ -96,7 +99,7 @@ impl Corpus {
         })
     }
 
-    /// Whether its rows are consecutive windows of one stream of tokens.
+    /// Whether the rows are consecutive windows of one stream of tokens.
     pub fn is_stream(&self) -> bool {
         self.pack.is_none()
     }
@@ -105,7 +108,7 @@ impl Corpus {
         self.shards.iter().any(|shard| shard.summary().has_prompts)
     }
 
-    /// The length of row that suits it, for a model with no limit.
+    /// The length of row that suits the documents, if the model sets no limit.
     pub fn wanted_length(&self) -> usize {
         if self.is_stream() {
             return self
@@ -118,7 +121,7 @@ impl Corpus {
         let most = self.length_for(0.99);
         let all = self.length_for(1.0);
         let limit = if self.has_prompts() { usize::MAX } else { LONGEST_TEXT };
-        // The last few are worth rows that are somewhat longer, but an outlier is not.
+        // The longest 1% of the documents are worth somewhat longer rows, but an outlier is not.
         let fitting = [all, most].into_iter().find(|&length| length <= limit.min(2 * most));
         fitting.unwrap_or(USUAL_LENGTH).max(1).next_multiple_of(LENGTH_STEP)
     }

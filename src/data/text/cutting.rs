@@ -14,20 +14,22 @@ use crate::data::error::DataError;
 use crate::data::settings::TooLong;
 use crate::data::starts::Starts;
 
-/// The share of the conversations that may be dropped unless the job asks for that.
+/// The largest share of the conversations that may be dropped, unless the job asks for more.
 const MOST_DROPPED: f64 = 0.05;
 
 impl Corpus {
-    /// One row of `length` tokens that mean nothing, to try a model on.
+    /// A placeholder dataset to try a model on: one row of `length` padding tokens.
     pub fn blank(&self, length: usize) -> Dataset {
         self.dataset(length, RowLayout::Blank)
     }
 
+    /// Cuts the corpus into rows of `length` tokens. Fails if that drops too many documents.
     pub fn rows(&self, length: usize) -> Result<Dataset, DataError> {
         self.cut(length, |packings| self.check_dropped(packings, length))
     }
 
-    /// Its rows, if `check` passes what became of the documents.
+    /// Cuts the corpus into rows of `length` tokens, if `check` accepts what became of the
+    /// documents.
     pub(crate) fn cut(
         &self,
         length: usize,
@@ -83,6 +85,7 @@ impl Corpus {
         }
     }
 
+    /// The corpus's files, as an error names them.
     fn name(&self) -> String {
         match self.files.len() - 1 {
             0 => self.files[0].display().to_string(),
@@ -92,7 +95,7 @@ impl Corpus {
 }
 
 impl Dataset {
-    /// Whether it is text for a language model, which labelled text is not.
+    /// Whether the data is text for a language model, which labelled text is not.
     pub fn is_text(&self) -> bool {
         self.text().is_some()
     }

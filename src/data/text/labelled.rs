@@ -18,7 +18,7 @@ use crate::data::settings::{Settings, TooLong};
 use crate::data::table::{Heading, Table, TableScan};
 use crate::tensor::{DType, Tensor};
 
-/// What the columns of text are usually called, the likeliest first.
+/// The usual names of a column of text, or of a pair of them, the likeliest first.
 const TEXT_NAMES: [&[&str]; 8] = [
     &["text", "text_pair"],
     &["text1", "text2"],
@@ -36,7 +36,8 @@ const BLOCK_ROWS: usize = 1 << 12;
 /// Default lengths are multiples of this, which suits the kernels' tiles.
 const LENGTH_STEP: usize = 16;
 
-/// A position's value, from its token, unless it is padding, and from its place in the row.
+/// An input's value at one position, from the token there (`None` for padding) and the position's
+/// index. A result of `None` stands for the padding token's id.
 type InputFormula = fn(Option<FramedToken>, usize) -> Option<usize>;
 
 const IDS: InputFormula = |token, _| token.map(|token| token.id as usize);
@@ -50,7 +51,7 @@ const OTHER_INPUTS: [(&[&str], InputFormula); 3] = [
     (&["position_ids"], |_, position| Some(position)),
 ];
 
-/// The tokens of some files, before the length of a row is chosen.
+/// The tokenised texts of some files and their targets, before the length of a row is chosen.
 pub struct Labelled {
     files: Vec<PathBuf>,
     targets: Table,
@@ -72,7 +73,7 @@ impl Labelled {
         Heading::read(&files[0], settings, needs).is_ok_and(|heading| heading.labels(&[]).is_some())
     }
 
-    /// Fills in the columns of text, as the features, and the classes.
+    /// Reads and tokenises `files`. Fills in the classes, and the columns of text as the features.
     pub fn read(
         files: &[PathBuf],
         settings: &mut Settings,
@@ -103,7 +104,8 @@ impl Labelled {
             let encode = |(place, texts): &(String, Vec<String>)| {
                 texts.iter().map(|text| framer.ids(text).map_err(|flaw| flaw.at(place))).collect()
             };
-            // In two steps, so that the error is the first row's and not the quickest's.
+            // All results are collected first, so that the error is the first row's and not the
+            // quickest's.
             let encoded: Vec<Result<_, DataError>> = block.par_iter().map(encode).collect();
             encoded.into_iter().try_for_each(|row| row.map(|row| texts.push(row)))
         };
@@ -117,17 +119,17 @@ impl Labelled {
         Ok(Self { files: files.into(), targets, framer, texts, inputs: inputs(needs) })
     }
 
-    /// The length of row that suits it, within the limit that the tokenizer states.
+    /// The length of row that suits the texts, within the limit that the tokenizer states.
     pub fn wanted_length(&self) -> usize {
         let mut lengths = Vec::from_iter((0..self.texts.len()).map(|row| self.length(row)));
         lengths.sort_unstable();
         let [most, all] = [99, 100].map(|share| lengths[(lengths.len() * share).div_ceil(100) - 1]);
-        // The last few are worth rows that are somewhat longer, but an outlier is not.
+        // The longest 1% of the texts are worth somewhat longer rows, but an outlier is not.
         let fitting = if all <= 2 * most { all } else { most };
         fitting.max(1).next_multiple_of(LENGTH_STEP).min(self.framer.limit)
     }
 
-    /// Its rows, padded to `length`. Longer ones are truncated, unless `too_long` says otherwise.
+    /// The rows, padded to `length`. Longer ones are truncated, unless `too_long` says otherwise.
     pub fn rows(self, length: usize, too_long: Option<TooLong>) -> Result<Dataset, DataError> {
         let rows = 0..self.texts.len();
         let (fitting, long): (Vec<_>, Vec<_>) =
@@ -156,13 +158,14 @@ impl Labelled {
         Ok(Dataset::new(&files, PaddedRows { labelled: self, length, kept, long }))
     }
 
-    /// With its special tokens, and before any cut.
+    /// The length of `row` with its special tokens, before any truncation.
     fn length(&self, row: usize) -> usize {
         self.framer.length(&self.texts[row])
     }
 }
 
-/// The ids go to the one input that is nothing else, or else to `input_ids`.
+/// How each of the model's inputs is fed. The ids go to the only input that has no other known
+/// meaning, or else to `input_ids`.
 fn inputs(needs: &Needs) -> BTreeMap<String, FedInput> {
     let other = |name: &str| OTHER_INPUTS.iter().find(|(names, _)| names.contains(&name));
     let unknown_inputs = needs.inputs.iter().filter(|input| other(&input.name).is_none()).count();
@@ -178,6 +181,7 @@ fn inputs(needs: &Needs) -> BTreeMap<String, FedInput> {
 struct PaddedRows {
     labelled: Labelled,
     length: usize,
+    /// The indices of the rows that were not dropped.
     kept: Vec<usize>,
     /// What became of the rows that were too long.
     long: String,

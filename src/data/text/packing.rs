@@ -1,4 +1,4 @@
-//! One shard's documents to rows of one length.
+//! Packs one shard's documents into rows of one length.
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
@@ -14,16 +14,19 @@ use crate::data::error::DataError;
 use crate::data::settings::TooLong;
 use crate::tensor::FileChanged;
 
+/// How documents become rows. The fields' names and values are part of the cache's key.
 #[derive(Clone, Copy, Serialize)]
 pub struct PackingRules {
     pub length: usize,
     /// Whether a row may hold more than one document.
     pub pack: bool,
-    /// By default a text is split, and a document with a prompt is dropped.
+    /// What happens to a document that is longer than a row. By default a text is split, and a
+    /// document with a prompt is dropped.
     pub too_long: Option<TooLong>,
 }
 
-/// The pieces of every row, and where each row's pieces end.
+/// One shard's rows, in the cache. Its first array has where each row's pieces end, and its second
+/// has the pieces.
 pub struct Packing(CacheEntry<PackingCounts>);
 
 /// A document, or as much of one as a row takes.
@@ -35,7 +38,7 @@ pub struct Piece {
 }
 
 impl Piece {
-    /// Its positions in the shard.
+    /// The piece's positions in the shard.
     pub fn tokens(&self) -> Range<usize> {
         self.start as usize..self.start.saturating_add(self.length) as usize
     }
@@ -105,7 +108,7 @@ impl Packing {
         self.0.array::<u64>(0).len()
     }
 
-    /// Counts only once [`Packing::require_unchanged`] has passed.
+    /// The pieces of `row`. They may be used only once [`Packing::require_unchanged`] has passed.
     pub fn row(&self, row: usize) -> &[Piece] {
         let ends = self.0.array::<u64>(0);
         let start = row.checked_sub(1).map_or(0, |before| ends[before]);
@@ -117,8 +120,8 @@ impl Packing {
     }
 }
 
-/// The pieces that fit a row and have a target. A piece's first token is none, since nothing
-/// comes before it to predict it from.
+/// Cuts the documents into pieces that fit a row, and keeps those that have a target. A piece's
+/// first token is no target, since nothing comes before it to predict it from.
 fn cut(
     shard: &TokenShard,
     PackingRules { length, too_long, .. }: PackingRules,

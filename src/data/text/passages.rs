@@ -1,4 +1,4 @@
-//! A text file: one document, which comes in passages if it is long.
+//! Reads a plain text file, which is one document, in passages if it is long.
 
 use std::io::{BufRead, Read};
 use std::path::Path;
@@ -12,11 +12,13 @@ use crate::data::read::{
     FileInput, ROW_LIMIT_BYTES, error_at, line_breaks, read_failure, unreadable,
 };
 
+/// About how much of a file is tokenised at once.
 pub const PASSAGE_BYTES: usize = 1 << 20;
 
 /// Takes an example and the line that it starts on.
 pub type ExampleSink<'a> = &'a mut dyn FnMut(u64, Example) -> Result<(), DataError>;
 
+/// Gives `sink` the text in passages of about `passage_bytes`, cut where that changes no token.
 pub fn passages(
     path: &Path,
     mut input: FileInput,
@@ -63,7 +65,7 @@ pub fn passages(
     }
 }
 
-/// Where the last character starts, whose other bytes may be yet to come.
+/// Where the last character starts. Its remaining bytes may not have been read yet.
 fn last_character(text: &[u8]) -> usize {
     let continuing = text.iter().rev().take(3).take_while(|&&byte| byte & 0xc0 == 0x80).count();
     text.len().saturating_sub(continuing + 1)

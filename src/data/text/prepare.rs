@@ -1,7 +1,8 @@
-//! Files to shards of tokens, once.
+//! Tokenises files into shards, unless the cache has them.
 //!
-//! A shard is named for the examples in it, so work that was cut short, or a file that has grown,
-//! costs only a second reading. An index, named for the files' stamps, spares even that.
+//! A shard's key is a hash of its examples. So after an interruption, or once a file has grown, the
+//! files are read again but only new shards are tokenised. An index, keyed by the files' stamps,
+//! spares even the reading while no file has changed.
 
 use std::io::{self, Write};
 use std::mem;
@@ -21,16 +22,18 @@ use super::shard::{SourcedExample, TokenShard};
 use crate::data::error::DataError;
 use crate::data::files::Place;
 
-/// The text in a shard. It bounds the memory in use, the work that a kill loses, and the block
-/// within which documents are packed, so a change here changes the rows of every large data set.
+/// How much text a shard holds. That bounds the memory in use, the work that a kill loses, and the
+/// block within which documents are packed, so a change here changes the rows of every large data
+/// set.
 pub const SHARD_BYTES: usize = 32 << 20;
 
-/// What an example takes in memory, beside its text.
+/// The memory that an example takes, apart from its text.
 const EXAMPLE_BYTES: usize = 64;
 
-/// Fewer tokens than this take only seconds.
+/// Progress is not printed for fewer tokens than this, which take only seconds.
 const REPORTED_TOKENS: u64 = 1 << 20;
 
+/// The cache's record of which shards some files gave.
 #[derive(rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
 struct ShardIndex {
     /// The key and the stamp of each shard.
@@ -43,6 +46,7 @@ pub struct Tokenised {
     pub remarks: Remarks,
 }
 
+/// The tokens of `files`, in shards of about `shard_bytes` of text.
 pub fn shards(
     files: &[PathBuf],
     codec: &Codec,
@@ -51,7 +55,8 @@ pub fn shards(
 ) -> Result<Tokenised, DataError> {
     let stamp = |path: &PathBuf| cache::stamp(path).map_err(DataError::unreadable(path));
     let stamps = files.iter().map(stamp).collect::<Result<Vec<_>, _>>()?;
-    // Text stays good when the chat template, or the date that it reads, changes.
+    // Plain text has a key of its own, so that its tokens stay valid when the chat template, or the
+    // date that it reads, changes.
     let keys =
         [codec.key, codec.chat_key()].map(|it| cache::key((files, &stamps, it, shard_bytes)));
     let indexed = |&key: &u128| {
@@ -96,6 +101,7 @@ pub fn shards(
     Ok(Tokenised { shards, remarks: index.remarks })
 }
 
+/// Collects examples, and turns them into shards.
 struct ShardWriter<'a> {
     files: &'a [PathBuf],
     codec: &'a Codec,
@@ -155,8 +161,9 @@ impl ShardWriter<'_> {
         Ok(())
     }
 
-    /// Fails with the error of the first row that has one, which need not be the quickest. No row
-    /// is begun after an earlier one has failed, since a template may take long to fail on each.
+    /// Tokenises `examples` on every core. Fails with the error of the first row that has one,
+    /// which need not be the quickest. No row is begun after an earlier one has failed, since a
+    /// template may take long to fail on each.
     fn encode(&self, examples: &[SourcedExample]) -> Result<(Vec<Encoded>, Remarks), DataError> {
         // Enough chunks to keep every core busy, though the examples differ in length.
         const CHUNKS: usize = 1024;
@@ -188,7 +195,7 @@ impl ShardWriter<'_> {
         Ok((all_encoded, all_remarks))
     }
 
-    /// Where there is no terminal, data that takes a while gets ever fewer plain lines.
+    /// Prints progress as plain lines where there is no terminal, at growing intervals.
     fn report(&self) {
         let shards = self.done.len();
         let is_due = shards.is_power_of_two() || shards.is_multiple_of(64);

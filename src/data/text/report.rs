@@ -7,7 +7,7 @@ use crate::data::phrases::counted;
 /// What became of the rows of some files, and the rows that training gets from them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
 pub struct Report {
-    /// A text file counts as one, and a flat token file as none.
+    /// How many rows were read. A text file counts as one, and a flat token file as none.
     pub read: u64,
     pub dropped: u64,
     pub split: u64,
@@ -15,7 +15,7 @@ pub struct Report {
     pub without_targets: u64,
     pub rows: u64,
     pub length: u64,
-    /// Those in the rows that are not padding.
+    /// How many of the rows' tokens are not padding.
     pub tokens: u64,
     pub targets: u64,
     /// The tokens that follow the last whole window.
@@ -23,6 +23,7 @@ pub struct Report {
 }
 
 impl Report {
+    /// A clause that counts the rows that were read, dropped, cut, or left without targets.
     pub(crate) fn row_counts(&self) -> String {
         let cut = [(self.split, "split"), (self.truncated, "truncated")];
         let cut = cut.iter().filter(|(count, _)| *count > 0);

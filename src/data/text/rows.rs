@@ -15,14 +15,15 @@ use crate::data::starts::Starts;
 use crate::objective::IGNORED;
 use crate::tensor::{DType, FileChanged, Tensor};
 
-/// Every vocabulary has this id. Padding is told by its position, so what it means is no matter.
+/// The id of padding, which every vocabulary has. Padding is known by its position, so it does not
+/// matter which token this is.
 const PADDING: u32 = 0;
 
 /// One position of a row.
 #[derive(Clone, Copy)]
 struct TokenSlot {
     id: u32,
-    /// Within its document. The padding at a row's end is a document of its own.
+    /// The index within its document. The padding at a row's end counts as a document of its own.
     position: usize,
     is_target: bool,
     is_real: bool,
@@ -40,7 +41,8 @@ struct TokenSource {
 /// A column's value at one position of a row.
 type ColumnFormula = fn(TokenSlot) -> i64;
 
-/// Packed rows have the first three, since a mask cannot keep their documents apart.
+/// The columns of text. Packed rows have only the first three, since a mask cannot keep their
+/// documents apart.
 const COLUMNS: [(&str, ColumnFormula); 5] = [
     ("input_ids", |slot| slot.id.into()),
     // The loss shifts the labels, as it does in transformers.
@@ -50,18 +52,21 @@ const COLUMNS: [(&str, ColumnFormula); 5] = [
     ("token_type_ids", |_| 0),
 ];
 
+/// A corpus as rows of `length` tokens.
 pub struct Text {
     pub corpus: Corpus,
     pub length: usize,
     pub layout: RowLayout,
 }
 
+/// How a corpus's tokens make up rows.
 pub enum RowLayout {
     /// One row of padding.
     Blank,
-    /// The shards' tokens end to end, with where each shard's start.
+    /// Consecutive windows of the shards' tokens end to end, with the token at which each shard
+    /// starts.
     Windows(Starts),
-    /// Each shard's rows, with where they start.
+    /// Each shard's packed rows, with the row at which each shard starts.
     Documents { packings: Vec<Packing>, starts: Starts, pack: bool },
 }
 
@@ -144,8 +149,8 @@ impl Text {
         packings.iter().map(|packing| packing.counts().most_pieces as usize).max()
     }
 
-    /// Bounds on a column's values, from the index alone. The ids' are those of the tokens, each
-    /// with the row that holds it, or the last row for a token that fills no window.
+    /// Bounds on a column's values, from the shards' summaries alone. A bound on the ids comes with
+    /// the row that holds it, or with the last row if its token fills no window.
     fn extremes(&self, column: &str, ignored: Option<i64>) -> [Occurrence; 2] {
         let from = |extremes: Option<IdExtremes>, start: usize, per_row: usize| {
             let row = |at: u64| ((start + at as usize) / per_row).min(self.rows() - 1) as u64;
@@ -218,7 +223,8 @@ impl Text {
         let is_window = matches!(self.layout, RowLayout::Windows(_));
         let real = sources.into_iter().zip(tokens).map(move |(source, token)| {
             let position = source.position;
-            // Or the end of one document would be trained to predict the start of the next.
+            // A document's first token is no target, or the end of one document would be trained to
+            // predict the start of the next.
             let is_target = token.is_target && (position > 0 || is_window);
             TokenSlot { id: token.id, position, is_target, is_real: true }
         });
@@ -227,7 +233,7 @@ impl Text {
         Ok(real.chain((0..).map(padding)).take(self.length))
     }
 
-    /// For each real token of a row: its shard, its position there, and that in its document.
+    /// Where each token of `row` comes from, padding aside.
     fn sources(&self, row: usize) -> Vec<TokenSource> {
         assert!(row < self.rows(), "there is no row {row}");
         match &self.layout {

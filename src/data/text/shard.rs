@@ -1,4 +1,4 @@
-//! A run of tokens on disk: some documents' in the cache, or all of a flat file's.
+//! A shard: tokens on disk, which are either some documents in the cache or a whole flat file.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -17,7 +17,7 @@ use crate::data::hash::digest;
 use crate::data::settings::TokenType;
 use crate::tensor::{Extent, FileChanged, map_file, require_unchanged};
 
-/// Set in a cached token that is not trained on.
+/// The bit that is set in a cached token that is not trained on.
 const NOT_A_TARGET: u32 = 1 << 31;
 
 /// The key of a document that has nothing to train on.
@@ -28,7 +28,7 @@ const BLOCK_BYTES: usize = 1 << 20;
 
 #[derive(Clone)]
 pub struct TokenShard {
-    /// The census and the documents.
+    /// The summary, and the documents as its first array.
     entry: CacheEntry<ShardSummary>,
     tokens: Extent,
     /// The same tokens, if they lie in the cache.
@@ -45,24 +45,25 @@ impl DocumentKeys {
     }
 }
 
-/// All that is asked of a shard before training, so that its tokens need not be read.
+/// All that must be known of a shard before training, so that its tokens need not be read.
 #[derive(Clone, Default, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
 pub struct ShardSummary {
-    /// A hash of the tokens, their roles and their documents' lengths.
+    /// A hash of the tokens, of which are targets, and of the documents' lengths.
     pub digest: u128,
     /// The least and the greatest id, each with the first position that holds it.
     pub extremes: Option<IdExtremes>,
-    /// How many rows of the files it holds.
+    /// How many of the files' rows the shard holds.
     pub examples: u64,
-    /// How many of those have no tokens.
+    /// How many of those rows have no tokens.
     pub empty: u64,
-    /// How many documents have each length, among those that have a target.
+    /// Pairs of a length and the number of documents that have it, among those with a target.
     pub lengths: Vec<(u32, u64)>,
     pub has_prompts: bool,
-    /// What the chat template left out of its examples.
+    /// What the chat template left out of the shard's examples.
     pub remarks: Remarks,
 }
 
+/// Where a document lies in its shard and in the files, as the cache stores it.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Document {
@@ -75,17 +76,18 @@ pub struct Document {
 }
 
 impl Document {
-    /// Those of its tokens in the shard.
+    /// The positions of the document's tokens in the shard.
     fn positions(&self) -> Range<usize> {
         self.start as usize..self.start as usize + self.length as usize
     }
 
-    /// Whether only its answers are trained on, which make no sense apart from what is asked.
+    /// Whether only the document's answers are trained on. They make no sense without their
+    /// prompts.
     pub fn has_prompt(&self) -> bool {
         self.has_prompt != 0
     }
 
-    /// Whether it is a later passage of a long text file.
+    /// Whether the document is a later passage of a long text file.
     pub fn is_continued(&self) -> bool {
         self.is_continued != 0
     }
@@ -117,6 +119,7 @@ impl TokenShard {
         }
     }
 
+    /// Stores the `encoded` tokens of `examples` in the cache under `key`.
     pub fn write(
         cache: &TokenCache,
         key: u128,
@@ -165,7 +168,7 @@ impl TokenShard {
         cache.get(key).map_or_else(|| cache.put(key, &summary, arrays), Ok).map(Self::cached)
     }
 
-    /// A file of ids, mapped where it lies. It is read once, for its census.
+    /// Maps a flat file of ids where it lies. The file is read once, for its summary.
     pub fn flat(path: &Path, token_type: TokenType, cache: &TokenCache) -> Result<Self, DataError> {
         let unreadable = DataError::unreadable(path);
         let key = cache::key((path, cache::stamp(path).map_err(unreadable)?, token_type));
@@ -205,8 +208,8 @@ impl TokenShard {
         Ok(Self { entry, tokens: Extent::new(tokens), cached_tokens: None, token_type })
     }
 
-    /// The documents for which `is_kept` holds. Their tokens stay where they are, unless they are to
-    /// make one `stream`.
+    /// A shard of the documents for which `is_kept` holds. Their tokens are copied only if they are
+    /// to make one `stream`.
     pub fn subset(
         &self,
         is_kept: &[bool],
@@ -255,7 +258,7 @@ impl TokenShard {
         cache.get(key).map_or_else(write, Ok).map(DocumentKeys)
     }
 
-    /// Whether it is a file of ids, and not a part of the cache.
+    /// Whether the shard is a flat file of ids, and not a part of the cache.
     pub fn is_flat(&self) -> bool {
         self.cached_tokens.is_none()
     }
@@ -268,7 +271,7 @@ impl TokenShard {
         self.entry.stamp
     }
 
-    /// In the order of their tokens. A flat file has none.
+    /// The documents, in the order of their tokens. A flat file has none.
     pub fn documents(&self) -> &[Document] {
         self.entry.array(0)
     }
@@ -277,12 +280,12 @@ impl TokenShard {
         self.tokens.size_bytes() / self.token_type.bytes()
     }
 
-    /// The id at a position of a cached shard, and whether it is trained on.
+    /// The token at a position of a cached shard.
     pub fn token(&self, position: usize) -> ShardToken {
         self.token_in(self.cached_tokens.as_deref().expect("the shard is cached"), position)
     }
 
-    /// The same for some `positions` of any shard, unless its file has changed.
+    /// The tokens at some `positions` of any shard, unless its file has changed.
     pub fn read(
         &self,
         positions: impl Iterator<Item = usize>,
@@ -290,7 +293,8 @@ impl TokenShard {
         self.tokens.read(|bytes| positions.map(|at| self.token_in(bytes, at)).collect())
     }
 
-    /// A `position` that was read from a changed file may be out of range, and then gives 0.
+    /// The token at `position` in `bytes`. A position that was read from a changed file may be out
+    /// of range, and then gives the id 0.
     fn token_in(&self, bytes: &[u8], position: usize) -> ShardToken {
         let token = match self.token_type {
             TokenType::U16 => {

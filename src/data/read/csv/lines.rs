@@ -7,7 +7,7 @@ use crate::data::read::input::{
     FileInput, ROW_LIMIT_BYTES, line_breaks, read_failure, too_large, unreadable,
 };
 
-/// Those that cells seldom hold come first.
+/// The separators that are tried, starting with those that cells seldom hold.
 pub const SEPARATORS: &[u8] = b"\t;|,";
 
 /// How long a line at the top of a file may grow by line breaks within quotes.
@@ -24,7 +24,7 @@ pub struct TopLines<'a> {
 /// A row's text, which has LF for every line break, within quotes and at its end.
 pub struct CsvLine {
     pub text: String,
-    /// That of the file's line on which it ends.
+    /// The number of the file's line on which the row ends.
     pub number: u64,
 }
 

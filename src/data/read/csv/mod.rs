@@ -85,8 +85,8 @@ fn cells(line: &str, separator: u8) -> StringRecord {
     reader.records().flatten().next().unwrap_or_default()
 }
 
-/// Input that ends at its first stray quote. The parser would drop that quote, or take the rows
-/// after it into one cell.
+/// Input that ends at its first stray quote, and records the fault. The csv crate would drop that
+/// quote, or take the rows after it into one cell.
 struct WellQuoted<R> {
     input: R,
     separator: u8,
@@ -134,7 +134,7 @@ impl<R: BufRead> Read for WellQuoted<R> {
 struct CsvHeader {
     names: StringRecord,
     separator: u8,
-    /// Its last, if its names hold line breaks.
+    /// The header's line, or its last line if its names hold line breaks.
     line: u64,
 }
 
@@ -149,7 +149,8 @@ impl CsvHeader {
             let above = latest.next().unwrap_or_default();
             for &separator in [usual].iter().chain(SEPARATORS) {
                 let [names, above] = [text, above].map(|text| cells(text, separator));
-                // Below a row like itself, a cell that says `text` is data.
+                // A line below a row of the same shape is data, even if one of its cells says
+                // `text`.
                 let filled = above.iter().filter(|cell| !cell.trim().is_empty()).count();
                 let is_data =
                     filled > 1 && above.len() == names.len() && width(&above) >= width(&names);
@@ -187,7 +188,8 @@ impl CsvHeader {
         first.unwrap_or(Self { names: StringRecord::new(), separator, line: 1 })
     }
 
-    /// One for each name. `None` for an empty row, and for the header again, as in joined files.
+    /// The cells of `record`, one for each name. `None` for an empty row, and for a repeat of the
+    /// header, which concatenated files have.
     fn cells(&self, record: &csv::ByteRecord) -> Result<Option<Vec<Value>>, Flaw> {
         let mut cells = Vec::with_capacity(self.names.len());
         let is_spaced = self.names.iter().skip(1).all(|name| name.starts_with(' '));

@@ -17,10 +17,10 @@ use crate::data::read::with_field;
 use crate::data::text::example::Chat;
 use crate::data::text::example::messages::{calls, has_role};
 
-/// Unicode keeps these for a program's own use.
+/// The characters that may mark an answer. Unicode keeps them for a program's own use.
 const MARKS: std::ops::RangeInclusive<char> = '\u{fdd0}'..='\u{fdef}';
 
-/// Marks a call's arguments, in which a template may escape all but ASCII.
+/// The mark for a call's arguments. It is digits, since a template may escape all but ASCII there.
 const CALL_MARK: &str = "71928304655647382910";
 
 /// The most that the markers around an answer may take, such as those around its reasoning.
@@ -30,7 +30,7 @@ const MARKER_BYTES: usize = 64;
 #[derive(Debug, PartialEq)]
 pub struct Answer {
     pub text: Range<usize>,
-    /// How much of what follows it may be the end of its turn.
+    /// How many of the bytes after the answer may be the end of its turn.
     pub ending: usize,
 }
 
@@ -48,7 +48,7 @@ impl Ending {
         Self(text.split_once(*MARKS.start()).map_or("", |(_, ending)| ending.trim_end()).into())
     }
 
-    /// All of it, and its first line.
+    /// The whole ending, and its first line alone.
     pub fn forms(&self) -> [&str; 2] {
         let later_lines = self.0.trim_start().split_once('\n').map(|(_, rest)| rest.len() + 1);
         [&self.0, &self.0[..self.0.len() - later_lines.unwrap_or(0)]]
@@ -108,7 +108,7 @@ struct AnswerSearch<'a> {
 }
 
 impl AnswerSearch<'_> {
-    /// The template's own `generation` blocks.
+    /// Where the template's own `generation` blocks lie in the text.
     fn blocks(&self) -> Option<Vec<Range<usize>>> {
         let Self { renderer, request, text, mark, .. } = *self;
         if !renderer.source.contains("endgeneration") {
@@ -143,19 +143,20 @@ impl AnswerSearch<'_> {
         (before.len() - end <= MARKER_BYTES).then_some(gap.start + end)
     }
 
-    /// What a turn says. `None` if the template leaves out a turn that says nothing.
+    /// Where a turn's words lie in the text. `None` if the template leaves out a turn that says
+    /// nothing.
     fn turn(&self, turn: usize, prompt: Option<&str>) -> Result<Option<Range<usize>>, Flaw> {
         if calls(&self.request.messages[turn]).is_empty() {
             return self.by_difference(turn);
         }
-        // What follows a call may read it, so that is better left in place.
+        // Later turns may read a call, so it is better found without replacing it.
         let found = prompt.and_then(|prompt| {
             self.by_prefixes(turn, prompt).or_else(|| self.by_last_call(turn, prompt))
         });
         found.map_or_else(|| self.by_difference(turn), |found| Ok(Some(found)))
     }
 
-    /// For a turn that is written as it would be if the conversation ended with it.
+    /// Places a turn that is written as it would be if the conversation ended with it.
     fn by_prefixes(&self, turn: usize, prompt: &str) -> Option<Range<usize>> {
         let as_last = self.opening(turn + 1, false)?;
         let said = self.ending.stripped_from(as_last.strip_prefix(prompt)?);
@@ -183,7 +184,8 @@ impl AnswerSearch<'_> {
             false => {
                 let head = &head[before_tag(head, shared_start(head, prompt))..];
                 let said = &before[before.len() - shared_end(before, head)..];
-                // Where the start of the turn is left out, its end and that of the heading may agree.
+                // If the template leaves out the turn's start, what it keeps may begin with
+                // characters that only happen to match the end of the turn's heading.
                 let is_spare = |c: char| said.len() < head.len() && (c.is_whitespace() || c == '>');
                 before.len() - said.trim_start_matches(is_spare).len()
             }
@@ -196,6 +198,7 @@ impl AnswerSearch<'_> {
         (self.text.get(..start) == before.get(..start) && start < end).then_some(start..end)
     }
 
+    /// Places a turn by what differs when a mark replaces it.
     fn by_difference(&self, turn: usize) -> Result<Option<Range<usize>>, Flaw> {
         let messages = self.replaced(turn, Chat::message("assistant", &self.mark.to_string()));
         let marked = self.renderer.render(RenderRequest { messages: &messages, ..self.request })?;

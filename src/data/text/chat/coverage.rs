@@ -1,8 +1,8 @@
 //! Finds what a template leaves out of a conversation, or writes in the wrong form.
 //!
 //! Searching the text for a turn's words fails when they occur twice, or are trimmed or escaped. So
-//! each piece gets a tag of its own, and the tagged conversation is rendered once. Tags are digits,
-//! which no filter changes.
+//! each item of the conversation gets a tag of its own, and the tagged conversation is rendered
+//! once. Tags are digits, which no filter changes.
 
 use std::collections::BTreeMap;
 
@@ -16,20 +16,21 @@ use crate::data::read::{entries, field, is_blank, items, with_field};
 use crate::data::text::example::Chat;
 use crate::data::text::example::messages::{ContentPart, REASONING, calls, function, has_role};
 
-/// A tag is this and then its piece's number.
+/// A tag is this prefix and then its item's number.
 const TAG_PREFIX: &str = "90817263549";
 const NUMBER_DIGITS: usize = 8;
 
 /// What ends the reasoning that some data sets write at the start of an answer.
 const END_OF_REASONING: &str = "</think>";
 
-/// Something that a conversation holds.
+/// One item of a conversation that a template could leave out, such as an answer or a tool.
 #[derive(Clone, Debug)]
 pub struct ChatItem {
     pub kind: ItemKind,
-    /// The index of its message, if it is in one.
+    /// The index of the item's message, if it is in one.
     pub turn: Option<usize>,
-    /// What follows its tag if the template wrote its source rather than its meaning.
+    /// The characters that follow the item's tag if the template wrote it as source code, with its
+    /// quotes, and not as text.
     signs_of_source: &'static [&'static str],
     /// A call's arguments as Python prints them, if they are an object.
     printed: Option<String>,
@@ -66,7 +67,7 @@ impl ItemKind {
 pub struct Coverage {
     pub omitted: Vec<ChatItem>,
     written: Vec<ChatItem>,
-    /// How many pieces come out as Python prints them, or as JSON within a JSON string.
+    /// How many items come out as Python prints them, or as JSON within a JSON string.
     garbled: usize,
     /// How many calls have their arguments in a string. Even a template that takes one has its
     /// own way to write an object, and that is what a served model sees.
@@ -109,7 +110,7 @@ impl Coverage {
         Ok(coverage)
     }
 
-    /// How much is lost, as counts of which each matters more than the next.
+    /// How much the template loses or garbles.
     pub fn faults(&self) -> TemplateFaults {
         let count = |is_counted: fn(&ItemKind) -> bool| {
             self.omitted.iter().filter(|item| is_counted(&item.kind)).count()
@@ -125,7 +126,7 @@ impl Coverage {
         }
     }
 
-    /// Whether a turn holds something, of which nothing is written.
+    /// Whether the template leaves out everything that `turn` holds.
     pub fn loses(&self, turn: usize) -> bool {
         let has_any = |some: &[ChatItem]| some.iter().any(|item| item.turn == Some(turn));
         has_any(&self.omitted) && !has_any(&self.written)
@@ -146,7 +147,8 @@ pub fn tagged_call(call: &Value, tag: &str) -> Value {
     }
 }
 
-/// A value of the same type that holds `tag`: an object at the end of each of its strings.
+/// A value of the same type that holds `tag`. An object gets the tag at the end of each of its
+/// strings.
 fn tagged(value: &Value, tag: &str) -> Value {
     let is_text = |value: &Value| value.kind() == ValueKind::String;
     match value.kind() {
@@ -160,6 +162,7 @@ fn tagged(value: &Value, tag: &str) -> Value {
     }
 }
 
+/// Puts a numbered tag in each item of a conversation.
 #[derive(Default)]
 struct Tagger {
     tagged_items: Vec<ChatItem>,

@@ -48,7 +48,7 @@ pub fn all(chat: &Chat) -> impl Iterator<Item = Chat> {
     iter::once(chat.clone()).chain(sets.flatten().map(move |set| rewritten(&set)))
 }
 
-/// Each content is one string, and any reasoning among its parts has a key of its own.
+/// Joins each message's parts into one string, and gives any reasoning among them a key of its own.
 pub fn parts_joined(chat: &mut Chat) {
     each_message(chat, |message| {
         let parts = items(&field(message, "content")?)?;
@@ -82,7 +82,7 @@ fn each_message(chat: &mut Chat, rewrite: impl Fn(&Value) -> Option<Value>) {
     }
 }
 
-/// A result has the role `tool`, and is a string even if it was given as an object.
+/// Gives a tool's result the role `tool`, and makes it a string even if it was given as an object.
 fn results_as_text(message: &Value) -> Option<Value> {
     let content = field(message, "content").filter(|_| is_result(message))?;
     let is_parts =
@@ -110,7 +110,7 @@ fn as_json(value: &Value) -> Option<Value> {
     (value.kind() != ValueKind::String).then(|| dumps(value).ok().map(Value::from)).flatten()
 }
 
-/// Every message has a `content`, and none has an empty list of calls.
+/// Gives every message a `content`, and removes an empty list of calls.
 fn blanks_filled(message: &Value) -> Option<Value> {
     if field(message, "content").is_none() {
         return Some(with_field(message, "content", ""));
@@ -118,14 +118,14 @@ fn blanks_filled(message: &Value) -> Option<Value> {
     field(message, "tool_calls").filter(is_blank).map(|_| without_field(message, "tool_calls"))
 }
 
-/// DeepSeek-R1's templates tell a call by a `content` that is null.
+/// Makes a blank `content` beside calls null, which is how DeepSeek-R1's templates tell a call.
 fn null_beside_calls(message: &Value) -> Option<Value> {
     let is_silent = field(message, "content").is_none_or(|content| is_blank(&content));
     (is_silent && !calls(message).is_empty()).then(|| with_field(message, "content", ()))
 }
 
-/// Each call has all the keys that templates look for, both at its top and in its `function`, and
-/// each result has the id and the name of the call that it answers.
+/// Gives each call all the keys that templates look for, both at its top and in its `function`, and
+/// gives each result the id and the name of the call that it answers.
 fn calls_in_full(chat: &mut Chat) {
     let mut count = 0;
     let mut unanswered = Vec::new().into_iter();

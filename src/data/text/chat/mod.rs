@@ -23,13 +23,14 @@ use super::example::{Chat, Remarks};
 use crate::data::error::Flaw;
 use crate::data::read::{entries, is_blank, items, parsed};
 
-/// Each answer takes a rendering of the whole conversation.
+/// The most messages in a conversation. Finding each answer takes a rendering of all of them.
 const MOST_MESSAGES: usize = 2048;
 
 /// The arguments of `apply_chat_template` that change its result, and are not variables.
 const RESERVED: [&str; 4] =
     ["messages", "chat_template", "add_generation_prompt", "continue_final_message"];
 
+/// A model's chat templates, with what the job says about them.
 pub struct Template {
     engine: TemplateEngine,
     /// The job's variables, which a row's own override.
@@ -53,7 +54,8 @@ pub struct Transcript {
 }
 
 impl Template {
-    /// `sources` are by name. `tokens` are variables, such as `bos_token`.
+    /// `sources` has the templates' text by name. The special `tokens` become variables, such as
+    /// `bos_token`.
     pub fn new(
         sources: BTreeMap<String, String>,
         tokens: &BTreeMap<String, String>,
@@ -68,7 +70,8 @@ impl Template {
         }
     }
 
-    /// All that decides what it writes or refuses, but for the special tokens and the date.
+    /// All that decides what the template writes or refuses, except the special tokens and the
+    /// date.
     pub fn key(&self) -> impl serde::Serialize {
         (&self.engine.sources, &self.variables, self.accepts_dropped_answers)
     }
@@ -77,7 +80,7 @@ impl Template {
         self.engine.sources.values().any(|source| source.contains("strftime_now"))
     }
 
-    /// A user's message, and the start of the answer to it.
+    /// Renders a user's message, followed by the generation prompt.
     pub fn prompt(&self, text: &str) -> Result<String, Flaw> {
         let asked = Chat { messages: vec![Chat::message("user", text)], ..Chat::default() };
         let chat = self.with_variables(&asked)?;
@@ -92,7 +95,7 @@ impl Template {
         self.ending().forms()
     }
 
-    /// Adds what the template leaves out to `remarks`.
+    /// Renders `chat`, and finds its answers. Adds what the template leaves out to `remarks`.
     pub fn transcript(&self, chat: &Chat, remarks: &mut Remarks) -> Result<Transcript, Flaw> {
         if chat.messages.len() > MOST_MESSAGES {
             let what = format!("the conversation is past the limit of {MOST_MESSAGES} messages");
@@ -117,13 +120,14 @@ impl Template {
             }
             *remarks.omitted.entry(item.kind.noun()).or_default() += 1;
         }
-        // What is left of such a turn would teach the model to say nothing.
+        // A turn whose words are all left out would teach the model to say nothing.
         chat.answers.retain(|&turn| !coverage.loses(turn));
         let answers = answers::find(&renderer, &chat, &text, self.ending())?;
         Ok(Transcript { text, answers })
     }
 
-    /// The conversation with the job's variables too. Either kind of variable may be its tools.
+    /// The conversation with the job's variables added. A variable named `tools`, the job's or the
+    /// row's, gives the conversation's tools.
     fn with_variables(&self, chat: &Chat) -> Result<Chat, Flaw> {
         let shared = self.variables.iter().filter(|(x, _)| x != "tools" || chat.tools.is_none());
         let mut merged = Chat { variables: Vec::new(), ..chat.clone() };
@@ -171,7 +175,7 @@ fn best_form(renderer: &Renderer, chat: Chat) -> (Chat, Coverage) {
 
 /// Names the variables and the keys of messages that a template's source does not mention.
 fn name_unused(source: &str, chat: &Chat, remarks: &mut Remarks) {
-    // Whether the template writes these is seen in its text, or is no loss.
+    // For these keys, either the rendered text shows whether they are written, or nothing is lost.
     const ACCOUNTED: [&str; 5] = ["role", "content", "tool_calls", "tool_call_id", "documents"];
     let is_unused = |(name, value): &(String, Value)| {
         let is_accounted = ACCOUNTED.iter().chain(&REASONING).any(|known| known == name);

@@ -1,4 +1,4 @@
-//! Where templates lean on Python, and minijinja by itself would give other text.
+//! Python's behaviour, where templates rely on it and minijinja would give other text.
 
 use minijinja::value::{Kwargs, ValueKind, from_args};
 use minijinja::{Environment, Error, ErrorKind, State, Value};
@@ -96,12 +96,13 @@ struct JsonWriter<'a> {
     indent: Option<String>,
 
     separators: Separators,
-    /// The rendering that pays for the work.
+    /// The rendering whose fuel pays for the work.
     state: Option<&'a State<'a, 'a>>,
 }
 
 impl JsonWriter<'_> {
-    /// Pays as it goes, since a small value that holds another many times is huge as JSON.
+    /// Writes `value`, and charges fuel at every level, since a small value that holds another many
+    /// times is huge as JSON.
     fn write(&self, value: &Value, depth: usize) -> Result<String, Error> {
         const BYTES_PER_FUEL: usize = 64;
         let indent = self.indent.as_ref().map_or(0, String::len) * (depth + 1);
@@ -161,7 +162,8 @@ impl JsonWriter<'_> {
     }
 }
 
-/// Rust turns to an exponent where Python does, but gives it no plus sign and no second digit.
+/// A float as Python prints it. Rust switches to an exponent where Python does, but gives it no
+/// plus sign and no second digit.
 fn float(number: f64) -> String {
     let text = format!("{number:?}");
     match text.split_once('e').map(|(digits, exponent)| (digits, exponent.parse::<i32>())) {

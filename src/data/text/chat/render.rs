@@ -11,15 +11,16 @@ use super::python::{self, invalid};
 use crate::data::error::Flaw;
 use crate::data::text::example::Chat;
 
-/// The names that transformers gives a model's templates. The second is optional.
+/// The name that transformers gives a model's usual template.
 pub const DEFAULT: &str = "default";
+/// The name of the optional template for conversations that have tools.
 pub const WITH_TOOLS: &str = "tool_use";
 
 /// The variable that holds what to put on both sides of each `generation` block.
 const MARK: &str = "generation_mark";
 
-/// The text of a conversation may take this much, and so many times the conversation's own size.
-/// Tokenising takes over a hundred bytes of memory for each byte of text.
+/// A conversation's text may take this many bytes, plus [`MOST_GROWTH`] times the conversation's
+/// own size. The limit matters since tokenising takes over a hundred bytes of memory for each byte.
 const SPARE_TEXT_BYTES: usize = 1 << 20;
 const MOST_GROWTH: usize = 4;
 
@@ -37,14 +38,15 @@ pub struct Renderer<'a> {
     most_text_bytes: usize,
 }
 
-/// Something to render.
+/// The arguments of one rendering.
 #[derive(Clone, Copy)]
 pub struct RenderRequest<'a> {
-    /// Gives the tools and the variables.
+    /// The conversation whose tools and variables are used.
     pub chat: &'a Chat,
     pub messages: &'a [Value],
-    /// Whether the assistant's next turn is begun.
+    /// Whether to add the generation prompt, which begins the assistant's next turn.
     pub awaits_answer: bool,
+    /// A character to put on both sides of each `generation` block.
     pub mark: Option<char>,
 }
 
@@ -55,7 +57,8 @@ impl<'a> RenderRequest<'a> {
 }
 
 impl TemplateEngine {
-    /// `sources` are by name, and are compiled when first used. `date` is what `strftime_now` sees.
+    /// `sources` has the templates' text by name, and each is compiled when first used. `date` is
+    /// what `strftime_now` sees.
     pub fn new(
         sources: BTreeMap<String, String>,
         variables: &BTreeMap<String, Value>,
@@ -181,7 +184,8 @@ fn runaway() -> Flaw {
     )
 }
 
-/// `{% generation %}` is transformers' own tag. As a filter block it keeps its white space rules.
+/// Rewrites `{% generation %}`, which is transformers' own tag, as a filter block. That keeps its
+/// rules for white space.
 fn with_blocks_as_filters(source: &str) -> String {
     let source = source.replace("\r\n", "\n");
     let is_padding = |c: char| c.is_whitespace() || "+-".contains(c);

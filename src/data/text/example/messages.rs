@@ -11,7 +11,7 @@ use crate::data::read::{
 
 const ADVICE: &str = "a message is an object with `role` and `content`, or `from` and `value`";
 
-/// The keys that say whether to train on a message, each with its value for yes.
+/// The keys that say whether to train on a message, each with the value that means yes.
 const SWITCHES: [(&str, bool); 12] = [
     ("weight", true),
     ("train", true),
@@ -34,11 +34,11 @@ const REFUSED: [&str; 7] =
 /// What templates call a message's reasoning.
 pub const REASONING: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
 
-/// The role of a turn whose text is a tool call, until that has been parsed.
+/// The role that a turn has while its text is a tool call that has not been parsed.
 const CALL: &str = "function_call";
 
-/// Each message has a `role` and no nulls. Its calls are in `tool_calls`, and each result of one
-/// is a message of its own.
+/// The `turns` as transformers' messages. Each has a `role` and no nulls. Tool calls are in
+/// `tool_calls`, and each call's result is a message of its own.
 pub fn read(turns: &[Value]) -> Result<Vec<Value>, Flaw> {
     let mut messages = Vec::<Value>::new();
     for turn in turns {
@@ -80,7 +80,7 @@ pub fn is_switch(key: &str) -> bool {
     SWITCHES.iter().any(|(name, _)| key.trim().eq_ignore_ascii_case(name))
 }
 
-/// Whether it is the assistant's, and none of its keys says otherwise.
+/// Whether to train on `message`: it is the assistant's, and none of its keys says not to.
 pub fn is_trained(message: &Value) -> Result<bool, Flaw> {
     let is_answer = has_role(message, "assistant");
     let mut is_trained = is_answer;
@@ -97,7 +97,7 @@ pub fn is_trained(message: &Value) -> Result<bool, Flaw> {
     Ok(is_trained)
 }
 
-/// The switches of a message or a part, each with whether it asks for training.
+/// The [`SWITCHES`] that a message or a part has, each with whether it asks for training.
 fn switches(object: &Value) -> Result<Vec<(&'static str, bool)>, Flaw> {
     let switch = |(key, value): (String, Value)| {
         let &(key, yes) =
@@ -118,7 +118,7 @@ pub fn function(call: &Value) -> Value {
     field(call, "function").unwrap_or_else(|| call.clone())
 }
 
-/// A tool or a call of one, within the object that transformers' own have around them.
+/// A tool or a tool call, wrapped as `{"type": "function", "function": …}` unless it is already.
 pub fn as_function(bare: &Value) -> Value {
     match field(bare, "function") {
         Some(_) => bare.clone(),
@@ -126,7 +126,8 @@ pub fn as_function(bare: &Value) -> Value {
     }
 }
 
-/// Templates differ in what they call the reasoning, so transformers gives it two names.
+/// `message` with this `reasoning`. Templates differ in what they call it, so it gets two keys, as
+/// in transformers.
 pub fn with_reasoning(message: &Value, reasoning: Value) -> Value {
     let first = ("thinking".to_owned(), reasoning.clone());
     let last = ("reasoning_content".to_owned(), reasoning);
@@ -142,7 +143,7 @@ pub struct ContentPart {
 }
 
 impl ContentPart {
-    /// `None` if it is neither text nor reasoning.
+    /// `None` if `part` is neither text nor reasoning.
     pub fn of(part: &Value) -> Option<Self> {
         let kind = field(part, "type").map(|kind| kind.to_string()).unwrap_or_default();
         let keys: &[_] = match &*kind {
@@ -158,7 +159,7 @@ impl ContentPart {
     }
 }
 
-/// With transformers' names for its keys and its role, and no nulls.
+/// The turn with transformers' names for its keys and its role, and without nulls.
 fn renamed(turn: &Value) -> Result<Value, Flaw> {
     let mut fields = Vec::new();
     for (key, value) in entries(turn).filter(|(_, value)| !value.is_none()) {
@@ -184,7 +185,8 @@ fn renamed(turn: &Value) -> Result<Value, Flaw> {
     }
 }
 
-/// Templates pass over a role that they do not know, so a misspelt one would lose its turn.
+/// transformers' name for a role. An unknown one is refused, since templates pass over such a turn
+/// and it would be lost.
 fn role(name: &str) -> Result<String, Flaw> {
     match &*canonical(name) {
         "user" | "human" => Ok("user".into()),
@@ -199,7 +201,7 @@ fn role(name: &str) -> Result<String, Flaw> {
     }
 }
 
-/// One call or a list of them, perhaps as a string of JSON.
+/// The tool calls in `value`, which is one call or a list of them, perhaps as a string of JSON.
 fn call_list(value: &Value) -> Result<Vec<Value>, Flaw> {
     let value = parsed(value);
     let calls = Vec::from_iter(items(&value).unwrap_or(vec![value]).iter().map(parsed));
@@ -209,7 +211,8 @@ fn call_list(value: &Value) -> Result<Vec<Value>, Flaw> {
             "write it as `{\"name\": \"tide\", \"arguments\": {\"port\": \"Brest\"}}`",
         ));
     }
-    // A template would quote these as one string, and the model would learn to call so.
+    // A template would quote malformed arguments as one string, and the model would learn to write
+    // calls that way.
     let is_malformed = |call: &Value| {
         let arguments = field(&function(call), "arguments").map(|given| parsed(&given));
         arguments.is_some_and(|x| x.as_str().is_some_and(|text| text.trim_start().starts_with('{')))

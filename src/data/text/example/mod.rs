@@ -1,4 +1,4 @@
-//! What a row asks to have learned, whichever columns it says that in.
+//! Examples: what a row of a file gives to train on, whichever columns it uses for that.
 //!
 //! A column with a known meaning is honoured or refused. Any other is named in the [`Remarks`].
 
@@ -21,6 +21,7 @@ use crate::data::read::{
     boolean, canonical, entries, field, flag, items, parsed, text, unknown_columns,
 };
 
+/// What one row gives to train on. Its JSON is hashed for the token cache's keys.
 #[derive(Debug, PartialEq, Serialize)]
 pub enum Example {
     Text(String),
@@ -46,6 +47,7 @@ impl Passage {
     }
 }
 
+/// A conversation, with all else that the row gives its chat template.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Chat {
     pub messages: Vec<Value>,
@@ -64,7 +66,7 @@ impl Chat {
 }
 
 impl Example {
-    /// `None` for a row with nothing in it at all.
+    /// The example in a row's `cells`. `None` for a row with nothing in it at all.
     pub fn new(
         names: &[String],
         cells: Vec<Value>,
@@ -127,7 +129,7 @@ impl Example {
     }
 }
 
-/// Refuses the columns that show a row to be meant for something else than troupe would do with it.
+/// Refuses a row whose columns show that it is meant for another kind of training.
 fn refuse_other_tasks(
     row: &TrackedRow,
     layout: TextLayout,
@@ -150,7 +152,8 @@ fn refuse_other_tasks(
             "add them, or give the column no meaning, as in `data.columns = { labels = \"\" }`",
         ));
     }
-    // Data sets for both kinds of training repeat the chosen answer in the usual columns.
+    // Data sets that serve both fine-tuning and preference training repeat the chosen answer in the
+    // usual columns.
     let is_repeated = layout.columns().iter().any(|name| row.peek(name) == row.peek("chosen"));
     if is_repeated || !row.is_filled("chosen") { Ok(()) } else { refuse_preferences(row) }
 }
@@ -193,7 +196,8 @@ fn switched_off_by(row: &TrackedRow, layout: TextLayout) -> Result<Option<&'stat
     Ok(first)
 }
 
-/// The assistant's turns are trained on, but for those among the first `given` messages.
+/// A conversation of these `messages`. The assistant's turns are trained on, except those among the
+/// first `given` messages.
 fn chat(row: &TrackedRow, mut messages: Vec<Value>, mut given: usize) -> Result<Chat, Flaw> {
     let own_system = messages.first().filter(|first| messages::has_role(first, "system"));
     if own_system.is_none() && row.is_filled("system") {

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use crate::data::phrases::{counted, quoted};
 use crate::names::listed;
 
-/// A file could give every row columns of its own.
+/// The most names that a set keeps, since a file could give every row columns of its own.
 const MOST_NAMES: usize = 256;
 
 #[derive(Clone, Debug, Default, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
@@ -18,7 +18,8 @@ pub struct Remarks {
     pub unused_variables: NameSet,
     /// How many rows each column says not to train on.
     pub switched_off: BTreeMap<String, u64>,
-    /// How many of each kind of thing the chat template leaves out, by its name in the singular.
+    /// How many items of each kind the chat template leaves out, by the kind's noun in the
+    /// singular.
     pub omitted: BTreeMap<String, u64>,
 }
 
@@ -56,7 +57,7 @@ impl Remarks {
         }
     }
 
-    /// A clause for each thing to be told.
+    /// A clause of the data's summary for each remark.
     pub fn clauses(&self) -> Vec<String> {
         let switched_off = self.switched_off.iter().map(|(column, &count)| {
             format!("{} not trained on, as `{column}` says", counted(count, "row"))

@@ -10,7 +10,7 @@ use crate::data::read::{ColumnNames, duplicate_column, is_blank, items, parsed, 
 pub struct TrackedRow<'a>(Vec<TrackedCell<'a>>);
 
 struct TrackedCell<'a> {
-    /// As the file spells it.
+    /// The column's name as the file spells it.
     name: &'a str,
     meaning: Option<&'static str>,
     value: Value,
@@ -38,7 +38,7 @@ impl<'a> TrackedRow<'a> {
         self.0.iter().all(|column| is_blank(&column.value))
     }
 
-    /// A cell, which does not count as read for this.
+    /// The cell of column `name`, without marking it as read.
     pub fn peek(&self, name: &str) -> Option<&Value> {
         self.column(name).map(|column| &column.value)
     }
@@ -47,17 +47,17 @@ impl<'a> TrackedRow<'a> {
         self.peek(name).is_some_and(|value| !is_blank(value))
     }
 
-    /// A cell, unless it is blank.
+    /// The cell of column `name`, unless it is blank.
     pub fn filled(&self, name: &str) -> Option<&Value> {
         self.read(name).filter(|value| !is_blank(value))
     }
 
-    /// Empty if the row lacks it.
+    /// The cell of column `name` as text, which is empty if the row lacks that column.
     pub fn text(&self, name: &str) -> Result<String, Flaw> {
         self.read(name).map_or(Ok(String::new()), |value| text(name, value))
     }
 
-    /// Empty if the row lacks it.
+    /// The cell of column `name` as a list, which is empty if the row lacks that column.
     pub fn list(&self, name: &str) -> Result<Vec<Value>, Flaw> {
         let Some(value) = self.filled(name).map(parsed) else { return Ok(Vec::new()) };
         items(&value).or(value.is_none().then(Vec::new)).ok_or_else(|| {
@@ -68,7 +68,7 @@ impl<'a> TrackedRow<'a> {
         })
     }
 
-    /// The file's names of the columns that nothing has read, but for known ones that are blank.
+    /// The file's names of the columns that nothing has read, except known columns that are blank.
     pub fn unread(&self) -> impl Iterator<Item = &'a str> {
         let is_lost = |column: &&TrackedCell| {
             let is_spare = column.meaning.is_some() || column.name.trim().is_empty();

@@ -15,7 +15,7 @@ const ADVICE: &str = "mend the column, or set `data.columns = { input_ids = \"\"
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Encoded {
     pub ids: Vec<u32>,
-    /// Which are trained on; `None` if all are.
+    /// Which tokens are trained on. `None` if all are.
     pub targets: Option<Vec<bool>>,
 }
 

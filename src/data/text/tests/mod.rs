@@ -31,8 +31,8 @@ struct Fixture {
 }
 
 impl Fixture {
-    /// A token a byte, but that a space joins a `y` after it. The tokenizer adds a BOS, and its file
-    /// asks for truncation and padding.
+    /// The tokenizer has a token for each byte, and one for a space with a `y` after it. It adds a
+    /// BOS, and its file asks for truncation and padding.
     fn new() -> Self {
         let folder = TempDir::new().unwrap();
         let path = folder.path().canonicalize().unwrap();
@@ -156,7 +156,7 @@ fn chat(turns: &[&str]) -> Value {
     json!({"messages": Vec::from_iter(messages)})
 }
 
-/// Rows of `text` that take so many tokens, with their BOS and EOS.
+/// Rows of `text` with these `lengths` in tokens, counting their BOS and EOS.
 fn texts(lengths: impl IntoIterator<Item = usize>) -> impl Iterator<Item = Value> {
     lengths.into_iter().map(|length| json!({"text": "a".repeat(length - 2)}))
 }

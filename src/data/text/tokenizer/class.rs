@@ -16,9 +16,10 @@ use tokenizers::{
     Tokenizer,
 };
 
-/// How Qwen2 finds words.
+/// The pattern by which Qwen2's tokenizer splits text into words.
 const QWEN2_PATTERN: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
+/// A class of tokenizer in transformers. The variants' names are part of the token cache's keys.
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
 pub enum TokenizerClass {
     Bert,
@@ -40,7 +41,7 @@ impl TokenizerClass {
         let declared = [config, model].into_iter().find_map(|x| x.get("tokenizer_class")?.as_str());
         let model_type = model.get("model_type").and_then(Value::as_str).unwrap_or_default();
         let class = match (model_type, declared.map(|name| name.trim_end_matches("Fast"))) {
-            // transformers trusts no class that these declare.
+            // transformers ignores the class that these models declare.
             ("mistral" | "mixtral" | "phi3" | "modernbert" | "gpt_bigcode", _) => return None,
             ("qwen2", _) | ("qwen3", None) | (_, Some("Qwen2Tokenizer")) => Self::Qwen2,
             ("gpt2" | "gpt_neo", None) | (_, Some("GPT2Tokenizer")) => Self::Gpt2,
@@ -62,6 +63,8 @@ impl TokenizerClass {
         fits.then_some(class)
     }
 
+    /// Replaces the tokenizer's rules by those that transformers builds for this class and
+    /// `config`.
     pub fn impose(self, tokenizer: &mut Tokenizer, config: &Map<String, Value>) {
         let flag = |key: &str| config.get(key).and_then(Value::as_bool);
         let bytes = ByteLevel::default().add_prefix_space(flag("add_prefix_space") == Some(true));
@@ -107,7 +110,7 @@ impl TokenizerClass {
         tokenizer.add_tokens(&[]);
     }
 
-    /// The special tokens that it has where the config names none.
+    /// The class's special tokens, for where the config names none.
     pub fn default_tokens(self) -> &'static [(&'static str, &'static str)] {
         const END: &str = "<|endoftext|>";
         match self {

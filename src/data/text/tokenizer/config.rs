@@ -11,7 +11,7 @@ use super::class::TokenizerClass;
 use crate::data::error::DataError;
 use crate::data::text::chat;
 
-/// The files beside a tokenizer.json. One that is missing is empty.
+/// The files beside a tokenizer.json. A missing file counts as empty.
 pub struct TokenizerConfig {
     /// tokenizer_config.json, with what special_tokens_map.json overrides.
     pub keys: Map<String, Value>,
@@ -79,7 +79,8 @@ impl TokenizerConfig {
         names
     }
 
-    /// The config's names override the class's, and those the end that the model names.
+    /// The special tokens by name. The config overrides the class's defaults, which override the
+    /// end token that the model names.
     fn names(&self, tokenizer: &Tokenizer) -> BTreeMap<String, String> {
         let end = self.model_end.and_then(|id| tokenizer.id_to_token(id));
         let mut names = BTreeMap::from_iter(end.map(|token| ("eos_token".to_owned(), token)));
@@ -104,8 +105,8 @@ fn content(token: &Value) -> Option<&str> {
     token.get("content").unwrap_or(token).as_str()
 }
 
-/// The tokens that the post-processor puts first. It is then removed, since it also trims the white
-/// space from tokens' offsets.
+/// Returns the tokens that the post-processor puts before a text, and removes the post-processor,
+/// since it also trims the white space from tokens' offsets.
 pub fn take_start(tokenizer: &mut Tokenizer) -> tokenizers::Result<Vec<u32>> {
     const TEXT: u32 = u32::MAX;
     let text = Encoding::from_tokens(vec![tokenizers::Token::new(TEXT, "a".into(), (0, 1))], 0);
@@ -148,7 +149,7 @@ pub fn read_text(path: &Path) -> io::Result<String> {
     Ok(fs::read_to_string(path)?.trim_start_matches('\u{feff}').into())
 }
 
-/// Empty if there is no such file.
+/// The JSON object in a file, or an empty one if there is no such file.
 fn read_object(path: &Path) -> Result<Map<String, Value>, DataError> {
     match read_text(path) {
         Ok(json) => serde_json::from_str(&json).map_err(|cause| unusable(path, cause)),

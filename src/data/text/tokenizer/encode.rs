@@ -1,4 +1,4 @@
-//! Finds a tokenizer, and runs it over a long text on every core.
+//! Runs a tokenizer over a long text on every core, with the same ids as in one piece.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -7,7 +7,8 @@ use tokenizers::{Encoding, Tokenizer};
 
 use crate::data::error::Flaw;
 
-/// The tokenizer holds over a hundred bytes for each byte that it works on, so pieces are small.
+/// The size of the pieces that a long text is cut into. They are small, since the tokenizer holds
+/// over a hundred bytes for each byte that it works on.
 const PIECE_BYTES: usize = 1 << 16;
 
 /// How far to each side of a cut the tokenizer gets to look.
@@ -24,8 +25,9 @@ pub fn encode(tokenizer: &Tokenizer, text: &str) -> tokenizers::Result<Vec<u32>>
     }
 }
 
-/// Tokenizers treat the start of their input specially, for instance by adding a space. So each
-/// piece is tokenised along with some text before it, whose tokens are then dropped.
+/// Tokenises `text` in pieces, in parallel. Tokenizers treat the start of their input specially,
+/// for instance by adding a space. So each piece is tokenised along with some text before it, whose
+/// tokens are then dropped.
 fn encode_in_pieces(
     tokenizer: &Tokenizer,
     text: &str,
@@ -50,12 +52,15 @@ fn encode_in_pieces(
 /// A place in the text such that what follows it does not change the tokens before it.
 pub struct TextCut {
     pub at: usize,
+    /// Where the text starts that is tokenised along with what follows the cut, as its context.
     pub context_start: usize,
+    /// How many tokens that context gives.
     pub context_tokens: usize,
 }
 
 impl TextCut {
-    /// A cut in the second half of a text that goes on, at the end of a word if there is one.
+    /// A cut in the second half of `text`, of which more is still to come, at the end of a word if
+    /// possible.
     pub fn near_end(tokenizer: &Tokenizer, text: &str) -> Option<Self> {
         let end = text.floor_char_boundary(text.len().checked_sub(CONTEXT_BYTES)?);
         let start = text.ceil_char_boundary(end.saturating_sub(PIECE_BYTES).max(end / 2));

@@ -13,8 +13,10 @@ use crate::data::settings::Settings;
 /// The ids that stand for the first and the second text in a frame.
 const TEXTS: [u32; 2] = [u32::MAX, u32::MAX - 1];
 
+/// Tokenises texts, and puts an encoder's special tokens around them.
 pub struct Framer {
     tokenizer: Tokenizer,
+    /// The special tokens of a row, with one of [`TEXTS`] in place of each text.
     frame: Vec<FramedToken>,
     pub padding: u32,
     /// The most tokens that the tokenizer's config says its model takes.
@@ -28,7 +30,7 @@ pub struct FramedToken {
 }
 
 impl Framer {
-    /// The tokenizer of resolved `settings`, for rows of one or two `texts`.
+    /// Opens the tokenizer that resolved `settings` name, for rows of one or two `texts`.
     pub fn open(settings: &Settings, texts: usize) -> Result<Self, DataError> {
         let name = settings.tokenizer.as_deref();
         let name = name.ok_or_else(|| DataError::NoTokenizer(settings.train[0].clone()))?;
@@ -60,7 +62,7 @@ impl Framer {
         Ok(Self { tokenizer, frame, padding: padding.unwrap_or(0), limit })
     }
 
-    /// With no special tokens added.
+    /// The ids of `text`, with no special tokens added.
     pub fn ids(&self, text: &str) -> Result<Vec<u32>, Flaw> {
         encode::encode(&self.tokenizer, text).map_err(untokenised)
     }
@@ -74,7 +76,8 @@ impl Framer {
         self.frame.len() - texts.len() + texts.iter().map(Vec::len).sum::<usize>()
     }
 
-    /// At most `length` tokens. Texts lose their ends, the longer first, as in transformers.
+    /// The `texts` in their frame, in at most `length` tokens. Texts are truncated at their ends,
+    /// the longer first, as in transformers.
     pub fn frame(&self, texts: &[Vec<u32>], length: usize) -> Vec<FramedToken> {
         let room = length + texts.len() - self.frame.len();
         let [first, second] = [0, 1].map(|index| texts.get(index).map_or(0, Vec::len));
