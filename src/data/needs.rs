@@ -1,4 +1,5 @@
-//! What a model and its loss ask of data that does not name its own columns as they do.
+//! What a model and its loss require of the data, so that columns with other names can be matched
+//! to their inputs and target.
 
 use std::path::Path;
 
@@ -12,14 +13,15 @@ use crate::signature::{Dimension, Input};
 pub const LABEL_NAMES: [&str; 5] = ["labels", "label", "target", "class", "y"];
 
 pub struct Needs<'a> {
-    /// All of the model's but `label_input`. A Hugging Face model has none.
+    /// The model's inputs, other than `label_input`. A Hugging Face model declares none.
     pub(crate) inputs: Vec<&'a Input>,
-    /// Where a model that computes its own loss takes its targets.
+    /// The input in which a model that computes its own loss takes its targets.
     pub(crate) label_input: Option<&'a Input>,
     pub(crate) has_own_loss: bool,
-    /// `loss.target`, which the first data that has a target fills in.
+    /// `loss.target`. If the job leaves it out, the first dataset that has a target fills it in.
     pub target: Option<String>,
-    /// The error to give unless the model is a classifier, which the target was chosen for.
+    /// Set if the target was chosen on the assumption that the model is a classifier: the error to
+    /// give if it is not.
     pub unless_classifier: Option<DataError>,
 }
 
@@ -31,7 +33,7 @@ impl<'a> Needs<'a> {
         Self { inputs, label_input, has_own_loss, target, unless_classifier: None }
     }
 
-    /// How many axes the input for targets has, if the model has one and says.
+    /// How many axes `label_input` has, if the model has one and declares them.
     pub fn label_rank(&self) -> Option<usize> {
         Some(self.label_input?.axes.as_ref()?.len())
     }
@@ -50,7 +52,8 @@ impl<'a> Needs<'a> {
         self.inputs.iter().any(|input| Some(&input.name) == self.target.as_ref())
     }
 
-    /// The input that `what`, such as "the images", of `file` make up.
+    /// The model's only input. The error for any other model says that `what`, such as "the
+    /// images", of `file` can feed only one.
     pub(crate) fn only_input(&self, file: &Path, what: &str) -> Result<&'a Input, DataError> {
         let has = match &self.inputs[..] {
             [only] => return Ok(only),

@@ -136,7 +136,8 @@ fn shuffle_by_default() -> bool {
 
 impl Settings {
     /// The same settings with sorted lists of absolute files, and with a tokenizer that is an
-    /// absolute file or a hub name. `base` is the job file's folder. Resolving twice changes nothing.
+    /// absolute file or a hub name. `base` is the job file's folder. Resolving twice changes
+    /// nothing.
     pub fn resolve(&self, base: &Path) -> Result<Self, DataError> {
         let tokenizer = self.tokenizer.as_ref().map(|name| resolve_tokenizer(name, base));
         let template = |name: &PathBuf| match base.join(name) {

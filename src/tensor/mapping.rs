@@ -86,7 +86,8 @@ impl Extent {
         self.range.len()
     }
 
-    /// What `read` makes of the bytes, if they are still those that the file had when it was opened.
+    /// What `read` makes of the bytes, if they are still those that the file had when it was
+    /// opened.
     pub fn read<T>(&self, read: impl FnOnce(&[u8]) -> T) -> Result<T, FileChanged> {
         let Some(bytes) = &self.bytes else { return self.read_unmapped(read) };
         let result = read(bytes);
@@ -214,7 +215,8 @@ mod truncation {
 
     /// Installs the handler, once, that makes a truncated mapping read as zeros.
     pub fn survive() {
-        // SAFETY: zeros are a valid `sigaction`, and the handler has the form that SA_SIGINFO needs.
+        // SAFETY: zeros are a valid `sigaction`, and the handler has the form that SA_SIGINFO
+        // needs.
         PREVIOUS.get_or_init(|| unsafe {
             let mut action: libc::sigaction = mem::zeroed();
             action.sa_sigaction = on_bus_error as *const () as usize;
@@ -230,7 +232,8 @@ mod truncation {
     extern "C" fn on_bus_error(signal: c_int, info: *mut libc::siginfo_t, _: *mut c_void) {
         // SAFETY: the kernel passes a valid `siginfo_t`, which for this code holds an address.
         let address = unsafe { ((*info).si_code == libc::BUS_ADRERR).then(|| (*info).si_addr()) };
-        // The lookup allocates nothing, and a thread that is reading a mapping cannot hold its lock.
+        // The lookup allocates nothing, and a thread that is reading a mapping cannot hold its
+        // lock.
         if let Some(file) = address.and_then(|address| super::file_at(address.addr())) {
             file.has_changed.store(true, Ordering::SeqCst);
             let start = ptr::without_provenance_mut(file.addresses.start);

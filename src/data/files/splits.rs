@@ -43,8 +43,8 @@ pub struct Separated {
     pub is_overlap_asked: bool,
 }
 
-/// Takes out of `train` the files that `eval` has, under any name or as copies. A file that is named
-/// only for training, and that a folder or a glob in `eval` takes in, leaves `eval` instead.
+/// Takes out of `train` the files that `eval` has, under any name or as copies. A file that is
+/// named only for training, and that a folder or a glob in `eval` takes in, leaves `eval` instead.
 pub fn separate(train: &Files, eval: &Files) -> Separated {
     let evaluated = FxHashSet::from_iter(eval.iter().map(real));
     let trained = FxHashSet::from_iter(train.iter().map(real));

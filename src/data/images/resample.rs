@@ -1,4 +1,5 @@
-//! Bilinear resizing with antialiasing. It rounds where Pillow 13 does, and so gives the same bytes.
+//! Bilinear resizing with antialiasing. It rounds where Pillow 13 does, and so gives the same
+//! bytes.
 
 use std::ops::Range;
 

@@ -29,7 +29,8 @@ const REWRITES: [Rewrite; 8] = [
     |chat| chat.tools.iter_mut().flatten().for_each(|tool| *tool = as_function(tool)),
 ];
 
-/// The conversation as it is, and then with each set of rewrites that bear on it, the smallest first.
+/// The conversation as it is, and then with each set of rewrites that bear on it, the smallest
+/// first.
 pub fn all(chat: &Chat) -> impl Iterator<Item = Chat> {
     let rewritten = move |rewrites: &[Rewrite]| {
         let mut chat = chat.clone();
