@@ -1,7 +1,4 @@
-//! What a job must share with a checkpoint to go on from it: the model, the meaning of a step, and
-//! an evaluation on rows that the checkpoint has not seen.
-
-use std::collections::BTreeSet;
+//! What a job must share with a checkpoint to go on from it: the model, and the meaning of a step.
 
 use miette::{Result, bail, miette};
 
@@ -10,7 +7,7 @@ use super::settings::Job;
 use crate::model::{Adapters, Model};
 use crate::names::listed;
 use crate::run::Checkpoint;
-use crate::runtime::{Fingerprints, Saved, model_fingerprint};
+use crate::runtime::{Saved, model_fingerprint};
 use crate::tensor::file::Tensors;
 
 impl ResolvedJob {
@@ -49,58 +46,12 @@ impl ResolvedJob {
             "`{length_key}` would count the {step} steps that {path} took {difference}"
         )
     }
-
-    /// Fails if this job may evaluate on rows that `checkpoint` was trained on, unless the `earlier`
-    /// job, which trained it, evaluated on them too.
-    pub fn require_unseen_evaluation(
-        &self,
-        checkpoint: &Checkpoint,
-        earlier: Option<&Job>,
-    ) -> Result<()> {
-        let theirs = checkpoint.state::<Saved>()?.fingerprints;
-        let ours = self.fingerprints()?;
-        let Some(evaluated) = content_of(ours, "data.eval") else { return Ok(()) };
-        let is_same_content = content_of(&theirs, "data.train") == Some(evaluated);
-        let trained_files =
-            BTreeSet::from_iter(earlier.iter().flat_map(|job| job.data.train.iter()));
-        let evaluated_files = self.data.files().last().expect("every job has data");
-        let shares_a_file = evaluated_files.iter().any(|file| trained_files.contains(file));
-        let is_same_set = theirs.data.get("data.eval") == ours.data.get("data.eval");
-        let was_held_out = match (self.held_out_share(), earlier) {
-            (None, _) => is_same_set,
-            (Some(_), None) => false,
-            (Some(share), Some(earlier)) => {
-                // Under one seed, a smaller share is a part of a larger one.
-                let is_part = is_same_content
-                    && earlier.held_out_share().is_some_and(|theirs| share <= theirs)
-                    && earlier.data.overlap == self.data.overlap
-                    && cut_rows_alike(self, earlier);
-                (is_same_set || is_part)
-                    && earlier.train.seed_of_share() == self.train.seed_of_share()
-            }
-        };
-        if was_held_out || !(is_same_content || shares_a_file) {
-            return Ok(());
-        }
-        bail!(
-            help = "keep that run's `data.train`, `data.eval` and `train.holdout_seed`, or name files \
-                    that it never read in `data.eval`; `--accept-changes` evaluates on these rows anyway",
-            "`data.eval` takes its rows from data that {} was trained on, and they are not the rows \
-             that it held out",
-            checkpoint.path().display()
-        )
-    }
 }
 
 /// Whether two jobs make the same rows of the same text.
 fn cut_rows_alike(a: &Job, b: &Job) -> bool {
     let cutting = |job: &Job| (job.data.sequence_length, job.data.pack, job.data.too_long);
     cutting(a) == cutting(b)
-}
-
-/// The hash of all the data under `key`, without what a fingerprint adds for a share of its rows.
-fn content_of<'a>(fingerprints: &'a Fingerprints, key: &str) -> Option<&'a str> {
-    fingerprints.data.get(key)?.split('/').next()
 }
 
 /// Fails unless `checkpoint` was trained from `model`, with the same adapters. A checkpoint holds

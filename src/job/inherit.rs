@@ -23,6 +23,15 @@ pub fn run_of_job(path: &Path) -> Option<RunFolder> {
     (path == folder.job() && folder.is_run()).then_some(folder)
 }
 
+/// The run whose trained model or adapter is at `path`, if it is a run's.
+pub fn run_that_wrote(path: &Path) -> Option<RunFolder> {
+    let mut paths = path.canonicalize().into_iter().chain([path.into()]);
+    paths.find_map(|path| {
+        let run = run_of_job(&RunFolder::new(path.with_file_name("")).job());
+        run.filter(|run| run.outputs().contains(&path))
+    })
+}
+
 // Step 1: the stored job.
 impl Job {
     /// Makes this job, which was read from `folder` with these `overrides`, mean what its run did.
@@ -67,6 +76,24 @@ impl Job {
         self.inherit_adapters(earlier);
         self.inherit_data(earlier);
         self.inherit_held_out_rows(earlier);
+    }
+
+    /// For a new run that starts from another's saved model or adapter. If both hold out a share,
+    /// this one is drawn as that run's was.
+    pub fn inherit_from_parent(&mut self) {
+        let parent = self.parent_runs().iter().find_map(|run| Job::of_run(run).ok());
+        if let Some(parent) = parent
+            && self.held_out_share().and(parent.held_out_share()).is_some()
+        {
+            self.data.keep_rows_of(&parent.data);
+            self.inherit_held_out_rows(&parent);
+        }
+    }
+
+    /// The runs whose saved model or adapter the job starts from.
+    pub fn parent_runs(&self) -> Vec<RunFolder> {
+        let adapter = self.lora.as_ref().and_then(|lora| lora.from.as_deref());
+        adapter.into_iter().chain(self.model.path.as_deref()).filter_map(run_that_wrote).collect()
     }
 
     /// The same commit of a hub model, the run's copies of its files, and weights that stay untied.

@@ -11,11 +11,13 @@
 //!
 //! For a job that goes on from an earlier run, `inherit` has what it takes from that run,
 //! `compatible` what it must share with the checkpoint, and `changes` how the two jobs differ.
+//! `lineage` has the data that the earlier runs trained on, which the job must not evaluate on.
 
 mod advice;
 mod changes;
 mod compatible;
 mod inherit;
+mod lineage;
 mod parse;
 mod planned;
 mod resolved;
@@ -24,7 +26,8 @@ mod source;
 
 pub use changes::Changes;
 pub use compatible::{adopt_adapters, require_same_model};
-pub use inherit::run_of_job;
+pub use inherit::run_that_wrote;
+pub use lineage::Lineage;
 pub use parse::{JobError, Override};
 pub use planned::PlannedJob;
 pub use resolved::ResolvedJob;

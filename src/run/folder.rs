@@ -33,6 +33,11 @@ impl RunFolder {
         self.0.join("origin.txt")
     }
 
+    /// The record of the data that the run and its ancestors have trained on.
+    pub fn lineage(&self) -> PathBuf {
+        self.0.join("lineage.json")
+    }
+
     pub fn plan(&self) -> PathBuf {
         self.0.join("plan.json")
     }
@@ -111,6 +116,11 @@ impl RunFolder {
 
     pub fn checkpoint(&self, step: u64) -> PathBuf {
         self.checkpoints().join(checkpoint_name(step))
+    }
+
+    /// The sub-folders in which the run replaces and removes files as it sees fit.
+    pub fn private_folders(&self) -> [PathBuf; 4] {
+        [self.checkpoints(), self.rendezvous(), self.0.join("source"), self.0.join("tensorboard")]
     }
 
     /// Fails unless the folder is missing, empty or a run.

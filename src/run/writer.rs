@@ -66,6 +66,11 @@ impl Run {
         disk::write_atomically(&self.folder().origin(), option.as_bytes())
     }
 
+    pub fn write_lineage(&self, json: &[u8]) -> Result<()> {
+        self.0.lock.confirm()?;
+        disk::write_atomically(&self.folder().lineage(), json)
+    }
+
     pub fn write_plan(&self, json: &str) -> Result<()> {
         self.0.lock.confirm()?;
         disk::write_atomically(&self.folder().plan(), json.as_bytes())

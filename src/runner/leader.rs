@@ -12,7 +12,7 @@ use miette::miette;
 
 use super::controls::Controls;
 use super::error::{Error, Failure, Result, failed};
-use super::notes::describe;
+use super::notes::{describe, peft_advice};
 use super::origin::{Origin, require_same_origin};
 use super::overview::{Overview, disk_bytes, stored_choice};
 use super::ranks;
@@ -22,7 +22,7 @@ use super::resume::{Candidate, Changed, ExistingRun, OnChange, has_stopped_early
 use super::running::RunningJob;
 use crate::cluster::Cluster;
 use crate::console::say;
-use crate::job::{Job, PlannedJob};
+use crate::job::{Job, Lineage, PlannedJob};
 use crate::observe::{Metrics, Scope, Watcher, targets, unix_seconds};
 use crate::panics::catch_panic;
 use crate::plan::Placement;
@@ -58,6 +58,8 @@ struct Beginning<'a> {
     /// Whether the run has figures from an evaluation that is not this job's.
     has_new_evaluation: bool,
     record: JobRecord<'a>,
+    /// `None` if the run goes on unchanged, so that the lineage in its folder stands.
+    lineage: Option<Lineage>,
 }
 
 /// Takes the run in the request's folder as far as the job and the controls say.
@@ -121,8 +123,9 @@ impl<'a> Leader<'a> {
         let mut job = self.request.job.load()?;
         let origin = self.request.origin.as_ref().map(|origin| &origin.run.folder);
         let mut runs = [self.folder].into_iter().chain(origin);
-        if let Some(earlier) = runs.find_map(|run| Job::of_run(run).ok()) {
-            job.inherit(&earlier);
+        match runs.find_map(|run| Job::of_run(run).ok()) {
+            Some(earlier) => job.inherit(&earlier),
+            None => job.inherit_from_parent(),
         }
         let mut placement = match self.cluster {
             Some(cluster) => ranks::gather_placement(cluster, &job)?,
@@ -199,6 +202,11 @@ impl<'a> Leader<'a> {
         let origin = self.request.origin.as_ref().filter(|_| !is_resumed);
         let start = candidate.starting_point(checkpoint, origin)?;
         candidate.require_work_after(&start, is_resumed)?;
+        let earlier_data = match is_resumed {
+            true => candidate.own_lineage(folder, changed)?,
+            false => Some(candidate.inherited_lineage(origin)?),
+        };
+        let lineage = earlier_data.map(|x| x.with_data_of(&candidate.planned.job)).transpose()?;
 
         let step = start.position.step;
         match &start.checkpoint {
@@ -210,7 +218,7 @@ impl<'a> Leader<'a> {
             say(format_args!("warning: {damage}; it is set aside, and an earlier one is used"));
         }
         let has_new_evaluation = is_resumed && changed == Changed::Evaluation;
-        Ok(Beginning { start, origin, has_new_evaluation, record })
+        Ok(Beginning { start, origin, has_new_evaluation, record, lineage })
     }
 
     /// Fails unless the disk has room for the rest of the run.
@@ -276,6 +284,7 @@ impl<'a> Leader<'a> {
                 if self.folder.has_adapter() && model != adapter {
                     say(format_args!("its adapter alone is {}", adapter.display()));
                 }
+                peft_advice(&adapter).iter().for_each(say);
             }
             Outcome::Stopped => {
                 say("stopped with a checkpoint; the same command without `--stop-after` carries on")
@@ -293,12 +302,15 @@ impl<'a> Leader<'a> {
 }
 
 impl Beginning<'_> {
-    /// Writes the run's origin and its job. It drops the checkpoint that the stages have loaded, so
-    /// that the disk has its room back once it is retired.
+    /// Writes the run's origin, lineage and job. It drops the checkpoint that the stages have loaded,
+    /// so that the disk has its room back once it is retired.
     fn write(self, run: &Run, PlannedJob { job, setup }: &PlannedJob) -> Result<()> {
         let step = self.start.position.step;
         if let Some(origin) = self.origin {
             run.write_origin(&origin.to_string())?;
+        }
+        if let Some(lineage) = &self.lineage {
+            run.write_lineage(&lineage.to_json())?;
         }
         if self.has_new_evaluation {
             // This comes before the job is written, which would hide the change from the next start.

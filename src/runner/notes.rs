@@ -1,6 +1,7 @@
-//! What a user is told of a job before its first step.
+//! What a user is told of a job before its first step, and of its adapter after the last.
 
 use std::collections::BTreeSet;
+use std::path::Path;
 
 use crate::console::say;
 use crate::data::Dataset;
@@ -83,6 +84,16 @@ pub fn notes(setup: &Setup) -> Vec<String> {
 pub fn data_reports(training: &Dataset, evaluation: Option<&Dataset>) -> Vec<String> {
     let named = ["data.train", "data.eval"].into_iter().zip([Some(training), evaluation]);
     named.filter_map(|(key, data)| Some(format!("{key}: {}", data?.summary()?))).collect()
+}
+
+/// peft takes its stop tokens from the base model, and no file of an `adapter` can change that.
+pub(super) fn peft_advice(adapter: &Path) -> Option<String> {
+    adapter.join("generation_config.json").exists().then(|| {
+        format!(
+            "for peft to stop where a turn ends, add after loading the adapter: \
+             model.generation_config = GenerationConfig.from_pretrained({adapter:?})"
+        )
+    })
 }
 
 /// Warns if this process has fewer cores than stages. Each stage needs a core, a GPU's too: its

@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
-use miette::{IntoDiagnostic, WrapErr};
+use miette::{IntoDiagnostic, WrapErr, miette};
 
 use super::error::Result;
-use crate::job::{ResolvedJob, run_of_job};
+use crate::job::{ResolvedJob, run_that_wrote};
 use crate::model::{Ledger, Model};
 use crate::run::{Run, RunFolder};
 
@@ -27,7 +27,8 @@ impl<'a> JobRecord<'a> {
     pub fn write(&self, run: &Run, is_at_its_end: bool) -> Result<()> {
         let model = &self.job.problem().model;
         open_ledger(run.folder(), model)?;
-        let is_another_runs = self.job.model.path.as_deref().is_some_and(is_output_of_a_run);
+        // A run replaces its trained model if it is made longer.
+        let is_another_runs = self.job.model.path.as_deref().and_then(run_that_wrote).is_some();
         model.keep_in(run.folder().path(), is_another_runs)?;
         if is_at_its_end {
             run.remove_model()?;
@@ -46,11 +47,17 @@ pub(super) fn open_ledger(folder: &RunFolder, model: &Model) -> Result<Ledger> {
     Ok(ledger)
 }
 
-/// Whether `path` is a run's trained model, which that run replaces if it is made longer.
-fn is_output_of_a_run(path: &Path) -> bool {
-    let mut paths = path.canonicalize().into_iter().chain([path.into()]);
-    paths.any(|path| {
-        let run = run_of_job(&RunFolder::new(path.with_file_name("")).job());
-        run.is_some_and(|run| run.outputs().contains(&path))
-    })
+/// Fails if the path `to` export to is, or lies in, a folder that some run keeps for itself.
+pub(super) fn require_outside_private_folders(to: &Path) -> Result<()> {
+    let absolute = std::path::absolute(to).unwrap_or_default();
+    // Links are followed as far as the path exists.
+    let real = absolute.ancestors().find_map(|above| {
+        Some(above.canonicalize().ok()?.join(absolute.strip_prefix(above).ok()?))
+    });
+    let real = real.unwrap_or_default();
+    let runs = real.ancestors().map(RunFolder::new).filter(RunFolder::is_run);
+    let mut private = runs.flat_map(|run| run.private_folders());
+    let Some(folder) = private.find(|folder| real.starts_with(folder)) else { return Ok(()) };
+    let what = format!("a run keeps its own files in {}", folder.display());
+    Err(miette!(help = "choose another path", "cannot export to {}: {what}", to.display()).into())
 }

@@ -6,7 +6,7 @@ use miette::miette;
 use super::error::Result;
 use super::origin::{Origin, Taken};
 use crate::console::say;
-use crate::job::{Job, PlannedJob, require_same_model};
+use crate::job::{Job, Lineage, PlannedJob, require_same_model};
 use crate::run::{Checkpoint, RunFolder, Standings};
 use crate::runtime::{Start, Stop};
 
@@ -53,11 +53,6 @@ impl Candidate<'_> {
         if run.and_then(|run| run.checkpoint).is_none() || changed != Changed::Nothing {
             setup.optimizer.schedule.check_length(setup.steps)?;
         }
-        if let Some(ExistingRun { folder, checkpoint: Some(checkpoint) }) = run
-            && changed == Changed::Evaluation
-        {
-            self.check_evaluation(checkpoint, Some(&Job::of_run(folder)?))?;
-        }
         Ok(changed)
     }
 
@@ -72,6 +67,31 @@ impl Candidate<'_> {
             (None, Some(origin)) => self.start_from(origin),
             (None, None) => Ok(Start::default()),
         }
+    }
+
+    /// What a new run's weights have been trained on already. Fails if the job would evaluate on that.
+    pub fn inherited_lineage(self, origin: Option<&Origin>) -> Result<Lineage> {
+        let job = &self.planned.job;
+        let origin = origin.map(|origin| origin.run.folder.clone());
+        let mut lineage = Lineage::default();
+        for parent in origin.into_iter().chain(job.parent_runs()) {
+            let inherited = Lineage::of_run(&parent, job)?;
+            self.check_evaluation(&inherited, &parent)?;
+            lineage.merge(inherited);
+        }
+        Ok(lineage)
+    }
+
+    /// What the run in `folder` has been trained on so far, if the job has `changed` it.
+    pub fn own_lineage(self, folder: &RunFolder, changed: Changed) -> Result<Option<Lineage>> {
+        if changed == Changed::Nothing {
+            return Ok(None);
+        }
+        let lineage = Lineage::of_run(folder, &self.planned.job)?;
+        if changed == Changed::Evaluation {
+            self.check_evaluation(&lineage, folder)?;
+        }
+        Ok(Some(lineage))
     }
 
     /// Fails if the job ends before `start`. A run may be resumed at its last step, to write its
@@ -144,18 +164,23 @@ impl Candidate<'_> {
         if origin.taken == Taken::Everything {
             job.require_known_length(&checkpoint, earlier.as_ref())?;
         }
-        self.check_evaluation(&checkpoint, earlier.as_ref())?;
         let mut start = origin.taken.start_at(&checkpoint)?;
         start.position.bad_steps = 0;
         Ok(start)
     }
 
-    /// Fails if the job would evaluate on rows that the `earlier` one trained `checkpoint` on. Where
-    /// changes are accepted, it only warns.
-    fn check_evaluation(self, checkpoint: &Checkpoint, earlier: Option<&Job>) -> Result<()> {
-        match self.planned.job.require_unseen_evaluation(checkpoint, earlier) {
+    /// Fails if the job would evaluate on data in the `lineage` of `run`. Where changes are accepted,
+    /// it only warns.
+    fn check_evaluation(self, lineage: &Lineage, run: &RunFolder) -> Result<()> {
+        match lineage.require_unseen_evaluation(&self.planned.job, run) {
+            Ok(0) => {}
+            Ok(duplicates) => say(format_args!(
+                "note: `data.eval` shares {duplicates} of its rows with the data that {} was \
+                 trained on, which is few enough to be chance",
+                run.path().display()
+            )),
             Err(leak) if self.on_change == OnChange::Accept => say(format_args!("warning: {leak}")),
-            outcome => outcome?,
+            Err(leak) => return Err(leak.into()),
         }
         Ok(())
     }

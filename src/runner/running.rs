@@ -9,7 +9,7 @@ use miette::miette;
 use ndarray::ArrayD;
 
 use super::error::Result;
-use super::record::JobRecord;
+use super::record::{JobRecord, require_outside_private_folders};
 use super::resume::{Candidate, ExistingRun, OnChange};
 use crate::data::Dataset;
 use crate::graph::Mode;
@@ -44,8 +44,9 @@ impl RunningJob {
         let claim = folder.map(RunFolder::claim).transpose()?;
         let checkpoint = claim.as_ref().and_then(Claim::checkpoint);
         let resumed = folder.filter(|_| checkpoint.is_some());
-        if let Some(folder) = resumed {
-            job.inherit(&Job::of_run(folder)?);
+        match resumed {
+            Some(folder) => job.inherit(&Job::of_run(folder)?),
+            None => job.inherit_from_parent(),
         }
 
         let placement = job.placement()?;
@@ -54,6 +55,9 @@ impl RunningJob {
         let help = "put the job back as it was, or use another folder";
         let candidate = Candidate { planned: &planned, on_change: OnChange::Refuse { help } };
         candidate.admit(resumed.map(|folder| ExistingRun { folder, checkpoint }))?;
+        if resumed.is_none() {
+            candidate.inherited_lineage(None)?;
+        }
         let start = candidate.starting_point(checkpoint, None)?;
         Self::unobserved(planned, start)
     }
@@ -165,6 +169,7 @@ impl RunningJob {
 
     /// Writes the model as it is now, in place of any model at `path`.
     pub fn export(&self, path: &Path) -> Result<()> {
+        require_outside_private_folders(path)?;
         let to = Destination { path, ledger: None, foreign: Foreign::Replaced };
         let Setup { problem, precision, .. } = &self.planned.setup;
         Ok(problem.model.write(&self.engine.weights()?, precision.dtype(), &to)?)

@@ -6,7 +6,7 @@ use miette::miette;
 
 use super::error::Result;
 use super::overview::stored_precision;
-use super::record::open_ledger;
+use super::record::{open_ledger, require_outside_private_folders};
 use super::running::RunningJob;
 use crate::console::say;
 use crate::data::{Dataset, Evaluation, Files};
@@ -75,6 +75,7 @@ impl StoredRun {
     /// Writes the checkpoint to `path`. `foreign` decides the fate of a model there that this run did
     /// not write.
     pub fn export(&self, form: ExportForm, path: &Path, foreign: Foreign) -> Result<()> {
+        require_outside_private_folders(path)?;
         let TrainedModel { model, trained } = self.trained_model()?;
         let folder = &self.folder;
         // A run that cannot be written to can still be exported.
