@@ -88,7 +88,7 @@ pub enum ModelError {
     File(#[from] FileError),
     #[error(transparent)]
     #[diagnostic(transparent)]
-    Onnx(#[from] onnx::ModelError),
+    Onnx(#[from] onnx::OnnxError),
     #[error(transparent)]
     #[diagnostic(transparent)]
     Folder(#[from] folder::FolderError),
@@ -206,7 +206,8 @@ impl Model {
             .collect()
     }
 
-    /// Each matrix of which the exporter stored a transposed copy that trains apart, with that copy.
+    /// Each matrix of which the exporter stored a transposed copy that trains apart, with that
+    /// copy.
     pub fn untied(&self) -> Vec<(String, String)> {
         let mut pairs = self.source.as_onnx().map(onnx::Model::untied).unwrap_or_default();
         pairs.retain(|(original, copy)| self.ties.owner(original) != self.ties.owner(copy));

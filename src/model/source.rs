@@ -54,7 +54,7 @@ impl Source {
     /// Has an ONNX file written with these facts about its data.
     pub fn describe(&mut self, facts: BTreeMap<String, String>) {
         if let Self::Onnx(model) = self {
-            model.describe(facts);
+            model.set_metadata(facts);
         }
     }
 

@@ -15,7 +15,7 @@ use std::path::{Path, PathBuf};
 use half::f16;
 use rayon::prelude::*;
 use troupe::graph::Array;
-use troupe::model::onnx::{Model, ModelError, operator_names};
+use troupe::model::onnx::{Model, OnnxError, operator_names};
 use troupe::tensor::{Encoding, Scalar, Stored, file};
 
 use crate::file::{Feed, agree, run};
@@ -54,7 +54,7 @@ fn as_printed(values: &Array) -> Array {
 }
 
 /// Panics unless every output is the expected one, or the file is refused.
-fn check(path: &Path) -> Result<(), ModelError> {
+fn check(path: &Path) -> Result<(), OnnxError> {
     let model = Model::open(path)?;
     let [inputs, outputs] = ["inputs.safetensors", "outputs.safetensors"]
         .map(|x| file::read(&path.with_file_name(x)).unwrap());

@@ -1,7 +1,7 @@
 //! Stops gradients at the blocks that PyTorch ran under `torch.no_grad()`.
 //!
-//! A `torch.autocast` block leaves the same marks in the file. So where a gradient would pass through a
-//! block, and neither the job nor the block itself shows its kind, the import fails.
+//! A `torch.autocast` block leaves the same marks in the file. So where a gradient would pass
+//! through a block, and neither the job nor the block itself shows its kind, the import fails.
 
 use rustc_hash::FxHashSet;
 
@@ -22,7 +22,7 @@ struct BlockValue<'g> {
 }
 
 impl<'g> Blocks<'g> {
-    /// `value`, which `block` computed, as the nodes outside it read it.
+    /// Detaches `value`, which `block` computed, for a reader outside that block.
     pub fn leave(&mut self, block: usize, value: Value<'g>) -> Value<'g> {
         let value = value.detach();
         self.exits.push(BlockValue { block, value });
@@ -33,7 +33,8 @@ impl<'g> Blocks<'g> {
         self.stored.push(BlockValue { block, value });
     }
 
-    /// The first block whose kind is unknown, and decides the gradient of `output`.
+    /// The first block that could be of either kind, where the kind changes the gradient of
+    /// `output`.
     pub fn first_in_doubt(
         &self,
         output: Value<'g>,

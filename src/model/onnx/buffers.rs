@@ -1,5 +1,6 @@
 //! The tensors that a module's forward pass changes, such as a moving average or spectral norm's
-//! vectors. Dynamo drops those updates from the graph's outputs, but its signature still lists them.
+//! vectors. Dynamo drops those updates from the graph's outputs, but its signature still lists
+//! them.
 
 use std::collections::BTreeMap;
 
@@ -20,18 +21,22 @@ pub struct Mutation {
 }
 
 /// A line of the signature's outputs: `add_1: BUFFER_MUTATION target='centre'`.
-struct Listed<'a> {
+struct MutationLine<'a> {
     value: &'a str,
     target: &'a str,
     is_parameter: bool,
 }
 
-fn listed(graph: &GraphProto) -> impl Iterator<Item = Listed<'_>> {
+fn listed(graph: &GraphProto) -> impl Iterator<Item = MutationLine<'_>> {
     let signature = lookup(&graph.metadata_props, SIGNATURE).unwrap_or_default();
     signature.lines().filter_map(|line| {
         let (value, rest) = line.trim().split_once(": ")?;
         let (kind, rest) = rest.split_once("_MUTATION target='")?;
-        Some(Listed { value, target: rest.split_once('\'')?.0, is_parameter: kind == "PARAMETER" })
+        Some(MutationLine {
+            value,
+            target: rest.split_once('\'')?.0,
+            is_parameter: kind == "PARAMETER",
+        })
     })
 }
 
@@ -40,8 +45,8 @@ pub fn stored_values(graph: &GraphProto) -> FxHashSet<&str> {
     listed(graph).map(|listed| listed.value).collect()
 }
 
-/// By the initializer's name. Batch norms follow their own `statistics`, and a parameter into which
-/// the optimizer folded a norm trains as it stands, so both are left out.
+/// The mutated initializers, by name. Batch norms follow their own `statistics`, and a parameter
+/// into which the optimizer folded a norm trains as it stands, so both are left out.
 pub fn mutations(
     graph: &GraphProto,
     statistics: &BTreeMap<String, Stored>,
@@ -59,7 +64,7 @@ pub fn mutations(
             continue;
         }
         let update = Some(listed.value.to_owned()).filter(|x| !is_folded && computed.contains(x));
-        let Listed { target, is_parameter, .. } = *listed;
+        let MutationLine { target, is_parameter, .. } = *listed;
         let mutation = Mutation { target: target.into(), update, is_parameter };
         mutations.insert(tensor.name.clone(), mutation);
     }

@@ -5,12 +5,13 @@ use super::error::{Result, fault, require};
 use crate::graph::{Array, Op, Side, Value};
 use crate::tensor::{Shape, broadcast_shapes};
 
+/// The most axes of one tensor.
 const RANK: usize = 32;
-/// The elements of one tensor. Byte counts and strides stay far from overflow.
+/// The most elements of one tensor, which keeps byte counts and strides far from overflow.
 const ELEMENTS: usize = 1 << 40;
-/// The elements that may be computed, over all steps, to learn one constant.
+/// The most elements that may be computed, over all steps, to learn one constant.
 const EVALUATED_ELEMENTS: usize = 1 << 21;
-/// The tensors of one sequence, or the results of one node.
+/// The most tensors of one sequence, or results of one node.
 pub const PARTS: usize = 1 << 16;
 
 /// `shape`, if a tensor may have it.
@@ -30,7 +31,7 @@ pub fn shape(sizes: &[i64]) -> Result<Shape> {
     sized(sizes.iter().map(|&n| size(n)).collect::<Result<_>>()?)
 }
 
-/// A negative axis counts from the end.
+/// `axis`, if it is one of `rank` axes. A negative axis counts from the end.
 pub fn axis(axis: i64, rank: usize) -> Result<usize> {
     let rank = rank as i64;
     require!((-rank..rank).contains(&axis), "there is no axis {axis} among {rank}");
@@ -99,6 +100,27 @@ pub fn concat<'g>(parts: &[Value<'g>], axis: usize) -> Result<Value<'g>> {
     }
     sized(joined)?;
     Ok(Value::concat(parts, axis))
+}
+
+/// [`Value::matmul`], checked, and for integers too.
+pub fn matmul<'g>(a: Value<'g>, b: Value<'g>) -> Result<Value<'g>> {
+    same_type(&[a, b])?;
+    let (left, right) = (at_least(2, a)?.shape(), at_least(2, b)?.shape());
+    let (a_batch, a_matrix) = left.split_at(left.len() - 2);
+    let (b_batch, b_matrix) = right.split_at(right.len() - 2);
+    require!(a_matrix[1] == b_matrix[0], "{left:?} cannot be multiplied by {right:?}");
+    let batch = common_shape(a_batch, b_batch)?;
+    for matrix in [a_matrix, b_matrix, &[a_matrix[0], b_matrix[1]]] {
+        sized([&batch, matrix].concat())?;
+    }
+    if a.dtype().is_float() {
+        return Ok(a.matmul(b));
+    }
+    let a = a.unsqueeze(a.rank());
+    let b = b.unsqueeze(b.rank() - 2);
+    let inner = batch.len() + 1;
+    broadcast(&[a, b])?;
+    Ok((a * b).sum(&[inner]).squeeze(inner))
 }
 
 /// The values of `x`, if they depend on no input and no weight, and are cheap to compute.

@@ -9,7 +9,7 @@ use miette::Diagnostic;
 use thiserror::Error;
 
 #[derive(Debug, Error, Diagnostic)]
-pub enum ModelError {
+pub enum OnnxError {
     #[error("cannot read {path}")]
     #[diagnostic(help("check the path; a model's external data must lie beside it"))]
     Read { path: PathBuf, source: io::Error },
@@ -55,7 +55,7 @@ pub enum ModelError {
     ))]
     Node {
         path: PathBuf,
-        /// Its name, operator, layer and input shapes.
+        /// The node's name, operator, layer and input shapes.
         node: String,
         problem: String,
     },
@@ -85,7 +85,7 @@ pub enum ModelError {
     Write { path: PathBuf, source: io::Error },
 }
 
-/// A line for each operator. A long list of nodes is cut short.
+/// Lists the nodes, with a line for each operator. A long list of nodes is cut short.
 fn listed(nodes: &BTreeMap<String, Vec<String>>) -> String {
     const SHOWN: usize = 20;
     let mut text = String::new();

@@ -11,7 +11,7 @@ impl<'a> FxCall<'a> {
         lookup(&node.metadata_props, "pkg.torch.onnx.fx_node").map(Self)
     }
 
-    /// The name of its result in the traced program.
+    /// The name of the call's result in the traced program.
     pub fn name(self) -> &'a str {
         self.names().next().unwrap_or_default()
     }
@@ -22,7 +22,7 @@ impl<'a> FxCall<'a> {
         target.split(['.', ']']).next().unwrap_or_default()
     }
 
-    /// The names of the traced values that it takes, in order.
+    /// The names of the traced values that the call takes, in order.
     pub fn operands(self) -> impl Iterator<Item = &'a str> {
         self.names().skip(1)
     }
@@ -46,7 +46,8 @@ impl<'a> FxCall<'a> {
 }
 
 /// Names the `torch.no_grad()` or `torch.autocast` block that the node was traced in. Export makes
-/// each a generated function of ATen calls, which takes the place of the user's code in the stack trace.
+/// each a generated function of ATen calls, which takes the place of the user's code in the stack
+/// trace.
 pub fn block(node: &NodeProto) -> Option<&str> {
     let trace = lookup(&node.metadata_props, "pkg.torch.onnx.stack_trace")?;
     let (_, frames) = trace.split_once("File \"<eval_with_key>")?;

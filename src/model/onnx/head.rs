@@ -14,7 +14,7 @@ use super::proto::{GraphProto, NodeProto, TensorProto, ValueInfoProto};
 use crate::graph::random;
 use crate::tensor::{Shape, Stored, Tensor};
 
-/// Far above any use; a larger layer is a slip of the keyboard.
+/// The most weights of a fresh layer: far above any use, so that more is a typing mistake.
 const MOST_ELEMENTS: usize = 1 << 30;
 
 /// The operators that may follow the output layer. Each takes the scores as its first input.
@@ -22,24 +22,31 @@ const FOLLOWERS: &str = "Identity Cast Dropout Mul Div Relu Tanh Sigmoid Softmax
     Reshape Flatten Squeeze Unsqueeze Transpose Gather GatherND Slice Resize ReduceMean AveragePool \
     GlobalAveragePool GlobalMaxPool SoftmaxCrossEntropyLoss NegativeLogLikelihoodLoss";
 
+/// The number of classes in the file, and in the fresh layer.
+#[derive(Clone, Copy, Default)]
+struct ClassCounts {
+    old: i64,
+    new: i64,
+}
+
 /// An output layer that has been replaced.
 #[derive(Default)]
-pub struct Head {
-    /// The number of classes, in the file and now.
-    counts: [i64; 2],
+pub struct ReplacedHead {
+    classes: ClassCounts,
     /// The initializers that are fresh.
     pub weights: BTreeSet<String>,
-    /// The values that have an axis of classes,
+    /// The values that have an axis of classes.
     scores: BTreeSet<String>,
-    /// and all that are computed from those, which may have one.
+    /// The `scores` and all values that are computed from them, which may have an axis of classes.
     derived: BTreeSet<String>,
 }
 
-impl Head {
+impl ReplacedHead {
     /// What to declare of a value in place of `info`, if that may have changed. An axis that cannot
     /// be told from the axis of classes is left open.
     pub fn redeclared(&self, mut info: ValueInfoProto) -> Option<ValueInfoProto> {
-        let ([old, new], has_classes) = (self.counts, self.scores.contains(&info.name));
+        let ClassCounts { old, new } = self.classes;
+        let has_classes = self.scores.contains(&info.name);
         self.derived.get(&info.name)?;
         let axes = &mut info.of_type.as_mut()?.tensor_type.as_mut()?.shape.as_mut()?.dim;
         let alike = Vec::from_iter(axes.iter_mut().filter(|axis| axis.dim_value == Some(old)));
@@ -49,10 +56,12 @@ impl Head {
     }
 }
 
-pub fn replace(model: &mut Model, output: &str, classes: usize, seed: u64) -> Result<Head> {
-    let Layer { weight, axis, bias, reshapes, mut scores } = Layer::find(model, output)?;
+pub fn replace(model: &mut Model, output: &str, classes: usize, seed: u64) -> Result<ReplacedHead> {
+    let OutputLayer { weight, axis, bias, reshapes, mut scores } =
+        OutputLayer::find(model, output)?;
     let shape = model.weights[&weight].shape();
-    let (old, inputs) = (shape[axis], shape.iter().product::<usize>() / shape[axis].max(1));
+    let old = shape[axis];
+    let inputs = shape.iter().product::<usize>() / shape[axis].max(1);
     let fits = classes.saturating_mul(inputs.max(1)) <= MOST_ELEMENTS;
     require!(fits, "it would be past the limit of {MOST_ELEMENTS} weights");
 
@@ -62,7 +71,8 @@ pub fn replace(model: &mut Model, output: &str, classes: usize, seed: u64) -> Re
         resized.extend(axis.map(|axis| (bias, axis)));
     }
     for (name, axis) in &resized {
-        let (stale, tensors) = (&model.weights[name], &mut model.main.initializer);
+        let stale = &model.weights[name];
+        let tensors = &mut model.main.initializer;
         let mut shape = Shape::from(stale.shape());
         shape[*axis] = classes;
         let fresh = drawn(name, &shape, inputs, seed).converted(stale.encoding());
@@ -71,7 +81,7 @@ pub fn replace(model: &mut Model, output: &str, classes: usize, seed: u64) -> Re
         }
         model.weights.insert(name.clone(), fresh);
     }
-    let counts = [old, classes].map(|count| count as i64);
+    let counts = ClassCounts { old: old as i64, new: classes as i64 };
     reshapes.into_iter().for_each(|node| _ = recount(&mut model.main, node, 1, counts));
 
     let weights = BTreeSet::from_iter(resized.into_iter().map(|(name, _)| name));
@@ -82,25 +92,26 @@ pub fn replace(model: &mut Model, output: &str, classes: usize, seed: u64) -> Re
             derived.extend(node.output.iter().cloned());
         }
     }
-    Ok(Head { counts, weights, scores, derived })
+    Ok(ReplacedHead { classes: counts, weights, scores, derived })
 }
 
 /// The last linear layer or convolution before an output.
 #[derive(Default)]
-struct Layer {
+struct OutputLayer {
     weight: String,
     /// The weight's axis of classes.
     axis: usize,
     bias: Option<String>,
-    /// The Reshapes between it and the output, by their indices.
+    /// The Reshapes between the layer and the output, by their indices.
     reshapes: Vec<usize>,
-    /// The values between it and the output.
+    /// The values between the layer and the output.
     scores: BTreeSet<String>,
 }
 
-impl Layer {
+impl OutputLayer {
     fn find(model: &Model, output: &str) -> Result<Self> {
-        let (mut layer, mut value) = (Self::default(), output);
+        let mut layer = Self::default();
+        let mut value = output;
         for (index, node) in model.main.node.iter().enumerate().rev() {
             if !node.output.iter().any(|name| name == value) {
                 continue;
@@ -121,7 +132,8 @@ impl Layer {
                     x
                 }
                 _ => {
-                    let (label, operator) = (node.label(), &node.op_type);
+                    let label = node.label();
+                    let operator = &node.op_type;
                     return Err(fault!("`{output}` comes from `{label}`, which is a {operator}"));
                 }
             };
@@ -132,9 +144,9 @@ impl Layer {
     fn ending_at(mut self, model: &Model, node: &NodeProto) -> Result<Self> {
         let transposes = node.attribute.iter().any(|x| x.name == "transB" && x.i != 0);
         (self.weight, self.axis) = (node.input[1].clone(), usize::from(!transposes));
-        let turns = |x: &&NodeProto| x.is("Transpose") && x.output == node.input[1..2];
-        if let Some(turn) = model.main.node.iter().find(turns) {
-            self.weight = turn.input.first().cloned().unwrap_or_default();
+        let is_its_transpose = |x: &&NodeProto| x.is("Transpose") && x.output == node.input[1..2];
+        if let Some(transpose) = model.main.node.iter().find(is_its_transpose) {
+            self.weight = transpose.input.first().cloned().unwrap_or_default();
             self.axis = 1 - self.axis;
             self.scores.insert(node.input[1].clone());
         }
@@ -159,29 +171,33 @@ impl Layer {
     }
 }
 
-/// As PyTorch starts a layer that has so many `inputs`: uniform in ±1/√inputs.
+/// Fresh values as PyTorch draws them for a layer with this number of `inputs`: uniform in
+/// ±1/√inputs.
 fn drawn(name: &str, shape: &[usize], inputs: usize, seed: u64) -> Stored {
     let key = xxh3_64_with_seed(name.as_bytes(), seed) as i64;
-    let (reach, count) = ((inputs.max(1) as f32).sqrt().recip(), shape.iter().product::<usize>());
+    let reach = (inputs.max(1) as f32).sqrt().recip();
+    let count = shape.iter().product::<usize>();
     let values = (0..count as i64).map(|index| reach * (2.0 * random(key, index) - 1.0));
     let values = ArrayD::from_shape_vec(shape, values.collect()).expect("it is filled");
     Stored::encode(&Tensor::F32(values))
 }
 
+/// A copy of `tensor` with these `values` and their shape.
 fn holding(values: &Stored, tensor: &TensorProto) -> TensorProto {
     let dims = values.shape().iter().map(|&size| size as i64).collect();
     TensorProto { dims, raw_data: values.bytes().clone(), ..tensor.clone() }
 }
 
-/// Where a node's input is a shape, or a part of one, that holds the `old` count: gives the node a
-/// copy with the `new` one.
-fn recount(graph: &mut GraphProto, node: usize, slot: usize, [old, new]: [i64; 2]) -> Option<()> {
+/// If a node's input is a shape, or a part of one, that holds the old number of classes, gives the
+/// node a copy with the new number.
+fn recount(graph: &mut GraphProto, node: usize, slot: usize, counts: ClassCounts) -> Option<()> {
+    let ClassCounts { old, new } = counts;
     let name = graph.node[node].input.get(slot)?;
     let maker = graph.node.iter().position(|x| x.output.contains(name));
     let mut sizes = match maker.map(|index| (index, &graph.node[index])) {
         Some((index, concat)) if concat.is("Concat") && index < node => {
             let mut slots = (0..concat.input.len()).rev();
-            return slots.find_map(|slot| recount(graph, index, slot, [old, new]));
+            return slots.find_map(|slot| recount(graph, index, slot, counts));
         }
         Some((_, constant)) if constant.is("Constant") => {
             let value = constant.attribute.first()?;

@@ -1,24 +1,24 @@
 //! Walks a model's nodes in order, and builds each one's formula. Function calls are inlined, and
-//! an `If` gives way to the branch that it takes.
+//! an `If` is replaced by the branch that it takes.
 
 use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
 
-use super::error::{Fault, ModelError, Result, fault, require};
+use super::error::{Fault, OnnxError, Result, fault, require};
 use super::needed::{Functions, Needed};
 use super::node::{Item, Node, Typed};
 use super::operators::{self, Formula};
 use super::proto::{self, AttributeProto, FunctionProto, GraphProto, NodeProto, TensorProto};
-use super::training::Training;
+use super::training::TrainingImport;
 use super::{Model, checks, tensors};
 use crate::graph::{Graph, Mode, Origin, Unary};
 use crate::tensor::{Shape, Stored};
 
 /// How deep function calls and branches may nest.
 const DEPTH: usize = 64;
-/// The file's nodes once functions are inlined, their sequences' tensors, and the primitives built
-/// for them, all together.
+/// The limit on the sum of the file's nodes once functions are inlined, their sequences' tensors,
+/// and the primitives built for them.
 const WORK: usize = 1 << 21;
 
 pub fn import<'g>(
@@ -27,28 +27,31 @@ pub fn import<'g>(
     output: &'g str,
     mode: Mode,
     graph: &'g Graph,
-) -> Result<(), ModelError> {
-    let (main, path) = (&model.main, || model.path.clone());
+) -> Result<(), OnnxError> {
+    let main = &model.main;
+    let path = || model.path.clone();
     if !main.output.iter().any(|known| known.name == output) {
-        let (name, known) = (output.into(), model.outputs());
-        return Err(ModelError::UnknownOutput { path: path(), name, known });
+        let name = output.into();
+        let known = model.outputs();
+        return Err(OnnxError::UnknownOutput { path: path(), name, known });
     }
-    let (needed, functions) = (Needed::by([output], main), Functions::new(&model.functions));
-    let training = (mode == Mode::Training).then(|| Training::new(model));
+    let needed = Needed::by([output], main);
+    let functions = Functions::new(&model.functions);
+    let training = (mode == Mode::Training).then(|| TrainingImport::new(model));
     training.iter().try_for_each(|training| training.check(&needed.nodes))?;
     let kept = main.node.iter().zip(&needed.nodes).filter(|(_, needed)| **needed);
     let nodes = functions.unsupported(kept.map(|(node, _)| node).collect(), model.opset);
     if !nodes.is_empty() {
         // What the exporter recorded may say which part of the module needs those operators.
-        Training::new(model).check(&needed.nodes)?;
-        return Err(ModelError::Unsupported { path: path(), nodes });
+        TrainingImport::new(model).check(&needed.nodes)?;
+        return Err(OnnxError::Unsupported { path: path(), nodes });
     }
 
     let mut scope = Scope::new(model.opset, main.initializers());
     for info in main.input.iter().filter(|info| needed.values.contains(&*info.name)) {
         if !scope.stored.contains_key(&*info.name) {
             let leaf = input(graph, info, shapes.get(&info.name)).map_err(|Fault(problem)| {
-                ModelError::Input { path: path(), name: info.name.clone(), problem }
+                OnnxError::Input { path: path(), name: info.name.clone(), problem }
             })?;
             scope.values.insert(&info.name, Item::Tensor(leaf));
         }
@@ -63,7 +66,7 @@ pub fn import<'g>(
             importer.site = position as u32;
             importer.node(node).map_err(|Fault(problem)| {
                 let node = importer.describe(node, origin);
-                ModelError::Node { path: path(), node, problem }
+                OnnxError::Node { path: path(), node, problem }
             })?;
         }
     }
@@ -75,7 +78,7 @@ pub fn import<'g>(
         Ok(Item::Sequence(_)) => format!("its output `{output}` is a sequence, not a tensor"),
         Err(Fault(problem)) => problem,
     };
-    Err(ModelError::Invalid { path: path(), problem })
+    Err(OnnxError::Invalid { path: path(), problem })
 }
 
 fn input<'g>(
@@ -109,14 +112,15 @@ struct Importer<'g> {
     model: &'g Model,
     graph: &'g Graph,
     /// `None` in an import for evaluation.
-    training: Option<Training<'g>>,
+    training: Option<TrainingImport<'g>>,
     functions: Functions<'g>,
-    /// The main graph's, then those of the calls and branches under way.
+    /// The main graph's scope, then a scope for each call and branch under way.
     scopes: Vec<Scope<'g>>,
     /// The place in the main graph of the node under way.
     position: usize,
     /// The next dropout's site.
     site: u32,
+    /// How many nodes and tensors of sequences have been imported.
     visited: usize,
 }
 
@@ -125,11 +129,11 @@ struct Scope<'g> {
     values: FxHashMap<&'g str, Item<'g>>,
     /// Initializers become values when first read, so that they take their reader's origin.
     stored: FxHashMap<&'g str, &'g TensorProto>,
-    /// Present in a function's body, which sees these and nothing else of its caller.
-    call: Option<Call<'g>>,
+    /// Present in a function's body, which sees nothing else of its caller.
+    call: Option<FunctionCall<'g>>,
 }
 
-struct Call<'g> {
+struct FunctionCall<'g> {
     attributes: FxHashMap<&'g str, &'g AttributeProto>,
     /// The optional inputs that the caller left out.
     absent: Vec<&'g str>,
@@ -178,7 +182,7 @@ impl<'g> Importer<'g> {
     }
 
     /// Present while a node of the main graph itself is imported for training.
-    fn main_training(&mut self) -> Option<&mut Training<'g>> {
+    fn main_training(&mut self) -> Option<&mut TrainingImport<'g>> {
         self.training.as_mut().filter(|_| self.scopes.len() == 1)
     }
 
@@ -193,8 +197,8 @@ impl<'g> Importer<'g> {
         let is_training = self.training.is_some();
         let site = is_training.then_some(self.site);
         if proto.is("Dropout") {
-            // One position may hold several, in a function. Stepping by the count of positions
-            // keeps their sites apart from every other's.
+            // A function call may hold several dropouts at one position. Stepping by the number of
+            // positions keeps their sites apart from those at every other position.
             self.site = self.site.wrapping_add(self.model.origins.len() as u32);
         }
         let mut node = Node::new(self.graph, opset, site, inputs, attributes, proto.output.len());
@@ -229,7 +233,8 @@ impl<'g> Importer<'g> {
     ) -> Result<Vec<Item<'g>>> {
         require!(inputs.len() <= function.input.len(), "it has more inputs than its function");
         let opset = proto::standard_opset(&function.opset_import).unwrap_or(self.model.opset);
-        let (mut scope, mut absent) = (Scope::new(opset, FxHashMap::default()), Vec::new());
+        let mut scope = Scope::new(opset, FxHashMap::default());
+        let mut absent = Vec::new();
         let mut inputs = inputs.into_iter();
         for name in &function.input {
             match inputs.next().flatten() {
@@ -238,7 +243,8 @@ impl<'g> Importer<'g> {
             }
         }
         let defaults = function.attribute_proto.iter().map(|default| (&*default.name, default));
-        scope.call = Some(Call { attributes: defaults.chain(attributes).collect(), absent });
+        scope.call =
+            Some(FunctionCall { attributes: defaults.chain(attributes).collect(), absent });
         self.body(scope, &function.node, &function.output)
     }
 
@@ -266,7 +272,7 @@ impl<'g> Importer<'g> {
         self.scopes.last_mut().expect("the main graph's scope stays")
     }
 
-    fn current_call(&self) -> Option<&Call<'g>> {
+    fn current_call(&self) -> Option<&FunctionCall<'g>> {
         self.scopes.iter().rev().find_map(|scope| scope.call.as_ref())
     }
 
@@ -302,7 +308,8 @@ impl<'g> Importer<'g> {
         Err(fault!("`{name}` is not an input, an initializer or the result of a node"))
     }
 
-    /// ``node `add_3` (Add in layer `mlp`, of f32[8, 4] and f32[3])``.
+    /// Describes a node for an error: ``node `add_3` (Add in layer `mlp`, of f32[8, 4] and
+    /// f32[3])``.
     fn describe(&mut self, node: &'g NodeProto, origin: &Origin) -> String {
         let inputs = node.input.iter().take(8).filter_map(|name| self.read(name).ok());
         let inputs: Vec<_> = inputs.map(|item| item.to_string()).collect();

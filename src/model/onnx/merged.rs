@@ -1,5 +1,5 @@
-//! Parts parameters that an exporter stored once because their values were equal, as the ones and
-//! zeros of a fresh model's norms are. Left merged, they would train as one.
+//! Separates parameters that an exporter stored once because their values were equal, as the ones
+//! and zeros of a fresh model's norms are. Left merged, they would train as one.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -8,24 +8,26 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::fx::FxCall;
 use super::proto::{Entry, GraphProto, TensorProto};
 use super::weights::{
-    FOLDED_FROM, Provenance, Source, as_weight, is_anonymous, is_uniform, sources,
+    FOLDED_FROM, ModuleTensor, Provenance, as_weight, is_anonymous, is_uniform, sources,
 };
 use crate::graph::Origin;
 
 /// Two weights that the exporter stored as one.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Merged {
+    /// The name under which the values are stored.
     pub survivor: String,
+    /// The name that lost its own initializer.
     pub lost: String,
 }
 
-/// Appends an initializer for each lost name, and points its readers at it. Returns those that may
-/// instead have been tied to their survivor.
+/// Appends an initializer for each lost name, and points its readers at it. Returns the pairs that
+/// may instead have been tied.
 pub fn separate(graph: &mut GraphProto, origins: &[Origin]) -> Vec<Merged> {
     let perhaps_tied = replace_identities(graph, origins);
 
     let mut copies = BTreeMap::new();
-    for (node, slot, copy) in Trace::of(graph).lost_reads(origins) {
+    for (node, slot, copy) in TracedCalls::of(graph).lost_reads(origins) {
         graph.node[node].input[slot] = copy.name.clone();
         copies.entry(copy.name.clone()).or_insert(copy);
     }
@@ -41,7 +43,8 @@ fn replace_identities(graph: &mut GraphProto, origins: &[Origin]) -> Vec<Merged>
     for (node, origin) in graph.node.iter().zip(origins).rev().filter(|(x, _)| !x.is("Identity")) {
         first_layer.extend(node.input.iter().map(|name| (name, &*origin.layer)));
     }
-    let (mut markers, mut owners) = (Vec::new(), FxHashMap::default());
+    let mut markers = Vec::new();
+    let mut owners = FxHashMap::default();
     for (index, node) in graph.node.iter().enumerate().filter(|(_, node)| node.is("Identity")) {
         let ([survivor], [lost]) = (&node.input[..], &node.output[..]) else { continue };
         let Some(&tensor) = initializers.get(&**survivor) else { continue };
@@ -61,7 +64,9 @@ fn replace_identities(graph: &mut GraphProto, origins: &[Origin]) -> Vec<Merged>
     let is_varied = |tensor| as_weight(tensor).is_some_and(|(_, values)| !is_uniform(&values));
     let has_copied_layers =
         markers.iter().any(|&(_, tensor, lost)| !is_anonymous(lost) && is_varied(tensor));
-    let (mut copies, mut ties, mut perhaps_tied) = (Vec::new(), Vec::new(), Vec::new());
+    let mut copies = Vec::new();
+    let mut ties = Vec::new();
+    let mut perhaps_tied = Vec::new();
     for (index, tensor, lost) in markers {
         // A weight that is used twice is transposed twice, into equal anonymous tensors.
         let layer = first_layer.get(lost).copied().filter(|_| is_anonymous(lost));
@@ -90,19 +95,19 @@ fn is_number(text: &str) -> bool {
     text.bytes().all(|byte| byte.is_ascii_digit())
 }
 
-/// Dynamo leaves no marker, but each node records the traced call that it is part of, whose
-/// arguments still name the lost parameter.
-struct Trace<'a> {
+/// The calls that dynamo traced. It leaves no marker of a merge, but each node records the traced
+/// call that it is part of, whose arguments still name the lost parameter.
+struct TracedCalls<'a> {
     graph: &'a GraphProto,
     provenance: Provenance<'a>,
     /// Each call, with its reads of float initializers in file order.
-    calls: BTreeMap<FxCall<'a>, Vec<Read<'a>>>,
+    calls: BTreeMap<FxCall<'a>, Vec<InitializerRead<'a>>>,
     /// The names of the file's values, and of the tensors that initializers were folded from.
     kept: FxHashSet<&'a str>,
 }
 
 #[derive(Clone, Copy)]
-struct Read<'a> {
+struct InitializerRead<'a> {
     node: usize,
     slot: usize,
     tensor: &'a TensorProto,
@@ -110,7 +115,7 @@ struct Read<'a> {
     is_shared: bool,
 }
 
-impl<'a> Trace<'a> {
+impl<'a> TracedCalls<'a> {
     fn of(graph: &'a GraphProto) -> Self {
         let mut floats = graph.initializers();
         floats.retain(|_, tensor| as_weight(tensor).is_some());
@@ -122,7 +127,7 @@ impl<'a> Trace<'a> {
         for (node, proto) in graph.node.iter().enumerate() {
             let Some(call) = FxCall::of(proto) else { continue };
             let reads = proto.input.iter().enumerate().filter_map(|(slot, name)| {
-                Some(Read {
+                Some(InitializerRead {
                     node,
                     slot,
                     tensor: floats.get(&**name)?,
@@ -190,8 +195,9 @@ impl<'a> Trace<'a> {
         sources(tensor).any(|source| source == name)
     }
 
-    /// A parameter that is no argument of the call has replaced one of the operation's constants.
-    fn as_constant(&self, read: &Read, call: FxCall) -> Option<TensorProto> {
+    /// A constant copy of the parameter that `read` reads, if that is no argument of the call: it
+    /// has then replaced one of the operation's own constants.
+    fn as_constant(&self, read: &InitializerRead, call: FxCall) -> Option<TensorProto> {
         let name = format!("{}_as_constant", read.tensor.name);
         let is_given = call.operands().any(|argument| self.stands_for(read.tensor, argument));
         let is_fused = self.graph.node[read.node].is("Gemm");
@@ -206,7 +212,7 @@ impl<'a> Trace<'a> {
     fn never_named(&self) -> FxHashMap<&'a str, Vec<&'a str>> {
         let named: BTreeSet<_> = self.calls.keys().flat_map(|call| call.operands()).collect();
         let mut modules = FxHashMap::<_, Vec<_>>::default();
-        for (placeholder, &Source { name, is_parameter }) in &self.provenance.placeholders {
+        for (placeholder, &ModuleTensor { name, is_parameter }) in &self.provenance.placeholders {
             if is_parameter && !named.contains(placeholder) && !self.kept.contains(name) {
                 let module = name.rsplit_once('.').map_or("", |(module, _)| module);
                 modules.entry(module).or_default().push(name);
@@ -216,7 +222,8 @@ impl<'a> Trace<'a> {
     }
 }
 
-/// The metadata tells a parameter from a buffer, here and when the written file is read again.
+/// A copy of `survivor` under the lost `name`. Its metadata tells a parameter from a buffer, here
+/// and when the written file is read again.
 fn restored(survivor: &TensorProto, name: &str) -> TensorProto {
     let metadata_props = vec![Entry::new(FOLDED_FROM, format!("['{name}']"))];
     TensorProto { name: name.into(), metadata_props, ..survivor.clone() }

@@ -30,7 +30,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
-pub use error::ModelError;
+pub use error::OnnxError;
 use error::{Fault, require};
 pub use merged::Merged;
 pub use operators::{operator_names, reference};
@@ -56,13 +56,13 @@ pub struct Model {
     functions: Vec<FunctionProto>,
     /// The version of the standard operators.
     opset: i64,
-    /// One for each node of `main`.
+    /// The layer and the name of each node of `main`.
     origins: Vec<Origin>,
-    /// One for each node of `main`.
-    records: Vec<recorded::Record>,
+    /// What the exporter recorded of each node of `main`.
+    records: Vec<recorded::NodeRecord>,
     inputs: Vec<Input>,
     weights: BTreeMap<String, Stored>,
-    /// Those of the weights that the forward pass changes, batch norms' statistics aside.
+    /// The weights that the forward pass changes, batch norms' statistics aside.
     mutations: BTreeMap<String, buffers::Mutation>,
     /// The running statistics and mutated buffers that training moves.
     moving: BTreeSet<String>,
@@ -72,18 +72,19 @@ pub struct Model {
     no_grad: Option<bool>,
     accepts_lost_statistics: bool,
     perhaps_tied: Vec<Merged>,
-    head: head::Head,
-    /// What is added to its metadata when it is written.
-    facts: BTreeMap<String, String>,
+    head: head::ReplacedHead,
+    /// The entries that are added to the file's metadata when it is written.
+    metadata: BTreeMap<String, String>,
 }
 
 impl Model {
-    pub fn open(path: &Path) -> Result<Self, ModelError> {
-        let invalid = |Fault(problem)| ModelError::Invalid { path: path.into(), problem };
+    pub fn open(path: &Path) -> Result<Self, OnnxError> {
+        let invalid = |Fault(problem)| OnnxError::Invalid { path: path.into(), problem };
         let bytes = tensors::map(path)?;
         let file = decode(&bytes).map_err(invalid)?;
         let opset = proto::standard_opset(&file.opset_import).unwrap_or(0);
-        let (mut main, mut functions) = (file.graph.unwrap_or_default(), file.functions);
+        let mut main = file.graph.unwrap_or_default();
+        let mut functions = file.functions;
 
         let places = order::sort_graph(&mut main).map_err(invalid)?;
         for function in &mut functions {
@@ -100,7 +101,8 @@ impl Model {
         let origins = layers::origins(&main.node);
         weights::gather_metadata(&mut main);
         let perhaps_tied = merged::separate(&mut main, &origins);
-        let (mut weights, statistics) = (weights::parameters(&main), weights::statistics(&main));
+        let mut weights = weights::parameters(&main);
+        let statistics = weights::statistics(&main);
         let records = recorded::records(&main, &weights);
         let stored = main.initializers();
         let mutations = buffers::mutations(&main, &statistics);
@@ -130,8 +132,8 @@ impl Model {
             no_grad: None,
             accepts_lost_statistics: false,
             perhaps_tied,
-            head: head::Head::default(),
-            facts: BTreeMap::new(),
+            head: head::ReplacedHead::default(),
+            metadata: BTreeMap::new(),
         })
     }
 
@@ -186,15 +188,15 @@ impl Model {
         self.accepts_lost_statistics = true;
     }
 
-    /// Puts a fresh layer with so many `classes` in place of the one that gives `output`.
+    /// Puts a fresh layer with this number of `classes` in place of the one that gives `output`.
     pub fn replace_head(
         &mut self,
         output: &str,
         classes: usize,
         seed: u64,
-    ) -> Result<(), ModelError> {
+    ) -> Result<(), OnnxError> {
         let replaced = head::replace(self, output, classes, seed);
-        let irreplaceable = |Fault(problem)| ModelError::Head { path: self.path.clone(), problem };
+        let irreplaceable = |Fault(problem)| OnnxError::Head { path: self.path.clone(), problem };
         self.head = replaced.map_err(irreplaceable)?;
         Ok(())
     }
@@ -232,7 +234,7 @@ impl Model {
         shapes: &BTreeMap<String, Shape>,
         output: &str,
         mode: Mode,
-    ) -> Result<Graph, ModelError> {
+    ) -> Result<Graph, OnnxError> {
         self.graph_in(Graph::new(), shapes, output, mode)
     }
 
@@ -243,20 +245,20 @@ impl Model {
         shapes: &BTreeMap<String, Shape>,
         output: &str,
         mode: Mode,
-    ) -> Result<Graph, ModelError> {
+    ) -> Result<Graph, OnnxError> {
         import::import(self, shapes, output, mode, &graph)?;
         Ok(graph)
     }
 
-    /// Has it written with `facts` in its metadata, each under `troupe.` and its key. If there are
-    /// any, they replace those of an earlier run.
-    pub fn describe(&mut self, facts: BTreeMap<String, String>) {
-        self.facts = facts;
+    /// Has the model written with these `metadata` entries, each under `troupe.` and its key. If
+    /// there are any, they replace those of an earlier run.
+    pub fn set_metadata(&mut self, metadata: BTreeMap<String, String>) {
+        self.metadata = metadata;
     }
 
     /// Writes this model with the `trained` values in place of its own, and set to evaluate.
-    pub fn write(&self, trained: &BTreeMap<String, Stored>, to: &Path) -> Result<(), ModelError> {
-        write::write(self, trained, to)
+    pub fn write(&self, trained: &BTreeMap<String, Stored>, to: &Path) -> Result<(), OnnxError> {
+        self.write_as(trained, None, to)
     }
 }
 
@@ -269,7 +271,7 @@ fn decode(bytes: &Bytes) -> Result<ModelProto, Fault> {
 }
 
 impl Input {
-    /// `None` unless it is a tensor of numbers or booleans.
+    /// The input that `info` declares. `None` unless it is a tensor of numbers or booleans.
     pub(crate) fn declared(info: &ValueInfoProto) -> Option<Self> {
         let tensor = info.tensor_type()?;
         let dtype = tensors::encoding(tensor.elem_type.into()).ok()?.dtype();

@@ -8,8 +8,9 @@ use super::operators;
 use super::proto::{FunctionProto, GraphProto, NodeProto, standard_opset};
 
 pub struct Needed<'a> {
-    /// A flag for each node.
+    /// Whether each node is needed.
     pub nodes: Vec<bool>,
+    /// The names of the needed values.
     pub values: FxHashSet<&'a str>,
 }
 
@@ -49,7 +50,8 @@ impl<'a> Functions<'a> {
         opset: i64,
     ) -> BTreeMap<String, Vec<String>> {
         let mut found = BTreeMap::<_, Vec<_>>::new();
-        let (mut bodies, mut seen) = (vec![(nodes, opset)], FxHashSet::default());
+        let mut bodies = vec![(nodes, opset)];
+        let mut seen = FxHashSet::default();
         while let Some((nodes, opset)) = bodies.pop() {
             for node in nodes {
                 if let Some(function) = self.called_by(node) {

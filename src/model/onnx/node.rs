@@ -9,7 +9,7 @@ use std::rc::Rc;
 use super::checks;
 use super::error::{Result, fault, require};
 use super::proto::{AttributeKind, AttributeProto};
-use super::recorded::Record;
+use super::recorded::NodeRecord;
 use crate::graph::{Graph, Op, Value};
 use crate::tensor::{DType, Encoding, Scalar, Stored};
 
@@ -21,8 +21,8 @@ pub struct Node<'g> {
     pub output_count: usize,
     /// The running statistics that move, if this is training.
     pub moving: Option<&'g BTreeSet<String>>,
-    /// What the exporter recorded of it, if this is training.
-    pub record: Option<&'g Record>,
+    /// What the exporter recorded of the node, if this is training.
+    pub record: Option<&'g NodeRecord>,
     inputs: Vec<Tracked<Option<Item<'g>>>>,
     attributes: Vec<(&'g str, Tracked<&'g AttributeProto>)>,
     produced: Cell<Option<Encoding>>,
@@ -286,7 +286,7 @@ impl<'g> Node<'g> {
 
 /// Results.
 impl<'g> Node<'g> {
-    /// `x` as a result of this element type. Without this, a result has the element type of the
+    /// Gives the result `x` this element type. By default, a result has the element type of the
     /// first input of its kind: float, integer or boolean.
     pub fn produce(&self, x: Value<'g>, encoding: Encoding) -> Value<'g> {
         self.produced.set(Some(encoding));

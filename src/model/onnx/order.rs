@@ -6,7 +6,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::error::{Result, fault};
 use super::proto::{GraphProto, NodeProto};
 
-/// Sorts the graph's nodes, at every depth. Returns the new place of each of its own.
+/// Sorts the graph's nodes, at every depth. Returns the new place of each top-level node.
 pub fn sort_graph(graph: &mut GraphProto) -> Result<Vec<usize>> {
     let given = given_names(graph).map(String::from).collect::<Vec<_>>();
     sort(&mut graph.node, &given)
@@ -25,7 +25,8 @@ pub fn sort(nodes: &mut Vec<NodeProto>, given: &[String]) -> Result<Vec<usize>> 
     Ok(places)
 }
 
-/// A depth-first search with a stack of its own, since a chain of nodes can be very long.
+/// Each node's place in a topological order. The depth-first search keeps its own stack, since a
+/// chain of nodes can be very long.
 fn places(nodes: &[NodeProto], given: &[String]) -> Result<Vec<usize>> {
     let mut producers = FxHashMap::default();
     for (index, node) in nodes.iter().enumerate().rev() {

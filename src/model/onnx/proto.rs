@@ -234,7 +234,7 @@ impl GraphProto {
 type TensorVisitor<'a, E> = dyn FnMut(&mut TensorProto) -> Result<(), E> + 'a;
 
 impl NodeProto {
-    /// The name of its operator, unless that belongs to another domain than ONNX's own.
+    /// The name of the node's operator, unless that belongs to another domain than ONNX's own.
     pub fn standard_operator(&self) -> Option<&str> {
         is_standard(&self.domain).then_some(&self.op_type)
     }
@@ -243,13 +243,13 @@ impl NodeProto {
         self.standard_operator() == Some(operator)
     }
 
-    /// What to call it: a name is optional, but an output is not.
+    /// What to call the node in a message: a name is optional, but an output is not.
     pub fn label(&self) -> &str {
         let mut names = [&self.name].into_iter().chain(&self.output);
         names.find(|name| !name.is_empty()).unwrap_or(&self.op_type)
     }
 
-    /// Its inputs, then every name that its subgraphs read.
+    /// The node's inputs, then every name that its subgraphs read.
     pub fn reads(&self) -> Vec<&str> {
         let mut names: Vec<_> = self.input.iter().map(String::as_str).collect();
         for graph in self.attribute.iter().filter_map(|attribute| attribute.g.as_ref()) {

@@ -12,16 +12,17 @@ use crate::tensor::Stored;
 
 /// What is recorded of one node of the main graph.
 #[derive(Clone, Debug, Default)]
-pub struct Record {
-    /// Whether it stands for `detach()`.
+pub struct NodeRecord {
+    /// Whether the node stands for `detach()`.
     pub detaches: bool,
     /// The inputs that passed through a `detach()` which dynamo's optimizer removed.
     pub detached_inputs: Vec<usize>,
-    /// Whether an input did, and the file does not say which.
+    /// Whether some input passed through a removed `detach()`, and the file does not say which.
     pub has_lost_detach: bool,
-    /// The `no_grad` or `autocast` block that it lies in, by the position of the block's first node.
+    /// The `no_grad` or `autocast` block that the node lies in, by the position of the block's
+    /// first node.
     pub block: Option<usize>,
-    /// Whether it is a batch norm in `eval()`.
+    /// Whether the node is a batch norm in `eval()`.
     pub is_in_eval: bool,
     /// The row of an embedding that gets no gradient.
     pub padding_index: Option<i64>,
@@ -33,14 +34,14 @@ pub struct Record {
 }
 
 /// A record for each node.
-pub fn records(graph: &GraphProto, weights: &BTreeMap<String, Stored>) -> Vec<Record> {
-    // Only a file in which some norm is flagged as training means anything by the lack of a flag.
+pub fn records(graph: &GraphProto, weights: &BTreeMap<String, Stored>) -> Vec<NodeRecord> {
+    // The lack of a training flag means `eval()` only in a file where some other norm has the flag.
     let flags_training = graph.node.iter().any(is_flagged_norm);
     let placeholders = Provenance::of(graph).placeholders;
     let mut block_starts = FxHashMap::default();
     let mut records = Vec::new();
     for (position, node) in graph.node.iter().enumerate() {
-        let mut record = FxCall::of(node).map(Record::of_call).unwrap_or_default();
+        let mut record = FxCall::of(node).map(NodeRecord::of_call).unwrap_or_default();
         record.block = fx::block(node).map(|block| *block_starts.entry(block).or_insert(position));
         record.is_in_eval |=
             flags_training && node.is("BatchNormalization") && !is_flagged_norm(node);
@@ -53,7 +54,7 @@ pub fn records(graph: &GraphProto, weights: &BTreeMap<String, Stored>) -> Vec<Re
     records
 }
 
-impl Record {
+impl NodeRecord {
     fn of_call(call: FxCall) -> Self {
         let mut record = Self::default();
         match call.operator() {
@@ -94,22 +95,23 @@ fn is_flagged_norm(node: &NodeProto) -> bool {
 
 /// One input of one node.
 #[derive(Clone, Copy)]
-struct Read<'a> {
+struct NodeInput<'a> {
     position: usize,
     slot: usize,
     value: &'a str,
 }
 
 /// The optimizer removes the Identity that stood for `detach()`, but the calls that read it still
-/// name it. What such a call's nodes read in its place is what none of its other operands stands for.
+/// name it. So the detached value is the input of such a call that matches none of its other
+/// operands.
 fn find_removed_detaches(
     graph: &GraphProto,
     weights: &BTreeMap<String, Stored>,
-    records: &mut [Record],
+    records: &mut [NodeRecord],
 ) {
     let placeholders = Provenance::of(graph).placeholders;
     let mut producers = FxHashMap::<&str, FxCall>::default();
-    let mut reads_by_call = BTreeMap::<FxCall, Vec<Read>>::new();
+    let mut reads_by_call = BTreeMap::<FxCall, Vec<NodeInput>>::new();
     let mut from_weights: FxHashSet<_> = weights.keys().map(String::as_str).collect();
     for (position, node) in graph.node.iter().enumerate() {
         let outputs = node.output.iter().map(String::as_str);
@@ -119,7 +121,7 @@ fn find_removed_detaches(
         }
         let Some(call) = FxCall::of(node) else { continue };
         let inputs = node.input.iter().enumerate();
-        let reads = inputs.map(|(slot, value)| Read { position, slot, value });
+        let reads = inputs.map(|(slot, value)| NodeInput { position, slot, value });
         let outer = reads.filter(|read| reads_values && producers.get(read.value) != Some(&call));
         reads_by_call.entry(call).or_default().extend(outer);
         producers.extend(outputs.map(|name| (name, call)));

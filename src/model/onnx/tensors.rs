@@ -8,7 +8,7 @@ use std::path::{Component, Path, PathBuf};
 use bytes::Bytes;
 
 use super::checks;
-use super::error::{Fault, ModelError, Result, fault};
+use super::error::{Fault, OnnxError, Result, fault};
 use super::proto::{TensorProto, lookup};
 use crate::tensor::{Encoding, Stored, map_file};
 
@@ -28,11 +28,11 @@ impl DataFiles {
     }
 
     /// Brings the tensor's values into `raw_data`, and checks that they fill its shape.
-    pub fn load(&mut self, tensor: &mut TensorProto) -> Result<(), ModelError> {
+    pub fn load(&mut self, tensor: &mut TensorProto) -> Result<(), OnnxError> {
         if tensor.is_external {
             self.map_file_of(tensor)?;
         }
-        self.fill(tensor).map_err(|Fault(problem)| ModelError::Invalid {
+        self.fill(tensor).map_err(|Fault(problem)| OnnxError::Invalid {
             path: self.model.clone(),
             problem: format!("the tensor `{}` {problem}", tensor.name),
         })
@@ -59,13 +59,14 @@ impl DataFiles {
             let parsed = lookup(&tensor.external_data, key).map(str::parse::<usize>);
             parsed.transpose().map_err(|_| fault!("has a {key} that is not a number"))
         };
-        let (start, length) = (number("offset")?.unwrap_or(0), number("length")?);
+        let start = number("offset")?.unwrap_or(0);
+        let length = number("length")?;
         let end = length.map_or(file.len(), |length| start.saturating_add(length));
         let bytes = file.get(start..end).map(|bytes| file.slice_ref(bytes));
         bytes.ok_or_else(|| fault!("lies past the end of {location}, of {} bytes", file.len()))
     }
 
-    fn map_file_of(&mut self, tensor: &TensorProto) -> Result<(), ModelError> {
+    fn map_file_of(&mut self, tensor: &TensorProto) -> Result<(), OnnxError> {
         let location = Path::new(location(tensor));
         if self.mapped.contains_key(location) {
             return Ok(());
@@ -73,8 +74,9 @@ impl DataFiles {
         let descends = |part| matches!(part, Component::Normal(_) | Component::CurDir);
         let path = self.model.with_file_name(location);
         if !location.components().all(descends) || !self.is_within_reach(&path)? {
-            let (path, location) = (self.model.clone(), location.display().to_string());
-            return Err(ModelError::Escapes { path, tensor: tensor.name.clone(), location });
+            let path = self.model.clone();
+            let location = location.display().to_string();
+            return Err(OnnxError::Escapes { path, tensor: tensor.name.clone(), location });
         }
         self.mapped.insert(location.into(), map(&path)?);
         Ok(())
@@ -82,11 +84,12 @@ impl DataFiles {
 
     /// Whether links leave `path` under the model's folder. If the model is itself a link, as in
     /// the Hugging Face cache, its target's folder counts too.
-    fn is_within_reach(&self, path: &Path) -> Result<bool, ModelError> {
+    fn is_within_reach(&self, path: &Path) -> Result<bool, OnnxError> {
         let resolve = |path: &Path| {
-            path.canonicalize().map_err(|source| ModelError::Read { path: path.into(), source })
+            path.canonicalize().map_err(|source| OnnxError::Read { path: path.into(), source })
         };
-        let (target, folder) = (resolve(path)?, resolve(&self.model.with_file_name("."))?);
+        let target = resolve(path)?;
+        let folder = resolve(&self.model.with_file_name("."))?;
         let model = resolve(&self.model)?;
         Ok(target.starts_with(folder) || model.parent().is_some_and(|up| target.starts_with(up)))
     }
@@ -97,12 +100,12 @@ fn location(tensor: &TensorProto) -> &str {
 }
 
 /// Maps a regular file. Opening anything else, such as a pipe, could wait for ever.
-pub fn map(path: &Path) -> Result<Bytes, ModelError> {
+pub fn map(path: &Path) -> Result<Bytes, OnnxError> {
     let mapped = path.metadata().and_then(|metadata| match metadata.is_file() {
         true => map_file(path),
         false => Err(io::Error::other("it is not a file")),
     });
-    mapped.map_err(|source| ModelError::Read { path: path.into(), source })
+    mapped.map_err(|source| OnnxError::Read { path: path.into(), source })
 }
 
 /// The values of the field for this type, as `raw_data` would hold them.
@@ -123,7 +126,7 @@ fn take_typed_data(tensor: &mut TensorProto, encoding: Encoding) -> Vec<u8> {
 }
 
 impl TensorProto {
-    /// Its values, once [`DataFiles::load`] has seen it.
+    /// The tensor's values, once [`DataFiles::load`] has seen it.
     pub fn stored(&self) -> Result<Stored> {
         let encoding = encoding(self.data_type.into())?;
         let shape = checks::shape(&self.dims).map_err(|_| fault!("has an impossible shape"))?;

@@ -1,16 +1,16 @@
-//! Applies to an import for training what the exporter recorded: stopped gradients, and buffers that
-//! the forward pass changes.
+//! Applies to an import for training what the exporter recorded: stopped gradients, and buffers
+//! that the forward pass changes.
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Model;
 use super::blocks::Blocks;
 use super::buffers::{self, Mutation};
-use super::error::ModelError;
+use super::error::OnnxError;
 use crate::graph::{Op, Value};
 
 /// What one import has seen so far. A position is a node's place in the main graph.
-pub struct Training<'g> {
+pub struct TrainingImport<'g> {
     model: &'g Model,
     /// The block that computed each value, if one did.
     sources: FxHashMap<&'g str, usize>,
@@ -19,14 +19,14 @@ pub struct Training<'g> {
     blocks: Blocks<'g>,
 }
 
-impl<'g> Training<'g> {
+impl<'g> TrainingImport<'g> {
     pub fn new(model: &'g Model) -> Self {
         let stored = buffers::stored_values(&model.main);
         Self { model, sources: FxHashMap::default(), stored, blocks: Blocks::default() }
     }
 
     /// Fails if the nodes that are `needed` record something that cannot be followed.
-    pub fn check(&self, needed: &[bool]) -> Result<(), ModelError> {
+    pub fn check(&self, needed: &[bool]) -> Result<(), OnnxError> {
         let computed = self.model.main.node.iter().zip(needed).filter(|(_, needed)| **needed);
         let computed: FxHashSet<_> = computed.flat_map(|(node, _)| &node.output).collect();
         for (position, node) in self.model.main.node.iter().enumerate().filter(|x| needed[x.0]) {
@@ -111,7 +111,7 @@ impl<'g> Training<'g> {
     }
 
     /// Fails if the gradient of `output` depends on the kind of a block, which nothing settles.
-    pub fn finish(&self, output: Value<'g>) -> Result<(), ModelError> {
+    pub fn finish(&self, output: Value<'g>) -> Result<(), OnnxError> {
         let is_trained = |x: Value| x.is_weight_outside(&self.model.frozen);
         let is_open = self.model.no_grad.is_none();
         let Some(block) = self.blocks.first_in_doubt(output, is_trained).filter(|_| is_open) else {
@@ -129,9 +129,9 @@ impl<'g> Training<'g> {
         self.model.mutations.get(name).filter(|_| self.model.moving.contains(name))
     }
 
-    fn refusal(&self, position: usize, problem: String, advice: String) -> ModelError {
+    fn refusal(&self, position: usize, problem: String, advice: String) -> OnnxError {
         let node = self.model.origins[position].node.clone();
-        ModelError::Recorded { path: self.model.path.clone(), node, problem, advice }
+        OnnxError::Recorded { path: self.model.path.clone(), node, problem, advice }
     }
 }
 

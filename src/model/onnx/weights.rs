@@ -24,7 +24,8 @@ pub fn gather_metadata(graph: &mut GraphProto) {
 }
 
 pub fn parameters(graph: &GraphProto) -> BTreeMap<String, Stored> {
-    let (differentiable, provenance) = (differentiable(graph), Provenance::of(graph));
+    let differentiable = differentiable(graph);
+    let provenance = Provenance::of(graph);
     let trains = |tensor: &&TensorProto| {
         differentiable.contains(&*tensor.name)
             && provenance.is_parameter(tensor).unwrap_or(!tensor.dims.is_empty())
@@ -51,14 +52,14 @@ pub fn statistics(graph: &GraphProto) -> BTreeMap<String, Stored> {
 
 /// The values that some node reads in an input that takes a gradient.
 fn differentiable(graph: &GraphProto) -> FxHashSet<&str> {
-    // A merged tensor's Identity has given way to an initializer.
+    // The Identity that marked a merged tensor has been replaced by an initializer.
     let stored = graph.initializers();
     let is_replaced =
         |node: &&NodeProto| node.output.iter().any(|name| stored.contains_key(&**name));
     graph.node.iter().filter(|node| !is_replaced(node)).flat_map(differentiable_reads).collect()
 }
 
-/// Its name and values, if they are floats.
+/// The tensor's name and values, if they are floats.
 pub fn as_weight(tensor: &TensorProto) -> Option<(String, Stored)> {
     let stored = tensor.stored().ok().filter(|stored| stored.encoding().dtype().is_float())?;
     Some((tensor.name.clone(), stored))
@@ -77,14 +78,14 @@ fn differentiable_reads(node: &NodeProto) -> impl Iterator<Item = &str> {
 
 /// What dynamo's metadata says of the module's tensors. Empty for any other file.
 pub struct Provenance<'a> {
-    /// By the name that the traced program gives each: `p_head_weight`.
-    pub placeholders: BTreeMap<&'a str, Source<'a>>,
+    /// The tensors, by the name that the traced program gives each: `p_head_weight`.
+    pub placeholders: BTreeMap<&'a str, ModuleTensor<'a>>,
     parameters: FxHashSet<&'a str>,
 }
 
 /// A parameter or buffer of the module.
 #[derive(Clone, Copy)]
-pub struct Source<'a> {
+pub struct ModuleTensor<'a> {
     pub name: &'a str,
     pub is_parameter: bool,
 }
@@ -96,7 +97,7 @@ impl<'a> Provenance<'a> {
             let (placeholder, rest) = line.trim().split_once(": ")?;
             let (kind, rest) = rest.split_once(" target='")?;
             let source =
-                Source { name: rest.split_once('\'')?.0, is_parameter: kind == "PARAMETER" };
+                ModuleTensor { name: rest.split_once('\'')?.0, is_parameter: kind == "PARAMETER" };
             // The outputs that mutate a tensor have lines of the same form.
             (!kind.ends_with("_MUTATION")).then_some((placeholder, source))
         };
@@ -106,7 +107,7 @@ impl<'a> Provenance<'a> {
         Self { placeholders, parameters }
     }
 
-    /// `None` if the file does not say.
+    /// Whether `tensor` is a parameter of the module. `None` if the file does not say.
     pub fn is_parameter(&self, tensor: &TensorProto) -> Option<bool> {
         let declared = lookup(&tensor.metadata_props, INPUT_KIND).map(|kind| kind == "PARAMETER");
         declared.or_else(|| {
@@ -191,12 +192,14 @@ impl<'a> Matrix<'a> {
 
     /// The bytes of the element at a row-major index.
     fn element(self, index: usize) -> &'a [u8] {
-        let ([rows, columns], width) = (self.shape(), self.stored.encoding().bytes());
+        let [rows, columns] = self.shape();
+        let width = self.stored.encoding().bytes();
         let index = if self.transposed { index % columns * rows + index / columns } else { index };
         &self.stored.bytes()[index * width..][..width]
     }
 
-    /// Enough to tell nearly all matrices apart, from a few pages of the file.
+    /// The shape and four elements, which tell nearly all matrices apart and touch few pages of the
+    /// file.
     fn sample(self) -> ([usize; 2], [&'a [u8]; 4]) {
         let [rows, columns] = self.shape();
         (self.shape(), [1, 2, 3, 4].map(|part| self.element(rows * columns * part / 5)))

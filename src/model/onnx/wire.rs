@@ -13,7 +13,7 @@ const NESTING: usize = 64;
 
 /// The kinds of message in `proto.rs`.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
+pub enum MessageKind {
     Model,
     Graph,
     Function,
@@ -29,10 +29,10 @@ pub enum Kind {
     Entry,
 }
 
-impl Kind {
-    /// The kind of message that its field `tag` holds.
+impl MessageKind {
+    /// The kind of message that the field `tag` holds.
     pub fn child(self, tag: u32) -> Option<Self> {
-        use Kind::*;
+        use MessageKind::*;
         Some(match (self, tag) {
             (Model, 7) | (Attribute, 6) => Graph,
             (Model, 25) => Function,
@@ -49,9 +49,9 @@ impl Kind {
         })
     }
 
-    /// No less than the memory that one of its fields decodes to, nested fields aside.
+    /// An upper bound on the memory that `field` decodes to, nested fields aside.
     fn decoded_bytes(self, field: &Field) -> usize {
-        use Kind::*;
+        use MessageKind::*;
         match (self.child(field.tag), self, field.tag) {
             (Some(Graph | Function | Node | Attribute | Tensor), ..) => {
                 size_of::<proto::TensorProto>()
@@ -68,7 +68,7 @@ impl Kind {
 
 /// Refuses a file that would be costly to decode, without allocating.
 pub fn check_limits(file: &Bytes) -> Result<()> {
-    fn measure(kind: Kind, message: &Bytes, depth: usize, total: &mut usize) -> Result<()> {
+    fn measure(kind: MessageKind, message: &Bytes, depth: usize, total: &mut usize) -> Result<()> {
         require!(depth <= NESTING, "its messages are nested more than {NESTING} deep");
         for field in fields(message) {
             let field = field?;
@@ -81,14 +81,14 @@ pub fn check_limits(file: &Bytes) -> Result<()> {
         }
         Ok(())
     }
-    measure(Kind::Model, file, 0, &mut 0)
+    measure(MessageKind::Model, file, 0, &mut 0)
 }
 
 pub struct Field {
     pub tag: u32,
-    /// All its bytes, from its key on.
+    /// All the field's bytes, from its key on.
     pub whole: Bytes,
-    /// What follows its length; empty for a varint.
+    /// What follows the field's length; empty for a varint.
     pub body: Bytes,
 }
 

@@ -3,7 +3,7 @@
 use std::f64::consts::{FRAC_1_SQRT_2, PI};
 
 use super::elementwise::{expm1, pair};
-use super::{Operator, many, one};
+use super::row::{Operator, many, one};
 use crate::graph::{Unary, Value};
 use crate::model::onnx::checks;
 use crate::model::onnx::error::{Result, require};
@@ -57,8 +57,9 @@ fn thresholded_relu<'g>(node: &Node<'g>) -> Result<Value<'g>> {
 }
 
 fn shrink<'g>(node: &Node<'g>) -> Result<Value<'g>> {
-    let (x, bias, limit) =
-        (node.float(0)?, node.float_or("bias", 0.0)?, node.float_or("lambd", 0.5)?);
+    let x = node.float(0)?;
+    let bias = node.float_or("bias", 0.0)?;
+    let limit = node.float_or("lambd", 0.5)?;
     Ok(x.less(-limit).select(x + bias, x.greater(limit).select(x - bias, 0.0)))
 }
 

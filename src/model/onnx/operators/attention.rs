@@ -4,8 +4,7 @@
 //! operation as from any exporter's pattern.
 
 use super::gather::take;
-use super::matrix::multiply;
-use super::{Operator, many, one};
+use super::row::{Operator, many, one};
 use crate::graph::{MaskedRow, Op, Value};
 use crate::model::onnx::checks;
 use crate::model::onnx::error::{Result, fault, require};
@@ -17,7 +16,8 @@ pub const OPERATORS: &[Operator] =
 
 fn attention<'g>(node: &Node<'g>) -> Result<Vec<Value<'g>>> {
     node.ignore(&["softmax_precision"]);
-    let (q, new_keys) = (heads(node, 0, "q_num_heads")?, heads(node, 1, "kv_num_heads")?);
+    let q = heads(node, 0, "q_num_heads")?;
+    let new_keys = heads(node, 1, "kv_num_heads")?;
     let cached = |index, x| match node.optional(index, Node::float)? {
         Some(past) => checks::sizes::<4>(past).and_then(|_| checks::concat(&[past, x], 2)),
         None => Ok(x),
@@ -27,12 +27,12 @@ fn attention<'g>(node: &Node<'g>) -> Result<Vec<Value<'g>>> {
     require!(alike, "the queries, keys and values do not belong together");
 
     let scale = node.float_or("scale", (q.size(3) as f64).sqrt().recip())?;
-    let scores = multiply(q, repeated(k, q.size(1))?.transpose())? * scale;
+    let scores = checks::matmul(q, repeated(k, q.size(1))?.transpose())? * scale;
     let cap = node.float_or("softcap", 0.0)?;
     let capped = if cap == 0.0 { scores } else { (scores / cap).tanh() * cap };
     let (bias, masked_row) = bias(node, capped, k.size(2) - new_keys.size(2))?;
     let probabilities = (capped + bias).then(Op::Softmax(masked_row));
-    let y = multiply(probabilities, repeated(v, q.size(1))?)?;
+    let y = checks::matmul(probabilities, repeated(v, q.size(1))?)?;
 
     let steps = [scores, capped, capped + bias, probabilities];
     let shown = steps.get(node.int_or("qk_matmul_output_mode", 0)? as usize);
@@ -42,11 +42,13 @@ fn attention<'g>(node: &Node<'g>) -> Result<Vec<Value<'g>>> {
 
 /// An input as `[batch, heads, positions, size]`. With three axes, `attribute` counts its heads.
 fn heads<'g>(node: &Node<'g>, index: usize, attribute: &str) -> Result<Value<'g>> {
-    let (x, count) = (node.float(index)?, node.int_or(attribute, 0)?);
+    let x = node.float(index)?;
+    let count = node.int_or(attribute, 0)?;
     if x.rank() == 4 {
         return Ok(x);
     }
-    let ([batch, positions, width], count) = (checks::sizes(x)?, checks::size(count)?);
+    let [batch, positions, width] = checks::sizes(x)?;
+    let count = checks::size(count)?;
     let divides = (1..=width).contains(&count) && width.is_multiple_of(count);
     require!(divides, "`{attribute}` must divide the last axis of input {index}");
     Ok(x.reshape(&[batch, positions, count, width / count]).move_axis(2, 1))
@@ -71,12 +73,14 @@ fn repeated(x: Value, heads: usize) -> Result<Value> {
 /// whole row.
 fn bias<'g>(node: &Node<'g>, scores: Value<'g>, past: usize) -> Result<(Value<'g>, MaskedRow)> {
     let [batch, _, queries, keys] = checks::sizes(scores)?;
-    let (key, mut query) = (scores.index_along(3), scores.index_along(2) + past as i64);
-    let (mut allowed, mut added) = (node.graph.scalar(true), node.graph.scalar(0.0));
+    let key = scores.index_along(3);
+    let mut query = scores.index_along(2) + past as i64;
+    let mut allowed = node.graph.scalar(true);
+    let mut added = node.graph.scalar(0.0);
     if let Some(mask) = node.optional(3, Node::input)? {
         require!(mask.dtype() != DType::I64, "the mask must hold booleans or floats");
-        let (last, is_boolean) =
-            (checks::at_least(1, mask)?.rank() - 1, mask.dtype() == DType::Bool);
+        let last = checks::at_least(1, mask)?.rank() - 1;
+        let is_boolean = mask.dtype() == DType::Bool;
         let missing = if mask.size(last) == 1 { 0 } else { keys.saturating_sub(mask.size(last)) };
         checks::fitting(mask.slice(last, 0..mask.size(last).min(1)), &scores.shape())?;
         let mask = mask.pad(last, 0, missing, if is_boolean { 0.0 } else { f64::NEG_INFINITY });
@@ -114,7 +118,8 @@ fn rotary_embedding<'g>(node: &Node<'g>) -> Result<Value<'g>> {
         turned <= size && turned.is_multiple_of(2),
         "it cannot rotate {turned} of {size} features"
     );
-    let (half, ids) = (turned / 2, node.optional(3, Node::integer)?);
+    let half = turned / 2;
+    let ids = node.optional(3, Node::integer)?;
     let table = |index| -> Result<Value<'g>> {
         let table = checks::at_least(2, node.float(index)?)?;
         let rows = ids.map_or(Ok(table), |ids| take(table, 0, ids))?;

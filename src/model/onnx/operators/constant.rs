@@ -2,7 +2,7 @@
 
 use ndarray::{arr0, arr1};
 
-use super::{Operator, one};
+use super::row::{Operator, one};
 use crate::graph::Value;
 use crate::model::onnx::error::{Result, fault, require};
 use crate::model::onnx::node::{Node, Typed};
@@ -65,7 +65,9 @@ fn size<'g>(node: &Node<'g>) -> Result<Value<'g>> {
 fn range<'g>(node: &Node<'g>) -> Result<Value<'g>> {
     node.ignore(&["stash_type"]);
     checks::same_type(&node.all(Node::number)?)?;
-    let (start, limit, step) = (node.constant(0)?, node.constant(1)?, node.constant(2)?);
+    let start = node.constant(0)?;
+    let limit = node.constant(1)?;
+    let step = node.constant(2)?;
     require!(step.as_bool(), "its step is zero");
     let count = if start.dtype() == DType::I64 {
         let [start, limit, step] = [start, limit, step].map(|x| i128::from(x.as_i64()));

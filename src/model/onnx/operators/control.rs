@@ -1,7 +1,7 @@
 //! Sequences and branches, both of which are resolved during import.
 
+use super::row::{Formula, Many, Operator, one};
 use super::shape::parts;
-use super::{Formula, Many, Operator, one};
 use crate::graph::Value;
 use crate::model::onnx::checks;
 use crate::model::onnx::error::{Result, fault, require};
@@ -70,11 +70,13 @@ fn length<'g>(node: &Node<'g>) -> Result<Value<'g>> {
 /// `split` lists the parts' sizes, or is one size for all but a shorter last part.
 fn split<'g>(node: &Node<'g>) -> Result<Vec<Value<'g>>> {
     let x = node.input(0)?;
-    let (axis, keeps_axis) = (node.axis_or(0, x.rank())?, node.flag_or("keepdims", true)?);
+    let axis = node.axis_or(0, x.rank())?;
+    let keeps_axis = node.flag_or("keepdims", true)?;
     if node.optional(1, Node::integer)?.is_some_and(|sizes| sizes.rank() > 0) {
         return parts(x, axis, &node.constant_ints(1)?);
     }
-    let (each, total) = (node.optional(1, Node::constant_int)?.unwrap_or(1), x.size(axis) as i64);
+    let each = node.optional(1, Node::constant_int)?.unwrap_or(1);
+    let total = x.size(axis) as i64;
     require!(
         each > 0 && total / each <= checks::PARTS as i64,
         "parts of size {each} are too small"
@@ -89,7 +91,8 @@ fn split<'g>(node: &Node<'g>) -> Result<Vec<Value<'g>>> {
 }
 
 fn concat<'g>(node: &Node<'g>) -> Result<Value<'g>> {
-    let (mut tensors, stacks) = (node.sequence(0)?, node.flag_or("new_axis", false)?);
+    let mut tensors = node.sequence(0)?;
+    let stacks = node.flag_or("new_axis", false)?;
     let rank = tensors.first().ok_or(fault!("the sequence is empty"))?.rank();
     require!(tensors.iter().all(|x| x.rank() == rank), "the tensors must have equally many axes");
     let axis = checks::axis(node.required_int("axis")?, rank + usize::from(stacks))?;

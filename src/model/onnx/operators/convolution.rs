@@ -1,7 +1,7 @@
 //! Convolutions, and those among them that are one matrix product.
 
+use super::row::{Operator, one};
 use super::windows::{Sliding, image, sizes};
-use super::{Operator, one};
 use crate::graph::{Convolution, Side, Slide, Value, Windows};
 use crate::model::onnx::checks;
 use crate::model::onnx::error::{Result, require};
@@ -14,9 +14,11 @@ pub const OPERATORS: &[Operator] = &[
 ];
 
 fn convolve<'g>(node: &Node<'g>) -> Result<Value<'g>> {
-    let (mut x, filter) = (image(node, 0)?, image(node, 1)?);
+    let mut x = image(node, 0)?;
+    let filter = image(node, 1)?;
     let (mut windows, after) = Sliding::read(node, x, Some(filter))?.over(x, false)?;
-    let (groups, features) = (groups(node, filter)?, filter.size(0));
+    let groups = groups(node, filter)?;
+    let features = filter.size(0);
     let fits = channels(filter).checked_mul(groups) == Some(channels(x));
     require!(fits, "the kernel's channels do not fit the input's");
     let shape =
@@ -43,16 +45,19 @@ fn tiles(slide: &Slide) -> bool {
 
 /// Windows that lie side by side are the rows of a matrix. Gives `[batch, places, features]`.
 fn multiply_patches<'g>(x: Value<'g>, filter: Value<'g>, windows: &Windows) -> Value<'g> {
-    let (batch, features) = (x.size(0), filter.size(0));
+    let batch = x.size(0);
+    let features = filter.size(0);
     let cropped = (1..)
         .zip(&windows.0)
         .fold(x, |x, (axis, slide)| x.slice(axis, 0..slide.places * slide.taps));
-    // From [batch, (place, tap)…, channel] to [batch, place…, channel, tap…], as the file has the filter.
+    // From [batch, (place, tap)…, channel] to [batch, place…, channel, tap…], as the file has the
+    // filter.
     let pairs = windows.0.iter().flat_map(|slide| [slide.places, slide.taps]);
     let split: Shape = [batch].into_iter().chain(pairs).chain([channels(x)]).collect();
     let order =
         [0].into_iter().chain((1..split.len()).step_by(2)).chain((2..split.len()).step_by(2));
-    let (places, width) = (windows.count(Side::Output), filter.elements() / features);
+    let places = windows.count(Side::Output);
+    let width = filter.elements() / features;
     let rows =
         cropped.reshape(&split).permute(&Vec::from_iter(order)).reshape(&[batch * places, width]);
     let matrix = filter.channels_first().reshape(&[features, width]).transpose();
@@ -60,15 +65,17 @@ fn multiply_patches<'g>(x: Value<'g>, filter: Value<'g>, windows: &Windows) -> V
 }
 
 fn convolve_transposed<'g>(node: &Node<'g>) -> Result<Value<'g>> {
-    let (x, filter) = (image(node, 0)?, image(node, 1)?);
-    let (groups, axes) = (groups(node, filter)?, x.rank() - 2);
+    let x = image(node, 0)?;
+    let filter = image(node, 1)?;
+    let groups = groups(node, filter)?;
+    let axes = x.rank() - 2;
     require!(filter.size(0) == channels(x), "the kernel's channels do not fit the input's");
     let wanted =
         node.ints("output_shape")?.map(|_| sizes(node, "output_shape", axes, 1)).transpose()?;
     let extra = sizes(node, "output_padding", axes, 0)?;
     let asked = Sliding::read(node, x, Some(filter))?.transposed(&extra, wanted)?;
 
-    // What is not even is made whole, and then cut or lengthened.
+    // An axis whose padding is uneven is computed with none, and then cropped or padded.
     let even = |&slide: &Slide| match slide.is_even() {
         true => slide,
         false => Slide {
@@ -94,7 +101,8 @@ fn channels(image: Value) -> usize {
 }
 
 fn groups(node: &Node, filter: Value) -> Result<usize> {
-    let (groups, count) = (checks::size(node.int_or("group", 1)?)?, filter.size(0));
+    let groups = checks::size(node.int_or("group", 1)?)?;
+    let count = filter.size(0);
     let divides = (1..=count).contains(&groups) && count.is_multiple_of(groups);
     require!(divides, "{count} kernels do not make {groups} groups");
     Ok(groups)

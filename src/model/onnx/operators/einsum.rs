@@ -1,6 +1,5 @@
 //! Einsum, as one batched matrix product for each operand after the first.
 
-use super::matrix::multiply;
 use crate::graph::Value;
 use crate::model::onnx::checks;
 use crate::model::onnx::error::{Result, fault, require};
@@ -91,18 +90,19 @@ impl<'g> Term<'g> {
         let columns: Vec<_> = b.labels.iter().copied().filter(|x| !shared.contains(x)).collect();
 
         let common = |labels| checks::common_shape(&a.sizes(labels), &b.sizes(labels));
-        let (stack, depth) = (common(&batch)?, common(&inner)?);
+        let stack = common(&batch)?;
+        let depth = common(&inner)?;
         let (height, width) = (a.sizes(&rows), b.sizes(&columns));
         let matrices = |term: &Self, order: [&[Label]; 2], [m, n]: [&[usize]; 2]| -> Result<_> {
-            let (own, x) =
-                (term.sizes(&batch), term.arranged(&[&batch, order[0], order[1]].concat()));
+            let own = term.sizes(&batch);
+            let x = term.arranged(&[&batch, order[0], order[1]].concat());
             let x = x.expand(&checks::sized([&own, m, n].concat())?);
             Ok(x.reshape(&[own, vec![m.iter().product(), n.iter().product()]].concat()))
         };
         let left = matrices(&a, [&rows, &inner], [&height, &depth])?;
         let right = matrices(&b, [&inner, &columns], [&depth, &width])?;
         let shape = checks::sized([stack, height, width].concat())?;
-        let value = multiply(left, right)?.reshape(&shape);
+        let value = checks::matmul(left, right)?.reshape(&shape);
         Ok(Self { value, labels: [batch, rows, columns].concat() })
     }
 

@@ -1,6 +1,6 @@
 //! Arithmetic, trigonometry, comparison, logic and casts.
 
-use super::{Operator, one};
+use super::row::{Operator, one};
 use crate::graph::{Binary, Unary, Value};
 use crate::model::onnx::error::{Result, require};
 use crate::model::onnx::node::{Accessor, Node, integer_range};
@@ -108,7 +108,8 @@ pub fn floored_remainder<'g>(a: Value<'g>, b: Value<'g>) -> Value<'g> {
 
 /// The result has the base's type, whatever the exponent's.
 fn power<'g>(node: &Node<'g>) -> Result<Value<'g>> {
-    let (base, exponent) = (node.number(0)?, node.number(1)?);
+    let base = node.number(0)?;
+    let exponent = node.number(1)?;
     checks::broadcast(&[base, exponent])?;
     let common = if base.dtype() == exponent.dtype() { base.dtype() } else { DType::F32 };
     Ok(node.wrap(base.cast(common).pow(exponent.cast(common)).cast(base.dtype())))
@@ -159,7 +160,8 @@ fn is_infinite<'g>(node: &Node<'g>) -> Result<Value<'g>> {
 }
 
 fn shift<'g>(node: &Node<'g>) -> Result<Value<'g>> {
-    let ([x, count], encoding) = (pair(node, Node::integer)?, node.typed(0)?.encoding);
+    let [x, count] = pair(node, Node::integer)?;
+    let encoding = node.typed(0)?.encoding;
     require!(node.text("direction")?.is_some(), "the attribute `direction` is missing");
     let in_range = count.greater_or_equal(0) & count.less(8 * encoding.bytes() as i64);
     let two_to = |count: Value<'g>| node.graph.scalar(2).pow(count.maximum(0).minimum(63));
@@ -177,14 +179,16 @@ fn shift<'g>(node: &Node<'g>) -> Result<Value<'g>> {
 }
 
 fn select<'g>(node: &Node<'g>) -> Result<Value<'g>> {
-    let (condition, a, b) = (node.boolean(0)?, node.input(1)?, node.input(2)?);
+    let condition = node.boolean(0)?;
+    let a = node.input(1)?;
+    let b = node.input(2)?;
     checks::same_type(&[a, b])?;
     checks::broadcast(&[condition, a, b])?;
     Ok(condition.select(a, b))
 }
 
 fn cast<'g>(node: &Node<'g>, to: Encoding) -> Result<Value<'g>> {
-    // These two concern only 8-bit floats.
+    // These two attributes concern only 8-bit floats.
     node.ignore(&["saturate", "round_mode"]);
     let x = node.typed(0)?;
     let fits = match (integer_range(x.encoding), integer_range(to)) {

@@ -5,7 +5,7 @@
 
 use super::elementwise::floored_remainder;
 use super::reduction::{product, reversed};
-use super::{Operator, one};
+use super::row::{Operator, one};
 use crate::graph::{Bounds, Op, Value};
 use crate::model::onnx::checks;
 use crate::model::onnx::error::{Result, fault, require};
@@ -26,7 +26,8 @@ pub const OPERATORS: &[Operator] = &[
 ];
 
 fn gather<'g>(node: &Node<'g>) -> Result<Value<'g>> {
-    let (table, indices) = (node.input(0)?, node.integer(1)?);
+    let table = node.input(0)?;
+    let indices = node.integer(1)?;
     let axis = node.axis_or(0, table.rank())?;
     let mut rows = take(table, axis, indices)?;
     let is_embedding = axis == 0 && table.rank() == 2 && table.dtype().is_float();
@@ -49,9 +50,11 @@ fn frequencies(ids: Value, vocabulary: usize) -> Result<Value> {
 
 /// NumPy's `take`, as a slice where the indices are known and evenly spaced.
 pub fn take<'g>(table: Value<'g>, axis: usize, indices: Value<'g>) -> Result<Value<'g>> {
-    let (sizes, count) = (table.shape(), table.size(axis));
+    let sizes = table.shape();
+    let count = table.size(axis);
     let shape = |indices: Value| [&sizes[..axis], &indices.shape(), &sizes[axis + 1..]].concat();
-    let (result, distinct) = (checks::sized(shape(indices))?, indices.unexpanded());
+    let result = checks::sized(shape(indices))?;
+    let distinct = indices.unexpanded();
     require!(count > 0 || indices.elements() == 0, "axis {axis} is empty");
     let is_embedding = matches!(table.unmoved().op(), Op::Weight(_));
     let picked = if let Some((start, step)) = known_run(distinct, count)? {
@@ -67,7 +70,8 @@ pub fn take<'g>(table: Value<'g>, axis: usize, indices: Value<'g>) -> Result<Val
 /// The start and step of constant indices that are evenly spaced. An error if out of range.
 fn known_run(indices: Value, count: usize) -> Result<Option<(usize, isize)>> {
     let Some(known) = checks::known(indices) else { return Ok(None) };
-    let (indices, count) = (known.iter().map(|index| index.as_i64()), count as i64);
+    let indices = known.iter().map(|index| index.as_i64());
+    let count = count as i64;
     if let Some(index) = indices.clone().filter(|index| !(-count..count).contains(index)).max() {
         return Err(fault!(
             "index {index} is out of range for a table of {count}; if that holds positions, the \
@@ -89,7 +93,8 @@ fn flattened<'g>(x: Value<'g>, indices: &[Value<'g>]) -> Result<(Value<'g>, Valu
     let shape = x.shape();
     let (sizes, rest) = shape.split_at(indices.len());
     let rows: usize = sizes.iter().product();
-    let (mut row, mut is_valid) = (x.graph().scalar(0), x.graph().scalar(true));
+    let mut row = x.graph().scalar(0);
+    let mut is_valid = x.graph().scalar(true);
     for (&index, &size) in indices.iter().zip(sizes) {
         let is_checked = checks::known(index.unexpanded()).is_some();
         let is_rising = known_run(index.unexpanded(), size)? == Some((0, 1));
@@ -105,7 +110,8 @@ fn flattened<'g>(x: Value<'g>, indices: &[Value<'g>]) -> Result<(Value<'g>, Valu
 
 /// The data, the indices and the axis of GatherElements and ScatterElements.
 fn element_operands<'g>(node: &Node<'g>) -> Result<(Value<'g>, Value<'g>, usize)> {
-    let (x, indices) = (node.input(0)?, node.integer(1)?);
+    let x = node.input(0)?;
+    let indices = node.integer(1)?;
     let axis = node.axis_or(0, x.rank())?;
     let within = |other| other == axis || indices.size(other) <= x.size(other);
     require!(
@@ -127,7 +133,8 @@ fn gather_elements<'g>(node: &Node<'g>) -> Result<Value<'g>> {
 
 /// NumPy's `take_along_axis`.
 fn take_along<'g>(x: Value<'g>, indices: Value<'g>, axis: usize) -> Result<Value<'g>> {
-    let (distinct, length) = (indices.unexpanded(), indices.size(axis));
+    let distinct = indices.unexpanded();
+    let length = indices.size(axis);
     if length > 0 && distinct.elements() == distinct.size(axis) {
         // Every line along the axis has the same indices.
         let others = (0..x.rank()).filter(|&other| other != axis);
@@ -176,7 +183,8 @@ fn scatter_nd<'g>(node: &Node<'g>) -> Result<Value<'g>> {
 
 fn scatter<'g>(node: &Node<'g>, x: Value<'g>, indices: &[Value<'g>]) -> Result<Value<'g>> {
     let (table, row) = flattened(x, indices)?;
-    let (rows, slice) = (table.size(0), &table.shape()[1..]);
+    let rows = table.size(0);
+    let slice = &table.shape()[1..];
     let updates = checks::shaped(node.input(2)?, &[&row.shape(), slice].concat())?;
     checks::same_type(&[x, updates])?;
     let reduction = node.choice("reduction", &["none", "add", "mean", "mul", "max", "min"])?;
@@ -187,8 +195,8 @@ fn scatter<'g>(node: &Node<'g>, x: Value<'g>, indices: &[Value<'g>]) -> Result<V
     }
     let dtype = if x.dtype() == DType::Bool { DType::I64 } else { x.dtype() };
     let (table, width) = (table.cast(dtype), table.elements() / rows);
-    let (table, updates) =
-        (table.reshape(&[rows, width]), updates.cast(dtype).reshape(&[count, width]));
+    let table = table.reshape(&[rows, width]);
+    let updates = updates.cast(dtype).reshape(&[count, width]);
     let hits = row.full_like(1).cast(dtype).scatter_add(row, rows).unsqueeze(1);
     let sums = updates.scatter_add(row, rows);
     let result = match (reduction, run) {
@@ -208,7 +216,7 @@ fn scatter<'g>(node: &Node<'g>, x: Value<'g>, indices: &[Value<'g>]) -> Result<V
     Ok(result.cast(x.dtype()).reshape(&x.shape()))
 }
 
-/// Reductions that the graph cannot scatter with: compares every update with every row.
+/// Scatters by comparing every update with every row, for the reductions that the graph lacks.
 fn scatter_densely<'g>(
     table: Value<'g>,
     row: Value<'g>,
@@ -216,7 +224,8 @@ fn scatter_densely<'g>(
     reduction: &str,
 ) -> Result<Value<'g>> {
     checks::sized([vec![row.elements() + 1], table.shape()].concat())?;
-    let (table, row) = (table.unsqueeze(0), row.unsqueeze(1).unsqueeze(2));
+    let table = table.unsqueeze(0);
+    let row = row.unsqueeze(1).unsqueeze(2);
     let hits = table.index_along(1).equal(row.less(0).select(row + table.size(1) as i64, row));
     let with =
         |neutral: f64| Value::concat(&[table, hits.select(updates.unsqueeze(1), neutral)], 0);
@@ -229,7 +238,8 @@ fn scatter_densely<'g>(
 
 /// Writes each row's update into its cache, from that row's own start.
 fn tensor_scatter<'g>(node: &Node<'g>) -> Result<Value<'g>> {
-    let (cache, update) = (checks::at_least(2, node.input(0)?)?, node.input(1)?);
+    let cache = checks::at_least(2, node.input(0)?)?;
+    let update = node.input(1)?;
     let axis = node.axis_or(-2, cache.rank())?;
     checks::same_type(&[cache, update])?;
     let length = update.shape().get(axis).map_or(0, |&length| length.min(cache.size(axis)));
@@ -256,7 +266,8 @@ fn reverse_sequences<'g>(node: &Node<'g>) -> Result<Value<'g>> {
     let x = checks::at_least(2, node.input(0)?)?;
     let axes = checks::axes(&[node.int_or("batch_axis", 1)?, node.int_or("time_axis", 0)?], 2)?;
     let x = x.move_axis(axes[0], 0);
-    let (step, lengths) = (x.index_along(1), by_row(node.integer(1)?, x, 0)?);
+    let step = x.index_along(1);
+    let lengths = by_row(node.integer(1)?, x, 0)?;
     let source = step.less(lengths).select(lengths - step - 1, step).reshape(&x.shape()[..2]);
     let (steps, row) = flattened(x, &[source.index_along(0), source])?;
     Ok(take(steps, 0, row)?.move_axis(0, axes[0]))
@@ -264,7 +275,8 @@ fn reverse_sequences<'g>(node: &Node<'g>) -> Result<Value<'g>> {
 
 /// Adds each block of a sliding window to the pixels that it covers.
 fn fold_blocks<'g>(node: &Node<'g>) -> Result<Value<'g>> {
-    let (image, block) = (node.constant_ints(1)?, node.constant_ints(2)?);
+    let image = node.constant_ints(1)?;
+    let block = node.constant_ints(2)?;
     let (image, block, rank) = (checks::shape(&image)?, checks::shape(&block)?, image.len());
     let setting = |name, default, count| -> Result<Vec<usize>> {
         let given = node.ints(name)?.map_or(vec![default; count], Vec::from);
@@ -286,7 +298,8 @@ fn fold_blocks<'g>(node: &Node<'g>) -> Result<Value<'g>> {
     let windows =
         checks::sized([block.clone(), (0..rank).map(places).collect::<Result<_>>()?].concat())?;
     let [batch, depth, count] = checks::sizes(node.float(0)?)?;
-    let (volume, grid) = (block.iter().product::<usize>(), node.graph.full(&windows, 0));
+    let volume = block.iter().product::<usize>();
+    let grid = node.graph.full(&windows, 0);
     let fits = depth.is_multiple_of(volume) && count == grid.elements() / volume;
     require!(fits, "the input is not the image's blocks");
     let pixel = (0..rank).fold(grid, |pixel, axis| {
@@ -301,8 +314,10 @@ fn fold_blocks<'g>(node: &Node<'g>) -> Result<Value<'g>> {
 }
 
 fn one_hot<'g>(node: &Node<'g>) -> Result<Value<'g>> {
-    let (indices, values) = (node.number(0)?.cast(DType::I64), node.typed(2)?);
-    let (axis, depth) = (node.axis_or(-1, indices.rank() + 1)?, node.constant(1)?.as_i64());
+    let indices = node.number(0)?.cast(DType::I64);
+    let values = node.typed(2)?;
+    let axis = node.axis_or(-1, indices.rank() + 1)?;
+    let depth = node.constant(1)?.as_i64();
     let mut shape: Shape = indices.shape();
     shape.insert(axis, checks::size(depth)?);
     let indices = indices.less(0).select(indices + depth, indices).unsqueeze(axis);

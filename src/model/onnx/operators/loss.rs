@@ -3,7 +3,7 @@
 //! A mean is one total over another, so that a trainer can find the count of targets and make it
 //! the whole batch's.
 
-use super::{Operator, many, one};
+use super::row::{Operator, many, one};
 use crate::graph::Value;
 use crate::model::onnx::checks;
 use crate::model::onnx::error::{Result, require};
@@ -18,7 +18,8 @@ pub const OPERATORS: &[Operator] = &[
 ];
 
 fn cross_entropy<'g>(node: &Node<'g>) -> Result<Vec<Value<'g>>> {
-    let (loss, logits) = (loss(node, Value::cross_entropy)?, node.float(0)?);
+    let loss = loss(node, Value::cross_entropy)?;
+    let logits = node.float(0)?;
     Ok([loss].into_iter().chain((node.output_count > 1).then(|| logits.log_softmax(1))).collect())
 }
 
@@ -28,7 +29,8 @@ fn loss<'g>(
     each: fn(Value<'g>, Value<'g>, Option<i64>) -> Value<'g>,
 ) -> Result<Value<'g>> {
     let scores = checks::at_least(2, node.float(0)?)?;
-    let (classes, last) = (scores.size(1), scores.rank() - 1);
+    let classes = scores.size(1);
+    let last = scores.rank() - 1;
     require!(classes > 0, "there are no classes");
     let scores = scores.move_axis(1, last);
     let labels = checks::shaped(node.integer(1)?, &scores.shape()[..last])?;
@@ -44,7 +46,8 @@ fn loss<'g>(
     }
     let smoothing = node.record.map_or(0.0, |record| record.label_smoothing);
     if smoothing > 0.0 {
-        // As in PyTorch, each class's part has that class's weight, and the divisor stays the labels'.
+        // As in PyTorch, each class's part has that class's weight, and the divisor stays the
+        // labels'.
         let surprises = -scores.log_softmax(last);
         let spread = weights.map_or(surprises, |weights| surprises * weights).mean(&[last]);
         losses = losses * (1.0 - smoothing) + counted.select(spread.squeeze(last), 0.0) * smoothing;

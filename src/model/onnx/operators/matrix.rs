@@ -1,9 +1,10 @@
 //! Matrix products.
 
-use super::{Operator, einsum, one};
+use super::einsum;
+use super::row::{Operator, one};
 use crate::graph::Value;
 use crate::model::onnx::checks;
-use crate::model::onnx::error::{Result, require};
+use crate::model::onnx::error::Result;
 use crate::model::onnx::node::Node;
 
 pub const OPERATORS: &[Operator] = &[
@@ -12,29 +13,11 @@ pub const OPERATORS: &[Operator] = &[
     one("Einsum", 12, einsum::einsum),
 ];
 
-/// [`Value::matmul`], checked, and for integers too.
-pub fn multiply<'g>(a: Value<'g>, b: Value<'g>) -> Result<Value<'g>> {
-    checks::same_type(&[a, b])?;
-    let (left, right) = (checks::at_least(2, a)?.shape(), checks::at_least(2, b)?.shape());
-    let ((a_batch, a_matrix), (b_batch, b_matrix)) =
-        (left.split_at(left.len() - 2), right.split_at(right.len() - 2));
-    require!(a_matrix[1] == b_matrix[0], "{left:?} cannot be multiplied by {right:?}");
-    let batch = checks::common_shape(a_batch, b_batch)?;
-    for matrix in [a_matrix, b_matrix, &[a_matrix[0], b_matrix[1]]] {
-        checks::sized([&batch, matrix].concat())?;
-    }
-    if a.dtype().is_float() {
-        return Ok(a.matmul(b));
-    }
-    let (a, b, inner) = (a.unsqueeze(a.rank()), b.unsqueeze(b.rank() - 2), batch.len() + 1);
-    checks::broadcast(&[a, b])?;
-    Ok((a * b).sum(&[inner]).squeeze(inner))
-}
-
-/// A vector is a row on the left and a column on the right, and the result lacks that axis.
+/// NumPy's `matmul`: a vector is a row on the left and a column on the right, and the result lacks
+/// that axis.
 fn multiply_any<'g>(a: Value<'g>, b: Value<'g>) -> Result<Value<'g>> {
     let as_matrix = |x: Value<'g>, axis| if x.rank() == 1 { x.unsqueeze(axis) } else { x };
-    let y = multiply(as_matrix(a, 0), as_matrix(b, 1))?;
+    let y = checks::matmul(as_matrix(a, 0), as_matrix(b, 1))?;
     let y = if a.rank() == 1 { y.squeeze(y.rank() - 2) } else { y };
     Ok(if b.rank() == 1 { y.squeeze(y.rank() - 1) } else { y })
 }

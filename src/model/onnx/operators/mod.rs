@@ -17,6 +17,7 @@ mod pool;
 mod recurrent;
 mod reduction;
 mod resize;
+mod row;
 mod shape;
 mod signal;
 mod warp;
@@ -25,14 +26,14 @@ mod windows;
 use std::fmt::Write;
 use std::sync::LazyLock;
 
+pub use row::Formula;
+use row::Operator;
 use rustc_hash::FxHashMap;
 
-use super::error::Result;
-use super::node::Node;
-use super::proto::{GraphProto, NodeProto};
-use crate::graph::Value;
+use super::proto::NodeProto;
 
-const FAMILIES: &[(&str, &[Operator])] = &[
+/// The operators, under the headings of the reference page.
+const GROUPS: &[(&str, &[Operator])] = &[
     ("Elementwise", elementwise::OPERATORS),
     ("Activations and dropout", activation::OPERATORS),
     ("Reductions", reduction::OPERATORS),
@@ -56,51 +57,10 @@ const FAMILIES: &[(&str, &[Operator])] = &[
 /// The last opset whose changes the formulas follow. A later one could change a meaning.
 const NEWEST_OPSET: i64 = 29;
 
-pub struct Operator {
-    name: &'static str,
-    /// The first opset in which it has a meaning that the formula covers.
-    since: i64,
-    pub formula: Formula,
-    /// What the formula leaves out of the standard, for the reference page.
-    limits: &'static str,
-}
-
-#[derive(Clone, Copy)]
-pub enum Formula {
-    One(One),
-    /// Has several outputs.
-    Many(Many),
-    /// Has one output, which is a sequence.
-    Sequence(Many),
-    /// Chooses the subgraph that gives its outputs.
-    Branch(for<'g> fn(&Node<'g>) -> Result<&'g GraphProto>),
-}
-
-type One = for<'g> fn(&Node<'g>) -> Result<Value<'g>>;
-type Many = for<'g> fn(&Node<'g>) -> Result<Vec<Value<'g>>>;
-
-const fn one(name: &'static str, since: i64, formula: One) -> Operator {
-    Operator::new(name, since, Formula::One(formula))
-}
-
-const fn many(name: &'static str, since: i64, formula: Many) -> Operator {
-    Operator::new(name, since, Formula::Many(formula))
-}
-
-impl Operator {
-    const fn new(name: &'static str, since: i64, formula: Formula) -> Self {
-        Self { name, since, formula, limits: "" }
-    }
-
-    const fn only(self, limits: &'static str) -> Self {
-        Self { limits, ..self }
-    }
-}
-
-/// The node's operator; or, if it is not supported, what to call it in a list of such.
+/// The node's operator. If that is not supported, the error is its name for a list of missing ones.
 pub fn find(node: &NodeProto, opset: i64) -> Result<&'static Operator, String> {
     static BY_NAME: LazyLock<FxHashMap<&str, &Operator>> = LazyLock::new(|| {
-        FAMILIES.iter().flat_map(|(_, rows)| *rows).map(|row| (row.name, row)).collect()
+        GROUPS.iter().flat_map(|(_, rows)| *rows).map(|row| (row.name, row)).collect()
     });
     let name =
         node.standard_operator().ok_or_else(|| format!("{}.{}", node.domain, node.op_type))?;
@@ -113,7 +73,7 @@ pub fn find(node: &NodeProto, opset: i64) -> Result<&'static Operator, String> {
 }
 
 pub fn operator_names() -> impl Iterator<Item = &'static str> {
-    FAMILIES.iter().flat_map(|(_, rows)| *rows).map(|row| row.name)
+    GROUPS.iter().flat_map(|(_, rows)| *rows).map(|row| row.name)
 }
 
 /// The text of `docs/reference/operators.md`, up to its counts of ONNX's own tests.
@@ -131,10 +91,10 @@ pub fn reference() -> String {
          is computed as f32. Integers wrap\naround as their type does, but a uint64 of 2⁶³ or \
          more compares and divides as a negative number.\n"
     );
-    for (family, rows) in FAMILIES {
+    for (group, rows) in GROUPS {
         let _ = write!(
             page,
-            "\n## {family}\n\n| operator | from opset | limits |\n| --- | --- | --- |\n"
+            "\n## {group}\n\n| operator | from opset | limits |\n| --- | --- | --- |\n"
         );
         let mut rows = Vec::from_iter(*rows);
         rows.sort_by_key(|row| row.name);

@@ -1,8 +1,8 @@
 //! Softmax and the norms.
 
 use super::reduction::{norm, root, spatial};
+use super::row::{Operator, many, one};
 use super::shape::as_matrix;
-use super::{Operator, many, one};
 use crate::graph::Value;
 use crate::model::onnx::checks;
 use crate::model::onnx::error::{Result, require};
@@ -51,7 +51,8 @@ fn trailing<'g>(node: &Node<'g>) -> Result<(Value<'g>, Vec<usize>)> {
 }
 
 fn layer_norm<'g>(node: &Node<'g>) -> Result<Vec<Value<'g>>> {
-    let ((x, axes), epsilon) = (trailing(node)?, epsilon(node)?);
+    let (x, axes) = trailing(node)?;
+    let epsilon = epsilon(node)?;
     let mut y = x.standardise(&axes, epsilon) * checks::fitting(node.float(1)?, &x.shape())?;
     if let Some(bias) = node.optional(2, Node::float)? {
         y = y + checks::fitting(bias, &x.shape())?;
@@ -68,7 +69,8 @@ fn rms_norm<'g>(node: &Node<'g>) -> Result<Value<'g>> {
 /// Before opset 21, the scale and bias are a group's rather than a channel's.
 fn group_norm<'g>(node: &Node<'g>) -> Result<Value<'g>> {
     let x = checks::at_least(2, node.float(0)?)?;
-    let (groups, channels) = (checks::size(node.required_int("num_groups")?)?, x.size(1));
+    let groups = checks::size(node.required_int("num_groups")?)?;
+    let channels = x.size(1);
     let divides = (1..=channels).contains(&groups) && channels.is_multiple_of(groups);
     require!(divides, "{channels} channels do not make {groups} groups");
     let width = x.shape()[1..].iter().product::<usize>() / groups;
@@ -91,16 +93,18 @@ fn by_channel<'g>(node: &Node<'g>, x: Value<'g>) -> Result<Value<'g>> {
 }
 
 fn local_response_norm<'g>(node: &Node<'g>) -> Result<Value<'g>> {
-    let (x, size) = (checks::at_least(2, node.float(0)?)?, node.required_int("size")?);
+    let x = checks::at_least(2, node.float(0)?)?;
+    let size = node.required_int("size")?;
     require!((1..=1 << 12).contains(&size), "`size` cannot be {size}");
-    let (size, channels) = (size as usize, x.size(1));
+    let size = size as usize;
+    let channels = x.size(1);
     let squares = (x * x).pad(1, (size - 1) / 2, size / 2, 0.0);
     let sum = (0..size).fold(x.full_like(0.0), |sum, at| sum + squares.slice(1, at..at + channels));
     let base = sum * (node.float_or("alpha", 1e-4)? / size as f64) + node.float_or("bias", 1.0)?;
     Ok(x / base.pow(node.float_or("beta", 0.75)?))
 }
 
-/// A line of zeros stays zeros.
+/// Divides each line along an axis by its norm. A line of zeros stays zeros.
 fn lp_norm<'g>(node: &Node<'g>) -> Result<Value<'g>> {
     let x = node.float(0)?;
     let length = norm(node, x, &[node.axis_or(-1, x.rank())?])?;

@@ -1,8 +1,8 @@
 //! Pools over windows. The global ones are reductions.
 
 use super::reduction::root;
+use super::row::{Operator, many, one};
 use super::windows::{Sliding, image, spatial_sizes};
-use super::{Operator, many, one};
 use crate::graph::{Pooling, Side, Slide, Value, Windows};
 use crate::model::onnx::checks;
 use crate::model::onnx::error::{Result, require};
@@ -17,7 +17,8 @@ pub const OPERATORS: &[Operator] = &[
     one("MaxUnpool", 9, max_unpool).only("1 to 3 spatial axes"),
 ];
 
-/// A float holds every integer up to this, and a winner is a float.
+/// The most taps of a window. The index of its maximum is a float, which holds every integer up to
+/// this.
 const MOST_TAPS: usize = 1 << 24;
 
 /// The input with its channels last, its windows, and the padding after each axis.
@@ -32,7 +33,8 @@ fn windowed<'g>(node: &Node<'g>) -> Result<(Value<'g>, Windows, Shape)> {
 fn max_pool<'g>(node: &Node<'g>) -> Result<Vec<Value<'g>>> {
     let (x, windows, _) = windowed(node)?;
     let (y, winners) = x.max_pool(&windows);
-    let (mut taps, sizes) = (winners.channels_first().cast(DType::I64), spatial_sizes(x));
+    let mut taps = winners.channels_first().cast(DType::I64);
+    let sizes = spatial_sizes(x);
     let is_column_major = node.flag_or("storage_order", false)?;
     let plane = taps.index_along(0) * taps.size(1) as i64 + taps.index_along(1);
     let mut indices = plane * windows.count(Side::Input) as i64;
@@ -67,7 +69,9 @@ fn average_pool<'g>(node: &Node<'g>) -> Result<Value<'g>> {
 
 /// How many taps of each window lie in this `range` of the padded axis.
 fn taps_within<'g>(like: Value<'g>, slide: &Slide, range: std::ops::Range<usize>) -> Value<'g> {
-    let (graph, taps, dilation) = (like.graph(), slide.taps as i64, slide.dilation as i64);
+    let graph = like.graph();
+    let taps = slide.taps as i64;
+    let dilation = slide.dilation as i64;
     if range.start == 0 && (slide.places - 1) * slide.stride + slide.reach() <= range.end {
         return graph.full(&[slide.places], taps);
     }
@@ -79,14 +83,16 @@ fn taps_within<'g>(like: Value<'g>, slide: &Slide, range: std::ops::Range<usize>
 }
 
 fn lp_pool<'g>(node: &Node<'g>) -> Result<Value<'g>> {
-    let ((x, windows, _), p) = (windowed(node)?, node.int_or("p", 2)?);
+    let (x, windows, _) = windowed(node)?;
+    let p = node.int_or("p", 2)?;
     require!(p >= 1, "`p` must be 1 or more");
     let powers = x.abs().pow(p as f64);
     Ok(root(powers.pool(&windows, Pooling::Sum, None), p as f64).channels_first())
 }
 
 fn max_unpool<'g>(node: &Node<'g>) -> Result<Value<'g>> {
-    let (x, pooled) = (node.float(0)?, image(node, 0)?);
+    let x = node.float(0)?;
+    let pooled = image(node, 0)?;
     let indices = checks::shaped(node.integer(1)?, &x.shape())?;
     let windows = Sliding::read(node, pooled, None)?.transposed(&[0; 3], None)?;
     let shape = match node.optional(2, Node::constant_ints)? {
@@ -94,6 +100,6 @@ fn max_unpool<'g>(node: &Node<'g>) -> Result<Value<'g>> {
         None => checks::sized([&x.shape()[..2], &windows.sizes(Side::Input)].concat())?,
     };
     let scattered = |x: Value<'g>| x.scatter_add(indices, shape.iter().product()).reshape(&shape);
-    // Windows that overlap can have the same winner.
+    // Windows that overlap can have their maximum at the same place.
     Ok(scattered(x) / scattered(x.full_like(1)).maximum(1.0))
 }

@@ -2,7 +2,7 @@
 //! step one product and one kernel.
 
 use super::activation::{elu, leaky, relu, saturate, softsign};
-use super::{Operator, many};
+use super::row::{Operator, many};
 use crate::graph::{Bounds, Value};
 use crate::model::onnx::checks;
 use crate::model::onnx::error::{Result, fault, require};
@@ -31,7 +31,7 @@ enum Cell {
 }
 
 impl Cell {
-    /// The counts of its gates and of its states, and its usual activations.
+    /// The cell's number of gates, its number of states, and its default activations.
     fn parts(self) -> (usize, usize, &'static [&'static str]) {
         match self {
             Self::Plain => (1, 1, &["tanh"]),
@@ -43,11 +43,11 @@ impl Cell {
 
 type Activation<'g> = Box<dyn Fn(Value<'g>) -> Value<'g> + 'g>;
 
-/// A layer's parameters for one way through the sequence.
+/// A layer's parameters for one direction through the sequence.
 struct Direction<'g> {
     cell: Cell,
     width: usize,
-    /// `[width, gates · width]`.
+    /// The matrix that multiplies the state: `[width, gates · width]`.
     recurrence: Value<'g>,
     /// What is added to the state's product, rather than to the input's.
     late_bias: Value<'g>,
@@ -69,7 +69,8 @@ fn unroll<'g>(node: &Node<'g>, cell: Cell) -> Result<Vec<Value<'g>>> {
         _ => &[false, true],
     };
 
-    let ((gates, state_count, usual), ways) = (cell.parts(), reversals.len());
+    let (gates, state_count, usual) = cell.parts();
+    let ways = reversals.len();
     let width = checks::sizes::<3>(node.float(2)?)?[2];
     require!(node.int_or("hidden_size", width as i64)? == width as i64, "`hidden_size` is not R's");
     checks::sized(vec![ways, steps, batch, gates, width])?;
@@ -84,7 +85,8 @@ fn unroll<'g>(node: &Node<'g>, cell: Cell) -> Result<Vec<Value<'g>>> {
     let first_states = (5..5 + state_count).map(|index| operand(index, &state_shape).map(swapped));
     let first_states: Vec<_> = first_states.collect::<Result<_>>()?;
     let peepholes = (state_count == 2 && node.has(7)).then(|| operand(7, &[ways, 3 * width]));
-    let (peepholes, running) = (peepholes.transpose()?, running(node, steps, batch)?);
+    let peepholes = peepholes.transpose()?;
+    let running = running(node, steps, batch)?;
     let mut activations = activations(node, &usual.repeat(ways))?.into_iter();
 
     let mut results = Vec::new();
@@ -128,7 +130,8 @@ fn running<'g>(node: &Node<'g>, steps: usize, batch: usize) -> Result<Value<'g>>
     Ok(node.graph.iota(steps).reshape(&[steps, 1, 1]).less(lengths))
 }
 
-/// Each takes the next of `activation_alpha` and of `activation_beta` only if it has a use for it.
+/// The node's activations. Each takes the next of `activation_alpha` and of `activation_beta` only
+/// if it has a use for it.
 fn activations<'g>(node: &Node<'g>, usual: &[&str]) -> Result<Vec<Activation<'g>>> {
     let names = node.texts("activations")?;
     let names = names.unwrap_or_else(|| usual.iter().map(|&name| name.into()).collect());
@@ -173,7 +176,8 @@ impl<'g> Direction<'g> {
         running: Value<'g>,
         is_reversed: bool,
     ) -> Vec<Value<'g>> {
-        let (steps, batch) = (running.size(0), running.size(1));
+        let steps = running.size(0);
+        let batch = running.size(1);
         let mut outputs = vec![states[0]; steps];
         for step in (0..steps).map(|at| if is_reversed { steps - 1 - at } else { at }) {
             let next = self.step(projected.slice(0, step * batch..(step + 1) * batch), &states);
@@ -187,16 +191,19 @@ impl<'g> Direction<'g> {
 
     /// The next states, given this step's projected input.
     fn step(&self, x: Value<'g>, states: &[Value<'g>]) -> Vec<Value<'g>> {
-        let (h, width) = (states[0], self.width);
+        let h = states[0];
+        let width = self.width;
         let [f, g] = [0, 1].map(|index| move |x| self.activations[index](self.clipped(x)));
         match self.cell {
             Cell::Plain => vec![f(x + h.matmul(self.recurrence))],
             Cell::Gru { resets_last } => {
                 let early = if resets_last { 3 * width } else { 2 * width };
                 let product = h.matmul(self.recurrence.slice(1, 0..early));
-                let ([xz, xr, xn], [bz, br, bn]) = (parts(x, width), parts(self.late_bias, width));
+                let [xz, xr, xn] = parts(x, width);
+                let [bz, br, bn] = parts(self.late_bias, width);
                 let [hz, hr] = parts(product, width);
-                let (update, reset) = (f(xz + hz + bz), f(xr + hr + br));
+                let update = f(xz + hz + bz);
+                let reset = f(xr + hr + br);
                 let recalled = match resets_last {
                     true => reset * (product.slice(1, 2 * width..early) + bn),
                     false => (reset * h).matmul(self.recurrence.slice(1, early..3 * width)),

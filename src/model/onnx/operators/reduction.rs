@@ -1,6 +1,6 @@
 //! Reductions and running totals.
 
-use super::{Operator, many, one};
+use super::row::{Operator, many, one};
 use crate::graph::Value;
 use crate::model::onnx::checks;
 use crate::model::onnx::error::{Result, require};
@@ -125,12 +125,14 @@ fn top<'g>(node: &Node<'g>) -> Result<Vec<Value<'g>>> {
     let x = node.number(0)?;
     let axis = node.axis_or(-1, x.rank())?;
     let k = if node.opset < 10 { node.required_int("k")? } else { node.constant_int(1)? };
-    let (k, most) = (checks::size(k)?, x.size(axis).min(ROUNDS));
+    let k = checks::size(k)?;
+    let most = x.size(axis).min(ROUNDS);
     require!(k <= most, "k is {k}, but may be at most {most}");
     let key = if x.dtype().is_float() { x.is_nan().select(f64::INFINITY, x) } else { x };
     let key = if node.flag_or("largest", true)? { key } else { reversed(key) };
 
-    let (place, mut is_left) = (x.index_along(axis), node.graph.scalar(true));
+    let place = x.index_along(axis);
+    let mut is_left = node.graph.scalar(true);
     let mut found = vec![x.slice(axis, 0..0).cast(DType::I64)];
     for _ in 0..k {
         let best = is_left.select(key, f64::NEG_INFINITY).largest(&[axis]);
@@ -139,7 +141,8 @@ fn top<'g>(node: &Node<'g>) -> Result<Vec<Value<'g>>> {
         found.push(first);
     }
     let indices = Value::concat(&found, axis);
-    let (chosen, all) = (indices.unsqueeze(axis + 1), x.unsqueeze(axis));
+    let chosen = indices.unsqueeze(axis + 1);
+    let all = x.unsqueeze(axis);
     checks::broadcast(&[chosen, all])?;
     let values = all.index_along(axis + 1).equal(chosen).select(all, 0).sum(&[axis + 1]);
     Ok(vec![values.squeeze(axis + 1), indices])

@@ -4,8 +4,8 @@
 use ndarray::{Array2, arr1};
 
 use super::gather::take;
+use super::row::{Operator, one};
 use super::shape::listed_axes;
-use super::{Operator, one};
 use crate::graph::Value;
 use crate::model::onnx::checks;
 use crate::model::onnx::error::{Result, require};
@@ -17,8 +17,9 @@ const LIMITS: &str = "constant scales, sizes and region; only `nearest` for inte
 pub const OPERATORS: &[Operator] =
     &[one("Resize", 10, resize).only(LIMITS), one("Upsample", 7, resize).only(LIMITS)];
 
-/// The neighbours of one result, and of all the results along one axis.
+/// The most neighbours that one result blends.
 const TAPS: usize = 1 << 12;
+/// The most neighbours of all the results along one axis together.
 const ALL_TAPS: usize = 1 << 23;
 
 /// How one axis changes.
@@ -108,7 +109,8 @@ fn targets(node: &Node, from: &[usize]) -> Result<(Vec<usize>, Vec<[f64; 2]>)> {
 }
 
 impl Sampling {
-    /// Before opset 11, corners are not aligned. Places are rounded down, or up where an axis shrinks.
+    /// Before opset 11, corners are not aligned. Places are rounded down, or up where an axis
+    /// shrinks.
     fn of(node: &Node) -> Result<Self> {
         let mut coordinates = [
             "half_pixel",
@@ -193,7 +195,8 @@ impl Sampling {
         let indices: Vec<_> = places.iter().map(round).collect();
         let repeats = to.div_ceil(from);
         if to == from * repeats && (0..to).all(|at| indices[at] as usize == at / repeats) {
-            let (mut apart, mut together) = (x.shape(), x.shape());
+            let mut apart = x.shape();
+            let mut together = x.shape();
             apart.insert(axis + 1, repeats);
             together[axis] = to;
             return Ok(x.unsqueeze(axis + 1).expand(&checks::sized(apart)?).reshape(&together));
@@ -203,7 +206,8 @@ impl Sampling {
 
     /// Filters along the first axis. Beyond its ends, the edge repeats or counts for nothing.
     fn blended<'g>(&self, x: Value<'g>, stretch: &Stretch, places: &[f64]) -> Result<Value<'g>> {
-        let ([above, below], last) = (stretch.scale, stretch.from as i64 - 1);
+        let [above, below] = stretch.scale;
+        let last = stretch.from as i64 - 1;
         let width = if self.antialiases { (below / above).max(1.0) } else { 1.0 };
         let reach = (width * if self.mode == "linear" { 1.0 } else { 2.0 }).ceil();
         let size = [(2.0 * reach) as usize, places.len()];

@@ -1,7 +1,7 @@
 //! Operators that rearrange, cut, join, repeat or pad.
 
 use super::elementwise::floored_remainder;
-use super::{Operator, many, one};
+use super::row::{Operator, many, one};
 use crate::graph::Value;
 use crate::model::onnx::checks;
 use crate::model::onnx::error::{Result, fault, require};
@@ -27,7 +27,8 @@ pub const OPERATORS: &[Operator] = &[
 ];
 
 fn reshape<'g>(node: &Node<'g>) -> Result<Value<'g>> {
-    let (x, asked) = (node.input(0)?, node.constant_ints(1)?);
+    let x = node.input(0)?;
+    let asked = node.constant_ints(1)?;
     let copies_zeros = !node.flag_or("allowzero", false)?;
     let free = asked.iter().position(|&size| size == -1);
     let size = |(axis, &size): (usize, &i64)| match size {
@@ -45,7 +46,8 @@ fn reshape<'g>(node: &Node<'g>) -> Result<Value<'g>> {
 }
 
 fn flatten<'g>(node: &Node<'g>) -> Result<Value<'g>> {
-    let (x, axis) = (node.input(0)?, node.int_or("axis", 1)?);
+    let x = node.input(0)?;
+    let axis = node.int_or("axis", 1)?;
     Ok(as_matrix(x, if axis == x.rank() as i64 { x.rank() } else { checks::axis(axis, x.rank())? }))
 }
 
@@ -67,7 +69,8 @@ fn squeeze<'g>(node: &Node<'g>) -> Result<Value<'g>> {
 }
 
 fn unsqueeze<'g>(node: &Node<'g>) -> Result<Value<'g>> {
-    let (x, listed) = (node.input(0)?, required_list(node, "axes", 1)?);
+    let x = node.input(0)?;
+    let listed = required_list(node, "axes", 1)?;
     let rank = checks::sized(vec![1; x.rank() + listed.len()])?.len();
     let mut axes = checks::axes(&listed, rank)?;
     axes.sort_unstable();
@@ -89,12 +92,14 @@ fn transpose<'g>(node: &Node<'g>) -> Result<Value<'g>> {
 }
 
 fn expand<'g>(node: &Node<'g>) -> Result<Value<'g>> {
-    let (x, asked) = (node.input(0)?, checks::shape(&node.constant_ints(1)?)?);
+    let x = node.input(0)?;
+    let asked = checks::shape(&node.constant_ints(1)?)?;
     Ok(x.expand(&checks::common_shape(&x.shape(), &asked)?))
 }
 
 fn tile<'g>(node: &Node<'g>) -> Result<Value<'g>> {
-    let (x, repeats) = (node.input(0)?, checks::shape(&node.constant_ints(1)?)?);
+    let x = node.input(0)?;
+    let repeats = checks::shape(&node.constant_ints(1)?)?;
     require!(repeats.len() == x.rank(), "it needs a count of repeats for each axis");
     let pairs = || repeats.iter().copied().zip(x.shape());
     let tiled = checks::sized(pairs().map(|(count, size)| count.saturating_mul(size)).collect())?;
@@ -112,7 +117,8 @@ fn slice<'g>(node: &Node<'g>) -> Result<Value<'g>> {
     let alike = [&ends, &axes, &steps].iter().all(|list| list.len() == starts.len());
     require!(alike, "its starts, ends, axes and steps must be equally many");
     for (i, axis) in checks::axes(&axes, x.rank())?.into_iter().enumerate() {
-        let (size, step) = (x.size(axis) as i64, steps[i]);
+        let size = x.size(axis) as i64;
+        let step = steps[i];
         require!(step != 0, "a step is zero");
         if size == 0 {
             continue;
@@ -130,12 +136,14 @@ fn slice<'g>(node: &Node<'g>) -> Result<Value<'g>> {
 }
 
 fn split<'g>(node: &Node<'g>) -> Result<Vec<Value<'g>>> {
-    let (x, count) = (node.input(0)?, node.output_count);
+    let x = node.input(0)?;
+    let count = node.output_count;
     let axis = node.axis_or(0, x.rank())?;
     let declared = node.int_or("num_outputs", count as i64)?;
     require!(count > 0 && declared == count as i64, "`num_outputs` must count its outputs");
     let sizes = node.list("split", 1)?.unwrap_or_else(|| {
-        let (total, each) = (x.size(axis) as i64, x.size(axis).div_ceil(count) as i64);
+        let total = x.size(axis) as i64;
+        let each = x.size(axis).div_ceil(count) as i64;
         (0..count as i64).map(|part| (total - part * each).clamp(0, each)).collect()
     });
     require!(sizes.len() == count, "it has {count} outputs for {} parts", sizes.len());
@@ -180,7 +188,7 @@ pub fn listed_axes(listed: Option<&[i64]>, x: Value) -> Result<Vec<usize>> {
     listed.map_or(Ok((0..x.rank()).collect()), |listed| checks::axes(listed, x.rank()))
 }
 
-/// A negative pad crops.
+/// Pads `x` along one axis. A negative pad crops.
 fn pad_axis<'g>(
     x: Value<'g>,
     axis: usize,
@@ -197,7 +205,8 @@ fn pad_axis<'g>(
     }
     let x = x.slice(axis, head..x.size(axis) - tail);
     let (before, after) = (checks::size(pads[0].max(0))?, checks::size(pads[1].max(0))?);
-    let (mut padded, size) = (x.shape(), x.size(axis) as i64);
+    let mut padded = x.shape();
+    let size = x.size(axis) as i64;
     padded[axis] += before + after;
     let padded = checks::sized(padded)?;
     if mode == "constant" || before + after == 0 {
@@ -215,11 +224,13 @@ fn pad_axis<'g>(
 }
 
 fn centre_crop_pad<'g>(node: &Node<'g>) -> Result<Value<'g>> {
-    let (mut x, sizes) = (node.input(0)?, checks::shape(&node.constant_ints(1)?)?);
+    let mut x = node.input(0)?;
+    let sizes = checks::shape(&node.constant_ints(1)?)?;
     let axes = listed_axes(node.ints("axes")?, x)?;
     require!(sizes.len() == axes.len(), "it needs a size for each of {} axes", axes.len());
     for (axis, size) in axes.into_iter().zip(sizes) {
-        let (growth, zero) = (size as i64 - x.size(axis) as i64, node.graph.scalar(0));
+        let growth = size as i64 - x.size(axis) as i64;
+        let zero = node.graph.scalar(0);
         x = pad_axis(x, axis, [growth / 2, growth - growth / 2], "constant", zero.cast(x.dtype()))?;
     }
     Ok(x)
@@ -245,7 +256,8 @@ fn block(node: &Node) -> Result<(usize, bool)> {
 }
 
 fn depth_to_space<'g>(node: &Node<'g>) -> Result<Value<'g>> {
-    let (x, (side, is_by_channel)) = (node.input(0)?, block(node)?);
+    let x = node.input(0)?;
+    let (side, is_by_channel) = block(node)?;
     let [n, depth, h, w] = checks::sizes(x)?;
     require!(depth.is_multiple_of(side * side), "{depth} channels do not fill the blocks");
     let c = depth / (side * side);
@@ -258,7 +270,8 @@ fn depth_to_space<'g>(node: &Node<'g>) -> Result<Value<'g>> {
 }
 
 fn space_to_depth<'g>(node: &Node<'g>) -> Result<Value<'g>> {
-    let (x, (side, is_by_channel)) = (node.input(0)?, block(node)?);
+    let x = node.input(0)?;
+    let (side, is_by_channel) = block(node)?;
     let [n, c, h, w] = checks::sizes(x)?;
     require!(h.is_multiple_of(side) && w.is_multiple_of(side), "the blocks do not tile the image");
     let blocks = checks::sized(vec![n, c, h / side, side, w / side, side])?;

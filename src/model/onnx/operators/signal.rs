@@ -3,8 +3,7 @@
 
 use std::f64::consts::TAU;
 
-use super::matrix::multiply;
-use super::{Operator, one};
+use super::row::{Operator, one};
 use crate::graph::{Unary, Value};
 use crate::model::onnx::error::{Result, require};
 use crate::model::onnx::node::Node;
@@ -25,19 +24,21 @@ pub const OPERATORS: &[Operator] = &[
 struct Transform {
     points: usize,
     is_inverse: bool,
-    /// The signal is real, so half of its spectrum implies the rest.
+    /// Whether the signal is real, so that half of its spectrum implies the rest.
     is_one_sided: bool,
 }
 
 impl Transform {
-    /// Along the last axis but one, which is cut or padded with zeros to fit.
+    /// Transforms `x` along its last axis but one, which is cut or padded with zeros to fit.
     fn of<'g>(self, x: Value<'g>) -> Result<Value<'g>> {
         let Self { points, is_inverse, is_one_sided } = self;
         require!(
             (1..=POINTS).contains(&points),
             "it has {points} points, but may have 1 to {POINTS}"
         );
-        let (axis, half, parts) = (x.rank() - 2, points / 2 + 1, x.size(x.rank() - 1));
+        let axis = x.rank() - 2;
+        let half = points / 2 + 1;
+        let parts = x.size(x.rank() - 1);
         require!((1..=2).contains(&parts), "the last axis must have a size of 1 or 2");
         let (given, result) = match (is_one_sided, is_inverse) {
             (false, _) => (points, [points, 2]),
@@ -49,7 +50,8 @@ impl Transform {
         let grid = x.graph().full(&[given, parts, result[0], result[1]], 0);
         let [from, from_part, to, to_part] = [0, 1, 2, 3].map(|axis| grid.index_along(axis));
         // In whole quarters of a point, so that no angle is large enough to lose digits.
-        let (points, sign) = (points as i64, if is_inverse { 4 } else { -4 });
+        let points = points as i64;
+        let sign = if is_inverse { 4 } else { -4 };
         let quarters = (from * to * sign + (from_part - to_part) * points) % (4 * points);
         let mut waves = cosine(quarters.cast(DType::F32) / (4 * points));
         if is_inverse {
@@ -58,7 +60,7 @@ impl Transform {
         }
         let leading = &x.shape()[..axis];
         let rows = x.slice(axis, 0..given).reshape(&[leading, &[1, given * parts]].concat());
-        let y = multiply(rows, waves.reshape(&[given * parts, result[0] * result[1]]))?;
+        let y = checks::matmul(rows, waves.reshape(&[given * parts, result[0] * result[1]]))?;
         Ok(y.reshape(&[leading, &result].concat()))
     }
 }
@@ -73,10 +75,11 @@ fn dft<'g>(node: &Node<'g>) -> Result<Value<'g>> {
         ..20 => node.int_or("axis", 1)?,
         _ => node.optional(2, Node::constant_int)?.unwrap_or(-2),
     };
-    let (axis, signal_axis) = (checks::axis(axis, x.rank())?, x.rank() - 2);
+    let axis = checks::axis(axis, x.rank())?;
+    let signal_axis = x.rank() - 2;
     require!(axis <= signal_axis, "the last axis holds the parts of complex numbers");
-    let (is_inverse, is_one_sided) =
-        (node.flag_or("inverse", false)?, node.flag_or("onesided", false)?);
+    let is_inverse = node.flag_or("inverse", false)?;
+    let is_one_sided = node.flag_or("onesided", false)?;
     let size = x.size(axis) as i64;
     let implied = if is_inverse && is_one_sided { 2 * (size - 1) } else { size };
     let points = checks::size(node.optional(1, Node::constant_int)?.unwrap_or(implied))?;
@@ -87,7 +90,8 @@ fn dft<'g>(node: &Node<'g>) -> Result<Value<'g>> {
 fn short_time<'g>(node: &Node<'g>) -> Result<Value<'g>> {
     // PyTorch leaves the last axis off a real signal.
     let x = node.float(0).map(|x| if x.rank() == 2 { x.unsqueeze(2) } else { x })?;
-    let ([batch, length, parts], window) = (checks::sizes(x)?, node.optional(2, Node::float)?);
+    let [batch, length, parts] = checks::sizes(x)?;
+    let window = node.optional(2, Node::float)?;
     let points = match node.optional(3, Node::constant_int)? {
         Some(points) => checks::size(points)?,
         None => window.map_or(length, Value::elements),

@@ -1,7 +1,7 @@
 //! Sampling at places that are themselves computed, and so have gradients.
 
 use super::elementwise::floored_remainder;
-use super::{Operator, one};
+use super::row::{Operator, one};
 use crate::graph::{Unary, Value};
 use crate::model::onnx::checks;
 use crate::model::onnx::error::{Result, require};
@@ -17,8 +17,10 @@ pub const OPERATORS: &[Operator] = &[
 type Tap<'g> = (Value<'g>, Value<'g>);
 
 fn grid_sample<'g>(node: &Node<'g>) -> Result<Value<'g>> {
-    let (x, grid) = (checks::at_least(3, node.float(0)?)?, node.float(1)?);
-    let (shape, last) = (x.shape(), x.rank() - 1);
+    let x = checks::at_least(3, node.float(0)?)?;
+    let grid = node.float(1)?;
+    let shape = x.shape();
+    let last = x.rank() - 1;
     let fits = grid.rank() == x.rank() && grid.size(0) == shape[0] && grid.size(last) == last - 1;
     require!(fits, "the grid needs the input's rows, and a place on each of its spatial axes");
     require!(last <= 4 && x.elements() > 0, "the input must have 1 to 3 spatial axes, none empty");
@@ -52,7 +54,8 @@ fn neighbours<'g>(place: Value<'g>, mode: &str) -> Vec<Tap<'g>> {
     /// The slope at a distance of one, in Keys's cubic.
     const A: f64 = -0.75;
     let floor = place.unary(Unary::Floor);
-    let (index, t) = (floor.cast(DType::I64), place - floor);
+    let index = floor.cast(DType::I64);
+    let t = place - floor;
     let near = |d: Value<'g>| (d * (A + 2.0) - (A + 3.0)) * d * d + 1.0;
     let far = |d: Value<'g>| (d - 1.0) * (d - 2.0) * (d - 2.0) * A;
     match mode {
@@ -83,7 +86,8 @@ fn confined<'g>((index, share): Tap<'g>, size: i64, padding: &str, aligned: bool
 fn affine_grid<'g>(node: &Node<'g>) -> Result<Value<'g>> {
     let shape = checks::shape(&node.constant_ints(1)?)?;
     require!((4..=5).contains(&shape.len()), "its size must have 4 or 5 axes");
-    let (rows, sizes) = (shape[0], &shape[2..]);
+    let rows = shape[0];
+    let sizes = &shape[2..];
     let result = checks::sized([&[rows], sizes, &[sizes.len()]].concat())?;
     let matrices = checks::shaped(node.float(0)?, &[rows, sizes.len(), sizes.len() + 1])?;
     let column = |at: usize| {

@@ -6,12 +6,12 @@ use crate::model::onnx::error::{Result, fault, require};
 use crate::model::onnx::node::Node;
 use crate::tensor::Shape;
 
-/// Of any one size or step, so that products of two cannot overflow.
+/// The limit on any one size or step, so that products of two cannot overflow.
 const LARGEST: usize = 1 << 30;
 
 /// What a node asks for, along each spatial axis.
 pub struct Sliding {
-    /// The places are yet to be counted.
+    /// The windows along each axis, with their number of places yet to be filled in.
     slides: Vec<Slide>,
     /// The padding after the last position.
     after: Shape,
@@ -40,9 +40,11 @@ pub fn sizes(node: &Node, name: &str, count: usize, least: usize) -> Result<Shap
 }
 
 impl Sliding {
-    /// For windows over `image`. A convolution's filter says how many taps they have.
+    /// Reads a node's attributes for windows over `image`. A convolution's filter says how many
+    /// taps they have.
     pub fn read(node: &Node, image: Value, filter: Option<Value>) -> Result<Self> {
-        let (positions, axes) = (spatial_sizes(image), image.rank() - 2);
+        let positions = spatial_sizes(image);
+        let axes = image.rank() - 2;
         let taps = match (node.ints("kernel_shape")?, filter) {
             (Some(_), _) => sizes(node, "kernel_shape", axes, 1)?,
             (None, Some(filter)) => spatial_sizes(filter),
@@ -69,8 +71,8 @@ impl Sliding {
         Ok(Self { slides, after: pads.split_off(axes), auto_pad })
     }
 
-    /// The windows over the image, and the padding after each axis. With `overhang`, the last window
-    /// may pass that padding, as long as it starts before it.
+    /// The windows over the image, and the padding after each axis. With `overhang`, the last
+    /// window may pass that padding, as long as it starts before it.
     pub fn over(mut self, image: Value, overhang: bool) -> Result<(Windows, Shape)> {
         let overhang = overhang && self.auto_pad == "NOTSET";
         for (slide, after) in self.slides.iter_mut().zip(&mut self.after) {
@@ -94,8 +96,8 @@ impl Sliding {
         Ok((Windows(self.slides), self.after))
     }
 
-    /// The windows of which the image holds the places, over a result that `extra` lengthens or that
-    /// has the `wanted` sizes.
+    /// The windows of a transposed convolution, one for each position of the image. They lie over a
+    /// result that `extra` lengthens, or that has the `wanted` sizes.
     pub fn transposed(mut self, extra: &[usize], wanted: Option<Shape>) -> Result<Windows> {
         for (axis, slide) in self.slides.iter_mut().enumerate() {
             slide.places = slide.positions;

@@ -13,9 +13,9 @@ use retyping::Retyping;
 use rustc_hash::FxHashMap;
 use tempfile::NamedTempFile;
 
-use super::error::{Fault, ModelError, Result, fault, require};
+use super::error::{Fault, OnnxError, Result, fault, require};
 use super::proto::{AttributeProto, Entry, NodeProto, TensorProto, ValueInfoProto};
-use super::wire::{Kind, Rope, fields};
+use super::wire::{MessageKind, Rope, fields};
 use super::{Model, tensors};
 use crate::tensor::{Encoding, Stored};
 
@@ -46,19 +46,11 @@ impl Model {
         trained: &BTreeMap<String, Stored>,
         encoding: Option<Encoding>,
         to: &Path,
-    ) -> Result<(), ModelError> {
+    ) -> Result<(), OnnxError> {
         let retyping = encoding.map(|encoding| Retyping::new(self, encoding)).transpose();
-        let invalid = |Fault(problem)| ModelError::Invalid { path: self.path.clone(), problem };
+        let invalid = |Fault(problem)| OnnxError::Invalid { path: self.path.clone(), problem };
         write_retyped(self, trained, &retyping.map_err(invalid)?.unwrap_or_default(), to)
     }
-}
-
-pub fn write(
-    model: &Model,
-    trained: &BTreeMap<String, Stored>,
-    to: &Path,
-) -> Result<(), ModelError> {
-    model.write_as(trained, None, to)
 }
 
 fn write_retyped(
@@ -66,10 +58,10 @@ fn write_retyped(
     trained: &BTreeMap<String, Stored>,
     retyping: &Retyping,
     to: &Path,
-) -> Result<(), ModelError> {
+) -> Result<(), OnnxError> {
     for (name, values) in trained {
         require_fit(values, model.weights.get(name)).map_err(|Fault(problem)| {
-            ModelError::Trained { path: to.into(), name: name.clone(), problem }
+            OnnxError::Trained { path: to.into(), name: name.clone(), problem }
         })?;
     }
     let data_path = to.with_added_extension("data");
@@ -88,7 +80,7 @@ fn write_retyped(
             tensors: 0,
         };
         let file = editor.model();
-        let invalid = |Fault(problem)| ModelError::Invalid { path: model.path.clone(), problem };
+        let invalid = |Fault(problem)| OnnxError::Invalid { path: model.path.clone(), problem };
         Ok((file.map_err(invalid)?, editor.data))
     };
     let (file, data) = match edit(false)? {
@@ -117,32 +109,35 @@ fn encoded(message: &impl Message) -> Bytes {
     message.encode_to_vec().into()
 }
 
+/// Copies a file's messages, and changes those that differ in the saved model.
 struct Editor<'a> {
     model: &'a Model,
     stored: FxHashMap<&'a str, &'a TensorProto>,
     trained: &'a BTreeMap<String, Stored>,
     retyping: &'a Retyping,
-    /// The data file's name, and its content so far.
+    /// The external data file's name.
     location: &'a str,
+    /// The external data file's content so far.
     data: Rope,
     /// Whether initializers go to the data file even if the source held them itself.
     moves_all: bool,
-    /// A function has names of its own.
+    /// Whether the message under way lies in a function, whose values have names of their own.
     is_in_function: bool,
-    /// How many of the main graph's nodes and initializers have been passed.
+    /// How many of the main graph's nodes have been edited.
     nodes: usize,
+    /// How many of the main graph's initializers have been edited.
     tensors: usize,
 }
 
 impl Editor<'_> {
     fn model(&mut self) -> Result<Rope> {
         let fields: Vec<_> = fields(&self.model.bytes).collect::<Result<_>>()?;
-        let is_graph = |tag| Kind::Model.child(tag) == Some(Kind::Graph);
+        let is_graph = |tag| MessageKind::Model.child(tag) == Some(MessageKind::Graph);
         let last_graph = fields.iter().rposition(|field| is_graph(field.tag));
         let mut edited = Rope::default();
         for (index, field) in fields.into_iter().enumerate() {
-            match Kind::Model.child(field.tag) {
-                Some(Kind::Graph) => {
+            match MessageKind::Model.child(field.tag) {
+                Some(MessageKind::Graph) => {
                     self.is_in_function = false;
                     let mut graph = self.main_graph(&field.body)?;
                     if Some(index) == last_graph {
@@ -151,14 +146,14 @@ impl Editor<'_> {
                     edited.push_field(field.tag, graph);
                 }
                 Some(kind) => {
-                    self.is_in_function = kind == Kind::Function;
+                    self.is_in_function = kind == MessageKind::Function;
                     edited.push_field(field.tag, self.nested(kind, &field.body)?);
                 }
                 None if field.tag == METADATA && self.is_outdated(&field.body)? => {}
                 None => edited.push(field.whole),
             }
         }
-        for (key, value) in &self.model.facts {
+        for (key, value) in &self.model.metadata {
             let entry =
                 Entry { key: format!("{OWN_KEYS}{key}").into(), value: value.clone().into() };
             edited.push_field(METADATA, Bytes::from(entry.encode_to_vec()).into());
@@ -167,7 +162,7 @@ impl Editor<'_> {
     }
 
     fn is_outdated(&self, entry: &Bytes) -> Result<bool> {
-        Ok(!self.model.facts.is_empty()
+        Ok(!self.model.metadata.is_empty()
             && Entry::decode(entry.clone())?.key.starts_with(OWN_KEYS.as_bytes()))
     }
 
@@ -176,8 +171,8 @@ impl Editor<'_> {
         let mut edited = Rope::default();
         for field in fields(graph) {
             let field = field?;
-            match Kind::Graph.child(field.tag) {
-                Some(Kind::Node) => {
+            match MessageKind::Graph.child(field.tag) {
+                Some(MessageKind::Node) => {
                     if self.nodes == 0 {
                         push_nodes(&mut edited, &self.retyping.leading);
                     }
@@ -189,16 +184,16 @@ impl Editor<'_> {
                         edited.push_field(field.tag, self.node(&field.body, node)?);
                     }
                 }
-                Some(Kind::Tensor) => {
+                Some(MessageKind::Tensor) => {
                     let tensor = &main.initializer[self.tensors];
                     self.tensors += 1;
                     edited.push_field(field.tag, self.initializer(&field.body, tensor)?);
                 }
-                Some(Kind::ValueInfo) => {
+                Some(MessageKind::ValueInfo) => {
                     let info =
                         self.model.head.redeclared(ValueInfoProto::decode(field.body.clone())?);
                     let message = info.map_or(field.body, |info| encoded(&info));
-                    edited.push_field(field.tag, self.nested(Kind::ValueInfo, &message)?);
+                    edited.push_field(field.tag, self.nested(MessageKind::ValueInfo, &message)?);
                 }
                 _ => edited.push(field.whole),
             }
@@ -215,7 +210,7 @@ impl Editor<'_> {
         Ok(())
     }
 
-    /// One that the file lacks, or has in another shape.
+    /// Encodes an initializer that the file lacks, or has in another shape.
     fn new_initializer(&mut self, tensor: &TensorProto, is_external: bool) -> Result<Rope> {
         let header = TensorProto { raw_data: Bytes::new(), ..tensor.clone() };
         let data_type = self.retyping.of_initializer(tensor);
@@ -248,12 +243,12 @@ impl Editor<'_> {
         converted(&values, data_type.unwrap_or(tensor.data_type)).map(Some)
     }
 
-    /// Any message below the main graph's nodes, or in a function.
-    fn nested(&mut self, kind: Kind, message: &Bytes) -> Result<Rope> {
+    /// Edits any message below the main graph's nodes, or in a function.
+    fn nested(&mut self, kind: MessageKind, message: &Bytes) -> Result<Rope> {
         match kind {
-            Kind::Node => self.node(message, &NodeProto::decode(message.clone())?),
-            Kind::Tensor => self.constant(message),
-            Kind::Attribute => {
+            MessageKind::Node => self.node(message, &NodeProto::decode(message.clone())?),
+            MessageKind::Tensor => self.constant(message),
+            MessageKind::Attribute => {
                 let attribute = AttributeProto::decode(message.clone())?;
                 let Some(data_type) = self.retyping.of_attribute(&attribute) else {
                     return self.children(kind, message, Rope::default(), &[]);
@@ -261,7 +256,7 @@ impl Editor<'_> {
                 let value = encoded(&AttributeProto { i: data_type.into(), ..Default::default() });
                 self.children(kind, message, value.into(), &[ATTRIBUTE_INT])
             }
-            Kind::ValueInfo => {
+            MessageKind::ValueInfo => {
                 // Protobuf merges two messages that lie end to end, and the later one wins.
                 let change =
                     self.retyping.of_declaration(&ValueInfoProto::decode(message.clone())?);
@@ -269,12 +264,14 @@ impl Editor<'_> {
                 change.inspect(|change| edited.push(encoded(change)));
                 Ok(edited)
             }
-            Kind::Graph | Kind::Function => self.children(kind, message, Rope::default(), &[]),
+            MessageKind::Graph | MessageKind::Function => {
+                self.children(kind, message, Rope::default(), &[])
+            }
             _ => Ok(message.clone().into()),
         }
     }
 
-    /// A tensor that is no initializer of the main graph.
+    /// Edits a tensor that is not an initializer of the main graph.
     fn constant(&mut self, message: &Bytes) -> Result<Rope> {
         let mut tensor = TensorProto::decode(message.clone())?;
         let data_type = self.retyping.of_constant(&tensor);
@@ -292,7 +289,7 @@ impl Editor<'_> {
     /// Appends the message's fields to `edited`, but for those with a `dropped` tag.
     fn children(
         &mut self,
-        kind: Kind,
+        kind: MessageKind,
         message: &Bytes,
         mut edited: Rope,
         dropped: &[u32],
@@ -322,12 +319,17 @@ impl Editor<'_> {
             edited.push_field(NODE_OUTPUT, self.value_name(name));
         }
         if !is_training_norm {
-            return self.children(Kind::Node, message, edited, &[NODE_INPUT, NODE_OUTPUT]);
+            return self.children(MessageKind::Node, message, edited, &[NODE_INPUT, NODE_OUTPUT]);
         }
         for attribute in node.attribute.iter().filter(|x| x.name != "training_mode") {
             edited.push_field(NODE_ATTRIBUTE, Bytes::from(attribute.encode_to_vec()).into());
         }
-        self.children(Kind::Node, message, edited, &[NODE_INPUT, NODE_OUTPUT, NODE_ATTRIBUTE])
+        self.children(
+            MessageKind::Node,
+            message,
+            edited,
+            &[NODE_INPUT, NODE_OUTPUT, NODE_ATTRIBUTE],
+        )
     }
 
     /// What a node calls a value.
@@ -387,13 +389,13 @@ fn push_nodes(graph: &mut Rope, nodes: &[NodeProto]) {
 }
 
 /// Writes and syncs all the files under temporary names, then renames them in order.
-fn save(model: &Model, files: Vec<(PathBuf, Rope)>) -> Result<(), ModelError> {
+fn save(model: &Model, files: Vec<(PathBuf, Rope)>) -> Result<(), OnnxError> {
     let sources: Vec<_> = model.files().iter().filter_map(|x| x.canonicalize().ok()).collect();
     let is_source = |path: &Path| path.canonicalize().is_ok_and(|path| sources.contains(&path));
     if let Some((path, _)) = files.iter().find(|(path, _)| is_source(path)) {
-        return Err(ModelError::Overwrite { path: path.clone() });
+        return Err(OnnxError::Overwrite { path: path.clone() });
     }
-    let failed = |path: &Path, source| ModelError::Write { path: path.into(), source };
+    let failed = |path: &Path, source| OnnxError::Write { path: path.into(), source };
     let mut drafts = Vec::new();
     for (path, content) in &files {
         drafts.push(draft(path, content).map_err(|error| failed(path, error))?);

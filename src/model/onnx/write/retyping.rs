@@ -25,21 +25,22 @@ const BFLOAT16_OPSET: i64 = 13;
 /// The attributes that hold a `TensorProto.DataType`.
 const TYPE_ATTRIBUTES: [&str; 3] = ["to", "dtype", "output_datatype"];
 
-/// By default it changes nothing.
+/// The changes of type to make in a file. The default changes nothing.
 #[derive(Default)]
 pub struct Retyping {
     is_widening: bool,
     /// How many nodes the file has, which makes new names unlike those of an earlier retyping.
     nodes: usize,
-    /// The values of the main graph that lie on the far side of a new Cast from its other nodes.
+    /// The weights, inputs and outputs that a new Cast separates from the main graph's nodes.
     boundary: BTreeMap<String, Boundary>,
-    /// The Casts that precede the file's own nodes, and those that follow them.
+    /// The Casts that precede the file's own nodes.
     pub leading: Vec<NodeProto>,
+    /// The Casts that follow the file's own nodes.
     pub trailing: Vec<NodeProto>,
 }
 
 struct Boundary {
-    /// What the nodes call it.
+    /// What the nodes call the value, on their side of the Cast.
     inner_name: String,
     data_type: i32,
 }
@@ -118,7 +119,7 @@ impl Retyping {
         (self.is_widening && is_narrow(data_type)).then_some(FLOAT)
     }
 
-    /// Gives a value this type, and returns the name by which the nodes know it in their own.
+    /// Gives a value this type, and returns the name of its copy in the type that the nodes use.
     fn separate(&mut self, name: &str, data_type: i32) -> String {
         let inner_name = format!("{name}/cast_{}", self.nodes);
         self.boundary.insert(name.into(), Boundary { inner_name: inner_name.clone(), data_type });
@@ -130,7 +131,7 @@ fn is_narrow(data_type: i32) -> bool {
     matches!(data_type, FLOAT16 | BFLOAT16)
 }
 
-/// The name and type of each that is declared as 16-bit floats.
+/// The name and type of each value that is declared as 16-bit floats.
 fn narrow_values(values: &[ValueInfoProto]) -> impl Iterator<Item = (&str, i32)> {
     let typed = values.iter().filter_map(|x| Some((&*x.name, x.tensor_type()?.elem_type)));
     typed.filter(|&(_, data_type)| is_narrow(data_type))
