@@ -45,7 +45,7 @@ pub fn show(arguments: &JobArguments, count: usize, as_json: bool) -> Result {
     }
 
     // Flat token files may come with no tokenizer, and are then shown as ids.
-    let codec = Codec::open(&job.data, problem.model.source.language().as_ref()).ok();
+    let codec = Codec::open(&job.data, problem.model.signature().language.as_ref()).ok();
     print("Tokens within ⟦ ⟧ are trained on.")?;
     for row in rows {
         let real = row.input_ids.len() - row.padding;

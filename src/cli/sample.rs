@@ -11,11 +11,11 @@ use crate::console::say;
 use crate::data::Codec;
 use crate::format::printable;
 use crate::generate::{Sampler, Sampling, TextInputs};
-use crate::hub::LOGITS;
 use crate::job::{Job, Override};
 use crate::optimizer::Optimizer;
 use crate::run::RunAt;
 use crate::runner::{StoredRun, TrainedModel};
+use crate::signature::LOGITS;
 
 #[derive(Args)]
 pub struct Sample {
@@ -49,9 +49,11 @@ impl Sample {
         let run = StoredRun::open(&self.run, &self.overrides)?;
         let TrainedModel { model, trained } = run.trained_model()?;
         let job = run.job;
-        let has_logits = model.source.outputs().iter().any(|name| name == LOGITS);
+        let signature = model.signature();
+        let has_logits = signature.outputs.iter().any(|name| name == LOGITS);
         let output = job.loss.output.clone().filter(|_| !has_logits).unwrap_or(LOGITS.into());
-        let (language, inputs) = (model.source.language(), TextInputs::of(&model, &output)?);
+        let language = signature.language;
+        let inputs = TextInputs::of(&model, &output)?;
         let codec = Codec::open(&job.data, language.as_ref())?;
         let mut tokens = codec.prompt(&self.prompt, self.is_chat(&job, &codec))?;
 

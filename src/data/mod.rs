@@ -35,7 +35,7 @@ pub use dataset::Dataset;
 pub use error::DataError;
 pub use files::Files;
 pub use holdout::{RowSample, SharedRows, Split};
-pub use needs::{Language, Needs};
+pub use needs::Needs;
 pub use order::Order;
 pub use phrases::listed_files;
 pub use settings::{

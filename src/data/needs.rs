@@ -6,7 +6,6 @@ use std::path::Path;
 use super::DataError;
 use super::read::canonical;
 use crate::names::listed;
-pub use crate::signature::Language;
 use crate::signature::{Dimension, Input};
 
 /// What a column of targets is usually called, the likeliest first.

@@ -20,4 +20,4 @@ pub use files::{
     TOOL_TEMPLATE,
 };
 
-pub use crate::signature::{ATTENTION_MASK, INPUT_IDS, LOGITS, POSITION_IDS};
+pub use crate::signature::{ATTENTION_MASK, INPUT_IDS, POSITION_IDS};

@@ -86,7 +86,7 @@ fn adapters_of(checkpoint: &Checkpoint, model: &Model) -> Result<Option<Adapters
     let name = model.name();
     let checkpoint = checkpoint.path().display();
     if saved.model != model_fingerprint(model)? {
-        let files = listed(model.source.files().iter().map(|file| file.display().to_string()));
+        let files = listed(model.files().iter().map(|file| file.display().to_string()));
         let help = format!(
             "put {files} back as the run found them, with its `model.classes`, `model.tie` and \
              `model.new_tokens`, or start a new run with `troupe train --out NEW_FOLDER`"

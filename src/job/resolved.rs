@@ -8,7 +8,7 @@ use std::sync::{Arc, OnceLock};
 use miette::Result;
 
 use super::settings::Job;
-use crate::model::{self, Model};
+use crate::model::Model;
 use crate::optimizer::Optimizer;
 use crate::plan::Placement;
 use crate::problem::Problem;
@@ -39,9 +39,9 @@ impl Job {
     pub fn resolve_with(mut self, adjust: impl FnOnce(&mut Problem)) -> Result<ResolvedJob> {
         // A slip in `[optimizer]` should not wait for a download.
         Optimizer::new(&self.optimizer)?;
-        let model;
-        (model, self.model) = self.open_model()?;
-        if model.source.language().is_some() {
+        let model = self.open_model()?;
+        self.model = model.settings().clone();
+        if model.signature().is_language_model() {
             self.optimizer.clip_norm.get_or_insert(LANGUAGE_MODEL_CLIP_NORM);
         }
         self.optimizer = self.optimizer.with_defaults();
@@ -58,15 +58,14 @@ impl Job {
         Ok(ResolvedJob { settings: self, problem, update_rule, fingerprints: OnceLock::new() })
     }
 
-    /// The model alone, and its resolved settings. A model must be served with the tokenizer and the
+    /// The model alone. A model must be served with the tokenizer and the
     /// template that it trained with, so it takes on those that the job names.
-    pub fn open_model(&self) -> Result<(Model, model::Settings)> {
-        let mut settings = self.model.clone();
-        let mut model = Model::open(&mut settings, self.train.seed, self.loss.output.as_deref())?;
+    pub fn open_model(&self) -> Result<Model> {
+        let mut model = Model::open(&self.model, self.train.seed, self.loss.output.as_deref())?;
         model.set_output(self.output, self.lora.is_some())?;
         let adapter = self.lora.as_ref().and_then(|lora| lora.from.as_deref());
-        model.serve_with(&mut settings, &self.data, adapter)?;
-        Ok((model, settings))
+        model.serve_with(&self.data, adapter)?;
+        Ok(model)
     }
 }
 

@@ -5,6 +5,7 @@
 
 mod adapting;
 mod destination;
+mod error;
 pub mod families;
 pub mod folder;
 mod kept;
@@ -22,29 +23,28 @@ mod token_rows;
 mod vocabulary;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io;
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
 pub use destination::{Destination, Foreign, sync_folder};
+pub use error::ModelError;
+use error::{unfit, unwritable};
 use folder::ModelFolder;
 pub use kept::Kept;
 pub use ledger::Ledger;
 pub use lora::{Adapters, Settings as LoraSettings};
-use miette::Diagnostic;
 pub use output::{Dtype, Settings as OutputSettings};
 pub use peft::CONFIG as ADAPTER_CONFIG;
+use settings::Location;
 pub use settings::{Init, Settings};
 pub use source::{Call, Source};
-use thiserror::Error;
 use ties::Ties;
 use vocabulary::Vocabulary;
 
 use crate::graph::{Graph, Mode};
-use crate::names::{Unmatched, any_matches, require_matches};
-use crate::tensor::file::{Fault, FileError};
-use crate::tensor::{FileChanged, Shape, Stored, map_file, require_unchanged};
-use crate::{data, hub};
+use crate::names::{any_matches, require_matches};
+use crate::signature::Signature;
+use crate::tensor::{Shape, Stored, require_unchanged};
 
 pub struct Model {
     pub source: Source,
@@ -64,92 +64,16 @@ pub struct Model {
     output: OutputSettings,
 }
 
-#[derive(Debug, Error, Diagnostic)]
-pub enum ModelError {
-    #[error("{what}")]
-    Unfit {
-        what: String,
-        #[help]
-        advice: String,
-    },
-    #[error("cannot write {}: {cause}", path.display())]
-    Unwritable { path: PathBuf, cause: io::Error },
-    #[error(transparent)]
-    #[diagnostic(transparent)]
-    Changed(#[from] FileChanged),
-    #[error(transparent)]
-    #[diagnostic(transparent)]
-    Data(#[from] Box<data::DataError>),
-    #[error(transparent)]
-    #[diagnostic(transparent)]
-    Glob(#[from] Unmatched),
-    #[error(transparent)]
-    #[diagnostic(transparent)]
-    File(#[from] FileError),
-    #[error(transparent)]
-    #[diagnostic(transparent)]
-    Onnx(#[from] onnx::OnnxError),
-    #[error(transparent)]
-    #[diagnostic(transparent)]
-    Folder(#[from] folder::FolderError),
-}
-
-fn unfit(what: impl Into<String>, advice: impl Into<String>) -> ModelError {
-    ModelError::Unfit { what: what.into(), advice: advice.into() }
-}
-
-fn unwritable(path: &Path) -> impl FnOnce(io::Error) -> ModelError {
-    move |cause| ModelError::Unwritable { path: path.into(), cause }
-}
-
-/// The files that say what a source computes. They stay as they are if another takes their name.
-fn contents(source: &Source) -> Result<Vec<Bytes>, ModelError> {
-    let config = source.as_folder().and_then(|model| model.side_files().get(hub::CONFIG));
-    let content = |path: PathBuf| match config.filter(|config| config.path == path) {
-        Some(config) => Ok(config.bytes.clone()),
-        None => map_file(&path)
-            .map_err(|cause| FileError { path, fault: Fault::Unreadable(cause) }.into()),
-    };
-    source.files().into_iter().map(content).collect()
-}
-
-/// The output that holds a classifier's scores. A model that also computes its loss has them apart.
-fn scores(outputs: Vec<String>, named: Option<&str>) -> String {
-    let usual = outputs.iter().find(|name| *name == "logits").or(outputs.first());
-    named.filter(|&name| name != "loss").or(usual.map(String::as_str)).unwrap_or_default().into()
-}
-
 impl Model {
-    /// Records the hub's commit in `settings`. `seed` decides the weights that start at random, and
-    /// `output` is the one that the loss reads, if the job names it.
-    pub fn open(
-        settings: &mut Settings,
-        seed: u64,
-        output: Option<&str>,
-    ) -> Result<Self, ModelError> {
-        let mut source = settings.open(seed)?;
-        let contents = contents(&source)?;
-        match &mut source {
-            Source::Onnx(model) => {
-                model.unfreeze(|name| any_matches(&settings.unfreeze, name));
-                model.freeze(|name| any_matches(&settings.freeze, name));
-                model.set_no_grad(settings.no_grad);
-                // A run that has begun may always finish as it is.
-                if settings.kept.has_begun {
-                    model.accept_lost_statistics();
-                }
-                if let Some(classes) = settings.classes {
-                    model.replace_head(&scores(model.outputs(), output), classes.get(), seed)?;
-                }
-            }
-            Source::Folder(_) if settings.classes.is_some() => {
-                let advice = "a Hugging Face model predicts tokens; export a classifier to ONNX";
-                return Err(unfit("`model.classes` is for ONNX models", advice));
-            }
-            Source::Folder(_) => {}
-        }
-        let groups = settings.tie.take().map_or_else(|| ties::of_export(&source), Ok)?;
-        let ties = Ties::new(settings.tie.insert(groups), &source)?;
+    /// `seed` decides the weights that start at random, and `output` is the one that the loss
+    /// reads, if the job names it.
+    pub fn open(settings: &Settings, seed: u64, output: Option<&str>) -> Result<Self, ModelError> {
+        let Location { path, commit } = settings.locate()?;
+        let mut source = Source::open(&path, settings, seed)?;
+        let contents = source.contents()?;
+        source.configure(settings, seed, output)?;
+        let tied_groups = settings.tie.clone().map_or_else(|| ties::of_export(&source), Ok)?;
+        let ties = Ties::new(&tied_groups, &source)?;
         let mut shapes = source.weight_shapes();
         let tied_head = source.as_folder().filter(|model| model.is_tied()).map(ModelFolder::head);
         let names = Vec::from_iter(shapes.keys().chain(&tied_head));
@@ -157,7 +81,7 @@ impl Model {
         shapes.retain(|name, _| ties.owner(name) == name);
         Ok(Self {
             source,
-            settings: settings.clone(),
+            settings: Settings { commit, tie: Some(tied_groups), ..settings.clone() },
             seed,
             shapes,
             ties,
@@ -169,6 +93,32 @@ impl Model {
             contents,
             output: OutputSettings::default(),
         })
+    }
+
+    /// The job's `[model]` table, with the hub's commit, the ties and the new tokens filled in.
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    pub fn signature(&self) -> Signature {
+        self.source.signature(None)
+    }
+
+    /// As [`Model::signature`], with only the inputs that `output` depends on.
+    pub fn signature_for(&self, output: &str) -> Signature {
+        self.source.signature(Some(output))
+    }
+
+    /// The files that say what the model computes: its graph or its config, then its weights.
+    pub fn files(&self) -> Vec<PathBuf> {
+        self.source.files()
+    }
+
+    /// Has the saved model carry these facts about its data, if its format has a place for them.
+    pub fn set_metadata(&mut self, facts: BTreeMap<String, String>) {
+        if let Source::Onnx(model) = &mut self.source {
+            model.set_metadata(facts);
+        }
     }
 
     /// The bytes of each of its source's files, as they were when it was opened.

@@ -27,6 +27,11 @@ impl Model {
         self.adapters.is_some() && self.source.as_folder().is_some()
     }
 
+    /// Whether [`Model::write`] makes a folder, and not a file.
+    pub fn is_written_as_folder(&self) -> bool {
+        self.source.as_folder().is_some()
+    }
+
     /// Whether its output is the whole model, and not only an adapter.
     pub fn is_merged(&self) -> bool {
         self.output.merge
@@ -83,7 +88,7 @@ impl Model {
             let values = self.ties.view(name, value).unwrap_or_else(|| value(name));
             overflow.watch(name, values, encoding)
         };
-        let form = if self.source.as_folder().is_some() { Form::Folder } else { Form::Onnx };
+        let form = if self.is_written_as_folder() { Form::Folder } else { Form::Onnx };
         to.fill(form, |draft| {
             let written = match &self.source {
                 Source::Folder(model) => {
@@ -111,7 +116,8 @@ impl Model {
         // `output.dtype` is the merged model's, if there is one.
         let encoding = self.output.dtype.encoding().filter(|_| !self.output.merge);
         let encoding = encoding.unwrap_or(Encoding::F32);
-        // A head that has an adapter has no trained rows, so only the whole of it can hold new ones.
+        // A head that has an adapter has no trained rows, so only the whole of it can hold new
+        // ones.
         let has_new_rows = |name: &str| {
             let is_head = name == base.head() && adapters.layers.contains_key(name);
             is_head && !self.vocabulary.new.is_empty()

@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::folder::{self, FolderError, ModelFolder};
-use super::{Kept, ModelError, Source, onnx, unfit};
+use super::Kept;
+use super::error::{ModelError, unfit};
+use super::folder::{self, FolderError};
 use crate::hub::Hub;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -54,6 +55,15 @@ pub enum Init {
     Random,
 }
 
+/// Where a model's files lie on this machine.
+#[derive(Debug)]
+pub(super) struct Location {
+    /// An ONNX file or a Hugging Face folder.
+    pub path: PathBuf,
+    /// The hub's commit, for a model that came from there.
+    pub commit: Option<String>,
+}
+
 impl Settings {
     /// So that a run goes on with the model that it began with, though the hub has a newer one.
     pub fn keep_commit_of(&mut self, earlier: &Self) {
@@ -62,8 +72,12 @@ impl Settings {
         }
     }
 
-    /// The file or the folder, which is downloaded if need be.
-    fn locate(&mut self) -> Result<PathBuf, ModelError> {
+    /// Finds the model, and downloads it if need be.
+    pub(super) fn locate(&self) -> Result<Location, ModelError> {
+        let local = |path: &Path| Ok(Location { path: path.into(), commit: self.commit.clone() });
+        if let Some(kept) = &self.kept.weights {
+            return local(kept);
+        }
         match (&self.path, &self.hub) {
             (Some(_), None) if self.revision.is_some() || self.commit.is_some() => {
                 Err(unfit("`model.revision` belongs to `model.hub`", "remove it"))
@@ -79,7 +93,7 @@ impl Settings {
                 format!("`model.path` names {}, which is only part of a model", path.display()),
                 "name the folder that holds config.json and the safetensors weights",
             )),
-            (Some(path), None) => Ok(path.clone()),
+            (Some(path), None) => local(path),
             (None, Some(name)) => {
                 let revision =
                     self.commit.as_deref().or(self.revision.as_deref()).unwrap_or("main");
@@ -88,39 +102,12 @@ impl Settings {
                     Init::Pretrained => folder::fetch(&hub, name, revision)?,
                     Init::Random => hub.snapshot(name, revision).map_err(FolderError::from)?,
                 };
-                self.commit = Some(snapshot.commit);
-                Ok(snapshot.folder)
+                Ok(Location { path: snapshot.folder, commit: Some(snapshot.commit) })
             }
             _ => Err(unfit(
                 "it is not clear which model to train",
                 "set exactly one of `model.path`, to an ONNX file or a Hugging Face folder, and \
                  `model.hub`, to a name such as \"openai-community/gpt2\"",
-            )),
-        }
-    }
-
-    pub(super) fn open(&mut self, seed: u64) -> Result<Source, ModelError> {
-        let path = self.kept.weights.clone().map_or_else(|| self.locate(), Ok)?;
-        match (path.is_dir(), self.init) {
-            (true, init) => {
-                let init = match init {
-                    Init::Pretrained => folder::WeightInit::Pretrained,
-                    Init::Random => folder::WeightInit::Random { seed },
-                };
-                let folder = self.kept.side_files.as_ref().unwrap_or(&path);
-                let model = ModelFolder::open_apart(folder, &path, init)?;
-                if !self.kept.has_begun {
-                    model.require_known_keys(&self.ignore_config)?;
-                }
-                Ok(model.into())
-            }
-            (false, Init::Pretrained) => Ok(onnx::Model::open(&path)?.into()),
-            (false, Init::Random) => Err(unfit(
-                format!(
-                    "`model.init` is for Hugging Face models, and {} is not a folder",
-                    path.display()
-                ),
-                "an ONNX model starts from the weights in its file",
             )),
         }
     }

@@ -1,15 +1,24 @@
-//! The two kinds of model that users bring, as one.
+//! The two formats that users bring a model in, behind one type.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
+use bytes::Bytes;
+
+use super::error::{ModelError, unfit};
 use super::families::{TokenBatch, TokenLayout};
-use super::folder::ModelFolder;
-use super::{ModelError, onnx, unfit};
-use crate::data::{Dataset, Language};
+use super::folder::{self, ModelFolder};
+use super::onnx;
+use super::settings::{Init, Settings};
+use crate::data::Dataset;
 use crate::graph::{Graph, Mode};
-use crate::signature::{ATTENTION_MASK, Dimension, INPUT_IDS, Input, LOGITS, POSITION_IDS};
-use crate::tensor::{DType, Encoding, Shape, Stored};
+use crate::hub;
+use crate::names::any_matches;
+use crate::signature::{ATTENTION_MASK, INPUT_IDS, LOGITS, Language, Signature};
+use crate::signature::{Dimension, Input, POSITION_IDS};
+use crate::tensor::DType;
+use crate::tensor::file::{Fault, FileError};
+use crate::tensor::{Encoding, Shape, Stored, map_file};
 
 pub enum Source {
     Onnx(Box<onnx::Model>),
@@ -26,19 +35,75 @@ pub struct Call<'a> {
     pub mode: Mode,
 }
 
-impl From<onnx::Model> for Source {
-    fn from(model: onnx::Model) -> Self {
-        Self::Onnx(model.into())
-    }
-}
-
-impl From<ModelFolder> for Source {
-    fn from(model: ModelFolder) -> Self {
-        Self::Folder(model.into())
-    }
-}
-
 impl Source {
+    pub(super) fn open(path: &Path, settings: &Settings, seed: u64) -> Result<Self, ModelError> {
+        let init = match settings.init {
+            Init::Pretrained => folder::WeightInit::Pretrained,
+            Init::Random => folder::WeightInit::Random { seed },
+        };
+        if path.is_dir() {
+            let side_files = settings.kept.side_files.as_deref().unwrap_or(path);
+            let model = ModelFolder::open_apart(side_files, path, init)?;
+            if !settings.kept.has_begun {
+                model.require_known_keys(&settings.ignore_config)?;
+            }
+            return Ok(Self::Folder(model.into()));
+        }
+        if settings.init == Init::Random {
+            return Err(unfit(
+                format!(
+                    "`model.init` is for Hugging Face models, and {} is not a folder",
+                    path.display()
+                ),
+                "an ONNX model starts from the weights in its file",
+            ));
+        }
+        Ok(Self::Onnx(onnx::Model::open(path)?.into()))
+    }
+
+    /// Applies the settings that change how an ONNX file is imported. `output` is the one that the
+    /// loss reads, if the job names it.
+    pub(super) fn configure(
+        &mut self,
+        settings: &Settings,
+        seed: u64,
+        output: Option<&str>,
+    ) -> Result<(), ModelError> {
+        match self {
+            Self::Onnx(model) => {
+                model.unfreeze(|name| any_matches(&settings.unfreeze, name));
+                model.freeze(|name| any_matches(&settings.freeze, name));
+                model.set_no_grad(settings.no_grad);
+                // A run that has begun may always finish as it is.
+                if settings.kept.has_begun {
+                    model.accept_lost_statistics();
+                }
+                if let Some(classes) = settings.classes {
+                    let scores = scores_output(model.outputs(), output);
+                    model.replace_head(&scores, classes.get(), seed)?;
+                }
+                Ok(())
+            }
+            Self::Folder(_) if settings.classes.is_some() => {
+                let advice = "a Hugging Face model predicts tokens; export a classifier to ONNX";
+                Err(unfit("`model.classes` is for ONNX models", advice))
+            }
+            Self::Folder(_) => Ok(()),
+        }
+    }
+
+    /// The bytes of each of [`Source::files`]. They stay as they are if another file takes its
+    /// name.
+    pub(super) fn contents(&self) -> Result<Vec<Bytes>, ModelError> {
+        let config = self.as_folder().and_then(|model| model.side_files().get(hub::CONFIG));
+        let content = |path: PathBuf| match config.filter(|config| config.path == path) {
+            Some(config) => Ok(config.bytes.clone()),
+            None => map_file(&path)
+                .map_err(|cause| FileError { path, fault: Fault::Unreadable(cause) }.into()),
+        };
+        self.files().into_iter().map(content).collect()
+    }
+
     /// The files that say what it computes.
     pub fn files(&self) -> Vec<PathBuf> {
         match self {
@@ -51,15 +116,101 @@ impl Source {
         if let Self::Onnx(model) = self { Some(model) } else { None }
     }
 
+    pub fn as_folder(&self) -> Option<&ModelFolder> {
+        if let Self::Folder(model) = self { Some(model) } else { None }
+    }
+
+    /// With only the inputs that `output` depends on, if one is given.
+    pub(super) fn signature(&self, output: Option<&str>) -> Signature {
+        match self {
+            Self::Onnx(model) => Signature {
+                inputs: match output {
+                    Some(output) => model.inputs_of(output).into_iter().cloned().collect(),
+                    None => model.inputs().into(),
+                },
+                optional_inputs: Vec::new(),
+                outputs: model.outputs(),
+                language: None,
+            },
+            Self::Folder(model) => Signature::of_language_model(Language {
+                folder: model.folder().into(),
+                position_limit: model.position_limit(),
+                end_tokens: model.end_tokens(),
+                new_tokens: model.added_tokens(),
+            }),
+        }
+    }
+
+    pub(super) fn weight_shapes(&self) -> BTreeMap<String, Shape> {
+        match self {
+            Self::Onnx(model) => {
+                model.weights().iter().map(|(name, x)| (name.clone(), x.shape().into())).collect()
+            }
+            Self::Folder(model) => model.weight_shapes(),
+        }
+    }
+
+    pub(super) fn weight(&self, name: &str) -> Stored {
+        match self {
+            Self::Onnx(model) => model.weights()[name].clone(),
+            Self::Folder(model) => model.weight(name),
+        }
+    }
+
+    pub(super) fn graph_in(&self, graph: Graph, call: &Call) -> Result<Graph, ModelError> {
+        Ok(match self {
+            Self::Onnx(model) => model.graph_in(graph, call.shapes, call.output, call.mode)?,
+            Self::Folder(model) => {
+                model.graph(graph, call.tokens(model.position_limit())?, call.mode)
+            }
+        })
+    }
+
+    /// The types of the weights in its files.
+    pub(super) fn encodings(&self) -> Vec<Encoding> {
+        match self {
+            Self::Onnx(model) => model.weights().values().map(Stored::encoding).collect(),
+            Self::Folder(model) => model.stored_encodings(),
+        }
+    }
+}
+
+impl Call<'_> {
+    /// The micro-batch that this call gives a language model with `limit` positions.
+    fn tokens(&self, limit: usize) -> Result<TokenBatch, ModelError> {
+        let [rows, length] = [0, 1].map(|axis| self.shapes[INPUT_IDS][axis]);
+        if length > limit && self.documents.is_none() {
+            return Err(unfit(
+                format!("rows of {length} tokens are past the model's limit of {limit} positions"),
+                "lower `data.sequence_length`, or make the rows shorter",
+            ));
+        }
+        if self.shapes.get(ATTENTION_MASK).is_some_and(|mask| *mask != self.shapes[INPUT_IDS]) {
+            let what =
+                format!("the columns `{INPUT_IDS}` and `{ATTENTION_MASK}` have different shapes");
+            return Err(unfit(what, "each token needs a 1, or a 0 if it is padding"));
+        }
+        let layout = match self.documents {
+            Some(documents) => TokenLayout::Packed { documents },
+            None if self.shapes.contains_key(ATTENTION_MASK) => TokenLayout::Padded,
+            None => TokenLayout::Plain,
+        };
+        Ok(TokenBatch { rows, length, layout })
+    }
+}
+
+/// The output that holds a classifier's scores. A model that also computes its loss has them apart.
+fn scores_output(outputs: Vec<String>, named: Option<&str>) -> String {
+    let usual = outputs.iter().find(|name| *name == LOGITS).or(outputs.first());
+    named.filter(|&name| name != "loss").or(usual.map(String::as_str)).unwrap_or_default().into()
+}
+
+impl Source {
     /// Has an ONNX file written with these facts about its data.
     pub fn describe(&mut self, facts: BTreeMap<String, String>) {
         if let Self::Onnx(model) = self {
             model.set_metadata(facts);
         }
-    }
-
-    pub fn as_folder(&self) -> Option<&ModelFolder> {
-        if let Self::Folder(model) = self { Some(model) } else { None }
     }
 
     /// What it says of text, which an ONNX file does not.
@@ -101,57 +252,5 @@ impl Source {
         let axes = Some(["rows", "length"].map(|axis| Dimension::Named(axis.into())).to_vec());
         let input = |name: &str| Input { name: name.into(), dtype: DType::I64, axes: axes.clone() };
         Ok(names.into_iter().flatten().map(input).collect())
-    }
-
-    pub(super) fn weight_shapes(&self) -> BTreeMap<String, Shape> {
-        match self {
-            Self::Onnx(model) => {
-                model.weights().iter().map(|(name, x)| (name.clone(), x.shape().into())).collect()
-            }
-            Self::Folder(model) => model.weight_shapes(),
-        }
-    }
-
-    pub(super) fn weight(&self, name: &str) -> Stored {
-        match self {
-            Self::Onnx(model) => model.weights()[name].clone(),
-            Self::Folder(model) => model.weight(name),
-        }
-    }
-
-    pub(super) fn graph_in(&self, graph: Graph, call: &Call) -> Result<Graph, ModelError> {
-        let model = match self {
-            Self::Onnx(model) => {
-                return Ok(model.graph_in(graph, call.shapes, call.output, call.mode)?);
-            }
-            Self::Folder(model) => model,
-        };
-        let ([rows, length], limit) =
-            ([0, 1].map(|axis| call.shapes[INPUT_IDS][axis]), model.position_limit());
-        if length > limit && call.documents.is_none() {
-            return Err(unfit(
-                format!("rows of {length} tokens are past the model's limit of {limit} positions"),
-                "lower `data.sequence_length`, or make the rows shorter",
-            ));
-        }
-        if call.shapes.get(ATTENTION_MASK).is_some_and(|mask| *mask != call.shapes[INPUT_IDS]) {
-            let what =
-                format!("the columns `{INPUT_IDS}` and `{ATTENTION_MASK}` have different shapes");
-            return Err(unfit(what, "each token needs a 1, or a 0 if it is padding"));
-        }
-        let layout = match call.documents {
-            Some(documents) => TokenLayout::Packed { documents },
-            None if call.shapes.contains_key(ATTENTION_MASK) => TokenLayout::Padded,
-            None => TokenLayout::Plain,
-        };
-        Ok(model.graph(graph, TokenBatch { rows, length, layout }, call.mode))
-    }
-
-    /// The types of the weights in its files.
-    pub(super) fn encodings(&self) -> Vec<Encoding> {
-        match self {
-            Self::Onnx(model) => model.weights().values().map(Stored::encoding).collect(),
-            Self::Folder(model) => model.stored_encodings(),
-        }
     }
 }

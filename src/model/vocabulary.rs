@@ -9,8 +9,8 @@ use ndarray::{Array2, ArrayView1, Ix2};
 use super::folder::ModelFolder;
 use super::token_rows::select_rows;
 use super::{Model, ModelError, Source, peft, unfit};
-use crate::data::{self, Codec, Dataset, Language};
-use crate::signature::INPUT_IDS;
+use crate::data::{self, Codec, Dataset};
+use crate::signature::{INPUT_IDS, Language};
 use crate::tensor::{Stored, Tensor};
 
 /// The most tokens of the data that are searched for added ones, in rows from all over it.
@@ -36,16 +36,16 @@ pub(super) struct Vocabulary {
 
 impl Model {
     /// Has it served as it is trained: with the tokenizer and the template that `data` names, with
-    /// the new tokens of `settings`, and stopping where its texts end. An adapter to start `from`
+    /// `model.new_tokens`, and stopping where its texts end. An adapter to start `from`
     /// brings the new tokens that it was trained with.
     pub fn serve_with(
         &mut self,
-        settings: &mut super::Settings,
         data: &data::Settings,
         from: Option<&Path>,
     ) -> Result<(), ModelError> {
-        self.source.describe(data.metadata());
-        let language = self.source.language();
+        self.set_metadata(data.metadata());
+        let language = self.signature().language;
+        let settings = &mut self.settings;
         let (Source::Folder(model), Some(language)) = (&mut self.source, language) else {
             let advice = "add the tokens and their rows before exporting the model to ONNX";
             let refusal = unfit("`model.new_tokens` is for Hugging Face models", advice);
@@ -81,7 +81,6 @@ impl Model {
         self.vocabulary = Vocabulary::give(model, &codec, &settings.new_tokens)?;
         self.shapes.extend(model.weight_shapes());
         self.shapes.retain(|name, _| self.ties.owner(name) == name);
-        self.settings.new_tokens.clone_from(&settings.new_tokens);
         Ok(())
     }
 

@@ -5,11 +5,11 @@ use std::num::NonZeroUsize;
 
 use super::error::{ProblemError, unfit};
 use crate::data::{
-    self, Codec, Corpus, Dataset, Evaluation, Files, Labelled, Language, Needs, Overlap, Split,
-    listed_files,
+    self, Codec, Corpus, Dataset, Evaluation, Files, Labelled, Needs, Overlap, Split, listed_files,
 };
 use crate::names::listed;
 use crate::objective::Kind;
+use crate::signature::Language;
 use crate::tensor::Shape;
 
 /// Far past any model's, but short of a row that would not fit in memory.

@@ -66,7 +66,7 @@ impl StoredRun {
     }
 
     pub fn trained_model(&self) -> Result<TrainedModel> {
-        let (mut model, _) = self.job.open_model()?;
+        let mut model = self.job.open_model()?;
         let trained = weights_of(&self.checkpoint)?;
         adopt_adapters(&mut model, &self.job, &self.checkpoint, &trained)?;
         Ok(TrainedModel { model, trained })

@@ -218,7 +218,7 @@ impl Recorder {
             model.write_adapter(weights, &to(adapter))?;
         }
         if model.is_merged() {
-            let path = if model.source.as_onnx().is_some() { file } else { merged };
+            let path = if model.is_written_as_folder() { merged } else { file };
             model.write(weights, precision, &to(path))?;
         }
         Ok(())

@@ -20,9 +20,9 @@ use super::tokenizer::{
 use super::{cache, reader};
 use crate::data::error::{DataError, Flaw};
 use crate::data::files::Format;
-use crate::data::needs::Language;
 use crate::data::read::ColumnNames;
 use crate::data::settings::{Settings, TOKENIZER_FILE};
+use crate::signature::Language;
 
 /// Part of the codec's cache key. Raise it whenever the same files would give other examples,
 /// tokens or remarks.

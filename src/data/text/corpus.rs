@@ -11,10 +11,10 @@ use super::shard::TokenShard;
 use crate::data::error::DataError;
 use crate::data::files::{Files, Format, Place};
 use crate::data::hash::digest;
-use crate::data::needs::Language;
 use crate::data::phrases::quoted;
 use crate::data::read::canonical;
 use crate::data::settings::{Settings, TooLong};
+use crate::signature::Language;
 
 /// The length of a row when the documents suggest none.
 const USUAL_LENGTH: usize = 1024;

@@ -14,8 +14,9 @@ use tempfile::TempDir;
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 
 use super::{Codec, Corpus};
-use crate::data::{DataError, Dataset, Language, Settings};
+use crate::data::{DataError, Dataset, Settings};
 use crate::objective::IGNORED;
+use crate::signature::Language;
 
 const BOS: i64 = 0;
 const EOS: i64 = 1;
