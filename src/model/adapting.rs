@@ -1,10 +1,12 @@
 //! Gives a model adapters, and chooses what else must train beside them: the weights that it has
 //! yet to learn, which no adapter could make up for.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use super::layers::{HeadLayer, classifier_head};
 use super::token_rows::TokenRows;
+use super::vocabulary::{occurring, untrained_rows};
 use super::{Adapters, LoraSettings, Model, ModelError, Source, peft, unfit};
 use crate::data::Dataset;
 use crate::graph::Value;
@@ -13,8 +15,9 @@ use crate::objective::Kind;
 use crate::tensor::file::Tensors;
 
 impl Model {
-    /// Adds adapters to the linear layers that `output`, of any graph of this model, depends on, for
-    /// training on `data` with a loss of this `kind`. Fills in the defaults that `settings` leaves out.
+    /// Adds adapters to the linear layers that `output`, of any graph of this model, depends on,
+    /// for training on `data` with a loss of this `kind`. Fills in the defaults that `settings`
+    /// leaves out.
     pub fn adapt(
         &mut self,
         settings: &mut LoraSettings,
@@ -22,14 +25,16 @@ impl Model {
         data: &Dataset,
         kind: Kind,
     ) -> Result<(), ModelError> {
-        self.given = settings.from.as_deref().map(|from| self.read_adapter(from)).transpose()?;
-        if let Some(given) = &self.given {
+        self.starting_adapter =
+            settings.from.as_deref().map(|from| self.read_adapter(from)).transpose()?;
+        if let Some(given) = &self.starting_adapter {
             given.complete(settings)?;
             self.trained_whole = given.trained_whole();
         }
         let mut adapters = Adapters::choose(settings, output)?;
 
-        // A regression on whole rows has a head too. One that gives an image or a sequence has not.
+        // A regression with a few outputs a row has a head too. One that gives an image or a
+        // sequence has none.
         let is_classifier = kind != Kind::CausalLm && (kind != Kind::Mse || output.rank() <= 2);
         if *settings.train_head.get_or_insert(true) && is_classifier && !self.is_language_model() {
             let is_adapted = |weight: &str| adapters.layers.contains_key(weight);
@@ -42,14 +47,14 @@ impl Model {
         let tokens = settings.train_tokens.as_deref().unwrap_or_default();
         adapters.tokens = self.token_rows(&adapters, tokens)?;
         if let Some(model) = self.source.as_folder().filter(|_| !tokens.is_empty()) {
-            // The norm bounds every score, and no adapter before it can lift that bound.
+            // The final norm bounds every score, and no adapter before it can lift that bound.
             self.trained_whole.extend(model.final_norm());
         }
         self.install(adapters, settings)
     }
 
     /// Adds the adapters that [`Model::adapt`] once chose with these `settings`, for a checkpoint
-    /// that holds the `trained` weights. Those that it lacks come from `lora.from`.
+    /// that holds the `trained` weights. The adapter weights that it lacks come from `lora.from`.
     pub fn adopt(
         &mut self,
         adapters: Adapters,
@@ -59,7 +64,7 @@ impl Model {
         let has_all = adapters.shapes(&self.shapes).all(|(name, _)| trained.contains_key(&name));
         let is_needed = self.settings.kept.adapter.is_some() || !has_all;
         let from = settings.from.as_deref().filter(|_| is_needed);
-        self.given = from.map(|from| self.read_adapter(from)).transpose()?;
+        self.starting_adapter = from.map(|from| self.read_adapter(from)).transpose()?;
         self.install(adapters, settings)
     }
 
@@ -68,7 +73,7 @@ impl Model {
             model.hold_statistics(|name| !any_matches(&self.settings.unfreeze, name));
         }
         self.shapes.extend(Vec::from_iter(adapters.shapes(&self.shapes)));
-        if let Some(given) = &self.given {
+        if let Some(given) = &self.starting_adapter {
             given.require_fit(&adapters, &self.shapes)?;
         }
         self.adapters = Some(adapters);
@@ -76,10 +81,12 @@ impl Model {
         Ok(())
     }
 
-    fn read_adapter(&self, from: &Path) -> Result<peft::Adapter, ModelError> {
+    fn read_adapter(&self, from: &Path) -> Result<peft::PeftAdapter, ModelError> {
         let kept = &self.settings.kept;
-        let adapter =
-            peft::Adapter::read(kept.adapter.as_deref().unwrap_or(from), self.source.as_folder())?;
+        let adapter = peft::PeftAdapter::read(
+            kept.adapter.as_deref().unwrap_or(from),
+            self.source.as_folder(),
+        )?;
         if !kept.has_begun {
             adapter.require_implemented()?;
         }
@@ -88,6 +95,25 @@ impl Model {
 
     fn is_language_model(&self) -> bool {
         self.source.as_folder().is_some()
+    }
+
+    /// The weights that have a row for each token.
+    fn token_tables(&self) -> Vec<String> {
+        let names = self.source.as_folder().into_iter().flat_map(|x| [x.embedding(), x.head()]);
+        names.filter(|name| self.shapes.contains_key(name)).collect()
+    }
+
+    /// The added tokens in the `data` that the model has never learned to read or to write.
+    fn untrained_tokens(&self, data: &Dataset) -> Result<Vec<u32>, ModelError> {
+        let Some(model) = self.source.as_folder() else { return Ok(Vec::new()) };
+        let added = self.vocabulary.added.range(..model.vocabulary() as u32).copied();
+        let added = Vec::from_iter(added);
+        let used = occurring(&added, data).map_err(Box::new)?;
+        let mut untrained = BTreeSet::from_iter(self.vocabulary.unknown_stops.iter().copied());
+        for table in self.token_tables() {
+            untrained.extend(untrained_rows(&self.weight(&table), &used, &added));
+        }
+        Ok(used.into_iter().filter(|id| untrained.contains(id)).collect())
     }
 
     /// The rows to train: those of the adapter to start from, then the `chosen` and the new tokens'
@@ -100,7 +126,8 @@ impl Model {
                 "it lists ids in the vocabulary of a Hugging Face model",
             ));
         }
-        let mut rows = self.given.as_ref().map(peft::Adapter::token_rows).unwrap_or_default();
+        let mut rows =
+            self.starting_adapter.as_ref().map(peft::PeftAdapter::token_rows).unwrap_or_default();
         for table in self.token_tables() {
             if !self.trains_whole(&table) && !adapters.layers.contains_key(&table) {
                 rows.add(&table, &[chosen, &self.vocabulary.new].concat());
@@ -114,8 +141,8 @@ impl Model {
         Ok(rows)
     }
 
-    /// Whether a layer has the values that it was made with: transformers starts a bias at zero, and
-    /// PyTorch draws weights evenly within ±1/√inputs.
+    /// Whether a layer has the values that it was made with: transformers starts a bias at zero,
+    /// and PyTorch draws weights evenly within ±1/√inputs.
     fn is_fresh(&self, layer: &HeadLayer) -> bool {
         let largest =
             |name: &str| self.weight(name).floats().fold(0f32, |most, x| most.max(x.abs()));

@@ -1,15 +1,15 @@
 //! Puts a model's files in their place, among whatever else the user keeps there.
 //!
 //! The files are written whole in a hidden folder, and then renamed. One of them is the *marker*,
-//! without which nothing loads the others. It goes first and comes last, so a place that has a
-//! marker has a whole model.
+//! without which nothing loads the others. The old marker is removed first and the new one renamed
+//! last, so a place that has a marker has a whole model.
 
 use std::fs;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use super::folder::is_weights_file;
-use super::ledger::Ledger;
+use super::ledger::{FileMove, Ledger};
 use super::{ModelError, peft, unfit, unwritable};
 use crate::hub;
 
@@ -25,7 +25,7 @@ const WEIGHT_FORMATS: &str =
 /// Where a model is written.
 pub struct Destination<'a> {
     pub path: &'a Path,
-    /// Says which files there are the writer's own, and learns of the new ones.
+    /// Says which files at `path` the run wrote itself, and records the new ones.
     pub ledger: Option<&'a Ledger>,
     pub foreign: Foreign,
 }
@@ -35,12 +35,13 @@ pub struct Destination<'a> {
 pub enum Foreign {
     Refused,
     Replaced,
-    /// It is renamed, since a run must be able to finish.
+    /// The file is renamed, since a run must be able to finish.
     SetAside,
 }
 
+/// The form in which a model is saved.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Form {
+pub(super) enum SavedForm {
     /// A file, perhaps with its data beside it.
     Onnx,
     Folder,
@@ -51,7 +52,7 @@ impl Destination<'_> {
     /// Publishes what `write` puts at the path that it is given: a file's, or an empty folder's.
     pub(super) fn fill(
         &self,
-        form: Form,
+        form: SavedForm,
         write: impl FnOnce(&Path) -> Result<(), ModelError>,
     ) -> Result<(), ModelError> {
         self.require_suited(form)?;
@@ -59,43 +60,44 @@ impl Destination<'_> {
         let (own, mut foreign): (Vec<_>, Vec<_>) =
             form.files_at(self.path).into_iter().partition(|path| self.is_own(path));
         let marker = form.marker(self.path);
-        // An ONNX file's data is in the way only if this one has any.
-        self.refuse(foreign.iter().find(|path| form != Form::Onnx || **path == marker))?;
-        if form != Form::Onnx && !self.is_own(&marker) {
+        // An ONNX file's data is in the way only if the new model has any.
+        self.refuse(foreign.iter().find(|path| form != SavedForm::Onnx || **path == marker))?;
+        if form != SavedForm::Onnx && !self.is_own(&marker) {
             self.refuse(self.foreign_weights().as_ref())?;
         }
 
         let workspace = self.workspace(form).map_err(failed())?;
         let draft = workspace.path().join(self.path.file_name().unwrap_or("model".as_ref()));
-        if form != Form::Onnx {
+        if form != SavedForm::Onnx {
             fs::create_dir(&draft).map_err(failed())?;
         }
         write(&draft)?;
         let (from, to) = (form.folder(&draft), form.folder(self.path));
         let target = |path: &Path| to.join(path.strip_prefix(&from).expect("it is in the draft"));
-        let mut moves =
-            Vec::from_iter(form.files_at(&draft).into_iter().map(|x| (x.clone(), target(&x))));
-        moves.sort_by_key(|(_, to)| *to == marker);
+        let mut moves = Vec::from_iter(
+            form.files_at(&draft).into_iter().map(|from| FileMove { to: target(&from), from }),
+        );
+        moves.sort_by_key(|file| file.to == marker);
 
-        // Any file of a model that is replaced would be loaded with the new ones. A run's own folder
-        // may have gained side files, which stay.
-        let is_written = |path: &Path| moves.iter().any(|(_, to)| to == path);
-        let replaces_all = form != Form::Onnx && self.foreign != Foreign::SetAside;
+        // Any file of a model that is replaced would be loaded with the new ones. A run's own
+        // folder may have gained side files, which stay.
+        let is_written = |path: &Path| moves.iter().any(|file| file.to == path);
+        let replaces_all = form != SavedForm::Onnx && self.foreign != Foreign::SetAside;
         foreign.retain(|path| replaces_all || is_written(path) || holds_weights(path));
         self.refuse(foreign.first())?;
         let recorded = self.ledger.map_or(Ok(()), |ledger| ledger.record(&moves));
-        // An export needs no more than to read its run.
+        // Only a run must update its ledger. An export may have no right to write to the run.
         if self.foreign == Foreign::SetAside {
             recorded.map_err(failed())?;
         }
 
         let publish = || {
-            if form != Form::Onnx && !self.path.exists() {
+            if form != SavedForm::Onnx && !self.path.exists() {
                 fs::rename(&draft, self.path)?;
                 return sync_folder(&self.path.with_file_name("."));
             }
             clear(&marker, &own, &foreign, self.foreign)?;
-            moves.iter().try_for_each(|(from, to)| {
+            moves.iter().try_for_each(|FileMove { from, to }| {
                 let folder = to.with_file_name(".");
                 fs::create_dir_all(to.with_file_name(""))?;
                 fs::rename(from, to)?;
@@ -130,37 +132,40 @@ impl Destination<'_> {
     }
 
     /// Fails unless the path could be that of a model in this form.
-    fn require_suited(&self, form: Form) -> Result<(), ModelError> {
+    fn require_suited(&self, form: SavedForm) -> Result<(), ModelError> {
         let path = self.path.display();
         let extension = self.path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
         let names_format = FORMATS.split(' ').any(|format| format == extension);
         let advice = match form {
-            Form::Onnx => "name the file to write, such as `trained.onnx`",
+            SavedForm::Onnx => "name the file to write, such as `trained.onnx`",
             _ => "name the folder to write, such as `trained`",
         };
         let holds = |name| self.foreign != Foreign::SetAside && self.path.join(name).exists();
         let mixed = "transformers would add the adapter to the model whenever it loads that \
                      folder, so choose another";
         let (problem, advice) = match form {
-            Form::Onnx if self.path.is_dir() => ("is a folder, and not an .onnx file", advice),
-            Form::Onnx if extension == "onnx" => return Ok(()),
-            Form::Onnx if self.path.exists() => ("exists, and is not an .onnx file", advice),
-            Form::Onnx if names_format => ("names another format, but the model is ONNX", advice),
-            Form::Onnx => return Ok(()),
+            SavedForm::Onnx if self.path.is_dir() => ("is a folder, and not an .onnx file", advice),
+            SavedForm::Onnx if extension == "onnx" => return Ok(()),
+            SavedForm::Onnx if self.path.exists() => ("exists, and is not an .onnx file", advice),
+            SavedForm::Onnx if names_format => {
+                ("names another format, but the model is ONNX", advice)
+            }
+            SavedForm::Onnx => return Ok(()),
             _ if names_format && !self.path.is_dir() => {
                 ("names a file's format, but the model is a Hugging Face folder", advice)
             }
             _ if self.path.is_file() => ("is a file, but the model is a folder", advice),
-            Form::Adapter if holds(hub::CONFIG) => ("holds a whole model", mixed),
-            Form::Folder if holds(peft::CONFIG) => ("holds an adapter", mixed),
+            SavedForm::Adapter if holds(hub::CONFIG) => ("holds a whole model", mixed),
+            SavedForm::Folder if holds(peft::CONFIG) => ("holds an adapter", mixed),
             _ => return Ok(()),
         };
         Err(unfit(format!("{path} {problem}"), advice))
     }
 
-    /// A hidden folder on the destination's disk, which goes when dropped. Those of killed runs go first.
-    fn workspace(&self, form: Form) -> io::Result<tempfile::TempDir> {
-        let is_within = form != Form::Onnx && self.path.exists();
+    /// A hidden folder on the destination's disk, which is removed when dropped. Any that killed
+    /// runs left are removed first.
+    fn workspace(&self, form: SavedForm) -> io::Result<tempfile::TempDir> {
+        let is_within = form != SavedForm::Onnx && self.path.exists();
         let parent = if is_within { self.path.into() } else { self.path.with_file_name(".") };
         // A run folder also sweeps away what starts with `.partial-`.
         let name = self.path.file_name().unwrap_or_default().display();
@@ -178,14 +183,14 @@ impl Destination<'_> {
 impl Ledger {
     /// Removes what the run wrote of the model or the adapter at `path`, so that nothing loads it.
     pub fn withdraw(&self, path: &Path) -> io::Result<()> {
-        let form = Form::of_output(path);
+        let form = SavedForm::of_output(path);
         let marker = form.marker(path);
         let (own, mut foreign): (Vec<_>, Vec<_>) =
             form.files_at(path).into_iter().partition(|path| self.lists(path));
         foreign.retain(|path| *path == marker);
         clear(&marker, &own, &foreign, Foreign::SetAside)?;
         // A folder stays if anything is left in it.
-        for file in own.iter().rev().filter(|_| form != Form::Onnx) {
+        for file in own.iter().rev().filter(|_| form != SavedForm::Onnx) {
             let folders = file.ancestors().skip(1).take_while(|folder| folder.starts_with(path));
             folders.for_each(|folder| _ = fs::remove_dir(folder));
         }
@@ -193,8 +198,8 @@ impl Ledger {
     }
 }
 
-impl Form {
-    /// That of one of a run's own outputs.
+impl SavedForm {
+    /// The form of one of a run's own outputs.
     pub fn of_output(path: &Path) -> Self {
         match path.file_name().and_then(|name| name.to_str()) {
             Some("model") => Self::Folder,

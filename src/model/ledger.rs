@@ -13,12 +13,18 @@ use crate::tensor::map_file;
 
 const FILE_NAME: &str = "written.txt";
 
+/// A file that is about to be renamed into its place.
+pub(super) struct FileMove {
+    pub from: PathBuf,
+    pub to: PathBuf,
+}
+
 pub struct Ledger {
     run: PathBuf,
 }
 
 impl Ledger {
-    /// That of the run in this folder.
+    /// The ledger of the run in this folder.
     pub fn of(run: &Path) -> Self {
         Self { run: run.into() }
     }
@@ -35,10 +41,11 @@ impl Ledger {
         !hashes.is_empty() && hash(path).is_ok_and(|hash| hashes.contains(&&*hash))
     }
 
-    /// Records, durably, that the content of each first file is going to lie at the second.
-    pub(super) fn record(&self, moves: &[(PathBuf, PathBuf)]) -> io::Result<()> {
-        let line =
-            |(from, to): &(PathBuf, PathBuf)| Ok(format!("{} {:?}\n", hash(from)?, self.place(to)));
+    /// Records, durably, the content that each of the `moves` is going to put in its place.
+    pub(super) fn record(&self, moves: &[FileMove]) -> io::Result<()> {
+        let line = |FileMove { from, to }: &FileMove| {
+            Ok(format!("{} {:?}\n", hash(from)?, self.place(to)))
+        };
         let mut lines = moves.iter().map(line).collect::<io::Result<String>>()?;
         let path = self.run.join(FILE_NAME);
         // A crash may have cut the last line short.
@@ -50,7 +57,8 @@ impl Ledger {
         file.sync_all()
     }
 
-    /// A path with no links above it, and relative to the run if it lies there, since runs move.
+    /// How the ledger names `path`: with no links above it, and relative to the run if it lies
+    /// there, since runs move.
     fn place(&self, path: &Path) -> PathBuf {
         let path = std::path::absolute(path).unwrap_or_else(|_| path.into());
         let real = path.ancestors().skip(1).find_map(|folder| {

@@ -1,13 +1,24 @@
 //! The model that a job trains: an ONNX file or a Hugging Face model, perhaps with adapters.
 //!
-//! Past this module, nothing knows which it is. A model gives graphs, and each weight's first value
-//! when a stage asks for it; and it writes itself back with trained values.
+//! Past this module, nothing knows which it is. A [`Model`] gives its [`Signature`], a graph for
+//! any [`Call`], and each weight's first value; and it writes itself back with trained values.
+//!
+//! | files | their job |
+//! | --- | --- |
+//! | `onnx/` | an ONNX file, as a graph and back |
+//! | `families/`, `folder/` | a Hugging Face model's mathematics, and its files |
+//! | `source` | those two formats behind one type |
+//! | `ties`, `lora`, `token_rows` | rewrites of any source's graph |
+//! | `peft/` | adapters in peft's folder format |
+//! | `destination`, `ledger` | publishing files without harming the user's |
+//! | `adapting`, `serving`, `saving`, `keeping` | the methods of [`Model`], by topic |
 
 mod adapting;
 mod destination;
 mod error;
 pub mod families;
 pub mod folder;
+mod keeping;
 mod kept;
 mod layers;
 mod ledger;
@@ -16,6 +27,7 @@ pub mod onnx;
 mod output;
 mod peft;
 mod saving;
+mod serving;
 mod settings;
 mod source;
 mod ties;
@@ -50,16 +62,17 @@ pub struct Model {
     pub source: Source,
     settings: Settings,
     seed: u64,
+    /// The shape of each weight. Adapters' are included, and those that a tie made views are not.
     shapes: BTreeMap<String, Shape>,
     ties: Ties,
     adapters: Option<Adapters>,
     adapter_dropout: f64,
     /// The adapter that `lora.from` names.
-    given: Option<peft::Adapter>,
+    starting_adapter: Option<peft::PeftAdapter>,
     /// The weights of the source that train beside the adapters, whatever `model.unfreeze` says.
     trained_whole: BTreeSet<String>,
     vocabulary: Vocabulary,
-    /// Of each of the source's files, as it was opened.
+    /// The bytes of each of the source's files, as it was opened.
     contents: Vec<Bytes>,
     output: OutputSettings,
 }
@@ -87,7 +100,7 @@ impl Model {
             ties,
             adapters: None,
             adapter_dropout: 0.0,
-            given: None,
+            starting_adapter: None,
             trained_whole: BTreeSet::new(),
             vocabulary: Vocabulary::default(),
             contents,
@@ -121,12 +134,13 @@ impl Model {
         }
     }
 
-    /// The bytes of each of its source's files, as they were when it was opened.
+    /// The bytes of each of [`Model::files`], as they were when it was opened.
     pub fn contents(&self) -> &[Bytes] {
         &self.contents
     }
 
-    /// Fails if one of its files has been written to. Call it after reading weights from them.
+    /// Fails if one of the model's files has been written to. Call it after reading weights from
+    /// them.
     pub fn require_unchanged(&self) -> Result<(), ModelError> {
         Ok(require_unchanged(&self.contents)?)
     }
@@ -135,18 +149,18 @@ impl Model {
         self.adapters.as_ref()
     }
 
-    /// Its name on the hub, or its path.
+    /// The model's name on the hub, or its path.
     pub fn name(&self) -> String {
         let path = || self.settings.path.as_deref().unwrap_or(Path::new("")).display().to_string();
         self.settings.hub.clone().unwrap_or_else(path)
     }
 
-    /// The seed of its weights, if no file holds them.
+    /// The seed of the weights, if no file holds them.
     pub fn random_seed(&self) -> Option<u64> {
         (self.settings.init == Init::Random).then_some(self.seed)
     }
 
-    /// How the job makes it differ from its files, in words. Empty if it does not.
+    /// How the job makes the model differ from its files, in words. Empty if it does not.
     pub fn alterations(&self) -> String {
         let Settings { classes, tie, new_tokens, .. } = &self.settings;
         let classes = classes.iter().map(|count| format!(", with {count} classes"));
@@ -156,8 +170,7 @@ impl Model {
             .collect()
     }
 
-    /// Each matrix of which the exporter stored a transposed copy that trains apart, with that
-    /// copy.
+    /// Each matrix and its transposed copy, where the exporter stored both and they train apart.
     pub fn untied(&self) -> Vec<(String, String)> {
         let mut pairs = self.source.as_onnx().map(onnx::Model::untied).unwrap_or_default();
         pairs.retain(|(original, copy)| self.ties.owner(original) != self.ties.owner(copy));
@@ -195,7 +208,7 @@ impl Model {
 
     /// A weight's first value. It is mapped from its file, or else made anew by each call.
     pub fn weight(&self, name: &str) -> Stored {
-        let given = self.given.as_ref().and_then(|adapter| adapter.tensor(name));
+        let given = self.starting_adapter.as_ref().and_then(|adapter| adapter.tensor(name));
         let adapters = self.adapters.as_ref().filter(|adapters| adapters.owns(name));
         if let Some(rows) = adapters.map(|adapters| &adapters.tokens)
             && let Some(table) = rows.table_of(name)

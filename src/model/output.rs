@@ -16,7 +16,7 @@ pub struct Settings {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Dtype {
-    /// One in which the model scores what the run reported.
+    /// A type in which the saved model gives the losses that the run reported.
     Auto,
     F32,
     Bf16,
@@ -30,7 +30,7 @@ impl Default for Settings {
 }
 
 impl Dtype {
-    /// `None` if it is left to troupe.
+    /// `None` for [`Dtype::Auto`].
     pub(super) fn encoding(self) -> Option<Encoding> {
         match self {
             Self::Auto => None,

@@ -3,14 +3,15 @@
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use super::destination::{Destination, Form};
+use super::destination::{Destination, SavedForm};
+use super::ledger::FileMove;
 use super::{Ledger, Model, ModelError, OutputSettings, Source, peft, unfit, unwritable};
 use crate::hub;
 use crate::tensor::file::Tensors;
 use crate::tensor::{DType, Encoding, Stored};
 
 impl Model {
-    /// Has it written as `output` says. `has_lora` is whether the job gives it adapters.
+    /// Has the model written as `output` says. `has_lora` is whether the job gives it adapters.
     pub fn set_output(&mut self, output: OutputSettings, has_lora: bool) -> Result<(), ModelError> {
         if !output.merge && (!has_lora || self.source.as_folder().is_none()) {
             return Err(unfit(
@@ -22,7 +23,7 @@ impl Model {
         Ok(())
     }
 
-    /// Whether it has adapters that peft can load, which takes a Hugging Face model.
+    /// Whether the model has adapters that peft can load, which takes a Hugging Face model.
     pub fn has_peft_adapter(&self) -> bool {
         self.adapters.is_some() && self.source.as_folder().is_some()
     }
@@ -32,17 +33,18 @@ impl Model {
         self.source.as_folder().is_some()
     }
 
-    /// Whether its output is the whole model, and not only an adapter.
+    /// Whether the run's output is the whole model, and not only an adapter.
     pub fn is_merged(&self) -> bool {
         self.output.merge
     }
 
-    /// About as many bytes as writing it takes, if it computes in `precision`.
+    /// About how many bytes saving the model takes, if the run computes in `precision`.
     pub fn written_bytes(&self, precision: DType) -> u64 {
         let elements = |name: &str| self.shapes[name].iter().product::<usize>();
         let width = self.saved_encoding(precision).bytes();
         let sides = self.source.as_folder().into_iter().flat_map(|model| model.side_files().iter());
-        // The run keeps them, and they go with both the model and the adapter.
+        // Side files are written three times: the run keeps them, and they go with the model and
+        // the adapter.
         let sides = 3 * sides.map(|(_, file)| file.bytes.len()).sum::<usize>();
         let in_adapter = self.shapes.keys().filter(|name| {
             self.has_peft_adapter() && (self.is_adapter_weight(name) || self.trains_whole(name))
@@ -64,8 +66,8 @@ impl Model {
         (sides + adapter + model) as u64
     }
 
-    /// Writes it in the form that it came in, with adapters merged, and with the values that were
-    /// `trained` in this `precision`. If `output.merge` is false, writes only its adapter.
+    /// Writes the model in the form that it came in, with adapters merged, and with the values that
+    /// were `trained` in this `precision`. If `output.merge` is false, writes only its adapter.
     pub fn write(
         &self,
         trained: &Tensors,
@@ -88,7 +90,7 @@ impl Model {
             let values = self.ties.view(name, value).unwrap_or_else(|| value(name));
             overflow.watch(name, values, encoding)
         };
-        let form = if self.is_written_as_folder() { Form::Folder } else { Form::Onnx };
+        let form = if self.is_written_as_folder() { SavedForm::Folder } else { SavedForm::Onnx };
         to.fill(form, |draft| {
             let written = match &self.source {
                 Source::Folder(model) => {
@@ -96,7 +98,7 @@ impl Model {
                 }
                 Source::Onnx(model) => {
                     let values = model.weights().keys().map(|name| (name.clone(), saved(name)));
-                    // The others keep their bits, and their places in the file.
+                    // Unchanged weights keep their bits, and their places in the file.
                     let values = values.filter(|(name, values)| *values != model.weights()[name]);
                     model
                         .write_as(&values.collect(), Some(encoding), draft)
@@ -107,7 +109,7 @@ impl Model {
         })
     }
 
-    /// Writes just its adapter, with the `trained` values, as peft does.
+    /// Writes just the adapter, with the `trained` values, as peft does.
     pub fn write_adapter(&self, trained: &Tensors, to: &Destination) -> Result<(), ModelError> {
         let Some((adapters, base)) = self.adapters.as_ref().zip(self.source.as_folder()) else {
             let advice = "only a Hugging Face model that was trained with `[lora]` has one";
@@ -127,7 +129,7 @@ impl Model {
         });
         let overflow = Overflow::default();
         let value = |name: &str| overflow.watch(name, self.latest(name, trained), encoding);
-        let contents = peft::Contents {
+        let contents = peft::AdapterContents {
             base,
             base_name: self.name(),
             base_commit: self.settings.commit.as_deref(),
@@ -136,7 +138,7 @@ impl Model {
             names: names.collect(),
             values: &|name| value(name).converted(encoding),
         };
-        to.fill(Form::Adapter, |draft| {
+        to.fill(SavedForm::Adapter, |draft| {
             contents.write(draft).map_err(unwritable(to.path))?;
             base.write_companions(draft)?;
             self.require_unchanged().and(overflow.require_none())
@@ -158,13 +160,17 @@ impl Model {
             file.is_file() && (!is_side_file || is_copy())
         };
         let own = outputs.iter().flat_map(|output| {
-            Form::of_output(output).files_at(output).into_iter().filter(|file| is_own(output, file))
+            SavedForm::of_output(output)
+                .files_at(output)
+                .into_iter()
+                .filter(|file| is_own(output, file))
         });
-        ledger.record(&Vec::from_iter(own.map(|file| (file.clone(), file))))
+        ledger.record(&Vec::from_iter(own.map(|file| FileMove { from: file.clone(), to: file })))
     }
 
-    /// Rounding loses small updates, so the default is f32. The exception is a run whose forward
-    /// pass rounds its weights to the type of the source: its losses are those of the rounded ones.
+    /// The type of the saved weights. Rounding loses small updates, so the default is f32. The
+    /// exception is a run whose forward pass rounds its weights to the type of the source: its
+    /// losses are those of the rounded ones.
     fn saved_encoding(&self, precision: DType) -> Encoding {
         let stored = self.source.encodings();
         let is_stored_so = !stored.is_empty() && stored.iter().all(|&x| x == precision.into());
@@ -193,7 +199,8 @@ impl Model {
 
     /// Whether a weight's values come from a checkpoint or an adapter, and not from the source.
     fn is_changed(&self, name: &str, trained: &Tensors) -> bool {
-        trained.contains_key(name) || self.given.as_ref().is_some_and(|x| x.tensor(name).is_some())
+        trained.contains_key(name)
+            || self.starting_adapter.as_ref().is_some_and(|x| x.tensor(name).is_some())
     }
 
     fn latest(&self, name: &str, trained: &Tensors) -> Stored {
@@ -201,7 +208,8 @@ impl Model {
     }
 }
 
-/// The first weight that was seen to be too large for f16, whose range is the only narrower one.
+/// The first weight that was seen to be too large for f16, the only type whose range is narrower
+/// than f32's.
 #[derive(Default)]
 struct Overflow(OnceLock<String>);
 

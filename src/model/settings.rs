@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::Kept;
 use super::error::{ModelError, unfit};
 use super::folder::{self, FolderError};
+use super::kept::Kept;
 use crate::hub::Hub;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -29,8 +29,8 @@ pub struct Settings {
     /// Globs over the tensors to train that would otherwise stay constant.
     #[serde(default)]
     pub unfreeze: Vec<String>,
-    /// Groups of weights that train as one, from the values of the first. By default, those that
-    /// an exporter untied.
+    /// Groups of weights that train as one, from the values of the first. By default, the groups
+    /// that an exporter untied.
     pub tie: Option<Vec<Vec<String>>>,
     /// Whether the blocks that PyTorch's exporter traced apart ran under `torch.no_grad()`.
     pub no_grad: Option<bool>,
@@ -65,7 +65,8 @@ pub(super) struct Location {
 }
 
 impl Settings {
-    /// So that a run goes on with the model that it began with, though the hub has a newer one.
+    /// Takes the commit of the `earlier` job, so that a run goes on with the model that it began
+    /// with, though the hub has a newer one.
     pub fn keep_commit_of(&mut self, earlier: &Self) {
         if (&self.hub, &self.revision) == (&earlier.hub, &earlier.revision) {
             self.commit = self.commit.take().or(earlier.commit.clone());

@@ -27,10 +27,11 @@ pub enum Source {
 
 /// What a graph is built for.
 pub struct Call<'a> {
-    /// Of each input, by name.
+    /// The shape of each input, by name.
     pub shapes: &'a BTreeMap<String, Shape>,
     /// The most documents in a row, if rows are packed.
     pub documents: Option<usize>,
+    /// The name of the output to compute.
     pub output: &'a str,
     pub mode: Mode,
 }
@@ -104,7 +105,7 @@ impl Source {
         self.files().into_iter().map(content).collect()
     }
 
-    /// The files that say what it computes.
+    /// The files that say what the model computes.
     pub fn files(&self) -> Vec<PathBuf> {
         match self {
             Self::Onnx(model) => model.files(),
@@ -166,7 +167,7 @@ impl Source {
         })
     }
 
-    /// The types of the weights in its files.
+    /// The types of the weights in the model's files.
     pub(super) fn encodings(&self) -> Vec<Encoding> {
         match self {
             Self::Onnx(model) => model.weights().values().map(Stored::encoding).collect(),

@@ -10,7 +10,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::config::{ends_in, excluding, unimplemented};
-use super::{CONFIG, PREFIX, TENSORS, UNDER_LORA, UNDER_TOKENS, module_of};
+use super::names::{CONFIG, PREFIX, TENSORS, UNDER_LORA, UNDER_TOKENS, module_of};
 use crate::hub;
 use crate::model::folder::ModelFolder;
 use crate::model::lora::{Adapters, Settings};
@@ -22,20 +22,22 @@ use crate::tensor::{Shape, Stored, require_unchanged};
 /// Parts of the names of tensors that peft saves with a grown vocabulary, and that repeat others.
 const REPEATS: [&str; 3] = [".original_module.", ".modules_to_save.", ".trainable_tokens_original"];
 
-pub struct Adapter {
+pub struct PeftAdapter {
     path: PathBuf,
     config: Map<String, Value>,
-    /// As its file holds them.
+    /// The tensors, as the file holds them.
     stored: Tensors,
-    /// By troupe's names.
+    /// The tensors, by troupe's names.
     tensors: Tensors,
     token_rows: TokenRows,
-    /// The embedding and the head, unless it trains them whole. It may hold them all the same.
+    /// The embedding and the head, unless the adapter trains them whole. Its file may hold them all
+    /// the same.
     frozen_tables: Vec<String>,
 }
 
-impl Adapter {
-    /// `model` is the one that it adapts, unless that is an ONNX file.
+impl PeftAdapter {
+    /// Reads the adapter in the folder `path`. `model` is the model that it adapts, unless that is
+    /// an ONNX file.
     pub fn read(path: &Path, model: Option<&ModelFolder>) -> Result<Self, ModelError> {
         let config = read_json(&path.join(CONFIG))?;
         let mapped = file::read(&path.join(TENSORS))?;
@@ -59,7 +61,7 @@ impl Adapter {
         Ok(adapter)
     }
 
-    /// Fails if peft would compute something else from its tensors than troupe does.
+    /// Fails if peft would compute something else from the adapter's tensors than troupe does.
     pub fn require_implemented(&self) -> Result<(), ModelError> {
         if let Some((key, value)) = unimplemented(&self.config) {
             let problem = format!("it sets `{key}` to {value}, which troupe does not implement");
@@ -74,7 +76,8 @@ impl Adapter {
         }
     }
 
-    /// Gives `settings` this adapter's rank, alpha, dropout and layers. It may not change the first two.
+    /// Gives `settings` this adapter's rank, alpha, dropout and layers. Fails if they state another
+    /// rank or alpha.
     pub fn complete(&self, settings: &mut Settings) -> Result<(), ModelError> {
         let number = |key| self.config.get(key).and_then(Value::as_f64);
         let rank = number("r").and_then(|rank| NonZeroUsize::new(rank as usize));
@@ -92,7 +95,8 @@ impl Adapter {
         Ok(())
     }
 
-    /// Fails unless it has both factors of all the `adapters`, and only floats of the model's `shapes`.
+    /// Fails unless the adapter has both factors of all the `adapters`, and only floats of the
+    /// model's `shapes`.
     pub fn require_fit(
         &self,
         adapters: &Adapters,
@@ -127,7 +131,7 @@ impl Adapter {
         self.token_rows.clone()
     }
 
-    /// The weights that it trains.
+    /// The weights that the adapter trains.
     pub fn trained_whole(&self) -> BTreeSet<String> {
         self.tensors.keys().filter(|name| !self.frozen_tables.contains(name)).cloned().collect()
     }
@@ -144,7 +148,7 @@ impl Adapter {
         self.tensors.keys().filter_map(|name| name.strip_suffix(".lora_A.weight"))
     }
 
-    /// Reads what it does with the model's embedding and head.
+    /// Reads what the adapter does with the model's embedding and head.
     fn read_tables(&mut self, model: &ModelFolder) -> Result<(), ModelError> {
         let embedding = model.embedding();
         let mut tables = vec![embedding.clone(), model.head()];
@@ -184,7 +188,7 @@ impl Adapter {
         modules.any(|ending| ends_in(module_of(weight), ending))
     }
 
-    /// The rows of a table that it trains. A bare list is for the embedding.
+    /// The rows of a table that the adapter trains. A bare list in its config is for the embedding.
     fn trained_ids(
         &self,
         table: &str,

@@ -7,14 +7,14 @@ use std::path::Path;
 
 use serde_json::json;
 
-use super::{CONFIG, PREFIX, TENSORS, UNDER_LORA, UNDER_TOKENS, module_of};
+use super::names::{CONFIG, PREFIX, TENSORS, UNDER_LORA, UNDER_TOKENS, module_of};
 use crate::model::folder::ModelFolder;
 use crate::model::lora::Adapters;
 use crate::tensor::Stored;
 use crate::tensor::file::{self, Tensors};
 
 /// What goes into an adapter's folder.
-pub struct Contents<'a> {
+pub struct AdapterContents<'a> {
     pub base: &'a ModelFolder,
     /// The base's name on the hub, or its path.
     pub base_name: String,
@@ -26,7 +26,7 @@ pub struct Contents<'a> {
     pub values: &'a dyn Fn(&str) -> Stored,
 }
 
-impl Contents<'_> {
+impl AdapterContents<'_> {
     /// Writes the config and the tensors into the empty folder `to`.
     pub fn write(&self, to: &Path) -> io::Result<()> {
         let Self { base, adapters, values, .. } = *self;
