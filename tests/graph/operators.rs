@@ -15,7 +15,7 @@ use crate::gradients::checked_slopes;
 use crate::harness::{Precision, assert_close, compile_with_gradients, run, with_gradients};
 use crate::random::Dice;
 
-/// Those whose results are integers, booleans, steps or constants.
+/// The operators whose results are integers, booleans, steps or constants.
 const WITHOUT_GRADIENTS: &str = "
     And ArgMax ArgMin BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor BlackmanWindow Ceil
     Constant ConstantOfShape Equal EyeLike Floor Greater GreaterOrEqual HammingWindow HannWindow
@@ -57,7 +57,7 @@ Gather; ?3x2; $[2, 0, 2]
 GatherND; ?3x2; $[[2, 0]]
 ";
 
-/// Tried on every operator, which is enough for most of those with no settings.
+/// Arguments that are tried on every operator, which is enough for most of those with no settings.
 const PLAIN: [&str; 3] = [
     "[[[0.2, 0.7, 0.4], [0.9, -0.3, 0.6]]]",
     "[[[1.2, 1.7, 1.4], [1.9, 1.3, 1.6]]]",
@@ -71,8 +71,8 @@ pub struct Sample {
 }
 
 impl Sample {
-    /// With its floats moved a little, off any kink or tie. `None` if the file is refused, or if
-    /// finite differences would mean nothing.
+    /// A sample from `file`, with its floats moved a little, off any kink or tie. `None` if the
+    /// file is refused, or if finite differences would mean nothing.
     fn of(call: &str, file: &File) -> Option<Self> {
         let (model, _folder) = file.open();
         let graph = import(&model, &file.feed, "y", Mode::Evaluation).ok()?;
@@ -119,7 +119,8 @@ pub fn larger_samples() -> impl Iterator<Item = Sample> {
     LARGER.trim().lines().map(|line| sample(line).expect(line))
 }
 
-/// Each with the operators that it covers, where those take more than one node or another opset.
+/// Files for the operators that take more than one node or another opset, each with the names that
+/// it covers.
 fn special_samples() -> [(&'static str, File); 3] {
     let start = |opset| File::new(opset).input("x", "[1., 2., 3.]").initializer("one", "1");
     let sequences = "a = SplitToSequence x;b = SequenceErase a one;c = SequenceAt b one;\

@@ -15,7 +15,7 @@ pub enum Layer {
     /// The groups, and the channels and features of each.
     Convolve([usize; 3]),
     Transposed([usize; 3]),
-    /// So many channels.
+    /// A pool over this many channels.
     Sum(usize),
     Max(usize),
 }
@@ -47,7 +47,7 @@ const LAYERS: [Layer; 11] = [
     Max(1),
     Max(8),
 ];
-/// Past the CPU's blocks of rows, columns and terms.
+/// Cases that are larger than the CPU's blocks of rows, columns and terms.
 const LARGE: [Case; 5] = [
     Case(Convolve([1, 40, 8]), &[[23, 3, 1, 1, 1], [19, 3, 1, 1, 1]]),
     Case(Convolve([1, 264, 272]), &[[5, 2, 2, 1, 1]]),
@@ -116,7 +116,7 @@ impl Case {
     }
 }
 
-/// With its input rounded.
+/// `graph` with its leaves rounded to `precision`.
 pub fn narrowed(graph: &Graph, precision: Precision) -> Graph {
     graph.rewrite(|value| value.leaf().map(|_| value.cast(precision.dtype())))
 }

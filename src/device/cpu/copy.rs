@@ -2,7 +2,7 @@
 
 use half::{bf16, f16};
 
-use super::grid::{Element, Grid};
+use super::grid::{Grid, GridElement};
 use super::lanes::vectorized;
 use super::loops::map;
 use super::memory::{LINE_FLOATS, prefetch};
@@ -110,13 +110,17 @@ pub fn fill(grid: Grid, value: Scalar) {
     }
 }
 
-fn fill_with<T: Element>(grid: Grid, value: T) {
+fn fill_with<T: GridElement>(grid: Grid, value: T) {
     update(grid, grid, |_: T, _| value);
 }
 
 /// `to = formula(from, to)`, for any strides.
 #[inline(always)]
-fn update<From: Element, To: Element>(from: Grid, to: Grid, formula: impl Fn(From, To) -> To) {
+fn update<From: GridElement, To: GridElement>(
+    from: Grid,
+    to: Grid,
+    formula: impl Fn(From, To) -> To,
+) {
     let [rows, columns] = to.shape();
     assert!(from.shape() == to.shape());
     let downwards = rows > columns && columns < SHORT || to.strides()[0] == 1 && rows >= SHORT;

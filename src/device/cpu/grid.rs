@@ -21,27 +21,27 @@ pub struct Grid {
 unsafe impl Send for Grid {}
 
 /// How a [`DType`] lies in memory. Every pattern of bits is a value.
-pub trait Element: bytemuck::Pod {
+pub trait GridElement: bytemuck::Pod {
     const DTYPE: DType;
 }
 
-impl Element for f32 {
+impl GridElement for f32 {
     const DTYPE: DType = DType::F32;
 }
 
-impl Element for bf16 {
+impl GridElement for bf16 {
     const DTYPE: DType = DType::Bf16;
 }
 
-impl Element for f16 {
+impl GridElement for f16 {
     const DTYPE: DType = DType::F16;
 }
 
-impl Element for i64 {
+impl GridElement for i64 {
     const DTYPE: DType = DType::I64;
 }
 
-impl Element for u8 {
+impl GridElement for u8 {
     const DTYPE: DType = DType::Bool;
 }
 
@@ -147,20 +147,20 @@ impl Grid {
 
     /// Where a row begins.
     #[inline(always)]
-    pub fn pointer<T: Element>(self, row: usize) -> *mut T {
+    pub fn pointer<T: GridElement>(self, row: usize) -> *mut T {
         assert!(self.dtype == T::DTYPE && row < self.shape[0]);
         self.start.cast::<T>().wrapping_offset(row as isize * self.strides[0])
     }
 
     #[inline(always)]
-    pub fn get<T: Element>(self, row: usize, column: usize) -> T {
+    pub fn get<T: GridElement>(self, row: usize, column: usize) -> T {
         assert!(column < self.shape[1]);
         // SAFETY: the type and both indices are checked.
         unsafe { *self.pointer::<T>(row).offset(column as isize * self.strides[1]) }
     }
 
     #[inline(always)]
-    pub fn set<T: Element>(self, row: usize, column: usize, value: T) {
+    pub fn set<T: GridElement>(self, row: usize, column: usize, value: T) {
         assert!(column < self.shape[1]);
         // SAFETY: the type and both indices are checked.
         unsafe { *self.pointer::<T>(row).offset(column as isize * self.strides[1]) = value }

@@ -37,7 +37,7 @@ pub struct Lanes<S: Simd>(S, S::f32s);
 
 /// The result of a comparison.
 #[derive(Clone, Copy)]
-pub struct Mask<S: Simd>(S, S::m32s);
+pub struct LaneMask<S: Simd>(S, S::m32s);
 
 /// The same lanes as unsigned integers.
 #[derive(Clone, Copy)]
@@ -133,18 +133,18 @@ impl<S: Simd> Lanes<S> {
     }
 
     #[inline(always)]
-    pub fn less(self, other: impl IntoVector<S>) -> Mask<S> {
-        Mask(self.0, self.0.less_than_f32s(self.1, other.into_vector(self.0)))
+    pub fn less(self, other: impl IntoVector<S>) -> LaneMask<S> {
+        LaneMask(self.0, self.0.less_than_f32s(self.1, other.into_vector(self.0)))
     }
 
     #[inline(always)]
-    pub fn less_or_equal(self, other: impl IntoVector<S>) -> Mask<S> {
-        Mask(self.0, self.0.less_than_or_equal_f32s(self.1, other.into_vector(self.0)))
+    pub fn less_or_equal(self, other: impl IntoVector<S>) -> LaneMask<S> {
+        LaneMask(self.0, self.0.less_than_or_equal_f32s(self.1, other.into_vector(self.0)))
     }
 
     #[inline(always)]
-    pub fn equal(self, other: impl IntoVector<S>) -> Mask<S> {
-        Mask(self.0, self.0.equal_f32s(self.1, other.into_vector(self.0)))
+    pub fn equal(self, other: impl IntoVector<S>) -> LaneMask<S> {
+        LaneMask(self.0, self.0.equal_f32s(self.1, other.into_vector(self.0)))
     }
 
     #[inline(always)]
@@ -157,7 +157,7 @@ impl<S: Simd> Lanes<S> {
 #[repr(C, packed)]
 struct Unaligned<T>(T);
 
-impl<S: Simd> Mask<S> {
+impl<S: Simd> LaneMask<S> {
     #[inline(always)]
     pub fn select(self, yes: impl IntoVector<S>, no: impl IntoVector<S>) -> Lanes<S> {
         Lanes(self.0, self.0.select_f32s(self.1, yes.into_vector(self.0), no.into_vector(self.0)))

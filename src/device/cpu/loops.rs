@@ -6,7 +6,7 @@ use std::slice::{from_raw_parts, from_raw_parts_mut};
 
 use pulp::Simd;
 
-use super::grid::{Element, Grid};
+use super::grid::{Grid, GridElement};
 use super::lanes::{Lanes, vectorized};
 use crate::graph::Reduction;
 use crate::tensor::DType;
@@ -104,7 +104,7 @@ unsafe fn map_vectors<S: Simd, const N: usize, const COUNT: usize>(
 
 /// `out = formula(a, b, c)` for elements of any type, in a shape that the compiler can vectorise.
 #[inline(always)]
-pub fn each<A: Element, B: Element, C: Element, Out: Element>(
+pub fn each<A: GridElement, B: GridElement, C: GridElement, Out: GridElement>(
     inputs: [Grid; 3],
     out: Grid,
     formula: impl Fn(A, B, C) -> Out,
@@ -137,7 +137,7 @@ pub fn each<A: Element, B: Element, C: Element, Out: Element>(
 
 /// `out[row, column] = formula(row, column)`, where the rows of `out` are dense.
 #[inline(always)]
-pub fn generate<T: Element>(out: Grid, formula: impl Fn(usize, usize) -> T) {
+pub fn generate<T: GridElement>(out: Grid, formula: impl Fn(usize, usize) -> T) {
     assert!(out.has_dense_rows());
     for row in 0..out.shape()[0] {
         let to = out.pointer::<T>(row);
@@ -155,7 +155,7 @@ struct Cursor<T> {
     step: usize,
 }
 
-impl<T: Element> Cursor<T> {
+impl<T: GridElement> Cursor<T> {
     const NONE: Self = Self { at: std::ptr::null_mut(), step: 0 };
 
     /// A row that is all one element is read, over and over, from a `repeat` of it kept in `room`.

@@ -1,7 +1,7 @@
 //! Work that follows indices or runs along rows: gather, scatter-add and running totals.
 
 use super::copy::{copy, fill};
-use super::grid::{Element, Grid, piece};
+use super::grid::{Grid, GridElement, piece};
 use super::memory::{ByteSpan, section, vector};
 use super::runnable::Runnable;
 use super::workers::{Worker, WorkspaceSize};
@@ -93,7 +93,7 @@ impl Runnable for CumulativeSum {
     }
 }
 
-fn scan<T: Element, Total: Copy + Default>(
+fn scan<T: GridElement, Total: Copy + Default>(
     input: Grid,
     out: Grid,
     add: impl Fn(Total, T) -> Total,

@@ -49,13 +49,13 @@ pub struct Worker<'a> {
     /// Memory in which the jobs of one `run_jobs` can leave results for the next.
     pub shared: ByteSpan,
     memory: &'a mut WorkerMemory,
-    progress: &'a Progress,
+    progress: &'a JobCounters,
     /// Jobs are numbered through the whole program. All before this number are done.
     position: usize,
 }
 
 #[derive(Default)]
-struct Progress {
+struct JobCounters {
     taken: CachePadded<AtomicUsize>,
     done: CachePadded<AtomicUsize>,
     panicked: AtomicBool,
@@ -96,7 +96,7 @@ impl WorkerPool {
 
     pub fn run(&mut self, body: impl Fn(&mut Worker) + Sync) {
         let Some(pool) = &self.pool else { return self.run_alone(body) };
-        let progress = &Progress::default();
+        let progress = &JobCounters::default();
         let shared = &self.shared;
         let work =
             |memory| body(&mut Worker { shared: shared.span(), memory, progress, position: 0 });
@@ -106,7 +106,7 @@ impl WorkerPool {
     /// Runs `body` with one worker, on the caller's thread.
     pub fn run_alone(&mut self, body: impl Fn(&mut Worker)) {
         let memory = &mut self.memories[0];
-        let progress = &Progress::default();
+        let progress = &JobCounters::default();
         body(&mut Worker { shared: self.shared.span(), memory, progress, position: 0 });
     }
 }
@@ -114,7 +114,7 @@ impl WorkerPool {
 impl Worker<'_> {
     /// Runs each job of `0..jobs` on whichever worker is free, and returns once all have ended.
     pub fn run_jobs(&mut self, jobs: usize, mut job: impl FnMut(usize, &mut WorkerMemory)) {
-        let Progress { taken, done, panicked } = self.progress;
+        let JobCounters { taken, done, panicked } = self.progress;
         let end = self.position + jobs;
         let take = |next| (next < end && !panicked.load(Relaxed)).then_some(next + 1);
         while let Ok(number) = taken.fetch_update(Relaxed, Relaxed, take) {

@@ -10,7 +10,7 @@ use cudarc::cublaslt::sys::{self, cublasLtReductionScheme_t as Scheme, cudaDataT
 
 use super::code::ArgumentOffset;
 use crate::compile::{ALIGNMENT_BYTES, MatMul, Operand, Write};
-use crate::device::nvidia::api::{BlasLt, Status};
+use crate::device::nvidia::api::{BlasLt, StatusCode};
 use crate::device::nvidia::driver::{Address, CudaContext, Stream, between_captures};
 use crate::device::{DeviceError, Result};
 use crate::tensor::DType;
@@ -219,15 +219,15 @@ fn data_type(dtype: DType) -> cudaDataType {
 /// One of cuBLASLt's objects.
 struct Owned<H: Copy> {
     raw: H,
-    destroy: unsafe extern "C" fn(H) -> Status,
+    destroy: unsafe extern "C" fn(H) -> StatusCode,
 }
 
-type Setter<H, A> = unsafe extern "C" fn(H, A, *const std::ffi::c_void, usize) -> Status;
+type Setter<H, A> = unsafe extern "C" fn(H, A, *const std::ffi::c_void, usize) -> StatusCode;
 
 impl<T> Owned<*mut T> {
     fn new(
-        destroy: unsafe extern "C" fn(*mut T) -> Status,
-        create: impl FnOnce(*mut *mut T) -> Status,
+        destroy: unsafe extern "C" fn(*mut T) -> StatusCode,
+        create: impl FnOnce(*mut *mut T) -> StatusCode,
     ) -> Result<Self> {
         let mut raw = null_mut();
         check(create(&mut raw)).map(|()| Self { raw, destroy })
@@ -246,7 +246,7 @@ impl<H: Copy> Drop for Owned<H> {
     }
 }
 
-fn check(status: Status) -> Result<()> {
+fn check(status: StatusCode) -> Result<()> {
     if status == 0 {
         return Ok(());
     }

@@ -26,11 +26,11 @@ pub fn cached(key: &str, make: impl FnOnce() -> Result<Vec<u8>>) -> Result<Arc<[
 
 struct Cache {
     folder: Option<PathBuf>,
-    entries: Mutex<BTreeMap<u128, Arc<Entry>>>,
+    entries: Mutex<BTreeMap<u128, Arc<CacheEntry>>>,
 }
 
 /// Locked while its result is being made, so that others wait for that instead of repeating it.
-type Entry = Mutex<Option<Arc<[u8]>>>;
+type CacheEntry = Mutex<Option<Arc<[u8]>>>;
 
 impl Cache {
     fn get(&self, key: &str, make: impl FnOnce() -> Result<Vec<u8>>) -> Result<Arc<[u8]>> {

@@ -14,7 +14,7 @@ use crate::tensor::DType;
 pub struct Code {
     pub source: String,
     pub operands: Vec<ArgumentOffset>,
-    pub launches: Vec<Launch>,
+    pub launches: Vec<KernelLaunch>,
     pub workspace_bytes: usize,
 }
 
@@ -26,7 +26,7 @@ pub struct ArgumentOffset {
 }
 
 #[derive(Clone, Copy)]
-pub struct Launch {
+pub struct KernelLaunch {
     pub function: &'static CStr,
     pub blocks: usize,
     pub threads: usize,
@@ -60,7 +60,7 @@ impl Code {
         Self {
             source: source(table.dtype, &sizes, include_str!("../../../kernels/gather.cu")),
             operands: [table, indices, out].map(ArgumentOffset::of).into(),
-            launches: vec![Launch::covering(c"gather", count * chunks)],
+            launches: vec![KernelLaunch::covering(c"gather", count * chunks)],
             workspace_bytes: 0,
         }
     }
@@ -86,10 +86,10 @@ impl Code {
             ("SEARCH_LIMIT", count.next_power_of_two()),
             ("THREADS", THREADS),
         ];
-        let mut launches = vec![Launch::covering(c"sort_runs", count)];
-        launches.extend(vec![Launch::covering(c"merge_runs", count * WAYS); merges]);
-        launches.push(Launch::covering(c"sum_slabs", count.div_ceil(slab) * chunks));
-        launches.push(Launch::covering(c"add_rows", count * chunks));
+        let mut launches = vec![KernelLaunch::covering(c"sort_runs", count)];
+        launches.extend(vec![KernelLaunch::covering(c"merge_runs", count * WAYS); merges]);
+        launches.push(KernelLaunch::covering(c"sum_slabs", count.div_ceil(slab) * chunks));
+        launches.push(KernelLaunch::covering(c"add_rows", count * chunks));
         let sums_bytes = count.div_ceil(slab) * chunks * width * table.dtype.bytes();
         Self {
             source: source(updates.dtype, &sizes, include_str!("../../../kernels/scatter_add.cu")),
@@ -106,7 +106,7 @@ impl Code {
         Self {
             source: source(input.dtype, &sizes, include_str!("../../../kernels/cumulative_sum.cu")),
             operands: [input, out].map(ArgumentOffset::of).into(),
-            launches: vec![Launch { function: c"cumulative_sum", blocks: rows, threads }],
+            launches: vec![KernelLaunch { function: c"cumulative_sum", blocks: rows, threads }],
             workspace_bytes: 0,
         }
     }
@@ -138,7 +138,7 @@ impl Code {
             source: prelude([input, winners, out].map(|x| x.dtype))
                 + &sized(input.dtype, &sizes, &text),
             operands: [input, winners, out].map(ArgumentOffset::of).into(),
-            launches: vec![Launch::covering(c"pool", count)],
+            launches: vec![KernelLaunch::covering(c"pool", count)],
             workspace_bytes: 0,
         }
     }
@@ -150,7 +150,7 @@ impl Code {
         Self {
             source: source(DType::I64, &sizes, include_str!("../../../kernels/attention_seed.cu")),
             operands: [key, first].map(ArgumentOffset::of).into(),
-            launches: vec![Launch { function: c"attention_seed", blocks: 1, threads: 1 }],
+            launches: vec![KernelLaunch { function: c"attention_seed", blocks: 1, threads: 1 }],
             workspace_bytes: 3 * size_of::<u64>(),
         }
     }
@@ -162,7 +162,7 @@ impl Code {
         Self {
             source: source(DType::F32, &[("THREADS", THREADS)], text),
             operands: ArgumentOffset::whole_arguments(2),
-            launches: vec![Launch { function: c"noise", blocks: 1024, threads: THREADS }],
+            launches: vec![KernelLaunch { function: c"noise", blocks: 1024, threads: THREADS }],
             workspace_bytes: 0,
         }
     }
@@ -185,7 +185,7 @@ impl ArgumentOffset {
     }
 }
 
-impl Launch {
+impl KernelLaunch {
     pub fn covering(function: &'static CStr, threads: usize) -> Self {
         Self { function, blocks: threads.div_ceil(THREADS), threads: THREADS }
     }

@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 use std::sync::atomic::{AtomicPtr, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use crate::device::nvidia::api::{Nccl, NcclId, Status};
+use crate::device::nvidia::api::{Nccl, NcclId, StatusCode};
 use crate::device::nvidia::driver::{Address, GpuMemory, Stream};
 use crate::device::nvidia::gpus;
 use crate::device::transfer::TransferBuffer;
@@ -119,7 +119,7 @@ fn lock_calls() -> MutexGuard<'static, ()> {
     CALLS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-fn check(nccl: &Nccl, status: Status) -> Result<()> {
+fn check(nccl: &Nccl, status: StatusCode) -> Result<()> {
     if status == 0 {
         return Ok(());
     }

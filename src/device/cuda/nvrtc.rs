@@ -4,7 +4,7 @@ use std::ffi::{CStr, CString};
 use std::ptr::{null, null_mut};
 
 use super::cache::cached;
-use super::code::{ArgumentOffset, Code, GpuTarget, Launch};
+use super::code::{ArgumentOffset, Code, GpuTarget, KernelLaunch};
 use crate::device::nvidia::api::Nvrtc;
 use crate::device::nvidia::driver::{Address, CudaContext, CudaModule, Function, Stream};
 use crate::device::{DeviceError, Result};
@@ -12,7 +12,7 @@ use crate::device::{DeviceError, Result};
 /// [`Code`], ready to launch.
 pub struct LoadedCode {
     operands: Vec<ArgumentOffset>,
-    launches: Vec<(Function, Launch)>,
+    launches: Vec<(Function, KernelLaunch)>,
     pub workspace_bytes: usize,
     _module: CudaModule,
 }
@@ -22,7 +22,7 @@ impl LoadedCode {
         let Code { source, operands, launches, workspace_bytes } = code;
         let key = format!("NVRTC {} sm_{}\n{source}", Nvrtc::get()?.version(), target.architecture);
         let module = CudaModule::new(context, &cached(&key, || compile(&source, target))?)?;
-        let find = |launch: Launch| Ok((module.function(launch.function)?, launch));
+        let find = |launch: KernelLaunch| Ok((module.function(launch.function)?, launch));
         let launches = launches.into_iter().map(find).collect::<Result<_>>()?;
         Ok(Self { operands, launches, workspace_bytes, _module: module })
     }

@@ -56,85 +56,85 @@ const NCCL: LibrarySpec =
     LibrarySpec { name: "NCCL", file: |_| "libnccl.so.2".into(), companions: &[] };
 
 /// Zero for success. A newer library may return codes that cudarc's enums lack.
-pub type Status = c_int;
+pub type StatusCode = c_int;
 
 functions! {
     Nvrtc;
-    get_version = nvrtcVersion(*mut c_int, *mut c_int) -> Status;
+    get_version = nvrtcVersion(*mut c_int, *mut c_int) -> StatusCode;
     create = nvrtcCreateProgram(
         *mut rtc::nvrtcProgram, *const c_char, *const c_char, c_int, *const *const c_char,
         *const *const c_char
-    ) -> Status;
-    compile = nvrtcCompileProgram(rtc::nvrtcProgram, c_int, *const *const c_char) -> Status;
-    log_size = nvrtcGetProgramLogSize(rtc::nvrtcProgram, *mut usize) -> Status;
-    log = nvrtcGetProgramLog(rtc::nvrtcProgram, *mut c_char) -> Status;
-    cubin_size = nvrtcGetCUBINSize(rtc::nvrtcProgram, *mut usize) -> Status;
-    cubin = nvrtcGetCUBIN(rtc::nvrtcProgram, *mut c_char) -> Status;
-    destroy = nvrtcDestroyProgram(*mut rtc::nvrtcProgram) -> Status;
+    ) -> StatusCode;
+    compile = nvrtcCompileProgram(rtc::nvrtcProgram, c_int, *const *const c_char) -> StatusCode;
+    log_size = nvrtcGetProgramLogSize(rtc::nvrtcProgram, *mut usize) -> StatusCode;
+    log = nvrtcGetProgramLog(rtc::nvrtcProgram, *mut c_char) -> StatusCode;
+    cubin_size = nvrtcGetCUBINSize(rtc::nvrtcProgram, *mut usize) -> StatusCode;
+    cubin = nvrtcGetCUBIN(rtc::nvrtcProgram, *mut c_char) -> StatusCode;
+    destroy = nvrtcDestroyProgram(*mut rtc::nvrtcProgram) -> StatusCode;
 }
 
 type Product = lt::cublasLtMatmulDesc_t;
-type Layout = lt::cublasLtMatrixLayout_t;
+type MatrixLayout = lt::cublasLtMatrixLayout_t;
 type Preference = lt::cublasLtMatmulPreference_t;
 
 functions! {
     BlasLt;
     get_version = cublasLtGetVersion() -> usize;
-    describe = cublasLtGetStatusString(Status) -> *const c_char;
-    create = cublasLtCreate(*mut lt::cublasLtHandle_t) -> Status;
-    destroy = cublasLtDestroy(lt::cublasLtHandle_t) -> Status;
+    describe = cublasLtGetStatusString(StatusCode) -> *const c_char;
+    create = cublasLtCreate(*mut lt::cublasLtHandle_t) -> StatusCode;
+    destroy = cublasLtDestroy(lt::cublasLtHandle_t) -> StatusCode;
     create_product = cublasLtMatmulDescCreate(
         *mut Product, lt::cublasComputeType_t, lt::cudaDataType
-    ) -> Status;
+    ) -> StatusCode;
     set_product = cublasLtMatmulDescSetAttribute(
         Product, lt::cublasLtMatmulDescAttributes_t, *const c_void, usize
-    ) -> Status;
-    destroy_product = cublasLtMatmulDescDestroy(Product) -> Status;
+    ) -> StatusCode;
+    destroy_product = cublasLtMatmulDescDestroy(Product) -> StatusCode;
     create_layout = cublasLtMatrixLayoutCreate(
-        *mut Layout, lt::cudaDataType, u64, u64, i64
-    ) -> Status;
+        *mut MatrixLayout, lt::cudaDataType, u64, u64, i64
+    ) -> StatusCode;
     set_layout = cublasLtMatrixLayoutSetAttribute(
-        Layout, lt::cublasLtMatrixLayoutAttribute_t, *const c_void, usize
-    ) -> Status;
-    destroy_layout = cublasLtMatrixLayoutDestroy(Layout) -> Status;
-    create_preference = cublasLtMatmulPreferenceCreate(*mut Preference) -> Status;
+        MatrixLayout, lt::cublasLtMatrixLayoutAttribute_t, *const c_void, usize
+    ) -> StatusCode;
+    destroy_layout = cublasLtMatrixLayoutDestroy(MatrixLayout) -> StatusCode;
+    create_preference = cublasLtMatmulPreferenceCreate(*mut Preference) -> StatusCode;
     set_preference = cublasLtMatmulPreferenceSetAttribute(
         Preference, lt::cublasLtMatmulPreferenceAttributes_t, *const c_void, usize
-    ) -> Status;
-    destroy_preference = cublasLtMatmulPreferenceDestroy(Preference) -> Status;
+    ) -> StatusCode;
+    destroy_preference = cublasLtMatmulPreferenceDestroy(Preference) -> StatusCode;
     heuristic = cublasLtMatmulAlgoGetHeuristic(
-        lt::cublasLtHandle_t, Product, Layout, Layout, Layout, Layout, Preference, c_int,
+        lt::cublasLtHandle_t, Product, MatrixLayout, MatrixLayout, MatrixLayout, MatrixLayout, Preference, c_int,
         *mut lt::cublasLtMatmulHeuristicResult_t, *mut c_int
-    ) -> Status;
+    ) -> StatusCode;
     multiply = cublasLtMatmul(
-        lt::cublasLtHandle_t, Product, *const f32, u64, Layout, u64, Layout, *const f32, u64,
-        Layout, u64, Layout, *const lt::cublasLtMatmulAlgo_t, u64, usize, lt::cudaStream_t
-    ) -> Status;
+        lt::cublasLtHandle_t, Product, *const f32, u64, MatrixLayout, u64, MatrixLayout, *const f32, u64,
+        MatrixLayout, u64, MatrixLayout, *const lt::cublasLtMatmulAlgo_t, u64, usize, lt::cudaStream_t
+    ) -> StatusCode;
 }
 
-type Descriptor = dnn::cudnnBackendDescriptor_t;
+type RawDescriptor = dnn::cudnnBackendDescriptor_t;
 
 functions! {
     Cudnn;
     get_version = cudnnGetVersion() -> usize;
     last_error = cudnnGetLastErrorString(*mut c_char, usize) -> ();
-    create = cudnnCreate(*mut dnn::cudnnHandle_t) -> Status;
-    destroy = cudnnDestroy(dnn::cudnnHandle_t) -> Status;
-    set_stream = cudnnSetStream(dnn::cudnnHandle_t, dnn::cudaStream_t) -> Status;
+    create = cudnnCreate(*mut dnn::cudnnHandle_t) -> StatusCode;
+    destroy = cudnnDestroy(dnn::cudnnHandle_t) -> StatusCode;
+    set_stream = cudnnSetStream(dnn::cudnnHandle_t, dnn::cudaStream_t) -> StatusCode;
     create_descriptor = cudnnBackendCreateDescriptor(
-        dnn::cudnnBackendDescriptorType_t, *mut Descriptor
-    ) -> Status;
-    destroy_descriptor = cudnnBackendDestroyDescriptor(Descriptor) -> Status;
+        dnn::cudnnBackendDescriptorType_t, *mut RawDescriptor
+    ) -> StatusCode;
+    destroy_descriptor = cudnnBackendDestroyDescriptor(RawDescriptor) -> StatusCode;
     set = cudnnBackendSetAttribute(
-        Descriptor, dnn::cudnnBackendAttributeName_t, dnn::cudnnBackendAttributeType_t, i64,
+        RawDescriptor, dnn::cudnnBackendAttributeName_t, dnn::cudnnBackendAttributeType_t, i64,
         *const c_void
-    ) -> Status;
+    ) -> StatusCode;
     read = cudnnBackendGetAttribute(
-        Descriptor, dnn::cudnnBackendAttributeName_t, dnn::cudnnBackendAttributeType_t, i64,
+        RawDescriptor, dnn::cudnnBackendAttributeName_t, dnn::cudnnBackendAttributeType_t, i64,
         *mut i64, *mut c_void
-    ) -> Status;
-    finalize = cudnnBackendFinalize(Descriptor) -> Status;
-    execute = cudnnBackendExecute(dnn::cudnnHandle_t, Descriptor, Descriptor) -> Status;
+    ) -> StatusCode;
+    finalize = cudnnBackendFinalize(RawDescriptor) -> StatusCode;
+    execute = cudnnBackendExecute(dnn::cudnnHandle_t, RawDescriptor, RawDescriptor) -> StatusCode;
 }
 
 type Communicator = *mut c_void;
@@ -146,15 +146,15 @@ pub struct NcclId(pub [u8; 128]);
 
 functions! {
     Nccl;
-    get_version = ncclGetVersion(*mut c_int) -> Status;
-    describe = ncclGetErrorString(Status) -> *const c_char;
+    get_version = ncclGetVersion(*mut c_int) -> StatusCode;
+    describe = ncclGetErrorString(StatusCode) -> *const c_char;
     last_error = ncclGetLastError(Communicator) -> *const c_char;
-    unique_id = ncclGetUniqueId(*mut NcclId) -> Status;
-    join = ncclCommInitRank(*mut Communicator, c_int, NcclId, c_int) -> Status;
-    send = ncclSend(u64, usize, c_int, c_int, Communicator, CUstream) -> Status;
-    receive = ncclRecv(u64, usize, c_int, c_int, Communicator, CUstream) -> Status;
-    late_error = ncclCommGetAsyncError(Communicator, *mut Status) -> Status;
-    abort = ncclCommAbort(Communicator) -> Status;
+    unique_id = ncclGetUniqueId(*mut NcclId) -> StatusCode;
+    join = ncclCommInitRank(*mut Communicator, c_int, NcclId, c_int) -> StatusCode;
+    send = ncclSend(u64, usize, c_int, c_int, Communicator, CUstream) -> StatusCode;
+    receive = ncclRecv(u64, usize, c_int, c_int, Communicator, CUstream) -> StatusCode;
+    late_error = ncclCommGetAsyncError(Communicator, *mut StatusCode) -> StatusCode;
+    abort = ncclCommAbort(Communicator) -> StatusCode;
 }
 
 impl Nccl {

@@ -11,7 +11,7 @@ use crate::device::{DeviceId, Result};
 /// stream waits for an event's latest recording, which is the right one because the buffer has one
 /// owner at a time.
 pub struct GpuTransferBuffer {
-    contents: Contents,
+    contents: BufferMemory,
     /// Passes when a sending GPU has filled the buffer.
     ready: Option<CudaEvent>,
     /// Passes when a receiving GPU has emptied the buffer.
@@ -25,7 +25,7 @@ pub struct Part {
     pub bytes: usize,
 }
 
-enum Contents {
+enum BufferMemory {
     Pinned(PinnedMemory),
     Peer(GpuMemory),
 }
@@ -40,10 +40,10 @@ impl GpuTransferBuffer {
         let contents = match (route, sender, receiver) {
             (Route::Peer, Some(sender), Some(receiver)) => {
                 sender.enable_peer_access(receiver)?;
-                Contents::Peer(GpuMemory::new(receiver, bytes)?)
+                BufferMemory::Peer(GpuMemory::new(receiver, bytes)?)
             }
             (Route::Pinned, Some(gpu), _) | (Route::Pinned, _, Some(gpu)) => {
-                Contents::Pinned(PinnedMemory::new(gpu, bytes)?)
+                BufferMemory::Pinned(PinnedMemory::new(gpu, bytes)?)
             }
             _ => panic!("there is no {route:?} route from {from} to {to}"),
         };
@@ -54,7 +54,7 @@ impl GpuTransferBuffer {
     /// The buffer's bytes, once no GPU is using them. Panics unless they are in pinned memory.
     pub fn host_bytes(&mut self) -> Result<&mut [u8]> {
         self.wait_until_idle()?;
-        let Contents::Pinned(pinned) = &mut self.contents else {
+        let BufferMemory::Pinned(pinned) = &mut self.contents else {
             panic!("a CPU cannot reach a GPU's memory")
         };
         // SAFETY: every copy has ended, and no other can start while `self` is borrowed.
@@ -72,8 +72,8 @@ impl GpuTransferBuffer {
         stopwatch.time(stream, || {
             for (offset, Part { address: from, bytes }) in end_to_end(parts) {
                 match &self.contents {
-                    Contents::Pinned(to) => stream.copy_out(from, to, offset, bytes)?,
-                    Contents::Peer(to) => {
+                    BufferMemory::Pinned(to) => stream.copy_out(from, to, offset, bytes)?,
+                    BufferMemory::Peer(to) => {
                         stream.copy(from, to.at(offset, bytes), to.context, bytes)?
                     }
                 }
@@ -95,8 +95,8 @@ impl GpuTransferBuffer {
         stopwatch.time(stream, || {
             for (offset, Part { address: to, bytes }) in end_to_end(parts) {
                 match &self.contents {
-                    Contents::Pinned(from) => stream.copy_in(from, offset, to, bytes)?,
-                    Contents::Peer(from) => {
+                    BufferMemory::Pinned(from) => stream.copy_in(from, offset, to, bytes)?,
+                    BufferMemory::Peer(from) => {
                         stream.copy(from.at(offset, bytes), to, stream.context, bytes)?;
                     }
                 }
@@ -117,7 +117,7 @@ impl GpuTransferBuffer {
         bytes: usize,
         transfer: impl FnOnce(Address) -> Result<()>,
     ) -> Result<()> {
-        let (Contents::Peer(memory), Some(ready), Some(free)) =
+        let (BufferMemory::Peer(memory), Some(ready), Some(free)) =
             (&self.contents, &self.ready, &self.free)
         else {
             panic!("the transfer buffer does not lie on a GPU")

@@ -13,7 +13,7 @@ struct Case {
     memory: Memory,
 }
 
-/// Gives the view of an argument with so many rows and columns.
+/// Gives the view of an argument, from its numbers of rows and columns.
 type Layout = fn(usize, usize) -> View;
 
 const DENSE: Layout = |rows, columns| View::contiguous(&[rows, columns]);

@@ -3,7 +3,7 @@
 use super::support::{Engines, MOST_SEQUENCES};
 use crate::compile::{AttentionWork, Operand};
 use crate::device::Priority;
-use crate::device::cuda::code::{ArgumentOffset, Code, Launch, THREADS, source};
+use crate::device::cuda::code::{ArgumentOffset, Code, KernelLaunch, THREADS, source};
 use crate::tensor::DType;
 
 /// How the mask reaches cuDNN. Both directions of one attention must use the same way, for their
@@ -94,7 +94,7 @@ impl Slots {
         Code {
             source: source(DType::I64, &sizes, &text),
             operands: work.positions.iter().map(ArgumentOffset::of).collect(),
-            launches: vec![Launch { function: c"attention_slots", blocks: rows, threads }],
+            launches: vec![KernelLaunch { function: c"attention_slots", blocks: rows, threads }],
             workspace_bytes: self.table_offset_bytes(self.strides.len() + 1),
         }
     }
@@ -108,7 +108,7 @@ pub fn full_lengths(work: &AttentionWork, length: usize) -> Code {
     Code {
         source: source(DType::I64, &sizes, text),
         operands: Vec::new(),
-        launches: vec![Launch::covering(c"attention_lengths", rows)],
+        launches: vec![KernelLaunch::covering(c"attention_lengths", rows)],
         workspace_bytes: rows * size_of::<i32>(),
     }
 }
@@ -131,7 +131,7 @@ pub fn dense_bias(work: &AttentionWork) -> Code {
     Code {
         source: source(work.q.dtype, &sizes, include_str!("../../../../kernels/attention_mask.cu")),
         operands: [&work.positions, &work.bias].map(or_unread).into(),
-        launches: vec![Launch::covering(c"attention_mask", elements / width)],
+        launches: vec![KernelLaunch::covering(c"attention_mask", elements / width)],
         workspace_bytes: elements * work.q.dtype.bytes(),
     }
 }

@@ -11,7 +11,7 @@ use cudarc::cudnn::sys::cudnnBackendHeurMode_t::{self as Heuristic, *};
 use cudarc::cudnn::sys::cudnnBackendNumericalNote_t::{self as Note, *};
 
 use crate::device::Priority;
-use crate::device::nvidia::api::{Cudnn, Status};
+use crate::device::nvidia::api::{Cudnn, StatusCode};
 use crate::device::nvidia::driver::{Address, CudaContext, Stream, between_captures};
 use crate::device::{DeviceError, Result};
 
@@ -269,7 +269,7 @@ impl Drop for Descriptor {
     }
 }
 
-fn check(status: Status) -> Result<()> {
+fn check(status: StatusCode) -> Result<()> {
     if status == 0 {
         return Ok(());
     }

@@ -14,7 +14,7 @@ use expression::{displacement, position};
 pub use layout::ThreadLayout;
 use values::{KnownComparison, RegisterValues};
 
-use super::code::{ArgumentOffset, Code, Launch, prelude, type_name};
+use super::code::{ArgumentOffset, Code, KernelLaunch, prelude, type_name};
 use crate::compile::{Access, Extent, Instruction, Kernel, Register, Store, Varies, Write};
 use crate::graph::Reduction;
 
@@ -38,13 +38,13 @@ pub fn generate(kernel: &Kernel, layout: ThreadLayout) -> Code {
     let mut code = Code {
         source: String::new(),
         operands: ArgumentOffset::whole_arguments(kernel.arguments.len()),
-        launches: vec![Launch { function: c"fused", blocks, threads }],
+        launches: vec![KernelLaunch { function: c"fused", blocks, threads }],
         workspace_bytes: 0,
     };
     if sums > 0 && writer.leaves_partial_sums() {
         writer.finishing_function();
         let blocks = kernel.columns.div_ceil(finish_lanes);
-        code.launches.push(Launch { function: c"finish", blocks, threads: 256 });
+        code.launches.push(KernelLaunch { function: c"finish", blocks, threads: 256 });
         let padded_columns = kernel.columns.next_multiple_of(layout.width);
         code.workspace_bytes = sums * layout.groups * padded_columns * size_of::<f32>();
     }
