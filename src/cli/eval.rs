@@ -11,7 +11,7 @@ use crate::run::RunAt;
 use crate::runner::{StoredRun, failed};
 
 #[derive(Args)]
-pub struct Eval {
+pub struct EvalCommand {
     /// The run folder; the newest checkpoint unless a step is given.
     #[arg(value_name = "RUN[@STEP]")]
     run: RunAt,
@@ -23,7 +23,7 @@ pub struct Eval {
     overrides: Vec<Override>,
 }
 
-impl Eval {
+impl EvalCommand {
     pub fn run(self) -> Result {
         let run = StoredRun::open(&self.run, &self.overrides)?;
         let files = Some(Files::new(self.data)).filter(|files| !files.is_empty());

@@ -12,7 +12,7 @@ use crate::run::RunAt;
 use crate::runner::{ExportForm, StoredRun};
 
 #[derive(Args)]
-pub struct Export {
+pub struct ExportCommand {
     /// The run folder; unless a step is given, the newest checkpoint, or the job's `checkpoint.best`.
     #[arg(value_name = "RUN[@STEP]")]
     run: RunAt,
@@ -30,7 +30,7 @@ pub struct Export {
     overrides: Vec<Override>,
 }
 
-impl Export {
+impl ExportCommand {
     pub fn run(self) -> Result {
         let run = StoredRun::open_best(&self.run, &self.overrides)?;
         let form = if self.adapter { ExportForm::Adapter } else { ExportForm::Model };

@@ -18,12 +18,12 @@ const FILES: [(&str, &[u8]); 4] = [
 ];
 
 #[derive(Args)]
-pub struct Init {
+pub struct InitCommand {
     /// Where to write the project. No file there is overwritten.
     folder: PathBuf,
 }
 
-impl Init {
+impl InitCommand {
     pub fn run(self) -> Result {
         let job = JOB.replace("digits/", "");
         let files = FILES.into_iter().chain([("job.toml", job.as_bytes())]);

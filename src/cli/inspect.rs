@@ -10,13 +10,13 @@ use super::output::{Result, print};
 use crate::run::{Inspection, RunAt, Statistics};
 
 #[derive(Args)]
-pub struct Inspect {
+pub struct InspectCommand {
     /// The run folder; the last step that was inspected unless a step is given.
     #[arg(value_name = "RUN[@STEP]")]
     run: RunAt,
 }
 
-impl Inspect {
+impl InspectCommand {
     pub fn run(self) -> Result {
         let Inspection { step, layers, weights } = self.find()?;
         let heads = |heads: &[&str]| String::from_iter(heads.iter().map(|x| format!("{x:>11}")));

@@ -26,48 +26,48 @@ use crate::runner::{Failure, Outcome, ending_of};
 /// Trains an ONNX or Hugging Face model through a pipeline of stages, on CPUs or GPUs.
 #[derive(Parser)]
 #[command(name = "troupe", version)]
-enum Command {
+enum CommandLine {
     /// Writes a small complete project: a job file, a model and real data.
-    Init(init::Init),
+    Init(init::InitCommand),
     /// Trains, or carries on from the run folder's newest checkpoint.
-    Train(train::Train),
+    Train(train::TrainCommand),
     /// Trains nothing; shows the weights, cuts, schedule, memory, disk, steps and time.
-    Plan(plan::Plan),
+    Plan(plan::PlanCommand),
     /// Runs a few steps split and unsplit, and compares the losses and weights.
-    Verify(verify::Verify),
+    Verify(verify::VerifyCommand),
     /// Tokenises a job's text into the cache, with no GPU. `train` does so too when needed.
-    Prepare(prepare::Prepare),
+    Prepare(prepare::PrepareCommand),
     /// Times each kernel, and lists them by their share of a step.
-    Profile(profile::Profile),
+    Profile(profile::ProfileCommand),
     /// Shows each layer's values and each weight's update, at a step that was inspected.
-    Inspect(inspect::Inspect),
+    Inspect(inspect::InspectCommand),
     /// Evaluates a checkpoint, and prints one JSON object.
-    Eval(eval::Eval),
+    Eval(eval::EvalCommand),
     /// Generates text with a checkpoint of a language model.
     Sample(sample::Sample),
     /// Writes a checkpoint as a model.
-    Export(export::Export),
+    Export(export::ExportCommand),
     /// Writes a run's curves, stages and timeline as one HTML file.
-    Report(report::Report),
+    Report(report::ReportCommand),
     /// Shows the devices, libraries and links found, and how to get what is missing.
     Doctor,
 }
 
 /// Runs the command line, and returns the exit status.
 pub fn main() -> i32 {
-    let result = match Command::parse() {
-        Command::Init(command) => command.run(),
-        Command::Train(command) => return exit_status(command.run()),
-        Command::Plan(command) => command.run(),
-        Command::Verify(command) => command.run(),
-        Command::Prepare(command) => command.run(),
-        Command::Profile(command) => command.run(),
-        Command::Inspect(command) => command.run(),
-        Command::Eval(command) => command.run(),
-        Command::Sample(command) => command.run(),
-        Command::Export(command) => command.run(),
-        Command::Report(command) => command.run(),
-        Command::Doctor => doctor::run(),
+    let result = match CommandLine::parse() {
+        CommandLine::Init(command) => command.run(),
+        CommandLine::Train(command) => return exit_status(command.run()),
+        CommandLine::Plan(command) => command.run(),
+        CommandLine::Verify(command) => command.run(),
+        CommandLine::Prepare(command) => command.run(),
+        CommandLine::Profile(command) => command.run(),
+        CommandLine::Inspect(command) => command.run(),
+        CommandLine::Eval(command) => command.run(),
+        CommandLine::Sample(command) => command.run(),
+        CommandLine::Export(command) => command.run(),
+        CommandLine::Report(command) => command.run(),
+        CommandLine::Doctor => doctor::run(),
     };
     exit_status(result.map(|()| Outcome::Finished))
 }

@@ -13,7 +13,7 @@ use crate::plan::{HypotheticalGpus, Placement, Report};
 use crate::runner::{Overview, notes};
 
 #[derive(Args)]
-pub struct Plan {
+pub struct PlanCommand {
     #[command(flatten)]
     job: JobArguments,
     /// Prints the whole plan as JSON.
@@ -27,7 +27,7 @@ pub struct Plan {
     show_rows: Option<usize>,
 }
 
-impl Plan {
+impl PlanCommand {
     pub fn run(self) -> Result {
         if let Some(count) = self.show_rows {
             return rows::show(&self.job, count, self.json);

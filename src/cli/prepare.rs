@@ -7,12 +7,12 @@ use super::output::{Result, print};
 use crate::runner::data_reports;
 
 #[derive(Args)]
-pub struct Prepare {
+pub struct PrepareCommand {
     #[command(flatten)]
     job: JobArguments,
 }
 
-impl Prepare {
+impl PrepareCommand {
     pub fn run(self) -> Result {
         let job = self.job.resolve_for_data()?;
         let problem = job.problem();

@@ -12,7 +12,7 @@ use crate::runner::failed;
 use crate::train::{Timing, profile};
 
 #[derive(Args)]
-pub struct Profile {
+pub struct ProfileCommand {
     #[command(flatten)]
     job: JobArguments,
     /// How many times each kernel is timed.
@@ -21,7 +21,7 @@ pub struct Profile {
 }
 
 /// A line of the table: all the calls of one kernel in a step.
-struct Row<'a> {
+struct KernelTotal<'a> {
     first: &'a Timing<'a>,
     /// The number of tasks that run the kernel, which is usually one for each of a model's blocks.
     tasks: usize,
@@ -29,7 +29,7 @@ struct Row<'a> {
     seconds: f64,
 }
 
-impl Profile {
+impl ProfileCommand {
     pub fn run(self) -> Result {
         let setup = self.job.plan()?.setup;
         let timings = profile(&setup, self.rounds.get()).map_err(failed)?;
@@ -37,7 +37,7 @@ impl Profile {
         let mut indices = FxHashMap::<&Work, usize>::default();
         for timing in &timings {
             let index = *indices.entry(&timing.task.work).or_insert_with(|| {
-                rows.push(Row { first: timing, tasks: 0, calls: 0, seconds: 0.0 });
+                rows.push(KernelTotal { first: timing, tasks: 0, calls: 0, seconds: 0.0 });
                 rows.len() - 1
             });
             let row = &mut rows[index];
@@ -49,7 +49,7 @@ impl Profile {
 
         let total: f64 = rows.iter().map(|row| row.seconds).sum();
         print(" share  ms a step   calls   µs a call      achieved  stage  kernel, and its layer")?;
-        for Row { first: Timing { stage, task, .. }, tasks, calls, seconds } in &rows {
+        for KernelTotal { first: Timing { stage, task, .. }, tasks, calls, seconds } in &rows {
             let effort = task.work.effort();
             let each = seconds / *calls as f64;
             let rate = match effort.flops as f64 / each {

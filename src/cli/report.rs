@@ -12,7 +12,7 @@ use crate::run::{RunFolder, write_atomically};
 use crate::runner::failed;
 
 #[derive(Args)]
-pub struct Report {
+pub struct ReportCommand {
     /// The run folder. The run may still be training.
     run: PathBuf,
     /// The file to write [default: report.html in the run folder].
@@ -23,7 +23,7 @@ pub struct Report {
     overwrite: bool,
 }
 
-impl Report {
+impl ReportCommand {
     pub fn run(self) -> Result {
         let run = RunFolder::new(&self.run);
         if !run.metrics().is_file() {

@@ -10,11 +10,11 @@ use super::arguments::JobArguments;
 use super::output::Result;
 use crate::cluster::Launch;
 use crate::run::{RunAt, RunFolder};
-use crate::runner::{Controls, Origin, Outcome, RunRequest, Runner, Taken};
+use crate::runner::{Controls, Outcome, RunOrigin, RunRequest, Runner, Taken};
 use crate::runtime::Stop;
 
 #[derive(Args)]
-pub struct Train {
+pub struct TrainCommand {
     #[command(flatten)]
     job: JobArguments,
     /// The run folder [default: runs/ and the job file's stem, beside the job file].
@@ -37,7 +37,7 @@ pub struct Train {
     trace: bool,
 }
 
-impl Train {
+impl TrainCommand {
     pub fn run(self) -> Result<Outcome> {
         let stop = Stop { after_step: self.stop_after, ..Stop::default() };
         let controls = Controls::catching_signals(stop).into_diagnostic()?;
@@ -51,8 +51,8 @@ impl Train {
         let job_file = &self.job.job;
         let default =
             job_file.with_file_name("runs").join(job_file.file_stem().unwrap_or_default());
-        let whole = self.from.map(|run| Origin { run, taken: Taken::Everything });
-        let weights = self.weights_from.map(|run| Origin { run, taken: Taken::Weights });
+        let whole = self.from.map(|run| RunOrigin { run, taken: Taken::Everything });
+        let weights = self.weights_from.map(|run| RunOrigin { run, taken: Taken::Weights });
         RunRequest {
             job: self.job.source(),
             folder: RunFolder::new(self.out.unwrap_or(default)),

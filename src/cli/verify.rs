@@ -15,7 +15,7 @@ use crate::runner::{RunningJob, failed};
 use crate::runtime::Start;
 
 #[derive(Args)]
-pub struct Verify {
+pub struct VerifyCommand {
     #[command(flatten)]
     job: JobArguments,
     /// How many steps to compare, if the job has that many.
@@ -23,12 +23,12 @@ pub struct Verify {
     steps: u64,
 }
 
-type Weights = BTreeMap<String, ArrayD<f32>>;
+type NamedWeights = BTreeMap<String, ArrayD<f32>>;
 
 /// What one of the two runs came to.
 struct Trained {
     steps: Vec<StepRecord>,
-    weights: Weights,
+    weights: NamedWeights,
 }
 
 /// The relative differences that rounding explains.
@@ -42,7 +42,7 @@ struct Tolerance {
 const F32: Tolerance = Tolerance { loss: 1e-4, grad_norm: 1e-3, weights: 0.02 };
 const NARROW: Tolerance = Tolerance { loss: 0.02, grad_norm: 0.05, weights: 0.3 };
 
-impl Verify {
+impl VerifyCommand {
     pub fn run(self) -> Result {
         let as_given = self.job.plan()?;
         let job = as_given.for_another_split();
@@ -102,7 +102,7 @@ impl Verify {
 }
 
 /// The L2 distance from the tensors of `a` to those of the same names that `b` gives.
-fn distance(a: &Weights, b: impl Fn(&str) -> ArrayD<f32>) -> f64 {
+fn distance(a: &NamedWeights, b: impl Fn(&str) -> ArrayD<f32>) -> f64 {
     let squares = |(name, a): (&String, &ArrayD<f32>)| {
         a.iter().zip(&b(name)).map(|(a, b)| f64::from(a - b).powi(2)).sum::<f64>()
     };

@@ -96,9 +96,9 @@ impl PlannedJob {
             let is_split = key == "train.micro_batch_size" && setup.mixer.is_none();
             is_split || FREE.iter().any(|free| key == *free || key.split('.').next() == Some(free))
         };
-        let (old, new) = (by_key(earlier), by_key(job));
-        let mut changes =
-            differences(&old, &new, |old, new| format!("was {old}, and is now {new}"));
+        let mut changes = differences(&by_key(earlier), &by_key(job), |old, new| {
+            format!("was {old}, and is now {new}")
+        });
         changes.retain(|change| !is_free(&change.key));
         let [was, is] = [earlier, job].map(|job| job.train.seed_of_share());
         if was != is && earlier.held_out_share().and(job.held_out_share()).is_some() {
@@ -117,7 +117,8 @@ impl PlannedJob {
             let how = format!("was {was}, and is now {is}, which rounds the gradients differently");
             changes.push(Change { key: "pipeline.reduce_in".into(), how });
         }
-        let (was, is) = (earlier.train.steps(&setup.problem).unwrap_or(setup.steps), setup.steps);
+        let is = setup.steps;
+        let was = earlier.train.steps(&setup.problem).unwrap_or(is);
         let factor = |update, steps| setup.optimizer.schedule.factor(update, steps);
         let key = "train.steps".into();
         if was > is {

@@ -20,13 +20,13 @@ const ROWS_IN_MEMORY: &str = "data.train='the rows in memory'";
 /// A job that has not been read yet: a file or TOML in memory, and what to change in it.
 #[derive(Clone, Debug)]
 pub struct JobSource {
-    document: Document,
+    document: JobText,
     overrides: Vec<Override>,
     rows: Option<Tensors>,
 }
 
 #[derive(Clone, Debug)]
-enum Document {
+enum JobText {
     File(PathBuf),
     Text { toml: String, base: PathBuf },
 }
@@ -34,12 +34,12 @@ enum Document {
 impl JobSource {
     /// A job file, whose relative paths start in its own folder.
     pub fn file(path: impl Into<PathBuf>) -> Self {
-        Self::new(Document::File(path.into()))
+        Self::new(JobText::File(path.into()))
     }
 
     /// What a job file would hold. Its relative paths start in the folder `base`.
     pub fn text(toml: impl Into<String>, base: impl Into<PathBuf>) -> Self {
-        Self::new(Document::Text { toml: toml.into(), base: base.into() })
+        Self::new(JobText::Text { toml: toml.into(), base: base.into() })
     }
 
     /// As [`Self::text`], for a job that a program has put together key by key.
@@ -47,7 +47,7 @@ impl JobSource {
         Self::text(table.to_string(), base)
     }
 
-    fn new(document: Document) -> Self {
+    fn new(document: JobText) -> Self {
         Self { document, overrides: Vec::new(), rows: None }
     }
 
@@ -72,8 +72,8 @@ impl JobSource {
     /// The job, with absolute paths for its model and adapter. Its data files are not looked for.
     pub fn read(&self) -> Result<Job, JobError> {
         let mut job = match &self.document {
-            Document::File(path) => self.read_file(path)?,
-            Document::Text { toml, .. } => {
+            JobText::File(path) => self.read_file(path)?,
+            JobText::Text { toml, .. } => {
                 let name = Path::new(IN_MEMORY);
                 let mut job = parse::from_text(toml, name, Limits::WRITTEN, &self.overrides)?;
                 start_paths_in(
@@ -101,8 +101,8 @@ impl JobSource {
     /// The folder that the job's relative paths start in.
     fn base(&self) -> &Path {
         let folder = match &self.document {
-            Document::File(path) => path.parent(),
-            Document::Text { base, .. } => Some(base.as_path()),
+            JobText::File(path) => path.parent(),
+            JobText::Text { base, .. } => Some(base.as_path()),
         };
         folder.filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."))
     }

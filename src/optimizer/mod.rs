@@ -6,79 +6,38 @@
 
 mod muon;
 mod schedule;
+mod settings;
 
 use std::collections::BTreeSet;
 
-use miette::Diagnostic;
 pub use muon::Adjustment;
-pub use schedule::{Curve, Schedule};
-use serde::{Deserialize, Serialize};
-use thiserror::Error;
+use muon::norm;
+pub use schedule::RateSchedule;
+use settings::{AdamMoments, Momentum, require};
+pub use settings::{GroupSettings, OptimizerKind, RateCurve, Settings, SettingsError};
 
 use crate::graph::{Graph, Value};
 use crate::names::{Unmatched, any_matches, require_matches};
 use crate::tensor::DType;
 
-/// `[optimizer]`.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Settings {
-    pub kind: Kind,
-    pub lr: Option<f64>,
-    /// The most that the L2 norm of all gradients together may be; 0 is no limit.
-    pub clip_norm: Option<f64>,
-    pub weight_decay: Option<f64>,
-    pub betas: Option<[f64; 2]>,
-    pub eps: Option<f64>,
-    pub momentum: Option<f64>,
-    pub nesterov: Option<bool>,
-    pub adjust_lr_fn: Option<Adjustment>,
-    pub lr_schedule: Curve,
-    /// Steps or, below 1, a share of the run; so too `decay_steps`.
-    pub warmup_steps: f64,
-    pub decay_steps: Option<f64>,
-    pub power: Option<f64>,
-    pub min_lr: f64,
-    #[serde(rename = "group", skip_serializing_if = "Vec::is_empty")]
-    pub groups: Vec<GroupSettings>,
-}
-
-/// `[[optimizer.group]]`. A weight is in the first group that matches it.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct GroupSettings {
-    #[serde(rename = "match")]
-    pub globs: Vec<String>,
-    pub lr: Option<f64>,
-    pub weight_decay: Option<f64>,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Kind {
-    #[default]
-    AdamW,
-    Adam,
-    Lamb,
-    Muon,
-    Sgd,
-}
-
+/// A job's update rule, with its settings checked. It builds formulas, and holds no state.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Optimizer {
-    /// That of the weights in no group, before the schedule's factor.
+    /// The learning rate of the weights in no group, before the schedule's factor.
     pub lr: f64,
-    pub schedule: Schedule,
+    pub schedule: RateSchedule,
     clip_norm: f64,
-    kind: Kind,
-    /// The job's groups, and then one for all other weights. Muon has them all again, for `matrices`.
-    groups: Vec<Group>,
+    kind: OptimizerKind,
+    /// The job's groups, and then one for all other weights. Under Muon these are AdamW's, and a copy
+    /// of each follows them, for the weights in `matrices`.
+    groups: Vec<WeightGroup>,
     /// The weights that Muon orthogonalises. It gives the rest to AdamW.
     matrices: BTreeSet<String>,
 }
 
+/// Weights that share a rule, a learning rate and a weight decay.
 #[derive(Clone, Debug, PartialEq)]
-struct Group {
+struct WeightGroup {
     globs: Vec<String>,
     lr: f64,
     weight_decay: f64,
@@ -87,148 +46,36 @@ struct Group {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Rule {
-    AdamW(Moments),
-    Adam(Moments),
-    Lamb(Moments),
+    AdamW(AdamMoments),
+    Adam(AdamMoments),
+    Lamb(AdamMoments),
     Muon(Momentum, Adjustment),
     Sgd(Momentum),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-struct Moments {
-    betas: [f64; 2],
-    eps: f64,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-struct Momentum {
-    share: f64,
-    nesterov: bool,
-}
-
-/// What the part of an update that works element by element comes to.
+/// The result of the part of an update that works element by element.
 pub enum Update<'g> {
+    /// The new weights.
     Weights(Value<'g>),
-    /// For [`Optimizer::finish`].
+    /// A direction, which [`Optimizer::finish`] turns into new weights.
     Direction(Value<'g>),
-}
-
-#[derive(Debug, Error, Diagnostic)]
-pub enum SettingsError {
-    #[error("`optimizer.lr` is required")]
-    #[diagnostic(help(
-        "with adamw, try 1e-3 for a small model from scratch, 3e-4 for a large one, 2e-5 to \
-         fine-tune, and 2e-4 with LoRA; with sgd, try 0.01 to 0.1; with lamb, 2e-3; with muon, 0.02"
-    ))]
-    NoRate,
-    #[error("`optimizer.{0}` must be {1}")]
-    OutOfRange(&'static str, &'static str),
-    #[error("`optimizer.{key}` belongs to {owner}, and this optimizer would ignore it")]
-    #[diagnostic(help("remove it, or set `optimizer.{choice} = \"{owner}\"`"))]
-    Ignored { key: &'static str, choice: &'static str, owner: &'static str },
-}
-
-fn require(holds: bool, key: &'static str, range: &'static str) -> Result<(), SettingsError> {
-    holds.then_some(()).ok_or(SettingsError::OutOfRange(key, range))
 }
 
 /// What changes from step to step, and so reaches the kernel through memory: the gradient's
 /// factor, the schedule's factor, and Adam's two bias corrections.
 pub type Coefficients = [f32; 4];
 
-impl Settings {
-    fn refuse_ignored(&self) -> Result<(), SettingsError> {
-        let is_sgd = self.kind == Kind::Sgd;
-        let has_momentum = is_sgd || self.kind == Kind::Muon;
-        let ignored = [
-            ("betas", self.betas.is_some() && is_sgd, "adamw"),
-            ("eps", self.eps.is_some() && is_sgd, "adamw"),
-            ("momentum", self.momentum.is_some() && !has_momentum, "sgd"),
-            ("nesterov", self.nesterov.is_some() && !has_momentum, "sgd"),
-            ("adjust_lr_fn", self.adjust_lr_fn.is_some() && self.kind != Kind::Muon, "muon"),
-        ];
-        let found = ignored.into_iter().find(|(_, is_ignored, _)| *is_ignored);
-        found.map_or(Ok(()), |(key, _, owner)| {
-            Err(SettingsError::Ignored { key, choice: "kind", owner })
-        })
-    }
-
-    /// The same settings, with the default in place of each key that they leave out and that this
-    /// kind of optimizer reads. A run stores these, so that a later default cannot change it.
-    pub fn with_defaults(self) -> Self {
-        let moments = (self.kind != Kind::Sgd).then(|| self.moments());
-        let momentum = matches!(self.kind, Kind::Sgd | Kind::Muon).then(|| self.momentum());
-        Self {
-            clip_norm: Some(self.clip_norm.unwrap_or_default()),
-            weight_decay: Some(self.weight_decay()),
-            betas: moments.map(|moments| moments.betas),
-            eps: moments.map(|moments| moments.eps),
-            momentum: momentum.map(|momentum| momentum.share),
-            nesterov: momentum.map(|momentum| momentum.nesterov),
-            adjust_lr_fn: (self.kind == Kind::Muon).then(|| self.adjust_lr_fn.unwrap_or_default()),
-            power: self.power(),
-            decay_steps: self.decay_steps(),
-            ..self
-        }
-    }
-
-    fn weight_decay(&self) -> f64 {
-        self.weight_decay.unwrap_or(match self.kind {
-            Kind::AdamW => 0.01,
-            Kind::Muon => 0.1,
-            Kind::Adam | Kind::Lamb | Kind::Sgd => 0.0,
-        })
-    }
-
-    fn moments(&self) -> Moments {
-        let eps = self.eps.unwrap_or(if self.kind == Kind::Lamb { 1e-6 } else { 1e-8 });
-        Moments { betas: self.betas.unwrap_or([0.9, 0.999]), eps }
-    }
-
-    fn momentum(&self) -> Momentum {
-        let is_muon = self.kind == Kind::Muon;
-        let share = self.momentum.unwrap_or(if is_muon { 0.95 } else { 0.0 });
-        Momentum { share, nesterov: self.nesterov.unwrap_or(is_muon && share > 0.0) }
-    }
-
-    /// The power of the polynomial schedule; `None` for any other.
-    fn power(&self) -> Option<f64> {
-        (self.lr_schedule == Curve::Polynomial).then(|| self.power.unwrap_or(1.0))
-    }
-
-    /// The length of the `wsd` schedule's decay; `None` for any other.
-    fn decay_steps(&self) -> Option<f64> {
-        (self.lr_schedule == Curve::Wsd).then(|| self.decay_steps.unwrap_or(0.1))
-    }
-}
-
-impl Moments {
-    fn checked(self) -> Result<Self, SettingsError> {
-        let Self { betas, eps } = self;
-        require(betas.iter().all(|x| (0.0..1.0).contains(x)), "betas", "at least 0 and below 1")?;
-        require((eps as f32).is_normal() && eps > 0.0, "eps", "a positive number")?;
-        Ok(self)
-    }
-}
-
-impl Momentum {
-    fn checked(self) -> Result<Self, SettingsError> {
-        let Self { share, nesterov } = self;
-        require((0.0..1.0).contains(&share), "momentum", "at least 0 and below 1")?;
-        require(!nesterov || share > 0.0, "momentum", "above 0 for `nesterov`")?;
-        Ok(self)
-    }
-}
-
 impl Optimizer {
     /// Checks the settings, and takes the default for each key that they leave out.
     pub fn new(settings: &Settings) -> Result<Self, SettingsError> {
         settings.refuse_ignored()?;
         let rule = match settings.kind {
-            Kind::AdamW | Kind::Muon => Rule::AdamW(settings.moments().checked()?),
-            Kind::Adam => Rule::Adam(settings.moments().checked()?),
-            Kind::Lamb => Rule::Lamb(settings.moments().checked()?),
-            Kind::Sgd => Rule::Sgd(settings.momentum().checked()?),
+            OptimizerKind::AdamW | OptimizerKind::Muon => {
+                Rule::AdamW(settings.moments().checked()?)
+            }
+            OptimizerKind::Adam => Rule::Adam(settings.moments().checked()?),
+            OptimizerKind::Lamb => Rule::Lamb(settings.moments().checked()?),
+            OptimizerKind::Sgd => Rule::Sgd(settings.momentum().checked()?),
         };
         let lr = settings.lr.ok_or(SettingsError::NoRate)?;
         let weight_decay = settings.weight_decay();
@@ -241,58 +88,62 @@ impl Optimizer {
         }
         let mut groups = Vec::new();
         for own in &settings.groups {
-            let (lr, weight_decay) =
-                (own.lr.unwrap_or(lr), own.weight_decay.unwrap_or(weight_decay));
+            let lr = own.lr.unwrap_or(lr);
+            let weight_decay = own.weight_decay.unwrap_or(weight_decay);
             require(!own.globs.is_empty(), "group.match", "a list of at least one glob")?;
             in_range("group.lr", lr)?;
             in_range("group.weight_decay", weight_decay)?;
-            groups.push(Group { globs: own.globs.clone(), lr, weight_decay, rule });
+            groups.push(WeightGroup { globs: own.globs.clone(), lr, weight_decay, rule });
         }
-        groups.push(Group { globs: Vec::new(), lr, weight_decay, rule });
-        if settings.kind == Kind::Muon {
+        groups.push(WeightGroup { globs: Vec::new(), lr, weight_decay, rule });
+        if settings.kind == OptimizerKind::Muon {
             let rule = Rule::Muon(
                 settings.momentum().checked()?,
                 settings.adjust_lr_fn.unwrap_or_default(),
             );
-            groups.extend(groups.clone().into_iter().map(|group| Group { rule, ..group }));
+            groups.extend(groups.clone().into_iter().map(|group| WeightGroup { rule, ..group }));
         }
-        let schedule = Schedule::new(settings, lr)?;
+        let schedule = RateSchedule::new(settings, lr)?;
         Ok(Self { lr, schedule, clip_norm, kind: settings.kind, groups, matrices: BTreeSet::new() })
     }
 
     /// The optimizer, once it has seen what part each weight plays in the `model`.
     pub fn fitted_to(&self, model: &Graph) -> Self {
-        let matrices = (self.kind == Kind::Muon).then(|| muon::hidden_matrices(model));
+        let matrices = (self.kind == OptimizerKind::Muon).then(|| muon::hidden_matrices(model));
         Self { matrices: matrices.unwrap_or_default(), ..self.clone() }
     }
 
     /// Fails unless each of the groups' globs matches one of the model's `weights`.
     pub fn check_groups(&self, weights: &[&String]) -> Result<(), Unmatched> {
-        let check = |group: &Group| require_matches("optimizer.group.match", &group.globs, weights);
+        let check =
+            |group: &WeightGroup| require_matches("optimizer.group.match", &group.globs, weights);
         self.groups.iter().try_for_each(check)
     }
 
-    /// A later group never keeps more state than an earlier one.
+    /// The number of the group that `weight` is in. A later group never keeps more state than an earlier one.
     pub fn group_of(&self, weight: &str) -> usize {
-        let takes = |group: &Group| {
+        let takes = |group: &WeightGroup| {
             matches!(group.rule, Rule::Muon(..)) == self.matrices.contains(weight)
                 && (group.globs.is_empty() || any_matches(&group.globs, weight))
         };
         self.groups.iter().position(takes).expect("one group has no globs")
     }
 
-    /// The names of what it keeps for the weights. All start at zero.
+    /// The names of the tensors of state that the optimizer keeps for a weight. All start at zero.
     pub fn state(&self) -> &'static [&'static str] {
         let names: &[_] = match self.kind {
-            Kind::AdamW | Kind::Adam | Kind::Lamb => &["first_moment", "second_moment"],
-            // Named apart, since another optimizer could not go on from moments that matrices lack.
-            Kind::Muon => &["muon_first_moment", "muon_second_moment"],
-            Kind::Sgd => &["momentum"],
+            OptimizerKind::AdamW | OptimizerKind::Adam | OptimizerKind::Lamb => {
+                &["first_moment", "second_moment"]
+            }
+            // Muon's state has names of its own, since its matrices have no second moment for another
+            // optimizer to go on from.
+            OptimizerKind::Muon => &["muon_first_moment", "muon_second_moment"],
+            OptimizerKind::Sgd => &["momentum"],
         };
         &names[..self.states_in(0)]
     }
 
-    /// How many of those it keeps for the weights of one group.
+    /// How many of the tensors of [`Self::state`] the weights of one group have.
     pub fn states_in(&self, group: usize) -> usize {
         match self.groups[group].rule {
             Rule::AdamW(_) | Rule::Adam(_) | Rule::Lamb(_) => 2,
@@ -301,8 +152,8 @@ impl Optimizer {
         }
     }
 
-    /// For update number `update`, from 1, at the schedule's factor `pace`, of gradients that are
-    /// summed over `targets`, and whose mean has the norm `norm`.
+    /// The coefficients of update number `update`, counted from 1. `pace` is the schedule's factor.
+    /// The gradients are sums over this number of `targets`, and `norm` is the norm of their mean.
     pub fn coefficients(&self, update: u64, pace: f64, targets: f64, norm: f64) -> Coefficients {
         let clip =
             if self.clip_norm > 0.0 { (self.clip_norm / (norm + 1e-6)).min(1.0) } else { 1.0 };
@@ -324,13 +175,14 @@ impl Optimizer {
         state: &[Value<'g>],
         coefficients: Value<'g>,
     ) -> (Update<'g>, Vec<Value<'g>>) {
-        let [factor, pace, first, second] = [0, 1, 2, 3].map(|i| coefficients.slice(0, i..i + 1));
-        let Group { lr, weight_decay, rule, .. } = self.groups[group];
-        let g = gradients * factor;
-        let adam = |Moments { betas: [beta1, beta2], eps }, g: Value<'g>| {
+        let [gradient_factor, pace, first_correction, second_correction] =
+            [0, 1, 2, 3].map(|i| coefficients.slice(0, i..i + 1));
+        let WeightGroup { lr, weight_decay, rule, .. } = self.groups[group];
+        let g = gradients * gradient_factor;
+        let adam = |AdamMoments { betas: [beta1, beta2], eps }, g: Value<'g>| {
             let u = beta1 * state[0] + (1.0 - beta1) * g;
             let v = beta2 * state[1] + (1.0 - beta2) * g * g;
-            (u * first / ((v * second).sqrt() + eps), vec![u, v])
+            (u * first_correction / ((v * second_correction).sqrt() + eps), vec![u, v])
         };
         let (direction, state) = match rule {
             Rule::AdamW(moments) | Rule::Lamb(moments) => {
@@ -354,7 +206,7 @@ impl Optimizer {
         }
     }
 
-    /// Whether the group's update is a direction.
+    /// Whether the group's update is an [`Update::Direction`], and so needs [`Self::finish`].
     pub fn finishes(&self, group: usize) -> bool {
         matches!(self.groups[group].rule, Rule::Lamb(_) | Rule::Muon(..))
     }
@@ -368,20 +220,17 @@ impl Optimizer {
         (shape, dtype): (&[usize], DType),
         coefficients: Value<'g>,
     ) -> Value<'g> {
-        let Group { lr, weight_decay, rule, .. } = self.groups[group];
+        let WeightGroup { lr, weight_decay, rule, .. } = self.groups[group];
         let rate = coefficients.slice(0, 1..2).reshape(&[]) * lr;
         if let Rule::Muon(_, adjustment) = rule {
             let direction = muon::orthogonalised(direction, dtype) * adjustment.factor(shape);
             return weights - (direction + weight_decay * weights) * rate;
         }
-        let [size, reach] = [weights, direction].map(norm);
-        let trust = (size.greater(0.0) & reach.greater(0.0)).select(size / reach, 1.0);
-        weights - direction * (trust * rate)
+        let [weight_norm, direction_norm] = [weights, direction].map(norm);
+        let has_norms = weight_norm.greater(0.0) & direction_norm.greater(0.0);
+        let trust_ratio = has_norms.select(weight_norm / direction_norm, 1.0);
+        weights - direction * (trust_ratio * rate)
     }
-}
-
-fn norm(x: Value) -> Value {
-    (x * x).reshape(&[x.elements()]).total().sqrt()
 }
 
 #[cfg(test)]

@@ -3,32 +3,27 @@
 use std::f64::consts::PI;
 
 use miette::Diagnostic;
-use serde::{Deserialize, Serialize};
 use thiserror::Error;
 
-use super::{Settings, SettingsError, require};
+use super::settings::{RateCurve, Settings, SettingsError, require};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Curve {
-    #[default]
-    Constant,
-    Linear,
-    Cosine,
-    Polynomial,
-    /// Warm-up, a stable rate, and a short decay.
-    Wsd,
-}
-
+/// The factor on the learning rate at each update of a run.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Schedule {
-    curve: Curve,
-    /// Steps or, below 1, a share of the run; so too `decay`.
+pub struct RateSchedule {
+    curve: RateCurve,
+    /// The warm-up's length: a number of steps or, below 1, a share of the run.
     warmup: f64,
+    /// The length of `wsd`'s decay, given in the same way.
     decay: f64,
     power: f64,
     /// The last rate, as a share of the highest.
     floor: f64,
+}
+
+/// The lengths of the warm-up and of the decay in one run, in steps.
+struct Phases {
+    warmup: f64,
+    decay: f64,
 }
 
 /// A schedule whose phases do not fit in its run.
@@ -56,33 +51,33 @@ pub enum ScheduleError {
     LongDecay { warmup: f64, decay: f64, steps: u64 },
 }
 
-impl Schedule {
-    pub(super) fn new(s: &Settings, lr: f64) -> Result<Self, SettingsError> {
-        let curve = s.lr_schedule;
+impl RateSchedule {
+    pub(super) fn new(settings: &Settings, lr: f64) -> Result<Self, SettingsError> {
+        let curve = settings.lr_schedule;
         for (key, is_ignored, owner) in [
-            ("power", s.power.is_some() && curve != Curve::Polynomial, "polynomial"),
-            ("decay_steps", s.decay_steps.is_some() && curve != Curve::Wsd, "wsd"),
-            ("min_lr", s.min_lr != 0.0 && curve == Curve::Constant, "cosine"),
+            ("power", settings.power.is_some() && curve != RateCurve::Polynomial, "polynomial"),
+            ("decay_steps", settings.decay_steps.is_some() && curve != RateCurve::Wsd, "wsd"),
+            ("min_lr", settings.min_lr != 0.0 && curve == RateCurve::Constant, "cosine"),
         ] {
             if is_ignored {
                 return Err(SettingsError::Ignored { key, choice: "lr_schedule", owner });
             }
         }
-        let power = s.power().unwrap_or(1.0);
-        let decay = s.decay_steps().unwrap_or(0.0);
-        for (key, x) in [("warmup_steps", s.warmup_steps), ("decay_steps", decay)] {
+        let power = settings.power().unwrap_or(1.0);
+        let decay = settings.decay_steps().unwrap_or(0.0);
+        for (key, x) in [("warmup_steps", settings.warmup_steps), ("decay_steps", decay)] {
             let is_length = x >= 0.0 && (x < 1.0 || x.fract() == 0.0);
             require(is_length, key, "a whole number of steps, or a share of the run below 1")?;
         }
         require(power.is_finite() && power > 0.0, "power", "a positive number")?;
-        require((0.0..=lr).contains(&s.min_lr), "min_lr", "between 0 and `optimizer.lr`")?;
-        let floor = if s.min_lr > 0.0 { s.min_lr / lr } else { 0.0 };
-        Ok(Self { curve, warmup: s.warmup_steps, decay, power, floor })
+        require((0.0..=lr).contains(&settings.min_lr), "min_lr", "between 0 and `optimizer.lr`")?;
+        let floor = if settings.min_lr > 0.0 { settings.min_lr / lr } else { 0.0 };
+        Ok(Self { curve, warmup: settings.warmup_steps, decay, power, floor })
     }
 
     /// Fails unless a run of `steps` has room for the warm-up and the decay.
     pub fn check_length(&self, steps: u64) -> Result<(), ScheduleError> {
-        let [warmup, decay] = self.phase_steps(steps);
+        let Phases { warmup, decay } = self.phases(steps);
         if warmup > steps as f64 {
             Err(ScheduleError::LongWarmup { warmup, steps })
         } else if steps == 1 && self.factor(0, steps) == 0.0 {
@@ -94,27 +89,28 @@ impl Schedule {
         }
     }
 
-    /// The steps of the warm-up and of the decay, in a run of `steps`.
-    fn phase_steps(&self, steps: u64) -> [f64; 2] {
-        [self.warmup, self.decay].map(|x| if x < 1.0 { (x * steps as f64).ceil() } else { x })
+    fn phases(&self, steps: u64) -> Phases {
+        let in_steps =
+            |length: f64| if length < 1.0 { (length * steps as f64).ceil() } else { length };
+        Phases { warmup: in_steps(self.warmup), decay: in_steps(self.decay) }
     }
 
     /// The share of its rate that a group takes after `updates`, in a run of `steps`.
     pub fn factor(&self, updates: u64, steps: u64) -> f64 {
         let (k, n) = (updates as f64, steps as f64);
-        let [warmup, decay] = self.phase_steps(steps);
+        let Phases { warmup, decay } = self.phases(steps);
         let since = |start: f64| ((k - start) / (n - start).max(1.0)).clamp(0.0, 1.0);
         let cosine = |x: f64| (1.0 + (PI * x).cos()) / 2.0;
         let above_floor = |x: f64| self.floor + (1.0 - self.floor) * x;
         match self.curve {
-            Curve::Wsd if k < warmup => above_floor(k / warmup),
+            RateCurve::Wsd if k < warmup => above_floor(k / warmup),
             _ if k < warmup => k / warmup,
-            Curve::Constant => 1.0,
-            Curve::Linear | Curve::Polynomial => {
+            RateCurve::Constant => 1.0,
+            RateCurve::Linear | RateCurve::Polynomial => {
                 above_floor((1.0 - since(warmup)).powf(self.power))
             }
-            Curve::Cosine => above_floor(cosine(since(warmup))),
-            Curve::Wsd => above_floor(cosine(since((n - decay).max(warmup)))),
+            RateCurve::Cosine => above_floor(cosine(since(warmup))),
+            RateCurve::Wsd => above_floor(cosine(since((n - decay).max(warmup)))),
         }
     }
 }
@@ -123,8 +119,8 @@ impl Schedule {
 mod tests {
     use super::*;
 
-    fn schedule(toml: &str) -> Result<Schedule, SettingsError> {
-        Schedule::new(&toml::from_str(toml).unwrap(), 2.0)
+    fn schedule(toml: &str) -> Result<RateSchedule, SettingsError> {
+        RateSchedule::new(&toml::from_str(toml).unwrap(), 2.0)
     }
 
     #[test]

@@ -13,12 +13,12 @@ use miette::miette;
 use super::controls::Controls;
 use super::error::{Error, Failure, Result, failed};
 use super::notes::{describe, peft_advice};
-use super::origin::{Origin, require_same_origin};
+use super::origin::{RunOrigin, require_same_origin};
 use super::overview::{Overview, disk_bytes, stored_choice};
 use super::ranks;
 use super::record::JobRecord;
 use super::request::RunRequest;
-use super::resume::{Candidate, Changed, ExistingRun, OnChange, has_stopped_early};
+use super::resume::{CandidateJob, Changed, ExistingRun, OnChange, has_stopped_early};
 use super::running::RunningJob;
 use crate::cluster::Cluster;
 use crate::console::say;
@@ -54,7 +54,7 @@ struct Prepared {
 struct Beginning<'a> {
     start: Start,
     /// The run that `start` is from, if that is not this one.
-    origin: Option<&'a Origin>,
+    origin: Option<&'a RunOrigin>,
     /// Whether the run has figures from an evaluation that is not this job's.
     has_new_evaluation: bool,
     record: JobRecord<'a>,
@@ -74,7 +74,7 @@ pub(super) fn lead(
 
     let refuse = OnChange::Refuse { help: AFTER_A_CHANGE };
     let on_change = if request.accepts_changes { OnChange::Accept } else { refuse };
-    let candidate = Candidate { planned: &planned, on_change };
+    let candidate = CandidateJob { planned: &planned, on_change };
     if let Some(step) = candidate.already_reached(folder, &controls.stop)? {
         return Ok(leader.nothing_to_do(&planned, step)?);
     }
@@ -188,7 +188,7 @@ impl<'a> Leader<'a> {
     }
 
     /// Decides where the job starts, and says so. There is a `claim` if a run has begun in the folder.
-    fn admit(&self, candidate: Candidate<'a>, claim: Option<&Claim>) -> Result<Beginning<'a>> {
+    fn admit(&self, candidate: CandidateJob<'a>, claim: Option<&Claim>) -> Result<Beginning<'a>> {
         let folder = self.folder;
         let path = folder.path().display();
         let checkpoint = claim.and_then(Claim::checkpoint);

@@ -35,7 +35,7 @@ use std::convert::Infallible;
 pub use controls::Controls;
 pub use error::{Error, Failure, Result, ending_of, failed};
 pub use notes::{data_reports, notes};
-pub use origin::{Origin, Taken};
+pub use origin::{RunOrigin, Taken};
 pub use overview::Overview;
 pub use request::RunRequest;
 pub use running::RunningJob;

@@ -10,7 +10,7 @@ use crate::runtime::Start;
 
 /// What `--from` or `--weights-from` asks for.
 #[derive(Clone, Debug)]
-pub struct Origin {
+pub struct RunOrigin {
     pub run: RunAt,
     pub taken: Taken,
 }
@@ -25,7 +25,7 @@ pub enum Taken {
 
 /// Fails unless the run in `folder`, if there is one, began from `origin`. A run with a checkpoint
 /// of its own may also be carried on with no origin.
-pub(super) fn require_same_origin(origin: Option<&Origin>, folder: &RunFolder) -> Result<()> {
+pub(super) fn require_same_origin(origin: Option<&RunOrigin>, folder: &RunFolder) -> Result<()> {
     let path = folder.path().display();
     let recorded = fs::read_to_string(folder.origin()).ok();
     let has_checkpoint = !folder.steps()?.is_empty();
@@ -53,7 +53,7 @@ pub(super) fn require_same_origin(origin: Option<&Origin>, folder: &RunFolder) -
     Err(refusal.into())
 }
 
-impl Origin {
+impl RunOrigin {
     /// Whether this is what the run in `folder` began from, given what it has `recorded`.
     fn began(&self, recorded: Option<&str>, folder: &RunFolder) -> bool {
         match recorded {
@@ -65,7 +65,7 @@ impl Origin {
 }
 
 /// The option, with only the last part of its path, so that both runs may move.
-impl fmt::Display for Origin {
+impl fmt::Display for RunOrigin {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let path = self.run.folder.path();
         let name = path.file_name().unwrap_or(path.as_ref());

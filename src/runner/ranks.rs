@@ -13,7 +13,7 @@ use rkyv::{Archive, Deserialize, Serialize};
 
 use super::error::{Failure, Result, failed};
 use super::notes::warn_of_few_cores;
-use super::origin::{Origin, Taken};
+use super::origin::{RunOrigin, Taken};
 use super::request::RunRequest;
 use crate::cluster::Cluster;
 use crate::console::say;
@@ -76,7 +76,7 @@ pub(super) fn assign(
     PlannedJob { job, setup }: &PlannedJob,
     placement: &Placement,
     start: &Start,
-    origin: Option<&Origin>,
+    origin: Option<&RunOrigin>,
 ) -> Result<Vec<Option<String>>> {
     let other = origin.map(|origin| std::path::absolute(origin.run.folder.path())).transpose();
     let other_run = other.into_diagnostic()?.map(|path| path.to_string_lossy().into());

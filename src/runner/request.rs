@@ -1,6 +1,6 @@
 //! What a runner is asked to train, and where.
 
-use super::origin::Origin;
+use super::origin::RunOrigin;
 use crate::job::JobSource;
 use crate::run::RunFolder;
 
@@ -10,7 +10,7 @@ pub struct RunRequest {
     pub job: JobSource,
     pub folder: RunFolder,
     /// Another run's checkpoint to start from, while the folder has none of its own.
-    pub origin: Option<Origin>,
+    pub origin: Option<RunOrigin>,
     /// Whether to carry the run on although its job or its data has changed.
     pub accepts_changes: bool,
     /// Whether to write what each stage does when to trace.json.

@@ -4,7 +4,7 @@
 use miette::miette;
 
 use super::error::Result;
-use super::origin::{Origin, Taken};
+use super::origin::{RunOrigin, Taken};
 use crate::console::say;
 use crate::job::{Job, Lineage, PlannedJob, require_same_model};
 use crate::run::{Checkpoint, RunFolder, Standings};
@@ -12,7 +12,7 @@ use crate::runtime::{Start, Stop};
 
 /// A job that asks to start a run or to carry one on.
 #[derive(Clone, Copy)]
-pub(super) struct Candidate<'a> {
+pub(super) struct CandidateJob<'a> {
     pub planned: &'a PlannedJob,
     pub on_change: OnChange,
 }
@@ -44,7 +44,7 @@ pub(super) enum Changed {
     Evaluation,
 }
 
-impl Candidate<'_> {
+impl CandidateJob<'_> {
     /// Fails unless the job may carry `run` on or, with no run, begin one.
     pub fn admit(self, run: Option<ExistingRun>) -> Result<Changed> {
         let setup = &self.planned.setup;
@@ -60,7 +60,7 @@ impl Candidate<'_> {
     pub fn starting_point(
         self,
         own: Option<&Checkpoint>,
-        origin: Option<&Origin>,
+        origin: Option<&RunOrigin>,
     ) -> Result<Start> {
         match (own, origin) {
             (Some(own), _) => Ok(Start::at(own)?),
@@ -70,7 +70,7 @@ impl Candidate<'_> {
     }
 
     /// What a new run's weights have been trained on already. Fails if the job would evaluate on that.
-    pub fn inherited_lineage(self, origin: Option<&Origin>) -> Result<Lineage> {
+    pub fn inherited_lineage(self, origin: Option<&RunOrigin>) -> Result<Lineage> {
         let job = &self.planned.job;
         let origin = origin.map(|origin| origin.run.folder.clone());
         let mut lineage = Lineage::default();
@@ -156,7 +156,7 @@ impl Candidate<'_> {
     }
 
     /// The start of a new run at another's checkpoint, if the job can do with it what it says.
-    fn start_from(self, origin: &Origin) -> Result<Start> {
+    fn start_from(self, origin: &RunOrigin) -> Result<Start> {
         let PlannedJob { job, setup } = self.planned;
         let checkpoint = origin.run.open()?;
         let earlier = Job::of_run(&origin.run.folder).ok();

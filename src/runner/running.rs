@@ -10,7 +10,7 @@ use ndarray::ArrayD;
 
 use super::error::Result;
 use super::record::{JobRecord, require_outside_private_folders};
-use super::resume::{Candidate, ExistingRun, OnChange};
+use super::resume::{CandidateJob, ExistingRun, OnChange};
 use crate::data::Dataset;
 use crate::graph::Mode;
 use crate::job::{Job, PlannedJob};
@@ -53,7 +53,7 @@ impl RunningJob {
         let job = job.resolve_with(|problem| problem.always_evaluates = true)?;
         let planned = job.plan_training(&placement)?;
         let help = "put the job back as it was, or use another folder";
-        let candidate = Candidate { planned: &planned, on_change: OnChange::Refuse { help } };
+        let candidate = CandidateJob { planned: &planned, on_change: OnChange::Refuse { help } };
         candidate.admit(resumed.map(|folder| ExistingRun { folder, checkpoint }))?;
         if resumed.is_none() {
             candidate.inherited_lineage(None)?;
