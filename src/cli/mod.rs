@@ -44,7 +44,7 @@ enum CommandLine {
     /// Evaluates a checkpoint, and prints one JSON object.
     Eval(eval::EvalCommand),
     /// Generates text with a checkpoint of a language model.
-    Sample(sample::Sample),
+    Sample(sample::SampleCommand),
     /// Writes a checkpoint as a model.
     Export(export::ExportCommand),
     /// Writes a run's curves, stages and timeline as one HTML file.

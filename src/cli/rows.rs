@@ -14,7 +14,7 @@ use crate::runner::data_reports;
 use crate::tensor::Tensor;
 
 #[derive(Serialize)]
-struct Row {
+struct ShownRow {
     row: usize,
     input_ids: Vec<i64>,
     labels: Vec<i64>,
@@ -39,7 +39,7 @@ pub fn show(arguments: &JobArguments, count: usize, as_json: bool) -> Result {
     }
     data_reports(data, None).iter().for_each(|report| say(format_args!("note: {report}")));
     let order = data.order(job.train.seed, job.data.shuffle);
-    let rows = (0..count.min(data.rows()) as u64).map(|at| Row::new(data, order.row(at)));
+    let rows = (0..count.min(data.rows()) as u64).map(|at| ShownRow::new(data, order.row(at)));
     if as_json {
         return print(serde_json::json!({ "rows": Vec::from_iter(rows) }));
     }
@@ -58,7 +58,7 @@ pub fn show(arguments: &JobArguments, count: usize, as_json: bool) -> Result {
     Ok(())
 }
 
-impl Row {
+impl ShownRow {
     fn new(data: &Dataset, row: usize) -> Self {
         let [input_ids, labels, position_ids] =
             ["input_ids", "labels", "position_ids"].map(|name| {

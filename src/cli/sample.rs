@@ -18,7 +18,7 @@ use crate::runner::{StoredRun, TrainedModel};
 use crate::signature::LOGITS;
 
 #[derive(Args)]
-pub struct Sample {
+pub struct SampleCommand {
     /// The run folder; the newest checkpoint unless a step is given.
     #[arg(value_name = "RUN[@STEP]")]
     run: RunAt,
@@ -44,7 +44,7 @@ pub struct Sample {
     overrides: Vec<Override>,
 }
 
-impl Sample {
+impl SampleCommand {
     pub fn run(self) -> Result {
         let run = StoredRun::open(&self.run, &self.overrides)?;
         let TrainedModel { model, trained } = run.trained_model()?;
@@ -97,6 +97,7 @@ impl Sample {
         Ok(())
     }
 
+    /// Whether to use the chat template: as the options say, or else as the run's data suggests.
     fn is_chat(&self, job: &Job, codec: &Codec) -> bool {
         if self.raw || self.chat || !codec.has_template() {
             return self.chat;

@@ -10,6 +10,7 @@ mod settings;
 
 use std::collections::BTreeSet;
 
+use bytemuck::{Pod, Zeroable};
 pub use muon::Adjustment;
 use muon::norm;
 pub use schedule::RateSchedule;
@@ -61,9 +62,20 @@ pub enum Update<'g> {
     Direction(Value<'g>),
 }
 
-/// What changes from step to step, and so reaches the kernel through memory: the gradient's
-/// factor, the schedule's factor, and Adam's two bias corrections.
-pub type Coefficients = [f32; 4];
+/// The numbers of an update that change from step to step, and so reach the kernel through memory.
+/// A formula sees them as one vector, in the order of these fields.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Pod, Zeroable, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize,
+)]
+#[repr(C)]
+pub struct Coefficients {
+    /// Turns the summed gradients into their mean, and clips that.
+    gradient_factor: f32,
+    /// The schedule's factor on the learning rate.
+    pace: f32,
+    /// Adam's bias corrections of its first and second moments; 1 for other rules.
+    bias_corrections: [f32; 2],
+}
 
 impl Optimizer {
     /// Checks the settings, and takes the default for each key that they leave out.
@@ -157,13 +169,17 @@ impl Optimizer {
     pub fn coefficients(&self, update: u64, pace: f64, targets: f64, norm: f64) -> Coefficients {
         let clip =
             if self.clip_norm > 0.0 { (self.clip_norm / (norm + 1e-6)).min(1.0) } else { 1.0 };
-        let [first, second] = match self.groups[0].rule {
+        let corrections = match self.groups[0].rule {
             Rule::AdamW(moments) | Rule::Adam(moments) => {
                 moments.betas.map(|beta| 1.0 / (1.0 - beta.powf(update as f64)))
             }
             Rule::Lamb(_) | Rule::Muon(..) | Rule::Sgd(_) => [1.0; 2],
         };
-        [clip / targets, pace, first, second].map(|x| x as f32)
+        Coefficients {
+            gradient_factor: (clip / targets) as f32,
+            pace: pace as f32,
+            bias_corrections: corrections.map(|x| x as f32),
+        }
     }
 
     /// The update of one group, and its new state.
@@ -262,7 +278,8 @@ mod tests {
             let mut weights = vector(&[1.0, -2.0]);
             let mut state = vec![vector(&[0.0; 2]); optimizer.state().len()];
             for (update, sum_of_two) in (1..).zip([[1.0, 0.5], [-2.0, 1.0]]) {
-                let coefficients = vector(&optimizer.coefficients(update, 1.0, 2.0, 1.0));
+                let coefficients = optimizer.coefficients(update, 1.0, 2.0, 1.0);
+                let coefficients = vector(bytemuck::cast_slice(&[coefficients]));
                 let (update, new_state) =
                     optimizer.update(0, weights, vector(&sum_of_two), &state, coefficients);
                 state = new_state;

@@ -21,21 +21,22 @@ type Result<T = ()> = std::result::Result<T, TrainError>;
 /// Called with each step of a run, once it has been logged. The coordinator waits for the call.
 pub type StepObserver = Box<dyn FnMut(&StepRecord) + Send>;
 
+/// Told of a run's steps and evaluations by the coordinator, which asks it when a checkpoint is due.
 pub struct Recorder {
-    /// First, so that it has ended before the run's lock is released.
+    /// Declared first, so that its thread has ended before the run's lock is released.
     tensorboard: TensorBoard,
-    writer: Writer,
+    writer: CheckpointWriter,
     progress: Progress,
     observer: Option<StepObserver>,
     patience: Option<NonZeroU64>,
     /// The newest step that has a checkpoint here or is getting one.
     saved: Option<u64>,
     saved_at: Instant,
-    background: Option<Saving>,
+    background: Option<BackgroundSave>,
 }
 
 /// A checkpoint that is being written.
-struct Saving {
+struct BackgroundSave {
     thread: JoinHandle<Result>,
     /// Tells the thread that a sound step has followed, which proves the checkpoint good.
     proof: Sender<()>,
@@ -43,7 +44,7 @@ struct Saving {
 
 /// What a thread needs to write a checkpoint.
 #[derive(Clone)]
-struct Writer {
+struct CheckpointWriter {
     run: Run,
     settings: run::Settings,
     fingerprints: Fingerprints,
@@ -53,7 +54,7 @@ struct Writer {
 }
 
 impl Recorder {
-    /// For a run that has done `steps.start` of `steps.end` steps.
+    /// A recorder for a run that has done `steps.start` of `steps.end` steps.
     pub fn new(
         run: Run,
         settings: run::Settings,
@@ -76,7 +77,7 @@ impl Recorder {
             progress: Progress::new(steps.start, steps.end),
             saved: run.newest_checkpoint(),
             saved_at: Instant::now(),
-            writer: Writer { run, settings, fingerprints, steps, standings, metrics },
+            writer: CheckpointWriter { run, settings, fingerprints, steps, standings, metrics },
             background: None,
         })
     }
@@ -86,7 +87,7 @@ impl Recorder {
         self
     }
 
-    /// Also brings up the failure of a checkpoint that was being written meanwhile.
+    /// Records a step. It also returns the failure of a checkpoint that was being written meanwhile.
     pub(crate) fn step(&mut self, record: &StepRecord) -> Result {
         self.writer.run.log_step(record)?;
         self.writer.metrics.step(record);
@@ -94,7 +95,7 @@ impl Recorder {
         if let Some(observe) = &mut self.observer {
             observe(record);
         }
-        let Some(Saving { thread, proof }) = &self.background else { return Ok(()) };
+        let Some(BackgroundSave { thread, proof }) = &self.background else { return Ok(()) };
         if !record.skipped {
             _ = proof.try_send(());
         }
@@ -106,7 +107,7 @@ impl Recorder {
         self.writer.standings.add(record);
         if self.is_out_of_patience() {
             self.progress.end_early();
-            // So a model beside the line that ends the run is never that of a shorter run.
+            // This evaluation ends the run, so a model beside its line would pass for the final one.
             self.writer.run.remove_model()?;
         }
         self.progress.evaluation(record);
@@ -155,14 +156,14 @@ impl Recorder {
         has_passed && self.background.is_none()
     }
 
-    /// The first checkpoint after `step`, if they go by steps.
+    /// The step of the first checkpoint after `step`, if the interval between them is in steps.
     pub(crate) fn next_counted_checkpoint(&self, step: u64) -> Option<u64> {
         let Every::Steps(every) = self.writer.settings.every else { return None };
         Some((step + 1).next_multiple_of(every.get()))
     }
 
-    /// Writes in the background. It takes the snapshot only once the last one is on disk, so that
-    /// memory never holds two.
+    /// Saves a checkpoint in the background. It takes the snapshot only once the last one is on disk,
+    /// so that memory never holds two.
     pub(crate) fn checkpoint(
         &mut self,
         position: Position,
@@ -170,10 +171,13 @@ impl Recorder {
     ) -> Result {
         self.join()?;
         self.writer.standings.note_checkpoint(position.step);
-        let (writer, shares, (proof, proven)) = (self.writer.clone(), snapshot()?, bounded(1));
-        (self.saved, self.saved_at) = (Some(position.step), Instant::now());
+        let shares = snapshot()?;
+        self.saved = Some(position.step);
+        self.saved_at = Instant::now();
+        let writer = self.writer.clone();
+        let (proof, proven) = bounded(1);
         let write = move || writer.write_on_trial(position, &shares, proven);
-        self.background = Some(Saving { thread: thread::spawn(write), proof });
+        self.background = Some(BackgroundSave { thread: thread::spawn(write), proof });
         Ok(())
     }
 
@@ -185,7 +189,7 @@ impl Recorder {
         if self.saved != Some(step) {
             shares.require_finite(step)?;
             if step >= self.writer.steps.end {
-                // So a model beside the last checkpoint is never that of a shorter run.
+                // A model beside the last checkpoint would pass for the final one.
                 self.writer.run.remove_model()?;
             }
             self.writer.standings.note_checkpoint(step);
@@ -194,12 +198,13 @@ impl Recorder {
         Ok(if position.is_in_doubt() { Ok(()) } else { self.writer.prune() }?)
     }
 
-    /// The model comes last of all, so a run that has one is finished. It has the weights of the
-    /// `last` step's checkpoint, or of the best.
+    /// Writes the trained model, with the weights of the `last` step's checkpoint or of the best. It
+    /// is written last of all, so a run that has a model is finished.
     pub(crate) fn model(&self, model: &Model, precision: DType, last: u64) -> Result {
         self.writer.run.sync_logs()?;
         self.tensorboard.catch_up();
-        let (folder, figure) = (self.writer.run.folder(), self.writer.standings.figure());
+        let folder = self.writer.run.folder();
+        let figure = self.writer.standings.figure();
         if let Some(count) = self.patience.filter(|_| self.is_out_of_patience()) {
             say(format_args!(
                 "stopping early: the {figure} has not improved for `train.patience` = {count}"
@@ -226,7 +231,7 @@ impl Recorder {
 
     /// Waits for the checkpoint that is being written, if any.
     pub(crate) fn join(&mut self) -> Result {
-        let Some(Saving { thread, proof }) = self.background.take() else { return Ok(()) };
+        let Some(BackgroundSave { thread, proof }) = self.background.take() else { return Ok(()) };
         drop(proof);
         thread.join().expect("writing does not panic")
     }
@@ -236,14 +241,16 @@ impl Drop for Recorder {
     /// When a stage fails, the checkpoint that is under way is still worth having.
     fn drop(&mut self) {
         match self.join() {
-            // The job's ending has the cause.
+            // If another process has ended the job, its message says why.
             Ok(()) | Err(TrainError::Cluster(ClusterError::Ended)) => {}
             Err(error) => say(format_args!("warning: {error}")),
         }
     }
 }
 
-impl Writer {
+impl CheckpointWriter {
+    /// Writes a checkpoint that the next step has yet to prove good.
+    ///
     /// An update that wrecks the weights shows only in the step after it. So until a sound step
     /// has followed, a checkpoint replaces no other, and one that is not finite is not written.
     fn write_on_trial(&self, position: Position, shares: &Shares, proven: Receiver<()>) -> Result {
