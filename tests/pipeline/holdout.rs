@@ -10,7 +10,8 @@ use crate::project::Project;
 
 /// A table whose first feature numbers its rows.
 pub fn table(rows: Range<usize>) -> String {
-    rows.fold("a,b,label\n".into(), |table, row| format!("{table}{row},1,{}\n", row % 2))
+    let lines = String::from_iter(rows.map(|row| format!("{row},1,{}\n", row % 2)));
+    format!("a,b,label\n{lines}")
 }
 
 pub fn table_project() -> Project {
