@@ -6,7 +6,7 @@
 use std::collections::HashSet;
 
 use criterion::{Criterion, SamplingMode, Throughput, criterion_group, criterion_main};
-use troupe::compile::{Compiled, Pass, Port, Ports, compile};
+use troupe::compile::{Compiled, Pass, PortBinding, PortBindings, compile};
 use troupe::graph::{Graph, Op, Value, gradients};
 use troupe::tensor::DType;
 
@@ -37,13 +37,13 @@ fn depths(criterion: &mut Criterion) {
 }
 
 fn with_backward_pass(model: &Graph) -> Compiled {
-    let (graph, mut ports) = (model.clone(), Ports::new());
-    let seed = (graph.outputs()["loss"], graph.scalar(1.0));
+    let (graph, mut ports) = (model.clone(), PortBindings::new());
+    let seed = (graph.output("loss"), graph.scalar(1.0));
     for (weight, gradient) in gradients(&[seed], |x| matches!(x.op(), Op::Weight(_))) {
         let Op::Weight(weight) = weight.op() else { unreachable!("only weights are wanted") };
-        let name = format!("∂{}", weight.name);
-        graph.set_output(&name, gradient);
-        ports.insert(name, Port { pass: Pass::Backward, ..Port::default() });
+        let port = weight.port.gradient();
+        graph.set_output(port.clone(), gradient);
+        ports.insert(port, PortBinding { pass: Pass::Backward, ..PortBinding::default() });
     }
     compile(&graph, &ports)
 }

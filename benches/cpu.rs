@@ -3,7 +3,9 @@
 //! For products an element is one floating-point operation, and the `gemm` crate is the yardstick.
 
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
-use troupe::compile::{Arena, MatMul, Operand, Place, Ports, Program, Task, Work, Write, compile};
+use troupe::compile::{
+    Arena, MatMul, Operand, Place, PortBindings, Program, Task, Work, Write, compile,
+};
 use troupe::device::{DeviceId, Region};
 use troupe::graph::{Graph, Value};
 use troupe::tensor::{DType, View};
@@ -47,7 +49,7 @@ fn kernels(criterion: &mut Criterion) {
     for (name, shape, formula) in cases {
         let graph = Graph::new();
         graph.set_output("y", formula(graph.input("x", &shape, DType::F32)));
-        let compiled = compile(&graph.rewrite(|value| value.expansion()), &Ports::new());
+        let compiled = compile(&graph.rewrite(|value| value.expansion()), &PortBindings::new());
         let mut run = runner(&compiled.forward, &compiled.constants);
         let mut group = criterion.benchmark_group(name);
         group.throughput(Throughput::Elements((shape[0] * shape[1]) as u64));

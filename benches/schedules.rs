@@ -93,7 +93,7 @@ impl StandIn {
 
     fn duration(&self, program: &Program) -> Option<Duration> {
         let chunks = || self.plan.chunks.values();
-        let is_its = |&pass: &Pass| chunks().any(|x| ptr::eq(x.training.program(pass), program));
+        let is_its = |&pass: &Pass| chunks().any(|x| ptr::eq(x.entries[0].program(pass), program));
         Pass::ALL.into_iter().find(is_its).map(|pass| self.durations[pass as usize])
     }
 }

@@ -1,5 +1,5 @@
-//! Generates tokens with the pipeline that trains: each is one evaluation pass over the text so far,
-//! of a graph whose "loss" is the next token's id. Nothing is kept from one pass to the next.
+//! Generates tokens with the pipeline that trains. Each token takes one forward pass over the text so
+//! far, of an entry whose one reading is that token's id. Nothing is kept from one pass to the next.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -9,21 +9,22 @@ use miette::Result;
 use ndarray::{ArrayD, arr0};
 
 use crate::device::DeviceId;
-use crate::graph::{Binary, Graph, KEY, Mode, Move, Op, Origin, Value};
+use crate::graph::{
+    Binary, Graph, Mode, Move, Op, Origin, Port, ReadingId, ReadingPart, StepInput, Value,
+};
 use crate::hub::{ATTENTION_MASK, INPUT_IDS, POSITION_IDS};
 use crate::model::{Call, Model};
-use crate::objective::{self, TOTALS};
+use crate::objective;
 use crate::observe::Metrics;
-use crate::optimizer::Optimizer;
-use crate::plan::{self, CostModel, Placement, Planner, Workload};
+use crate::plan::{self, CostModel, Entry, EntryId, Passes, Placement, Planner, Workload};
 use crate::problem::{self, ProblemError, unfit};
-use crate::runtime::{Command, Deployment, Start, Supervisor, open_device};
+use crate::runtime::{Batch, Deployment, RunForward, Start, Supervisor, open_device};
 use crate::tensor::file::Tensors;
 use crate::tensor::{DType, Stored, Tensor};
 use crate::train::Precision;
 
-/// An integer input: the place of the last token, whose scores choose the next.
-const LAST: &str = "troupe/last";
+/// The reading that holds the chosen token.
+const NEXT_TOKEN: ReadingId = ReadingId { is_backward: false, number: 0 };
 
 /// What a [`Sampler`] runs, where, and how it chooses.
 pub struct Sampling {
@@ -39,7 +40,6 @@ pub struct Sampling {
     pub temperature: f64,
     pub seed: u64,
     pub precision: Precision,
-    pub optimizer: Optimizer,
     pub pipeline: plan::Settings,
     pub placement: Placement,
 }
@@ -106,17 +106,20 @@ impl Sampler {
                 _ => tokens.get(place).map_or(0, |&id| id.into()),
             };
             let values = ArrayD::from_shape_fn(&shape[..], |index| at(index[1]).into());
-            (name.clone(), Stored::encode(&Tensor::from_scalars(&values, dtype)))
+            (Port::from(name), Stored::encode(&Tensor::from_scalars(&values, dtype)))
         };
         self.drawn += 1;
-        let numbers =
-            [(KEY, problem::key(self.sampling.seed, self.drawn)), (LAST, tokens.len() as i64 - 1)]
-                .map(|(name, x)| (name.into(), Stored::encode(&Tensor::I64(arr0(x).into_dyn()))));
-        pipeline.feed(
-            vec![self.sampling.inputs.dtypes.iter().map(column).chain(numbers).collect()].into(),
-        );
-        pipeline.command(Command::Evaluate { step: 0 });
-        Ok(pipeline.replies()?.iter().map(|reply| reply.totals[0]).sum::<f64>() as u32)
+        let numbers = [
+            (StepInput::Key, problem::key(self.sampling.seed, self.drawn)),
+            (StepInput::LastToken, tokens.len() as i64 - 1),
+        ];
+        let numbers = numbers
+            .map(|(input, x)| (input.into(), Stored::encode(&Tensor::I64(arr0(x).into_dyn()))));
+        let inputs = self.sampling.inputs.dtypes.iter().map(column).chain(numbers).collect();
+        pipeline.feed(Batch { entry: EntryId::MAIN, micro_batches: vec![inputs] });
+        let outputs = pipeline.ask(RunForward { step: 0 })?;
+        let mut readings = outputs.iter().flat_map(|outputs| &outputs.readings);
+        Ok(readings.next().expect("one stage reads the token").integers[0] as u32)
     }
 
     /// A pass costs as much as its whole row, and a longer row means loading the weights again. A
@@ -129,26 +132,22 @@ impl Sampler {
     }
 
     fn start(&self, length: usize) -> Result<Supervisor> {
-        let Sampling { model, trained, optimizer, pipeline, placement, .. } = &self.sampling;
+        let Sampling { model, trained, pipeline, placement, .. } = &self.sampling;
         let (rows, dtype) = (
             self.sampling.inputs.fixed[0].unwrap_or(1),
             self.sampling.precision.on(placement)?.dtype(),
         );
-        let graph = &self.graph([rows, length], dtype)?;
+        let entry = Entry::new(self.graph([rows, length], dtype)?, Passes::Forward);
         let workload = Workload {
-            training: graph,
-            shorter: &[],
-            evaluation: Some(graph),
+            entries: &[entry],
             rows,
             batch_rows: rows,
             weights: model.weight_shapes(),
             frozen: &BTreeSet::from_iter(model.weight_shapes().keys().cloned()),
-            optimizer,
+            optimizer: None,
             dtype,
             scale_divisor: None,
             deterministic: false,
-            probed: false,
-            inspect_every: None,
         };
         let plan = Arc::new(Planner::new(&workload, &CostModel::default()).plan(placement)?);
         let metrics = Metrics::unobserved(&plan)?;
@@ -163,7 +162,7 @@ impl Sampler {
             &self.sampling.inputs.dtypes.keys().map(|name| (name.clone(), shape.into())).collect();
         let graph =
             model.graph(&Call { shapes, documents: None, output, mode: Mode::Evaluation })?;
-        let scores = objective::logits(graph.outputs()[output]);
+        let scores = objective::logits(graph.output(output));
         if scores.rank() != 3 || scores.shape()[..2] != shape || !scores.dtype().is_float() {
             return Err(not_a_language_model(model).into());
         }
@@ -171,7 +170,7 @@ impl Sampler {
         let enter =
             |graph: &Graph| graph.enter(Origin { layer: "loss".into(), node: "loss".into() });
         enter(&graph);
-        graph.set_output(output, of_token(scores, graph.input(LAST, &[], DType::I64)));
+        graph.set_output(output, of_token(scores, graph.step_input(StepInput::LastToken)));
         let graph =
             graph.with_padded_weights().with_attention_recovered().with_cheaper_arithmetic();
         let graph = graph.in_precision(dtype);
@@ -179,13 +178,13 @@ impl Sampler {
         enter(&graph);
         let scores = graph.take_output(output).expect("it was set").cast(DType::F32);
         // The largest of the scores plus Gumbel noise is a draw from their softmax.
-        let uniform = graph.input(KEY, &[], DType::I64).binary(Binary::Random, scores.flat_index());
+        let uniform = graph.step_input(StepInput::Key).binary(Binary::Random, scores.flat_index());
         let noisy = if *temperature > 0.0 {
             scores - (-uniform.log()).log() * *temperature
         } else {
             scores
         };
-        graph.set_output(TOTALS[0], noisy.argmax(1).cast(DType::F32).total());
+        graph.set_output(Port::Reading(NEXT_TOKEN, ReadingPart::Integers), noisy.argmax(1));
         Ok(graph)
     }
 }

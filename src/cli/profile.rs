@@ -9,7 +9,7 @@ use super::arguments::JobArguments;
 use super::output::{Result, print};
 use crate::compile::Work;
 use crate::runner::failed;
-use crate::train::{Timing, profile};
+use crate::train::Timing;
 
 #[derive(Args)]
 pub struct ProfileCommand {
@@ -32,7 +32,7 @@ struct KernelTotal<'a> {
 impl ProfileCommand {
     pub fn run(self) -> Result {
         let setup = self.job.plan()?.setup;
-        let timings = profile(&setup, self.rounds.get()).map_err(failed)?;
+        let timings = setup.profile(self.rounds.get()).map_err(failed)?;
         let mut rows = Vec::new();
         let mut indices = FxHashMap::<&Work, usize>::default();
         for timing in &timings {

@@ -12,7 +12,6 @@ use crate::data::Codec;
 use crate::format::printable;
 use crate::generate::{Sampler, Sampling, TextInputs};
 use crate::job::{Job, Override};
-use crate::optimizer::Optimizer;
 use crate::run::RunAt;
 use crate::runner::{StoredRun, TrainedModel};
 use crate::signature::LOGITS;
@@ -70,7 +69,6 @@ impl SampleCommand {
             temperature: self.temperature,
             seed: self.seed,
             precision: job.train.precision,
-            optimizer: Optimizer::new(&job.optimizer)?,
             placement: job.placement_of_one_replica()?,
             pipeline: job.pipeline,
         });

@@ -9,7 +9,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::group::{Group, Role, Root};
 use super::layout::{Destination, Layout, is_full_load, is_in_memory};
 use super::memory::{BufferId, Draft, Memory};
-use super::{Extent, Pass, Ports, calls, emit};
+use super::{Extent, Pass, PortBindings, calls, emit};
 use crate::graph::{Graph, Op, Value};
 
 /// How many of the latest tasks are searched for a kernel that loads the same value.
@@ -18,7 +18,7 @@ const LOOK_BACK: usize = 6;
 /// The tasks of each pass.
 pub(super) fn fuse<'g>(
     graph: &'g Graph,
-    ports: &Ports,
+    ports: &PortBindings,
     layout: &Layout<'g>,
     memory: &mut Memory,
 ) -> [Vec<Draft>; 3] {
@@ -51,9 +51,9 @@ pub(super) fn fuse<'g>(
 
 /// The values of each pass. Masks and labels come first, so that they never keep a later value
 /// out of a kernel: that is how the gradient of the logits joins the kernel of the loss.
-fn order<'g>(graph: &'g Graph, ports: &Ports, layout: &Layout<'g>) -> [Vec<Value<'g>>; 3] {
+fn order<'g>(graph: &'g Graph, ports: &PortBindings, layout: &Layout<'g>) -> [Vec<Value<'g>>; 3] {
     let mut outputs = graph.outputs();
-    outputs.retain(|name, _| ports.get(name).is_none_or(|port| port.pass == Pass::Forward));
+    outputs.retain(|port, _| ports.get(port).is_none_or(|binding| binding.pass == Pass::Forward));
     let needed: FxHashSet<_> = Value::ancestors(outputs.into_values()).into_iter().collect();
     let (mut forward, mut activations) = (Vec::new(), FxHashSet::default());
     let mut rest = Vec::new();

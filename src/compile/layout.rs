@@ -11,7 +11,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::lower::Sweep;
 use super::memory::{BufferId, Memory};
-use super::{Pass, Ports, Write, calls};
+use super::{Pass, PortBindings, Write, calls};
 use crate::graph::{Binary, Graph, Move, Op, Value};
 use crate::tensor::{DType, View, inverse_permutation};
 
@@ -67,15 +67,15 @@ impl Destination {
 }
 
 impl<'g> Layout<'g> {
-    pub fn new(graph: &'g Graph, ports: &Ports, memory: &mut Memory) -> Self {
+    pub fn new(graph: &'g Graph, ports: &PortBindings, memory: &mut Memory) -> Self {
         let live = graph.live();
         let mut layout = Self { uses: graph.uses(), ..Self::default() };
         for &value in &live {
             layout.resident.extend(memory.leaf(value, ports).map(|buffer| (value, buffer)));
             layout.follow_move(value);
         }
-        for (name, value) in graph.outputs() {
-            layout.route(value, memory.output(&name, value, ports), value);
+        for (port, value) in graph.outputs() {
+            layout.route(value, memory.output(port, value, ports), value);
         }
         for &value in live.iter().rev() {
             layout.assemble(value, memory);

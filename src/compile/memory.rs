@@ -5,10 +5,10 @@ use std::ops::Range;
 
 use super::layout::Destination;
 use super::{
-    ALIGNMENT_BYTES, Access, Arena, Compiled, Extent, Instruction, Kernel, Pass, Place, Port,
-    Ports, Program, Store, Task, Work, Write,
+    ALIGNMENT_BYTES, Access, Arena, Compiled, Extent, Instruction, Kernel, Pass, Place,
+    PortBinding, PortBindings, Program, Store, Task, Work, Write,
 };
-use crate::graph::{Op, Value};
+use crate::graph::{Op, Port, Value};
 use crate::tensor::DType;
 
 pub(super) type BufferId = usize;
@@ -46,8 +46,8 @@ struct Buffer {
 enum Role {
     Temporary,
     Fixed(Place),
-    Input(String, Pass),
-    Output(String, Pass),
+    Input(Port, Pass),
+    Output(Port, Pass),
 }
 
 /// Buffers that take turns in one piece of memory, and the ticks during which it is in use.
@@ -64,15 +64,15 @@ impl Memory {
     }
 
     /// The buffer of a value that the programs are given, rather than compute.
-    pub fn leaf(&mut self, value: Value, ports: &Ports) -> Option<BufferId> {
+    pub fn leaf(&mut self, value: Value, ports: &PortBindings) -> Option<BufferId> {
         let role = match value.op() {
             Op::Input(leaf) | Op::Weight(leaf) => {
-                let Port { pass, place, .. } = port(ports, &leaf.name);
-                place.map_or_else(|| Role::Input(leaf.name.to_string(), pass), Role::Fixed)
+                let PortBinding { pass, place, .. } = binding(ports, &leaf.port);
+                place.map_or_else(|| Role::Input(leaf.port, pass), Role::Fixed)
             }
             Op::Cast(dtype) if dtype.is_narrow() => {
                 let Op::Weight(leaf) = value.input(0).op() else { return None };
-                Role::Fixed(port(ports, &leaf.name).narrow_place?)
+                Role::Fixed(binding(ports, &leaf.port).narrow_place?)
             }
             Op::Constant(stored) => {
                 let offset_bytes = self.constants.len().next_multiple_of(ALIGNMENT_BYTES);
@@ -85,9 +85,9 @@ impl Memory {
         Some(self.add(value.bytes(), role))
     }
 
-    pub fn output(&mut self, name: &str, value: Value, ports: &Ports) -> Destination {
-        let Port { pass, place, write, .. } = port(ports, name);
-        let role = place.map_or_else(|| Role::Output(name.to_owned(), pass), Role::Fixed);
+    pub fn output(&mut self, port: Port, value: Value, ports: &PortBindings) -> Destination {
+        let PortBinding { pass, place, write, .. } = binding(ports, &port);
+        let role = place.map_or_else(|| Role::Output(port, pass), Role::Fixed);
         let dtype = if write == Write::Add { DType::F32 } else { value.dtype() };
         let buffer = self.add(value.elements() * dtype.bytes(), role);
         Destination { dtype, write, pass, ..Destination::whole(buffer, value) }
@@ -214,8 +214,8 @@ impl Memory {
     }
 }
 
-fn port(ports: &Ports, name: &str) -> Port {
-    ports.get(name).copied().unwrap_or_default()
+fn binding(ports: &PortBindings, port: &Port) -> PortBinding {
+    ports.get(port).copied().unwrap_or_default()
 }
 
 /// The arguments that the kernel reads only at the very place where `store` writes.

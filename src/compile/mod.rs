@@ -30,10 +30,10 @@ pub use effort::Effort;
 pub use kernel::{Access, Extent, Instruction, Kernel, Register, Store, Varies};
 pub use program::*;
 
-use crate::graph::Graph;
+use crate::graph::{Graph, Port};
 
-/// Compiles the outputs of `graph`. A leaf or output that `ports` omits has the default port.
-pub fn compile(graph: &Graph, ports: &Ports) -> Compiled {
+/// Compiles the outputs of `graph`. A leaf or output that `ports` omits has the default binding.
+pub fn compile(graph: &Graph, ports: &PortBindings) -> Compiled {
     let graph = lower::lower(graph);
     let mut memory = memory::Memory::default();
     let layout = layout::Layout::new(&graph, ports, &mut memory);
@@ -41,12 +41,11 @@ pub fn compile(graph: &Graph, ports: &Ports) -> Compiled {
     memory.plan(passes)
 }
 
-/// By the name of an input, weight or output.
-pub type Ports = BTreeMap<String, Port>;
+pub type PortBindings = BTreeMap<Port, PortBinding>;
 
 /// How a value enters or leaves the programs.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Port {
+pub struct PortBinding {
     /// An input arrives just before this pass, and an output is taken just after it.
     pub pass: Pass,
     /// `None` lets the compiler choose.
@@ -94,7 +93,7 @@ pub struct Compiled {
     /// For each buffer in the slot: the position of the work that fills it, and its size.
     pub kept: Vec<(usize, usize)>,
     /// The places that the compiler chose for ports. Each value is contiguous.
-    pub places: BTreeMap<String, Place>,
+    pub places: BTreeMap<Port, Place>,
     /// The contents of [`Arena::Constants`].
     pub constants: Vec<u8>,
 }

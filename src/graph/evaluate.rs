@@ -7,17 +7,24 @@ use std::collections::BTreeMap;
 use ndarray::{ArrayD, ArrayViewD, Axis, Slice, Zip};
 use rustc_hash::FxHashMap;
 
-use super::{Binary, Convolution, Graph, Leaf, Move, Op, Pool, Pooling, Reduction, Side, Value};
+use super::{
+    Binary, Convolution, Graph, Leaf, Move, Op, Pool, Pooling, Port, Reduction, Side, Value,
+};
 use crate::tensor::{DType, Scalar};
 
 pub type Array = ArrayD<Scalar>;
 
-/// Every output of `graph`, given the values of its inputs and weights by name.
-pub fn evaluate(graph: &Graph, leaves: &BTreeMap<String, Array>) -> BTreeMap<String, Array> {
+/// Every output of `graph`, given the values of its inputs and weights.
+pub fn evaluate_ports(graph: &Graph, leaf: impl Fn(&Port) -> Array) -> BTreeMap<Port, Array> {
     let graph = graph.rewrite(|value| value.expansion());
-    let (names, roots): (Vec<_>, Vec<_>) = graph.outputs().into_iter().unzip();
-    let leaf = |leaf: &Leaf| leaves[&*leaf.name].clone();
-    names.into_iter().zip(run(&roots, leaf)).collect()
+    let (ports, roots): (Vec<_>, Vec<_>) = graph.outputs().into_iter().unzip();
+    ports.into_iter().zip(run(&roots, |x| leaf(&x.port))).collect()
+}
+
+/// As [`evaluate_ports`], with each port known by the text that it prints as.
+pub fn evaluate(graph: &Graph, leaves: &BTreeMap<String, Array>) -> BTreeMap<String, Array> {
+    let outputs = evaluate_ports(graph, |port| leaves[&port.to_string()].clone());
+    outputs.into_iter().map(|(port, values)| (port.to_string(), values)).collect()
 }
 
 impl Value<'_> {

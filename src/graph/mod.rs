@@ -13,6 +13,7 @@ mod formulas;
 mod gradient;
 mod op;
 mod operators;
+mod port;
 mod precision;
 mod print;
 mod recompute;
@@ -31,12 +32,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 pub use attention::{Attend, Attention, Bias};
-pub use evaluate::{Array, evaluate};
+pub use evaluate::{Array, evaluate, evaluate_ports};
 pub use gradient::{gradients, needing_gradients};
 pub use op::{Binary, Bounds, Dropout, Leaf, MaskedRow, Move, Op, Reduction, Unary};
 pub use operators::IntoValue;
-pub use rows::{FIRST_ROW, KEY, Rows};
-pub use running::{Moments, OBSERVED, Running};
+pub use port::{Port, ReadingId, ReadingPart, StepInput};
+pub use rows::Rows;
+pub use running::{Moments, Running};
 use rustc_hash::FxHashMap;
 pub use scalar::random;
 pub use siblings::Siblings;
@@ -51,7 +53,7 @@ use crate::tensor::{DType, Scalar, Shape, Stored, Tensor};
 pub struct Graph {
     nodes: RefCell<Vec<Node>>,
     interned: RefCell<FxHashMap<(Op, Vec<Id>), Id>>,
-    outputs: RefCell<BTreeMap<String, Id>>,
+    outputs: RefCell<BTreeMap<Port, Id>>,
     origins: RefCell<Arc<Vec<Origin>>>,
     running: RefCell<Vec<Running>>,
     /// The origin that new nodes get.
@@ -122,12 +124,16 @@ impl Graph {
         self.origins.borrow().clone()
     }
 
-    pub fn input(&self, name: &str, shape: &[usize], dtype: DType) -> Value<'_> {
-        self.apply(Op::Input(Leaf { name: name.into(), shape: shape.into(), dtype }), &[])
+    pub fn input(&self, port: impl Into<Port>, shape: &[usize], dtype: DType) -> Value<'_> {
+        self.apply(Op::Input(Leaf { port: port.into(), shape: shape.into(), dtype }), &[])
+    }
+
+    pub fn step_input(&self, input: StepInput) -> Value<'_> {
+        self.input(input, &[], DType::I64)
     }
 
     pub fn weight(&self, name: &str, shape: &[usize]) -> Value<'_> {
-        let leaf = Leaf { name: name.into(), shape: shape.into(), dtype: DType::F32 };
+        let leaf = Leaf { port: name.into(), shape: shape.into(), dtype: DType::F32 };
         self.apply(Op::Weight(leaf), &[])
     }
 
@@ -185,17 +191,22 @@ impl Graph {
         self.nodes.borrow().len()
     }
 
-    pub fn set_output(&self, name: &str, value: Value) {
-        self.outputs.borrow_mut().insert(name.to_owned(), value.id());
+    pub fn set_output(&self, port: impl Into<Port>, value: Value) {
+        self.outputs.borrow_mut().insert(port.into(), value.id());
     }
 
-    /// Stops `name` being an output, and returns its value.
-    pub fn take_output(&self, name: &str) -> Option<Value<'_>> {
-        self.outputs.borrow_mut().remove(name).map(|id| self.value(id))
+    /// Stops `port` being an output, and returns its value.
+    pub fn take_output(&self, port: impl Into<Port>) -> Option<Value<'_>> {
+        self.outputs.borrow_mut().remove(&port.into()).map(|id| self.value(id))
     }
 
-    pub fn outputs(&self) -> BTreeMap<String, Value<'_>> {
-        self.outputs.borrow().iter().map(|(name, &id)| (name.clone(), self.value(id))).collect()
+    /// Panics if there is no such output.
+    pub fn output(&self, port: impl Into<Port>) -> Value<'_> {
+        self.value(self.outputs.borrow()[&port.into()])
+    }
+
+    pub fn outputs(&self) -> BTreeMap<Port, Value<'_>> {
+        self.outputs.borrow().iter().map(|(port, &id)| (port.clone(), self.value(id))).collect()
     }
 
     /// What the outputs need, inputs first.

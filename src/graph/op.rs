@@ -1,7 +1,6 @@
 //! What a node can do, and the shape and type of its result.
 
-use std::sync::Arc;
-
+use super::Port;
 use super::Value;
 use super::attention::Attention;
 use super::windows::{Convolution, Pool};
@@ -69,9 +68,16 @@ pub enum Op {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Leaf {
-    pub name: Arc<str>,
+    pub port: Port,
     pub shape: Shape,
     pub dtype: DType,
+}
+
+impl Leaf {
+    /// Panics unless it is a weight or one of the model's own inputs, which have names.
+    pub fn name(&self) -> &str {
+        self.port.name().expect("the leaf is the model's own")
+    }
 }
 
 /// All take floats; `Neg` and `Abs` also take integers.

@@ -51,7 +51,7 @@ impl Graph {
         let uses = self.uses();
         let casts = uses.keys().filter(|x| matches!(x.op(), Op::Cast(to) if to.is_narrow()));
         let casts = casts.map(|x| x.input(0));
-        let names = casts.filter(|x| uses[x] == 1).filter_map(|x| Some(x.leaf()?.name.to_string()));
+        let names = casts.filter(|x| uses[x] == 1).filter_map(Value::weight_name);
         names.filter(|name| weights.contains(name)).collect()
     }
 
@@ -61,7 +61,9 @@ impl Graph {
             return self;
         }
         self.rewrite(|value| {
-            let leaf = value.leaf().filter(|leaf| weights.contains(&*leaf.name))?;
+            let leaf = value
+                .leaf()
+                .filter(|leaf| leaf.port.name().is_some_and(|name| weights.contains(name)))?;
             Some(value.graph().apply(Op::Weight(Leaf { dtype, ..leaf }), &[]))
         })
     }

@@ -28,8 +28,8 @@ impl fmt::Display for Graph {
 impl fmt::Display for Op {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
-            Self::Input(leaf) => write!(f, "Input {}", leaf.name),
-            Self::Weight(leaf) => write!(f, "Weight {}", leaf.name),
+            Self::Input(leaf) => write!(f, "Input {}", leaf.port),
+            Self::Weight(leaf) => write!(f, "Weight {}", leaf.port),
             Self::Unary(op) => write!(f, "{op:?}"),
             Self::Binary(op) => write!(f, "{op:?}"),
             Self::Move(movement) => write!(f, "{movement:?}"),

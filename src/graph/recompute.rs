@@ -10,10 +10,10 @@ use super::{Graph, Id, Op, Value};
 
 impl Graph {
     /// The graph in which nothing after the forward pass reads a value from within any of `blocks`,
-    /// which are ranges of positions. `is_forward` tells that pass's outputs by name.
-    pub fn recomputing(&self, blocks: &[Range<usize>], is_forward: impl Fn(&str) -> bool) -> Graph {
+    /// which are ranges of positions.
+    pub fn recomputing(&self, blocks: &[Range<usize>]) -> Graph {
         let results =
-            self.outputs().into_iter().filter(|(name, _)| is_forward(name)).map(|(_, x)| x);
+            self.outputs().into_iter().filter(|(port, _)| !port.is_backward()).map(|(_, x)| x);
         let results: Vec<_> = results.collect();
         let forward = Value::ancestors(results.iter().copied());
         let block_of =

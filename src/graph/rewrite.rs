@@ -2,13 +2,13 @@
 
 use rustc_hash::FxHashMap;
 
-use super::{Graph, Value};
+use super::{Graph, Port, Value};
 
 impl Value<'_> {
-    /// A graph that computes only this value, as the output `name`.
-    pub fn extract(self, name: &str) -> Graph {
+    /// A graph that computes only this value, as the output `port`.
+    pub fn extract(self, port: impl Into<Port>) -> Graph {
         let graph = Graph { outputs: Default::default(), ..self.graph().clone() };
-        graph.set_output(name, self);
+        graph.set_output(port, self);
         graph.rewrite(|_| None)
     }
 }
@@ -59,8 +59,8 @@ impl Graph {
             assert_eq!(kept(new), kept(old), "a pass changed the type of {:?}", old.op());
             copies.insert(old, new);
         }
-        for (name, old) in self.outputs() {
-            graph.set_output(&name, copies[&old]);
+        for (port, old) in self.outputs() {
+            graph.set_output(port, copies[&old]);
         }
         graph
     }

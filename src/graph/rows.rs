@@ -6,13 +6,8 @@ use std::cell::LazyCell;
 use ndarray::arr0;
 use rustc_hash::FxHashMap;
 
-use super::{Graph, Move, Op, Side, Value};
+use super::{Graph, Move, Op, Side, StepInput, Value};
 use crate::tensor::{DType, Shape, Stored, Tensor};
-
-/// An integer input that differs for each seed and step.
-pub const KEY: &str = "troupe/key";
-/// An integer input: how many rows of the step's batch precede this micro-batch.
-pub const FIRST_ROW: &str = "troupe/first_row";
 
 /// Where the rows lie in each value. Inputs have them along their first axis.
 pub struct Rows<'g> {
@@ -200,7 +195,8 @@ impl Graph {
         };
         self.rebuild(|graph, old, inputs| {
             let Some(site) = old.dropout_site() else { return graph.apply(old.op(), inputs) };
-            let [key, first_row] = [KEY, FIRST_ROW].map(|name| graph.input(name, &[], DType::I64));
+            let [key, first_row] =
+                [StepInput::Key, StepInput::FirstRow].map(|x| graph.step_input(x));
             // A scalar would be part of a kernel's code. In memory, it lets layers share kernels.
             let salt = Tensor::from_scalars(&arr0((site << 40).into()).into_dyn(), DType::I64);
             let (x, key) = (inputs[0], key ^ graph.apply(Op::Constant(Stored::encode(&salt)), &[]));

@@ -6,11 +6,8 @@
 
 use std::sync::Arc;
 
-use super::{Graph, Value, padded_shape};
+use super::{Graph, Port, Value, padded_shape};
 use crate::tensor::DType;
-
-/// With a statistic's name, the output that holds one micro-batch's sum for it.
-pub const OBSERVED: &str = "troupe/observed/";
 
 /// The statistics of one batch norm, by their weights' names.
 #[derive(Clone, Debug, PartialEq)]
@@ -53,13 +50,14 @@ impl<'g> Moments<'g> {
     /// layer that is called twice pools what it sees. `None` if either has another partner already.
     pub fn follow(self, batch: Self, count: usize, momentum: f64) -> Option<()> {
         let graph = self.mean.graph();
-        let mean = self.mean.unreshaped().leaf()?.name;
-        let variance = self.variance.unreshaped().leaf()?.name;
+        let mean: Arc<str> = self.mean.unreshaped().leaf()?.name().into();
+        let variance: Arc<str> = self.variance.unreshaped().leaf()?.name().into();
         let gap = batch.mean - self.mean;
         for (name, sum) in [(&mean, gap), (&variance, batch.variance + gap * gap - self.variance)] {
-            let (name, sum) = (format!("{OBSERVED}{name}"), (sum * count as f64).detach());
-            let sum = graph.take_output(&name).map_or(sum, |earlier| earlier + sum);
-            graph.set_output(&name, sum);
+            let port = Port::Observed(name.clone());
+            let sum = (sum * count as f64).detach();
+            let sum = graph.take_output(port.clone()).map_or(sum, |earlier| earlier + sum);
+            graph.set_output(port, sum);
         }
         let mut all = graph.running.borrow_mut();
         match all.iter_mut().find(|known| known.holds(&mean) || known.holds(&variance)) {
@@ -99,17 +97,17 @@ impl Running {
 impl Value<'_> {
     /// Has each step move this weight to `new`, or to the mean of what its micro-batches give for it.
     pub fn move_to(self, new: Self) {
-        let name = self.leaf().expect("a buffer is a weight").name;
+        let name = self.weight_name().expect("a buffer is a weight");
         let mut gap = (new.cast(DType::F32) - self).detach();
         for (axis, size) in padded_shape(&self.shape()).into_iter().enumerate() {
             gap = gap.pad(axis, 0, size - self.size(axis), 0.0);
         }
-        self.graph().set_output(&format!("{OBSERVED}{name}"), gap);
+        self.graph().set_output(Port::Observed(name.into()), gap);
     }
 }
 
 impl Graph {
-    /// The statistics that its `OBSERVED` outputs move.
+    /// The statistics that its [`Port::Observed`] outputs move.
     pub fn running(&self) -> Vec<Running> {
         self.running.borrow().clone()
     }

@@ -22,10 +22,16 @@ impl Siblings {
     /// Those layers of one module that can be merged, because they are alike in every way and
     /// nothing else reads their weights. `loss` is the value that is differentiated, and `group_of`
     /// tells apart the weights that the optimizer treats differently.
-    pub fn find(loss: Value, frozen: &BTreeSet<String>, group_of: impl Fn(&str) -> usize) -> Self {
-        let (live, uses) = (loss.graph().live(), loss.graph().uses());
+    pub fn find(
+        graph: &Graph,
+        loss: Option<Value>,
+        frozen: &BTreeSet<String>,
+        group_of: impl Fn(&str) -> usize,
+    ) -> Self {
+        let live = graph.live();
+        let uses = graph.uses();
         let needed = needing_gradients(&live, |leaf| leaf.is_weight_outside(frozen));
-        let reached = Value::ancestors_until([loss], |value| !needed.contains(&value));
+        let reached = Value::ancestors_until(loss, |value| !needed.contains(&value));
         let trained: FxHashSet<_> = reached.into_iter().filter(|x| needed.contains(x)).collect();
 
         // A biased layer comes after its own matmul, and takes its place.
@@ -41,7 +47,7 @@ impl Siblings {
                 && layer.bias.is_none_or(|x| uses[&x] == 1)
             {
                 let group =
-                    |x: Value| Some(group_of(&x.leaf().filter(|_| trained.contains(&x))?.name));
+                    |x: Value| Some(group_of(&x.weight_name().filter(|_| trained.contains(&x))?));
                 let kinds: Vec<_> = layer.leaves().map(group).collect();
                 groups.entry((layer.matmul.input(0), module, kinds)).or_default().push(layer);
             }
@@ -57,10 +63,10 @@ impl Siblings {
 
     fn add<'g>(&mut self, weights: impl Iterator<Item = Value<'g>>) {
         let run: Vec<_> = weights.filter_map(Value::leaf).collect();
-        let Some(first) = run.first().map(|leaf| leaf.name.to_string()) else { return };
+        let Some(first) = run.first().map(|leaf| leaf.name().to_owned()) else { return };
         let mut start = 0;
-        for Leaf { name, shape, .. } in &run {
-            self.places.insert(name.to_string(), (first.clone(), start..start + shape[0]));
+        for leaf @ Leaf { shape, .. } in &run {
+            self.places.insert(leaf.name().into(), (first.clone(), start..start + shape[0]));
             start += shape[0];
         }
         self.runs.insert(first, run);
@@ -68,7 +74,7 @@ impl Siblings {
 
     /// The weights that a merged graph's weight stands for, in order.
     pub fn members(&self, name: &str) -> Vec<String> {
-        let names = |run: &Vec<Leaf>| run.iter().map(|leaf| leaf.name.to_string()).collect();
+        let names = |run: &Vec<Leaf>| run.iter().map(|leaf| leaf.name().to_owned()).collect();
         self.runs.get(name).map_or_else(|| vec![name.to_owned()], names)
     }
 
@@ -100,8 +106,8 @@ impl Siblings {
 
     /// The run that `weight` is in, as a weight of `graph`, and its rows there.
     fn locate<'g>(&self, graph: &'g Graph, weight: Value) -> Option<(Value<'g>, Range<usize>)> {
-        let Op::Weight(Leaf { name, mut shape, .. }) = weight.op() else { return None };
-        let (first, rows) = self.places.get(&*name)?;
+        let Op::Weight(Leaf { port, mut shape, .. }) = weight.op() else { return None };
+        let (first, rows) = self.places.get(port.name()?)?;
         shape[0] = self.runs[first].iter().map(|leaf| leaf.shape[0]).sum();
         Some((graph.weight(first, &shape), rows.clone()))
     }

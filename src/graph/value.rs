@@ -111,15 +111,21 @@ impl<'g> Value<'g> {
         found
     }
 
-    /// Its name, shape and type, if it is an input or a weight.
+    /// Its port, shape and type, if it is an input or a weight.
     pub fn leaf(self) -> Option<Leaf> {
         let (Op::Input(leaf) | Op::Weight(leaf)) = self.op() else { return None };
         Some(leaf)
     }
 
+    /// Its name, if it is a weight.
+    pub fn weight_name(self) -> Option<String> {
+        let Op::Weight(leaf) = self.op() else { return None };
+        Some(leaf.name().into())
+    }
+
     /// Whether it is a weight with none of these names.
     pub fn is_weight_outside(self, names: &BTreeSet<String>) -> bool {
-        matches!(self.op(), Op::Weight(leaf) if !names.contains(&*leaf.name))
+        matches!(self.op(), Op::Weight(leaf) if !names.contains(leaf.name()))
     }
 
     pub fn as_unary(self, op: Unary) -> Option<Self> {

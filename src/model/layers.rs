@@ -86,5 +86,5 @@ fn product_weight(value: Value) -> Option<String> {
 /// The name of the weight of which `value` is a view.
 fn weight_name(value: Value) -> Option<String> {
     let Op::Weight(leaf) = value.unmoved().op() else { return None };
-    Some(leaf.name.to_string())
+    Some(leaf.name().to_string())
 }

@@ -163,7 +163,7 @@ impl Adapters {
                 return Some(replaced);
             }
             let (weight, _) = as_linear(y)?;
-            let [a, b] = self.layers.get(&*weight.leaf()?.name)?.factors();
+            let [a, b] = self.layers.get(&weight.weight_name()?)?.factors();
             let (graph, x) = (y.graph(), y.input(0));
             let (a, b) = (
                 graph.weight(&a, &[self.rank, x.size(1)]),
@@ -251,7 +251,7 @@ fn candidates(output: Value) -> Vec<Candidate> {
     products.values().for_each(|uses| *layers.entry(uses[0].0.origin().layer).or_default() += 1);
 
     let candidate = |(&leaf, uses): (&Value, &Vec<(Value, bool)>)| {
-        let (weight, (product, is_transposed)) = (leaf.leaf()?.name.to_string(), uses[0]);
+        let (weight, (product, is_transposed)) = (leaf.weight_name()?, uses[0]);
         // A module with several linear layers of its own cannot name them all.
         let own = Some(product.origin().layer).filter(|x| !x.is_empty() && layers[x] == 1);
         let name = own.unwrap_or_else(|| weight.trim_end_matches(".weight").into());

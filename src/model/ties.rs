@@ -56,7 +56,7 @@ impl Ties {
         }
         graph.amend(|value| {
             let Op::Weight(leaf) = value.op() else { return None };
-            let Tie { to, is_transposed } = self.0.get(&*leaf.name)?;
+            let Tie { to, is_transposed } = self.0.get(leaf.name())?;
             Some(match is_transposed {
                 true => value.graph().weight(to, &reversed(&leaf.shape)).transpose(),
                 false => value.graph().weight(to, &leaf.shape),

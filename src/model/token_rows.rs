@@ -58,9 +58,9 @@ impl TokenRows {
         let is_lookup = y.op() == Op::Gather;
         let table = if is_lookup { y.input(0) } else { as_linear(y)?.0 };
         let Op::Weight(leaf) = table.op() else { return None };
-        let ids = Array1::from_iter(self.0.get(&*leaf.name)?.iter().map(|&id| i64::from(id)));
+        let ids = Array1::from_iter(self.0.get(leaf.name())?.iter().map(|&id| i64::from(id)));
         let graph = y.graph();
-        let rows = graph.weight(&rows_name(&leaf.name), &[ids.len(), table.size(1)]);
+        let rows = graph.weight(&rows_name(leaf.name()), &[ids.len(), table.size(1)]);
         let ids = graph.constant(&Tensor::I64(ids.into_dyn()));
         let change = rows - table.gather(0, ids);
         // One-hot products keep the gradient as small as the rows, where the table's would be whole.

@@ -4,24 +4,22 @@
 //! *count*, the coordinator adds those over the whole batch, and the optimizer divides once. So the
 //! mean is the whole batch's, however the batch was split.
 
+mod figures;
 mod interval;
 mod own;
 mod probabilities;
 
 use std::fmt;
 
+pub use figures::{ACCURACY, Figures, LOSS, Mean};
 pub use own::{Reading, attach_own};
 use probabilities::log_odds;
 pub use probabilities::logits;
 use serde::{Deserialize, Serialize};
 
-use crate::graph::{Graph, Mode, Origin, Rows, Value};
+use crate::graph::{Graph, Mode, Origin, Rows, StepInput, Value};
 use crate::tensor::{DType, Shape};
 
-/// The outputs of a graph with a loss: the losses' sum, their count, and how many were right.
-pub const TOTALS: [&str; 3] = ["troupe/loss", "troupe/targets", "troupe/correct"];
-/// An integer input: how many of the micro-batch's rows are real. The rest only fill it up.
-pub const REAL_ROWS: &str = "troupe/real_rows";
 /// The label that stands for no target.
 pub const IGNORED: i64 = -100;
 
@@ -61,7 +59,7 @@ impl fmt::Display for Kind {
     }
 }
 
-/// Makes [`TOTALS`] the outputs of the graph of `output`, whose rows are `rows`. The error says
+/// Makes the loss's figures the outputs of the graph of `output`, whose rows are `rows`. The error says
 /// what the loss needs of an output and a target.
 pub fn attach<'g>(
     kind: Kind,
@@ -110,9 +108,9 @@ struct Totals<'g> {
 
 impl Totals<'_> {
     fn publish(self, mode: Mode) {
-        let correct = self.correct.filter(|_| mode == Mode::Evaluation);
-        for (name, total) in TOTALS.iter().zip([Some(self.loss), Some(self.targets), correct]) {
-            total.inspect(|total| total.graph().set_output(name, total.cast(DType::F32).total()));
+        figures::publish(LOSS, self.loss, self.targets);
+        if let Some(correct) = self.correct.filter(|_| mode == Mode::Evaluation) {
+            figures::publish(ACCURACY, correct, self.targets);
         }
     }
 }
@@ -201,7 +199,7 @@ fn shifted(labels: Value) -> Result<Value, &'static str> {
 }
 
 fn real_rows(graph: &Graph) -> Value<'_> {
-    graph.input(REAL_ROWS, &[], DType::I64)
+    graph.step_input(StepInput::RealRows)
 }
 
 fn long_axes(shape: &[usize]) -> Shape {

@@ -9,7 +9,7 @@
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{Totals, enter, real_rows};
-use crate::graph::{Binary, Mode, Op, Reduction, Rows, Unary, Value};
+use crate::graph::{Binary, Mode, Op, Port, Reduction, Rows, Unary, Value};
 use crate::tensor::DType;
 
 /// What attaching a loss found out.
@@ -20,7 +20,7 @@ pub struct Reading<'g> {
     /// Whether the rows that fill up a micro-batch count in its loss.
     pub counts_filler: bool,
     /// The inputs that take a whole batch's counts, each with this micro-batch's part.
-    pub counts: Vec<(String, Value<'g>)>,
+    pub counts: Vec<(Port, Value<'g>)>,
 }
 
 /// As [`attach`](super::attach), for an output that is the loss, in a step of `batch_rows`. `whole` is
@@ -147,7 +147,7 @@ impl<'a, 'g> Reader<'a, 'g> {
         let mixer = self.own.rows.mixers.iter().copied().find(|x| within_rows.contains(x));
         let theirs = Value::ancestors(self.terms.iter().map(|&(theirs, _)| theirs));
         let mixer = mixer.or_else(|| scaled_by_batch_size(&theirs, &within_rows));
-        let named = |(index, (_, part))| (count_name(index), part);
+        let named = |(index, (_, part))| (Port::BatchCount(index), part);
         let counts = self.counts.into_iter().enumerate().map(named).collect();
         Some((for_each_row(loss, has_target), Reading { mixer, counts_filler: false, counts }))
     }
@@ -175,7 +175,8 @@ impl<'a, 'g> Reader<'a, 'g> {
         let rows = rows.unwrap_or(self.source.rows.count) as f64;
         match self.batch_rows {
             Some(batch_rows) if !sum.reads_weight() => {
-                let count = graph.input(&count_name(self.counts.len()), &sum.shape(), DType::F32);
+                let count =
+                    graph.input(Port::BatchCount(self.counts.len()), &sum.shape(), DType::F32);
                 self.counts.push((count, part));
                 Some((count * (rows / batch_rows as f64), Reads::Counts))
             }
@@ -213,10 +214,6 @@ fn scaled_by_batch_size<'g>(whole: &[Value<'g>], part: &[Value<'g>]) -> Option<V
     };
     let known = FxHashSet::from_iter(part.iter().filter_map(factor));
     whole.iter().copied().find(|value| factor(value).is_some_and(|x| !known.contains(&x)))
-}
-
-fn count_name(index: usize) -> String {
-    format!("troupe/count/{index}")
 }
 
 fn is_count(value: Value) -> bool {

@@ -52,7 +52,7 @@ pub fn hidden_matrices(graph: &Graph) -> BTreeSet<String> {
     fn matrices<'g>(operands: impl Iterator<Item = Value<'g>>) -> BTreeSet<String> {
         let leaves =
             Value::ancestors(operands.filter(is_from_weights)).into_iter().filter_map(Value::leaf);
-        leaves.filter(|leaf| leaf.shape.len() == 2).map(|leaf| leaf.name.to_string()).collect()
+        leaves.filter(|leaf| leaf.shape.len() == 2).map(|leaf| leaf.name().to_owned()).collect()
     }
     let live = graph.live();
     let products = live.iter().filter(|x| matches!(x.op(), Op::MatMul | Op::Convolution(_)));

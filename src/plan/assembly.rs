@@ -4,22 +4,21 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
 
-use rayon::prelude::*;
-
-use super::Planner;
 use super::devices::{Choice, DeviceMap, Layout, Placement};
 use super::instrument::{Probes, Taps};
 use super::link::{Link, Payload};
 use super::memory::Store;
-use super::result::{ChunkPlan, Plan, StageName, StagePlan};
+use super::planner::Planner;
+use super::result::{ChunkPlan, EntryPlan, Plan, StageName, StagePlan};
 use super::schedule::{Schedule, Simulator};
 use super::settings::Recompute;
-use super::split::{Chunks, GRADIENT};
-use super::update::{self, Exchange, Ring, Routine};
-use super::workload::Variant;
+use super::split::Chunks;
+use super::update::{self, Exchange, Ring, Routine, StepEnd};
+use super::workload::{Entry, EntryId, Instrument, Passes};
 use crate::compile::{Compiled, Pass, compile};
-use crate::device::Priority;
+use crate::device::{DeviceId, Priority};
 use crate::graph::Graph;
+use rayon::prelude::*;
 
 pub struct Assembly<'a> {
     planner: &'a Planner<'a>,
@@ -30,19 +29,67 @@ pub struct Assembly<'a> {
     starts: Vec<usize>,
     /// The runs of points that each chunk could recompute.
     blocks: Vec<Vec<Range<usize>>>,
-    /// Each variant that trains.
-    training: BTreeMap<Variant, Chunks>,
-    evaluation: Option<(Chunks, Vec<Arc<Compiled>>)>,
-    /// By variant and chunk, and by how many of its blocks are recomputed.
-    compiled: BTreeMap<(Variant, usize, usize), Arc<Compiled>>,
-    taps: Vec<Arc<Taps>>,
-    /// For the stages of every replica.
+    /// By [`EntryId`].
+    entries: Vec<CutEntry>,
+    compiled: BTreeMap<ProgramKey, Arc<Compiled>>,
+    /// This and the next two are by stage, for every replica.
     stores: Vec<Store>,
     routines: Vec<BTreeMap<Routine, Arc<Compiled>>>,
     exchanges: Vec<Exchange>,
     ring_links: Vec<Link>,
+}
+
+/// An entry's chunks, differentiated and instrumented as it asks.
+struct CutEntry {
+    chunks: Chunks,
+    /// The layers whose attention misses its fused kernel, and why.
     unfused: Vec<(String, String)>,
-    probes: Arc<Probes>,
+    plan: EntryPlan,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct ProgramKey {
+    entry: EntryId,
+    chunk: usize,
+    /// How many of the chunk's blocks its backward pass recomputes.
+    recomputed: usize,
+}
+
+impl CutEntry {
+    /// `whole` is the entry's graph as the stages hold it. Each chunk starts at one of `positions`,
+    /// and runs on one of `devices`.
+    fn new(
+        planner: &Planner,
+        entry: &Entry,
+        whole: &Graph,
+        positions: &[usize],
+        devices: &[DeviceId],
+    ) -> Self {
+        let workload = planner.workload;
+        // Taps name values of the whole graph, so they must be carried through the cut.
+        let taps =
+            (entry.instrument == Some(Instrument::Taps)).then(|| Taps::find(whole, workload));
+        let exposed = taps.as_ref().map(|taps| taps.exposed_in(whole));
+        let mut chunks = Chunks::split(exposed.as_ref().unwrap_or(whole), positions);
+        let unfused =
+            chunks.expand_refused_attention(devices, Priority::of(workload.deterministic));
+        if entry.passes == Passes::Training {
+            chunks.differentiate(whole, workload);
+        }
+        let taps = taps.unwrap_or_default();
+        chunks.graphs.iter().for_each(|chunk| taps.summarise(whole, chunk));
+        let probes = match entry.instrument {
+            Some(Instrument::Probes) => Probes::attach(&chunks.graphs),
+            Some(Instrument::Taps) | None => Probes::default(),
+        };
+        let plan = EntryPlan {
+            passes: entry.passes,
+            share_of_steps: entry.share_of_steps,
+            taps: taps.into(),
+            probes: probes.into(),
+        };
+        Self { chunks, unfused, plan }
+    }
 }
 
 impl<'a> Assembly<'a> {
@@ -57,43 +104,11 @@ impl<'a> Assembly<'a> {
         let stages: Vec<_> = (0..starts.len()).map(|chunk| schedule.stage_of(chunk)).collect();
         let devices: Vec<_> = stages.iter().map(|&stage| device_map.sites[stage].device).collect();
         let positions: Vec<_> = starts.iter().map(|&point| cuts.positions[point]).collect();
-        let split = |graph: &Graph| {
-            let mut chunks = Chunks::split(graph, &positions);
-            (
-                chunks.expand_refused_attention(&devices, Priority::of(workload.deterministic)),
-                chunks,
-            )
-        };
-        let shorter = Vec::from_iter(workload.shorter.iter().map(|(x, _)| planner.as_held(x)));
-        let (mut training, mut taps, mut unfused) = (BTreeMap::new(), Vec::new(), None);
-        for (length, whole) in [whole].into_iter().chain(&shorter).enumerate() {
-            let (refused, mut chunks) = split(whole);
-            chunks.differentiate(whole, workload);
-            unfused.get_or_insert(refused);
-            training.insert(Variant::Training(length), chunks);
-            if workload.inspect_every.is_some() {
-                let own = Taps::find(whole, workload);
-                let mut chunks = split(&own.exposed_in(whole)).1;
-                chunks.differentiate(whole, workload);
-                chunks.graphs.iter().for_each(|chunk| own.summarise(whole, chunk));
-                training.insert(Variant::Inspection(length), chunks);
-                taps.push(Arc::new(own));
-            }
-        }
-        let evaluation = workload.evaluation.map(|graph| split(&planner.as_held(graph)).1);
-
-        let plain = (0..=shorter.len()).map(|length| &training[&Variant::Training(length)]);
-        let all: Vec<_> = plain.chain(&evaluation).collect();
-        let stores = Store::for_stages(&all, &stages, siblings, workload);
-        let evaluation = evaluation.map(|chunks| {
-            let work = chunks
-                .graphs
-                .iter()
-                .zip(&stages)
-                .map(|(graph, &stage)| (graph.clone(), &stores[stage]));
-            let compiled = compile_all(work.collect(), Pass::Backward);
-            (chunks, compiled)
-        });
+        let cut = |entry, graph: &Graph| CutEntry::new(planner, entry, graph, &positions, &devices);
+        let others = workload.entries[1..].iter().map(|x| cut(x, &planner.as_held(&x.graph)));
+        let entries = Vec::from_iter([cut(workload.main(), whole)].into_iter().chain(others));
+        let all_chunks = Vec::from_iter(entries.iter().map(|entry| &entry.chunks));
+        let stores = Store::for_stages(&all_chunks, &stages, siblings, workload);
         let all_blocks = cuts.blocks();
         let blocks = |chunk: usize| {
             let (first, end) =
@@ -106,22 +121,14 @@ impl<'a> Assembly<'a> {
             placement,
             device_map,
             blocks: (0..starts.len()).map(blocks).collect(),
-            probes: Arc::new(if workload.probed {
-                Probes::attach(&training[&Variant::Training(0)].graphs)
-            } else {
-                Probes::default()
-            }),
             compiled: BTreeMap::new(),
             schedule,
             starts,
-            training,
-            evaluation,
-            taps,
+            entries,
             stores: Vec::new(),
             routines: Vec::new(),
             exchanges: Vec::new(),
             ring_links: Vec::new(),
-            unfused: unfused.unwrap_or_default(),
         };
         assembly.replicate(&stores);
         assembly
@@ -141,7 +148,6 @@ impl<'a> Assembly<'a> {
             routines.extend(store.routines(workload, stage, stores, self.schedule.kind));
             self.ring_links.extend(rings[stage].largest().map(|largest| Link {
                 stages: [index, self.device_map.next_in_ring(index)],
-                chunks: [0; 2],
                 payload: Payload::Shards,
                 sources: vec![largest],
                 targets: vec![largest],
@@ -230,16 +236,13 @@ impl<'a> Assembly<'a> {
         self.compile_missing(recomputed);
         let (Planner { workload, cost_model, cuts, .. }, schedule) = (self.planner, &self.schedule);
         let simulator = Simulator::new(schedule, &[]).expect("no schedule deadlocks");
-        let compiled = |variant, chunk| self.compiled[&(variant, chunk, recomputed[chunk])].clone();
         let chunk = |chunk: usize| ChunkPlan {
             starts_at: cuts.name_of(self.starts[chunk]),
             recomputed: self.blocks[chunk][..recomputed[chunk]]
                 .iter()
                 .map(|block| cuts.name_of(block.start))
                 .collect(),
-            training: compiled(Variant::Training(0), chunk),
-            others: self.training.keys().skip(1).map(|&x| (x, compiled(x, chunk))).collect(),
-            evaluation: self.evaluation.as_ref().map(|(_, compiled)| compiled[chunk].clone()),
+            entries: self.keys(chunk, recomputed).map(|key| self.compiled[&key].clone()).collect(),
             slots: schedule.peak_in_flight(chunk),
             pass_seconds: [0.0; 3],
         };
@@ -254,12 +257,13 @@ impl<'a> Assembly<'a> {
         let mut updates = Vec::from_iter((0..count).map(around));
         for link in &links {
             let seconds = link.bytes() as f64 * device_map.link_seconds(cost_model, link.stages);
-            match link.payload.pass() {
-                Some(_) if link.payload.variant() != Some(Variant::Training(0)) => {}
-                Some(pass) => link
-                    .chunks
-                    .iter()
-                    .for_each(|&chunk| chunks[chunk].pass_seconds[pass as usize] += seconds),
+            match link.crossing() {
+                Some(crossing) if crossing.entry == EntryId::MAIN => {
+                    for chunk in crossing.chunks {
+                        chunks[chunk].pass_seconds[crossing.pass as usize] += seconds;
+                    }
+                }
+                Some(_) => {}
                 None => link.stages.iter().for_each(|&stage| updates[stage] += seconds),
             }
         }
@@ -267,7 +271,7 @@ impl<'a> Assembly<'a> {
             let on = device_map.processor(schedule.stage_of(index));
             Pass::ALL.iter().for_each(|&pass| {
                 chunk.pass_seconds[pass as usize] +=
-                    cost_model.program(on, chunk.training.program(pass))
+                    cost_model.program(on, chunk.compiled(EntryId::MAIN).program(pass))
             });
         }
         for (stage, routines) in self.routines[..count].iter().enumerate() {
@@ -300,13 +304,18 @@ impl<'a> Assembly<'a> {
                 rank: device_map.sites[index].rank,
                 processor: device_map.processor(index),
                 deterministic: workload.deterministic,
-                inspect_every: workload.inspect_every,
                 store: self.stores[index].clone(),
                 versions: schedule.kind.versions(),
                 chunks: own.map(|(index, chunk)| (index, chunk.clone())).collect(),
                 routines: self.routines[index].clone(),
                 update_seconds: updates[stage],
-                exchange: self.exchanges[index].clone(),
+                step_end: StepEnd::new(
+                    index,
+                    count,
+                    &links,
+                    &self.routines[index],
+                    &self.exchanges[index],
+                ),
                 transfer_buffer_bytes: transfer_buffer_bytes[index],
             })
         };
@@ -323,39 +332,34 @@ impl<'a> Assembly<'a> {
             micro_batches: workload.micro_batches(),
             processes: self.placement.processes.len(),
             cuts: cuts.layer_names(),
-            unfused: self.unfused.clone(),
-            probes: self.probes.clone(),
-            taps: self.taps.clone(),
-            fits: [1.0].into_iter().chain(workload.shorter.iter().map(|&(_, x)| x)).collect(),
+            unfused: self.entries[EntryId::MAIN.0].unfused.clone(),
+            entries: self.entries.iter().map(|entry| entry.plan.clone()).collect(),
             links,
             step_seconds,
             idle_share,
         }
     }
 
-    fn variants(&self) -> BTreeMap<Variant, &Chunks> {
-        let evaluation = self.evaluation.iter().map(|(chunks, _)| (Variant::Evaluation, chunks));
-        self.training.iter().map(|(&variant, chunks)| (variant, chunks)).chain(evaluation).collect()
+    /// The programs of one chunk, an entry at a time. Only a backward pass recomputes anything.
+    fn keys(&self, chunk: usize, recomputed: &[usize]) -> impl Iterator<Item = ProgramKey> {
+        let count = recomputed[chunk];
+        self.entries.iter().enumerate().map(move |(index, entry)| ProgramKey {
+            entry: EntryId(index),
+            chunk,
+            recomputed: if entry.plan.passes == Passes::Training { count } else { 0 },
+        })
     }
 
     fn compile_missing(&mut self, recomputed: &[usize]) {
-        let wanted = self.training.keys().flat_map(|&variant| {
-            recomputed.iter().enumerate().map(move |(chunk, &count)| (variant, chunk, count))
-        });
+        let wanted = (0..self.starts.len()).flat_map(|chunk| self.keys(chunk, recomputed));
         let missing: Vec<_> = wanted.filter(|key| !self.compiled.contains_key(key)).collect();
         let position =
             |point: usize| self.planner.cuts.positions.get(point).map_or(usize::MAX, |&at| at);
-        let work = missing.iter().map(|&(variant, chunk, count)| {
-            let blocks: Vec<_> = self.blocks[chunk][..count]
-                .iter()
-                .map(|x| position(x.start)..position(x.end))
-                .collect();
-            let graph = &self.training[&variant].graphs[chunk];
-            let graph = if count == 0 {
-                graph.clone()
-            } else {
-                graph.recomputing(&blocks, |name| !name.starts_with(GRADIENT))
-            };
+        let work = missing.iter().map(|&ProgramKey { entry, chunk, recomputed }| {
+            let blocks = self.blocks[chunk][..recomputed].iter();
+            let blocks = Vec::from_iter(blocks.map(|x| position(x.start)..position(x.end)));
+            let graph = &self.entries[entry.0].chunks.graphs[chunk];
+            let graph = if recomputed == 0 { graph.clone() } else { graph.recomputing(&blocks) };
             (graph, &self.stores[self.schedule.stage_of(chunk)])
         });
         let last_pass = if self.schedule.kind.splits_backward() {
@@ -367,25 +371,26 @@ impl<'a> Assembly<'a> {
         self.compiled.extend(missing.into_iter().zip(compiled));
     }
 
-    /// Those of one replica: sized so that no sender waits while the stages keep pace, and checked for deadlock.
+    /// The links of one replica, sized so that no sender waits while the stages keep pace, and
+    /// checked for deadlock.
     fn links(&self, chunks: &[ChunkPlan], simulator: &Simulator) -> Vec<Link> {
         let schedule = &self.schedule;
         let even = if schedule.kind.splits_backward() { [1.0; 3] } else { [1.0, 2.0, 0.0] };
         let timeline = simulator.play(&vec![even; chunks.len()]);
-        let crossings = self.variants().into_iter().flat_map(|(variant, x)| x.crossings(variant));
-        let (mut links, mut rooms) = (Vec::new(), Vec::new());
-        for (payload, ends @ [from, to], names) in crossings {
-            let variant = payload.variant().expect("it crosses between chunks");
-            let [sources, targets] = ends.map(|chunk| {
-                let places = &chunks[chunk].compiled(variant).places;
-                names.iter().map(|name| places[name]).collect()
+        let entries = self.entries.iter().enumerate();
+        let crossings = entries.flat_map(|(index, entry)| entry.chunks.crossings(EntryId(index)));
+        let mut links = Vec::new();
+        let mut rooms = Vec::new();
+        for (crossing, ports) in crossings {
+            let [sources, targets] = crossing.chunks.map(|chunk| {
+                let places = &chunks[chunk].compiled(crossing.entry).places;
+                ports.iter().map(|port| places[port]).collect()
             });
-            let room = timeline.room(payload.pass().expect("it crosses between chunks"), from, to);
-            let stages = ends.map(|chunk| schedule.stage_of(chunk));
+            let [from, to] = crossing.chunks;
+            let room = timeline.room(crossing.pass, from, to);
             links.push(Link {
-                stages,
-                chunks: ends,
-                payload,
+                stages: crossing.chunks.map(|chunk| schedule.stage_of(chunk)),
+                payload: Payload::Crossing(crossing),
                 sources,
                 targets,
                 capacity: room.capacity,

@@ -1,6 +1,6 @@
 //! The channels between stages, and what travels on them.
 
-use super::workload::Variant;
+use super::workload::EntryId;
 use crate::compile::{Pass, Place};
 
 /// A one-way channel. Each message is the sender's `sources`, and becomes the receiver's `targets`.
@@ -8,8 +8,6 @@ use crate::compile::{Pass, Place};
 pub struct Link {
     /// The sender and the receiver, which may be one stage.
     pub stages: [usize; 2],
-    /// Their chunks, if the payload belongs to a pass.
-    pub chunks: [usize; 2],
     pub payload: Payload,
     pub sources: Vec<Place>,
     pub targets: Vec<Place>,
@@ -19,39 +17,32 @@ pub struct Link {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Payload {
-    Activations(Variant),
-    Gradients(Variant),
-    /// From a stage that borrows weights to their owner, once a step.
+    /// Activations or their gradients, once for each micro-batch.
+    Crossing(Crossing),
+    /// Gradients from a stage that borrows weights to their owner, once a step.
     WeightGradients,
-    /// Back from the owner, after the update.
+    /// Those weights, back from their owner after the update.
     Weights,
-    /// To the next replica: the messages of an [`Exchange`], of which the link has the largest's size.
+    /// Pieces of shards, to the next replica. The link has the size of the largest.
     Shards,
+}
+
+/// The values that one chunk's pass hands to the same pass of another chunk.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Crossing {
+    pub entry: EntryId,
+    pub pass: Pass,
+    /// The sender and the receiver.
+    pub chunks: [usize; 2],
 }
 
 impl Link {
     pub fn bytes(&self) -> usize {
         self.sources.iter().map(|place| place.bytes).sum()
     }
-}
 
-impl Payload {
-    /// What a pass receives and sends, if anything.
-    pub fn of(variant: Variant, pass: Pass) -> Option<Self> {
-        [Some(Self::Activations(variant)), Some(Self::Gradients(variant)), None][pass as usize]
-    }
-
-    /// That of the passes that it travels between, if it does.
-    pub fn variant(self) -> Option<Variant> {
-        let (Self::Activations(variant) | Self::Gradients(variant)) = self else { return None };
-        Some(variant)
-    }
-
-    pub(crate) fn pass(self) -> Option<Pass> {
-        match self {
-            Self::Activations(_) => Some(Pass::Forward),
-            Self::Gradients(_) => Some(Pass::Backward),
-            Self::WeightGradients | Self::Weights | Self::Shards => None,
-        }
+    pub fn crossing(&self) -> Option<Crossing> {
+        let Payload::Crossing(crossing) = self.payload else { return None };
+        Some(crossing)
     }
 }

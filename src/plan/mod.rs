@@ -1,15 +1,16 @@
 //! Turns a graph into everything that a pipeline runs: each stage's programs and memory, the links
 //! between stages, and the schedule.
 //!
-//! A plan is a pure function of the graph, the job, the devices and a [`CostModel`]. It reads no
-//! weight's values and opens no device.
+//! A plan is a pure function of a [`Workload`], a [`Placement`] and a [`CostModel`]. It reads no
+//! weight's values. It asks the machine only what its devices are and which attention they can fuse.
 //!
-//! | step | files |
+//! | step | where |
 //! | --- | --- |
-//! | what the job and the machines fix | `settings`, `resources`, `placement` |
-//! | what things would cost | `cost_model`, `layer_costs`, `schedule`, `simulator` |
-//! | the choice of layout, micro-batch size and cuts | `planner`, `device_map`, `cuts`, `search` |
-//! | the programs, and the least recomputation that fits | `assembly`, `chunks`, `store`, `routines`, `ring` |
+//! | what is to be run, and what the job and the machines fix | `workload`, `settings`, `devices` |
+//! | where the graph can be cut, and what each part would cost | `planner`, `split`, `cost`, `schedule` |
+//! | the choice of layout, micro-batch size and cuts | `search` |
+//! | the programs, and the least recomputation that fits | `assembly`, `memory`, `update`, `instrument` |
+//! | the [`Plan`] | `result`, `link`, `report` |
 
 mod assembly;
 mod cost;
@@ -33,8 +34,8 @@ pub use devices::{
     Choice, HypotheticalGpus, Layout, Placement, Portion, Portions, Resources, Site,
 };
 pub use error::{PlacementError, PlanError};
-pub use instrument::{Probe, Probes, Readings, Taps};
-pub use link::{Link, Payload};
+pub use instrument::{Probe, Probes, Summary, Taps};
+pub use link::{Crossing, Link, Payload};
 pub use memory::{GRANULE, Role, Store, WeightSlot, overlap};
 pub use planner::Planner;
 pub use report::Report;
@@ -42,5 +43,5 @@ pub use result::{Memory, Plan, StageName, StagePlan};
 pub use schedule::{Action, Kind as ScheduleKind, Schedule, Simulator};
 pub use search::{MOST_MICRO_BATCHES, micro_batch_sizes};
 pub use settings::{Recompute, Reduction, Settings, StageSettings};
-pub use update::{Exchange, Routine, Transfer};
-pub use workload::{LOSS_SCALE, Variant, Workload};
+pub use update::{Routine, StepEnd, UpdateAction};
+pub use workload::{Entry, EntryId, Instrument, Passes, Workload};

@@ -11,7 +11,6 @@ use super::workload::Workload;
 use crate::compile::{Pass, compile};
 use crate::device::Priority;
 use crate::graph::{Graph, Siblings};
-use crate::objective::TOTALS;
 
 pub struct Planner<'a> {
     pub(crate) workload: &'a Workload<'a>,
@@ -19,7 +18,7 @@ pub struct Planner<'a> {
     pub(crate) siblings: Siblings,
     /// The frozen weights of which only the narrow values are needed.
     narrow: BTreeSet<String>,
-    /// The training graph, with its weights as the stages hold them.
+    /// The main entry's graph, with its weights as the stages hold them.
     pub(crate) whole: Graph,
     pub(crate) cuts: Cuts,
     known_layer_costs: RefCell<BTreeMap<Processor, Rc<LayerCosts>>>,
@@ -27,9 +26,10 @@ pub struct Planner<'a> {
 
 impl<'a> Planner<'a> {
     pub fn new(workload: &'a Workload<'a>, cost_model: &'a CostModel) -> Self {
-        let loss = workload.training.outputs()[TOTALS[0]];
-        let siblings = Siblings::find(loss, workload.frozen, |x| workload.optimizer.group_of(x));
-        let merged = siblings.merge(workload.training);
+        let main = workload.main();
+        let siblings =
+            Siblings::find(&main.graph, main.loss(), workload.frozen, |x| workload.group_of(x));
+        let merged = siblings.merge(&main.graph);
         let narrow = merged.rounded_among(workload.frozen);
         let whole = merged.with_narrow_weights(&narrow, workload.dtype);
         Self {

@@ -2,10 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
-use std::num::NonZeroU64;
 use std::sync::Arc;
-
-use serde::{Deserialize, Serialize};
 
 use super::cost::Processor;
 use super::devices::{Choice, Site};
@@ -13,34 +10,42 @@ use super::instrument::{Probes, Taps};
 use super::link::Link;
 use super::memory::{Role, Store};
 use super::schedule::Schedule;
-use super::update::{Exchange, Routine};
-use super::workload::Variant;
+use super::update::{Routine, StepEnd};
+use super::workload::{EntryId, Passes};
 use crate::compile::{Arena, Compiled, Pass, Program, Work};
-use crate::graph::Mode;
+use crate::graph::Port;
+use serde::{Deserialize, Serialize};
 
 pub struct Plan {
-    /// Those of every replica, one replica after another. An index here is a stage's number.
+    /// The stages of every replica, one replica after another. An index here is a stage's number.
     pub stages: Vec<Arc<StagePlan>>,
     pub links: Vec<Link>,
-    /// That of each replica. Micro-batches are dealt to them in turn, so some may get one fewer.
+    /// The schedule of each replica. Micro-batches are dealt to the replicas in turn, so some may get one fewer.
     pub schedule: Schedule,
-    /// In the whole batch.
+    /// The micro-batches of the whole batch.
     pub micro_batches: usize,
-    /// Those that it was made for, of which some may have no stage.
+    /// The number of processes that it was made for. Some may have no stage.
     pub processes: usize,
     pub choice: Choice,
     /// The layers that a stage may start at, in order.
     pub cuts: Vec<String>,
     /// The layers whose attention misses its fused kernel, and why.
     pub unfused: Vec<(String, String)>,
-    pub probes: Arc<Probes>,
-    /// For each length of row, if steps are inspected.
-    pub taps: Vec<Arc<Taps>>,
-    /// For each length of row, the share of the steps that it could run.
-    pub(crate) fits: Vec<f64>,
+    /// By [`EntryId`].
+    pub entries: Vec<EntryPlan>,
     /// Estimates: the time of a step, and the share of it that stages spend waiting.
     pub step_seconds: f64,
     pub idle_share: f64,
+}
+
+/// What a plan keeps of an entry, beside its programs.
+#[derive(Clone)]
+pub struct EntryPlan {
+    pub passes: Passes,
+    pub(crate) share_of_steps: f64,
+    /// Its taps and probes, which are empty unless it has that instrument.
+    pub taps: Arc<Taps>,
+    pub probes: Arc<Probes>,
 }
 
 /// A stage, as users know it.
@@ -54,20 +59,19 @@ pub struct StageName {
 
 pub struct StagePlan {
     pub name: StageName,
-    /// That of its process.
+    /// The rank of its process.
     pub rank: usize,
     pub processor: Processor,
     pub deterministic: bool,
-    pub inspect_every: Option<NonZeroU64>,
     pub store: Store,
     /// How many copies it holds of the weights and of their gradients.
     pub versions: usize,
-    /// By their numbers in the whole model.
+    /// Its chunks, by their numbers in the whole model.
     pub chunks: BTreeMap<usize, ChunkPlan>,
     /// The programs that work on whole arenas, between the passes of one step and the next.
     pub routines: BTreeMap<Routine, Arc<Compiled>>,
     pub update_seconds: f64,
-    pub exchange: Exchange,
+    pub step_end: StepEnd,
     /// The memory of the transfer buffers that travel to it, and of those that leave its process.
     pub(crate) transfer_buffer_bytes: usize,
 }
@@ -78,10 +82,8 @@ pub struct ChunkPlan {
     pub starts_at: String,
     /// The blocks that its backward pass computes again.
     pub recomputed: Vec<String>,
-    pub training: Arc<Compiled>,
-    pub evaluation: Option<Arc<Compiled>>,
-    /// The variants for shorter rows and for inspection.
-    pub(crate) others: BTreeMap<Variant, Arc<Compiled>>,
+    /// Its programs, by [`EntryId`].
+    pub entries: Vec<Arc<Compiled>>,
     /// How many micro-batches may be between their first and last passes at once.
     pub slots: usize,
     /// The estimated time of each pass, with its share of the links.
@@ -135,7 +137,7 @@ impl Plan {
         &self.stages[micro_batch % self.replicas() * count..][..count]
     }
 
-    /// Equal in all the processes whose stages fit together.
+    /// A hash that is equal in all the processes whose stages fit together.
     pub fn digest(&self) -> u64 {
         let links = self.links.iter().map(|link| (link.stages, link.payload, link.bytes()));
         let stages = self.stages.iter().map(|stage| (stage.rank, &stage.store.shard));
@@ -149,7 +151,7 @@ impl Plan {
         parameters.map(|slot| slot.name.as_str()).collect()
     }
 
-    /// Those, and the running statistics that move.
+    /// The names of the trained weights, and of the running statistics that move.
     pub fn changed(&self) -> BTreeSet<&str> {
         let owned = self.pipeline().iter().flat_map(|stage| stage.store.with_role(Role::Owned));
         owned.map(|slot| slot.name.as_str()).collect()
@@ -165,15 +167,15 @@ impl Plan {
 
     /// The FLOPs of an average step's matrix products, with those that are recomputed.
     pub fn step_flops(&self) -> f64 {
-        let at_length = |(length, fits): (usize, &f64)| {
+        let of_entry = |(index, entry): (usize, &EntryPlan)| {
             let chunks = self.pipeline().iter().flat_map(|stage| stage.chunks.values());
-            let compiled = chunks.map(|chunk| chunk.compiled(Variant::Training(length)));
+            let compiled = chunks.map(|chunk| &chunk.entries[index]);
             let tasks =
                 compiled.flat_map(|x| Pass::ALL.map(|pass| &x.program(pass).tasks)).flatten();
             let flops: f64 = tasks.map(|task| task.work.effort().flops as f64).sum();
-            flops * (fits - self.fits.get(length + 1).unwrap_or(&0.0))
+            flops * entry.share_of_steps
         };
-        self.fits.iter().enumerate().map(at_length).sum::<f64>() * self.micro_batches as f64
+        self.entries.iter().enumerate().map(of_entry).sum::<f64>() * self.micro_batches as f64
     }
 
     pub fn chunk(&self, chunk: usize) -> &ChunkPlan {
@@ -194,22 +196,9 @@ impl StagePlan {
     }
 
     /// Whether any of its passes takes this input.
-    pub fn reads(&self, input: &str) -> bool {
-        let mut variants = self.chunks.values().flat_map(ChunkPlan::variants);
-        variants.any(|(_, compiled)| compiled.places.contains_key(input))
-    }
-
-    /// The programs that run in this mode and step, for rows of the length with this number.
-    pub fn variant(&self, mode: Mode, step: u64, length: usize) -> Variant {
-        match mode {
-            Mode::Evaluation => Variant::Evaluation,
-            Mode::Training if self.inspects(step) => Variant::Inspection(length),
-            Mode::Training => Variant::Training(length),
-        }
-    }
-
-    pub fn inspects(&self, step: u64) -> bool {
-        step > 0 && self.inspect_every.is_some_and(|every| step.is_multiple_of(every.get()))
+    pub fn reads(&self, input: &Port) -> bool {
+        let mut programs = self.chunks.values().flat_map(|chunk| &chunk.entries);
+        programs.any(|compiled| compiled.places.contains_key(input))
     }
 
     /// The first layer of each of its chunks.
@@ -224,13 +213,13 @@ impl StagePlan {
             .fold(self.store.bytes(arena), usize::max)
     }
 
-    /// The most data that one of its convolutional passes is fed. Those do little for each byte.
+    /// The most data that one of its convolutional passes is fed. Such passes do little work for each byte.
     pub fn image_bytes(&self) -> usize {
         let convolves = |x: &&Compiled| {
             x.forward.tasks.iter().any(|task| matches!(task.work, Work::Convolution(_)))
         };
         let fed = |compiled: &Compiled| {
-            let data = compiled.places.iter().filter(|(name, _)| !name.starts_with("troupe/"));
+            let data = compiled.places.iter().filter(|(port, _)| port.name().is_some());
             data.map(|(_, place)| place.bytes).sum()
         };
         self.all_compiled().filter(convolves).map(fed).max().unwrap_or(0)
@@ -242,10 +231,10 @@ impl StagePlan {
             .collect()
     }
 
-    /// The chunks' programs, in each of their variants, and then the routines.
+    /// The chunks' programs, for each entry, and then the routines.
     fn all_compiled(&self) -> impl Iterator<Item = &Compiled> {
-        let chunks = self.chunks.values().flat_map(ChunkPlan::variants).map(|(_, x)| x);
-        chunks.chain(self.routines.values().map(|compiled| &**compiled))
+        let chunks = self.chunks.values().flat_map(|chunk| &chunk.entries);
+        chunks.chain(self.routines.values()).map(|compiled| &**compiled)
     }
 
     pub fn memory(&self) -> Memory {
@@ -268,19 +257,12 @@ impl StagePlan {
 }
 
 impl ChunkPlan {
-    pub fn variants(&self) -> impl Iterator<Item = (Variant, &Compiled)> {
-        let evaluation = self.evaluation.iter().map(|x| (Variant::Evaluation, &**x));
-        let others = self.others.iter().map(|(&variant, x)| (variant, &**x));
-        [(Variant::Training(0), &*self.training)].into_iter().chain(evaluation).chain(others)
-    }
-
-    /// The plan must have this variant.
-    pub fn compiled(&self, variant: Variant) -> &Compiled {
-        self.variants().find(|(own, _)| *own == variant).expect("the variant was compiled").1
+    pub fn compiled(&self, entry: EntryId) -> &Compiled {
+        &self.entries[entry.0]
     }
 
     pub fn slot_bytes(&self) -> usize {
-        self.variants().map(|(_, compiled)| compiled.bytes_used(Arena::Slot)).max().unwrap_or(0)
+        self.entries.iter().map(|compiled| compiled.bytes_used(Arena::Slot)).max().unwrap_or(0)
     }
 }
 

@@ -1,53 +1,108 @@
-//! What a plan is made for.
+//! What a plan is made for: some entries over one set of weights.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::num::NonZeroU64;
 
-use crate::graph::Graph;
+use crate::graph::{Graph, Port, Value};
+use crate::objective::LOSS;
 use crate::optimizer::Optimizer;
 use crate::tensor::{DType, Shape};
 
-/// An input of a graph whose loss is scaled. It is an integer, since those are ready before any
-/// activation: so the loss and its gradient stay one kernel.
-pub const LOSS_SCALE: &str = "troupe/loss_scale";
-
-/// What is to be trained.
 pub struct Workload<'a> {
-    /// The graph of a micro-batch of `rows`, whose outputs are the loss's totals.
-    pub training: &'a Graph,
-    /// The same for shorter rows, longest first, each with the share of the steps that it could run.
-    pub shorter: &'a [(Graph, f64)],
-    pub evaluation: Option<&'a Graph>,
+    /// The first decides the cuts and the estimates, and the others are cut at the same places.
+    pub entries: &'a [Entry],
+    /// The rows of a micro-batch, which every entry's graph is built for.
     pub rows: usize,
     pub batch_rows: usize,
     /// Every weight's shape, as the model has it.
     pub weights: &'a BTreeMap<String, Shape>,
     pub frozen: &'a BTreeSet<String>,
-    pub optimizer: &'a Optimizer,
+    /// `None` if no entry trains.
+    pub optimizer: Option<&'a Optimizer>,
     /// The type that the graphs store activations in.
     pub dtype: DType,
-    /// If the loss is scaled: what to divide [`LOSS_SCALE`] by, to get the loss's own gradient.
+    /// If the loss is scaled: what to divide the loss scale by, to get the loss's own gradient.
     pub scale_divisor: Option<f64>,
     pub deterministic: bool,
-    /// Whether to add [`Probes`].
-    pub probed: bool,
-    /// The steps between those that run with [`Taps`].
-    pub inspect_every: Option<NonZeroU64>,
 }
 
-/// The forms in which a chunk is compiled. Each has its own memory layout, and so its own links.
-/// A number is that of the rows' length: 0 for the longest, and then [`Workload::shorter`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub enum Variant {
-    Training(usize),
-    Evaluation,
-    /// Training, with [`Taps`].
-    Inspection(usize),
+/// One way to run the model. Training, evaluation, inspection, shorter rows and generation are all
+/// entries, and neither the planner nor the stages know them by name. Each has its own programs,
+/// memory layout and links, so it costs the others no time.
+pub struct Entry {
+    /// Its outputs are sums and counts, which the stages add up, and readings, which they report.
+    pub graph: Graph,
+    pub passes: Passes,
+    pub instrument: Option<Instrument>,
+    /// The share of a run's steps that it is expected to take, for counting an average step's FLOPs.
+    pub share_of_steps: f64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Passes {
+    Forward,
+    /// Forward and backward, adding the loss's gradients to the step's.
+    Training,
+}
+
+/// Which of an entry's values get a summary as a further reading.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Instrument {
+    /// Each layer's output and its gradient, for an inspection.
+    Taps,
+    /// Every value that passes between layers, to find where a NaN comes from.
+    Probes,
+}
+
+/// An index into [`Workload::entries`].
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Hash,
+    PartialOrd,
+    Ord,
+    rkyv::Archive,
+    rkyv::Serialize,
+    rkyv::Deserialize,
+)]
+pub struct EntryId(pub usize);
+
+impl EntryId {
+    /// The entry that the plan's cuts and estimates were made for.
+    pub const MAIN: Self = Self(0);
 }
 
 impl Workload<'_> {
-    /// In the whole batch.
+    pub(crate) fn main(&self) -> &Entry {
+        &self.entries[EntryId::MAIN.0]
+    }
+
+    /// The micro-batches of the whole batch.
     pub(crate) fn micro_batches(&self) -> usize {
         self.batch_rows.div_ceil(self.rows)
+    }
+
+    /// The optimizer's group for a weight.
+    pub(crate) fn group_of(&self, weight: &str) -> usize {
+        self.optimizer.map_or(0, |optimizer| optimizer.group_of(weight))
+    }
+
+    /// The names of the optimizer's states.
+    pub(crate) fn optimizer_state(&self) -> &'static [&'static str] {
+        self.optimizer.map_or(&[], Optimizer::state)
+    }
+}
+
+impl Entry {
+    /// An entry with no instrument, that takes none of a run's steps.
+    pub fn new(graph: Graph, passes: Passes) -> Self {
+        Self { graph, passes, instrument: None, share_of_steps: 0.0 }
+    }
+
+    /// The sum that its backward pass starts from, if it has one.
+    pub(crate) fn loss(&self) -> Option<Value<'_>> {
+        (self.passes == Passes::Training).then(|| self.graph.output(Port::Sum(LOSS)))
     }
 }

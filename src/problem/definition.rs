@@ -8,7 +8,7 @@ use super::batches::{self, Length};
 use super::datasets::{self, Consumer};
 use super::error::{ProblemError, unfit};
 use super::inference;
-use super::inputs::{self, InputBinding, TARGET};
+use super::inputs::{self, InputBinding};
 use super::next_token::Task;
 use crate::data::{self, Dataset, Needs};
 use crate::graph::{Graph, Mode, Op, Value};
@@ -71,14 +71,14 @@ impl Problem {
             kind: loss.kind,
             language: language.as_ref(),
             fixed_length,
-            output_for: &|data| Some(probe(data).ok()?.outputs()[&output].shape()),
+            output_for: &|data| Some(probe(data).ok()?.output(&output).shape()),
         };
         let (training, evaluation) = datasets::open(data, &mut consumer, seed)?;
         loss.target = consumer.needs.target;
 
         let (probed, inputs) = (probe(&training)?, source.inputs_of(&output, &training)?);
         let (output_shape, tokens_per_row) =
-            (probed.outputs()[&output].shape(), tokens_per_row(&probed));
+            (probed.output(&output).shape(), tokens_per_row(&probed));
         if loss.kind.is_none() && loss.target.is_none() && output_shape.is_empty() {
             loss.kind = Some(Kind::Output);
         }
@@ -97,13 +97,12 @@ impl Problem {
         let kind =
             match loss.kind.or(inference::kind_for_classes(classes, &output_shape, &training)?) {
                 Some(kind) => kind,
-                None => inference::implied_kind(&output_shape, &bindings[0].0[TARGET], &training)?,
+                None => inference::implied_kind(&output_shape, bindings[0].target(), &training)?,
             };
         Task { model: &model, output: &output, data: &training, binding: &bindings[0], fixed_rows }
             .check(kind)?;
         (loss.kind, loss.output) = (Some(kind), Some(output.clone()));
-        lora.map(|lora| model.adapt(lora, probed.outputs()[&output], &training, kind))
-            .transpose()?;
+        lora.map(|lora| model.adapt(lora, probed.output(&output), &training, kind)).transpose()?;
         model.source.describe(data.metadata());
         let (shuffle, frozen) = (data.shuffle, model.frozen()?);
         Ok(Self {

@@ -3,8 +3,7 @@
 use super::batches::CountGraph;
 use super::definition::Problem;
 use super::error::{ProblemError, unfit};
-use super::inputs::TARGET;
-use crate::graph::{Graph, Mode, Origin, Rows, Value};
+use crate::graph::{Graph, Mode, Origin, Port, Rows, Value};
 use crate::model::Call;
 use crate::objective::{self, Kind, Reading};
 
@@ -58,11 +57,12 @@ impl Problem {
             ));
         }
         let Reading { mixer, counts_filler, counts } = if is_own {
-            let whole = whole.as_ref().map(|graph| graph.outputs()[&self.output]);
+            let whole = whole.as_ref().map(|graph| graph.output(&self.output));
             objective::attach_own(output, &tracked, whole, batch_rows, mode)
         } else {
-            let source = &binding.0[TARGET];
-            let target = graph.input(TARGET, &binding.shapes(rows)[TARGET], source.dtype);
+            let source = binding.target();
+            let target =
+                graph.input(Port::Target, &[&[rows], &source.row_shape[..]].concat(), source.dtype);
             objective::attach(self.kind, self.smoothing, output, target, &tracked, mode).map_err(|needs| {
                 let [gives, holds] = [output, target].map(|x| format!("{} {:?}", x.dtype(), x.shape()));
                 unfit(
@@ -80,10 +80,10 @@ impl Problem {
             Reading { mixer: tracked.mixers.first().copied(), ..Reading::default() }
         };
         let mixer = mixer.map(Value::origin);
-        // CountGraph stay in the graph until dropout has its keys, since they may read it.
-        counts.iter().for_each(|(name, part)| graph.set_output(name, *part));
+        // The counts stay in the graph until dropout has its keys, since they may read it.
+        counts.into_iter().for_each(|(port, part)| graph.set_output(port, part));
         let keyed = graph.with_keyed_dropout(rows, || import(rows + 1).ok());
-        let counts = CountGraph::take(&keyed, counts.iter().map(|(name, _)| name.as_str()));
+        let counts = CountGraph::take(&keyed);
         let graph = if is_own { keyed.with_padded_weights() } else { keyed };
         let graph = graph.with_attention_recovered().with_channels_last().with_cheaper_arithmetic();
         Ok(ObjectiveGraph { graph, mixer, counts_filler, counts })

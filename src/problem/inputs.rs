@@ -4,18 +4,17 @@ use std::collections::BTreeMap;
 
 use super::error::{ProblemError, unfit};
 use crate::data::{AugmentationSeed, Column, DataError, Dataset};
+use crate::graph::Port;
 use crate::names::{listed, nearest};
 use crate::signature::{Dimension, Input};
 use crate::tensor::{DType, Shape, Tensor};
 
-/// The name of the graph's input for the loss's target.
-pub const TARGET: &str = "troupe/target";
 /// The column of a text's tokens.
 const TOKENS: &str = "input_ids";
 
-/// Where each of a graph's inputs comes from, by the input's name.
+/// Where each of a graph's inputs comes from, by its port.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct InputBinding(pub BTreeMap<String, ColumnSource>);
+pub struct InputBinding(pub BTreeMap<Port, ColumnSource>);
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct ColumnSource {
@@ -69,11 +68,11 @@ impl InputBinding {
                 dtype: input.dtype,
                 row_shape: column.row_shape.clone(),
             };
-            sources.insert(input.name.clone(), source);
+            sources.insert(Port::from(&input.name), source);
         }
         if let Some(name) = target {
             let Column { dtype, row_shape } = find(name, "`loss.target` names")?.clone();
-            sources.insert(TARGET.into(), ColumnSource { column: name.into(), dtype, row_shape });
+            sources.insert(Port::Target, ColumnSource { column: name.into(), dtype, row_shape });
         }
         Ok(Self(sources))
     }
@@ -81,17 +80,25 @@ impl InputBinding {
     /// For padded text whose rows lose all past so many `tokens`.
     pub fn shortened(&self, tokens: usize) -> Self {
         let mut binding = self.clone();
-        let inputs = binding.0.iter_mut().filter(|(name, _)| *name != TARGET);
+        let inputs = binding.0.iter_mut().filter(|(port, _)| **port != Port::Target);
         inputs
             .filter_map(|(_, source)| source.row_shape.first_mut())
             .for_each(|size| *size = tokens);
         binding
     }
 
-    /// Each input's shape, for this many rows.
+    /// The column that the objective compares with. Panics if there is none.
+    pub fn target(&self) -> &ColumnSource {
+        &self.0[&Port::Target]
+    }
+
+    /// The shape of each of the model's own inputs, for this many rows.
     pub fn shapes(&self, rows: usize) -> BTreeMap<String, Shape> {
         let shape = |source: &ColumnSource| [&[rows], &source.row_shape[..]].concat();
-        self.0.iter().map(|(name, source)| (name.clone(), shape(source))).collect()
+        self.0
+            .iter()
+            .filter_map(|(port, source)| Some((port.name()?.into(), shape(source))))
+            .collect()
     }
 }
 

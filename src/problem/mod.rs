@@ -13,9 +13,9 @@ mod next_token;
 mod standalone;
 mod validate;
 
-pub use batches::{Batch, BatchBuilder, BatchCounts, BatchSpec, CountGraph, Length, key};
+pub use batches::{BatchBuilder, BatchCounts, CountGraph, Length, MicroBatch, key};
 pub use definition::Problem;
 pub use error::{ProblemError, unfit};
 pub use graphs::ObjectiveGraph;
-pub use inputs::{TARGET, fixed_size};
+pub use inputs::fixed_size;
 pub use validate::{check, check_probabilities};

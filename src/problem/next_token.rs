@@ -8,11 +8,11 @@ use std::collections::BTreeMap;
 use ndarray::{Array2, ArrayD, Axis, Ix2, Slice};
 
 use super::error::{ProblemError, unfit};
-use super::inputs::{ColumnSource, InputBinding, TARGET};
+use super::inputs::{ColumnSource, InputBinding};
 use super::standalone::Standalone;
 use crate::data::Dataset;
 use crate::device;
-use crate::graph::{Graph, Mode, Op, Rows, Value, random};
+use crate::graph::{Graph, Mode, Op, Port, Rows, Value, random};
 use crate::model::{Call, Model};
 use crate::objective::{self, IGNORED, Kind};
 use crate::tensor::{DType, Encoding, Stored, Tensor};
@@ -73,7 +73,7 @@ impl Task<'_> {
             return is_shifted.then_some(()).ok_or_else(|| unshifted(kind, self.data));
         }
         if let ([], [tokens, ..]) = (&predicted[..], &sample.inputs_that_are_labels(1)[..]) {
-            let labels = &self.binding.0[TARGET].column;
+            let labels = &self.binding.target().column;
             return Err(unfit(
                 format!(
                     "the column `{labels}` already holds each next token of `{tokens}`, and \
@@ -92,7 +92,8 @@ impl Task<'_> {
         mut predicted: Vec<&'s str>,
     ) -> Result<(), ProblemError> {
         let mut others = sample.inputs.keys().filter(|name| !COMPANIONS.contains(name));
-        let has_one_text = self.binding.0.keys().all(|name| !name.starts_with("decoder_"));
+        let has_one_text =
+            self.binding.0.keys().filter_map(Port::name).all(|x| !x.starts_with("decoder_"));
         if let (Some(&"input_ids"), None, true) = (others.next(), others.next(), has_one_text) {
             predicted = vec!["input_ids"];
         }
@@ -115,17 +116,21 @@ impl Task<'_> {
 
     fn sample(&self) -> Result<Option<Sample<'_>>, ProblemError> {
         let rows = Vec::from_iter(0..self.data.rows().min(SAMPLED_ROWS));
-        let target = &self.binding.0[TARGET];
+        let target = self.binding.target();
         let is_tokens = |source: &ColumnSource| {
             source.dtype == DType::I64 && source.row_shape == target.row_shape
         };
+        let mut labels = None;
         let mut inputs = BTreeMap::new();
-        for (name, source) in self.binding.0.iter().filter(|(_, source)| is_tokens(source)) {
-            if let Tensor::I64(ids) = source.gather(self.data, &rows, None)? {
-                inputs.extend(ids.into_dimensionality::<Ix2>().map(|ids| (name.as_str(), ids)));
+        for (port, source) in self.binding.0.iter().filter(|(_, source)| is_tokens(source)) {
+            let Tensor::I64(ids) = source.gather(self.data, &rows, None)? else { continue };
+            let Ok(ids) = ids.into_dimensionality::<Ix2>() else { continue };
+            match port.name() {
+                Some(name) => inputs.extend([(name, ids)]),
+                None => labels = Some(ids),
             }
         }
-        Ok(inputs.remove(TARGET).map(|labels| Sample { labels, inputs }))
+        Ok(labels.map(|labels| Sample { labels, inputs }))
     }
 
     /// Whether the scores for the sample's earliest target change with the later tokens of `input`.
@@ -156,7 +161,7 @@ impl Task<'_> {
         let failed = |error| unfit(format!("cannot try the model: {error}"), "free some memory");
         let before = self.run(&graph, &feed).map_err(failed)?;
         let ids = &sample.inputs[input];
-        if let Some(Tensor::I64(tokens)) = feed.get_mut(input) {
+        if let Some(Tensor::I64(tokens)) = feed.get_mut(&input.into()) {
             let another = |token| ids.iter().copied().find(|&id| id != token).unwrap_or(token);
             tokens.slice_axis_mut(Axis(1), Slice::from(target..)).mapv_inplace(another);
         }
@@ -171,7 +176,7 @@ impl Task<'_> {
     fn shortened(&self, length: usize) -> InputBinding {
         let mut binding = self.binding.clone();
         for source in binding.0.values_mut() {
-            if source.row_shape == self.binding.0[TARGET].row_shape {
+            if source.row_shape == self.binding.target().row_shape {
                 source.row_shape = vec![length];
             }
         }
@@ -184,8 +189,8 @@ impl Task<'_> {
         let documents = self.data.documents();
         let call = Call { shapes, documents, output: self.output, mode: Mode::Evaluation };
         let graph = self.model.graph(&call).ok()?;
-        let output = graph.outputs()[self.output];
-        let target = graph.input(TARGET, &[rows, length], DType::I64);
+        let output = graph.output(self.output);
+        let target = graph.input(Port::Target, &[rows, length], DType::I64);
         let tracked = Rows::follow(&Value::ancestors([output]), rows);
         let scores = objective::scores_by_target(output, target, &tracked)?;
         let watched = scores.slice(0, position..position + 1).extract(self.output);
@@ -200,16 +205,16 @@ impl Task<'_> {
             && !values.iter().any(reads_ahead)
     }
 
-    fn run(&self, graph: &Graph, feed: &BTreeMap<String, Tensor>) -> device::Result<Vec<f32>> {
+    fn run(&self, graph: &Graph, feed: &BTreeMap<Port, Tensor>) -> device::Result<Vec<f32>> {
         let mut standalone = Standalone::new(graph)?;
         for leaf in graph.live().into_iter().filter_map(Value::leaf) {
-            let values = match feed.get(&*leaf.name) {
+            let values = match feed.get(&leaf.port) {
                 Some(tensor) => Stored::encode(tensor),
-                None => nonzero(self.model.weight(&leaf.name).converted(Encoding::F32)),
+                None => nonzero(self.model.weight(leaf.name()).converted(Encoding::F32)),
             };
-            standalone.set(&leaf.name, &values)?;
+            standalone.set(leaf.name(), &values)?;
         }
-        standalone.run(self.output, graph.outputs()[self.output].elements())
+        standalone.run(self.output, graph.output(self.output).elements())
     }
 }
 

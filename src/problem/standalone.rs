@@ -1,6 +1,6 @@
 //! Computes a graph's output on the CPU, outside any plan, for checks that come before training.
 
-use crate::compile::{Arena, Compiled, Place, Ports, compile};
+use crate::compile::{Arena, Compiled, Place, PortBindings, compile};
 use crate::device::{Arenas, Bound, Device, DeviceId, Region, Result};
 use crate::graph::Graph;
 use crate::tensor::{DType, Stored};
@@ -15,7 +15,7 @@ pub struct Standalone {
 
 impl Standalone {
     pub fn new(graph: &Graph) -> Result<Self> {
-        let compiled = compile(graph, &Ports::new());
+        let compiled = compile(graph, &PortBindings::new());
         let mut device = DeviceId::Cpu.open(rayon::current_num_threads())?;
         let mut arenas = Arenas::default();
         for arena in [Arena::Slot, Arena::Scratch, Arena::Constants] {
@@ -33,7 +33,7 @@ impl Standalone {
 
     /// Sets an input or a weight. A run may overwrite either, so each run needs them all again.
     pub fn set(&mut self, name: &str, values: &Stored) -> Result<()> {
-        let Some(&place) = self.compiled.places.get(name) else { return Ok(()) };
+        let Some(&place) = self.compiled.places.get(&name.into()) else { return Ok(()) };
         self.device.upload(values.bytes(), region(&self.arenas, place, values.bytes().len()))
     }
 
@@ -41,7 +41,7 @@ impl Standalone {
     pub fn run(&mut self, name: &str, count: usize) -> Result<Vec<f32>> {
         self.device.run(self.program)?;
         let mut bytes = vec![0; count * DType::F32.bytes()];
-        let from = region(&self.arenas, self.compiled.places[name], bytes.len());
+        let from = region(&self.arenas, self.compiled.places[&name.into()], bytes.len());
         self.device.download(from, &mut bytes)?;
         Ok(bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect())
     }

@@ -4,11 +4,11 @@
 use super::batches::{BatchBuilder, CountGraph};
 use super::error::{ProblemError, unfit};
 use super::graphs::ObjectiveGraph;
-use super::inputs::{InputBinding, TARGET};
+use super::inputs::InputBinding;
 use crate::data::{DataError, Dataset};
-use crate::graph::{Array, Bounds, Mode, Op, Rows, Value};
+use crate::graph::{Array, Bounds, Mode, Op, Port, Rows, Value};
 use crate::names::listed;
-use crate::objective::{IGNORED, TOTALS};
+use crate::objective::{IGNORED, LOSS};
 use crate::tensor::DType;
 
 /// How many tokens of a text are checked where its index does not settle the matter. Its columns
@@ -34,7 +34,7 @@ pub fn check(
             scan.check_each_row(value, bounds)?;
         }
     }
-    let count = graph.outputs()[TOTALS[1]];
+    let count = graph.output(Port::Count(LOSS));
     if count.reads_weight() {
         return Ok(());
     }
@@ -51,7 +51,7 @@ pub fn check(
 
 /// With a target outside 0 to 1, binary cross-entropy falls without limit.
 pub fn check_probabilities(data: &Dataset, binding: &InputBinding) -> Result<(), ProblemError> {
-    let target = &binding.0[TARGET];
+    let target = binding.target();
     let row_values: usize = target.row_shape.iter().product();
     let block_rows = CHECKED_VALUES.div_ceil(row_values);
     for first in (0..data.rows()).step_by(block_rows) {
@@ -88,7 +88,7 @@ impl Scan<'_> {
         match value.op() {
             Op::Scalar(x) => bounds.contains(x.as_i64()),
             Op::Input(leaf) if leaf.dtype == DType::I64 => {
-                self.binding.0.get(&*leaf.name).is_some_and(|source| {
+                self.binding.0.get(&leaf.port).is_some_and(|source| {
                     let is_integer = self.data.columns()[&source.column].dtype == DType::I64;
                     let extremes = || self.data.extremes(&source.column, bounds.ignored);
                     is_integer
@@ -115,7 +115,7 @@ impl Scan<'_> {
             let row = (first_row + at / stride % self.rows).min(self.data.rows() - 1);
             let place = self.data.place(row, at % stride);
             let columns =
-                sources.iter().filter_map(|x| Some(&self.binding.0.get(&*x.leaf()?.name)?.column));
+                sources.iter().filter_map(|x| Some(&self.binding.0.get(&x.leaf()?.port)?.column));
             let ignored = bounds
                 .ignored
                 .map(|label| format!(", or {label} for no target"))
@@ -154,14 +154,14 @@ impl Scan<'_> {
 
     /// What `value` is for each micro-batch that is checked, with that micro-batch's first row.
     fn values_of(&self, value: Value) -> impl Iterator<Item = Result<(usize, Array), DataError>> {
-        let graph = value.extract("value");
+        let graph = value.extract(Port::Numbered(0));
         self.first_rows().map(move |first| {
             let rows: Vec<_> = (first..self.data.rows().min(first + self.rows)).collect();
             let Self { data, binding, rows: size, .. } = *self;
             let builder = BatchBuilder { data, binding, size, key: 0, mode: Mode::Evaluation };
-            let tally = self.counts.tally(builder, &rows, rows.len())?;
-            let mut outputs = builder.evaluate(&graph, &rows, 0, &tally)?;
-            Ok((first, outputs.remove("value").expect("it is the output")))
+            let counts = self.counts.for_batch(builder, &rows, rows.len())?;
+            let mut outputs = builder.evaluate(&graph, &rows, 0, &counts)?;
+            Ok((first, outputs.remove(&Port::Numbered(0)).expect("it is the output")))
         })
     }
 }

@@ -1,4 +1,4 @@
-//! The stages of one process: it starts their actors, passes orders on to them, and stops them.
+//! The stages of one process: it starts their actors, passes commands on to them, and stops them.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -10,25 +10,24 @@ use crossbeam::channel::{Receiver, RecvTimeoutError, Sender, bounded, unbounded}
 use super::deployment::Deployment;
 use super::error::TrainError;
 use super::link::{connect_local, connect_remote};
-use super::protocol::{Command, Event, UpdateDecision};
+use super::protocol::{Batch, Command, Event, UpdateDecision};
 use super::stage::{Channels, Stage};
 use super::state::Start;
 use crate::observe::Metrics;
-use crate::plan::{self};
-use crate::problem::Batch;
+use crate::plan;
 
 /// The most batches or update decisions that a stage may not yet have taken.
-const AHEAD: usize = 3;
+const MOST_QUEUED: usize = 3;
 
 /// How long healthy stages get to free their devices.
-const WINDING_DOWN: Duration = Duration::from_secs(10);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct LocalStages {
     stages: Vec<Handle>,
     /// Each after the number of its stage.
     pub events: Receiver<(usize, Event)>,
     /// It keeps `events` open, also for a process that has no stage.
-    tell: Option<Sender<(usize, Event)>>,
+    event_sender: Option<Sender<(usize, Event)>>,
     /// Dropping it cancels every stage. `None` once that has happened.
     cancel: Option<Sender<()>>,
     skips_passes: Arc<AtomicBool>,
@@ -55,16 +54,17 @@ impl LocalStages {
         if let Some(cluster) = &deployment.cluster {
             ends.extend(connect_remote(plan, cluster, settings.peer_copy, metrics)?);
         }
-        // A stage adds up what it receives in this order, wherever the senders are.
+        // Stages send and receive a pass's values in this order, wherever their neighbours are.
         ends.sort_by_key(|end| end.link.stages);
-        let ((cancel, cancelled), (tell, events)) = (bounded(0), unbounded());
+        let ((cancel, cancelled), (event_sender, events)) = (bounded(0), unbounded());
         let skips_passes = Arc::<AtomicBool>::default();
         let spawn = |index| {
-            let ((batches, fed), (decisions, decided)) = (bounded(AHEAD), bounded(AHEAD));
+            let ((batches, fed), (decisions, decided)) =
+                (bounded(MOST_QUEUED), bounded(MOST_QUEUED));
             let channels = Channels {
                 batches: fed,
                 decisions: decided,
-                events: tell.clone(),
+                events: event_sender.clone(),
                 cancel: cancelled.clone(),
                 skips_passes: skips_passes.clone(),
             };
@@ -77,7 +77,13 @@ impl LocalStages {
             Handle { thread, mailbox, batches, decisions }
         };
         let stages = plan.stages_of(rank).map(spawn).collect();
-        Ok(Self { stages, events, tell: Some(tell), cancel: Some(cancel), skips_passes })
+        Ok(Self {
+            stages,
+            events,
+            event_sender: Some(event_sender),
+            cancel: Some(cancel),
+            skips_passes,
+        })
     }
 
     /// What hands every stage the next batch, from any thread.
@@ -119,12 +125,12 @@ impl LocalStages {
     /// Stops the stages, and waits for them to free their devices. Once they have been cancelled
     /// it does not wait, since one that failed may be stuck.
     pub fn close(&mut self) {
-        let patience = if self.cancel.take().is_some() { WINDING_DOWN } else { Duration::ZERO };
+        let patience = if self.cancel.take().is_some() { SHUTDOWN_TIMEOUT } else { Duration::ZERO };
         for stage in &self.stages {
             stage.thread.stop();
         }
         // The channel closes once every stage has been dropped.
-        self.tell.take();
+        self.event_sender.take();
         let until = Instant::now() + patience;
         let end = std::iter::repeat_with(|| self.events.recv_deadline(until)).find_map(Result::err);
         for stage in self.stages.drain(..).filter(|_| end == Some(RecvTimeoutError::Disconnected)) {

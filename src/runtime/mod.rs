@@ -14,6 +14,7 @@ mod error;
 mod link;
 mod local_stages;
 mod protocol;
+mod rehearsal;
 mod save;
 mod stage;
 mod state;
@@ -25,11 +26,13 @@ pub use error::TrainError;
 pub use link::proven_route;
 pub use local_stages::LocalStages;
 pub use protocol::{
-    Command, Event, Examined, Offsets, Order, Reply, Report, Reports, Status, Totals, Turn,
-    UpdateDecision, Written,
+    Batch, BatchSpec, BeginRun, Command, Evaluate, Event, Examined, LocalSnapshot, Outcome,
+    ProcessCommand, Reading, RelativeSpan, Reply, Report, ReportWeights, Reports, RunForward,
+    RunStep, Save, Status, StepOn, StepReport, Steps, TakeSnapshot, Train, UpdateDecision,
+    WeightSquares, Weights, Written,
 };
+pub use rehearsal::{Rehearsal, Timing};
 pub use save::{OwnShares, Shares};
-pub use stage::{Executor, Inspector};
 pub use state::{
     Fingerprints, LossScale, Position, Saved, Snapshot, Start, model_fingerprint, weight_named,
     weights_of,

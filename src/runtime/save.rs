@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 use std::thread;
 
 use super::error::TrainError;
-use super::protocol::{Examined, Order, Written};
+use super::protocol::{Examined, ProcessCommand, Written};
 use super::state::{Saved, Snapshot, weight_named};
 use crate::cluster::Cluster;
 use crate::run::{self, DraftFolder, Run, Share, Standing};
@@ -37,7 +37,7 @@ pub struct OwnShares {
 impl Shares {
     /// The name of a tensor that holds a NaN or an infinity.
     pub fn first_not_finite(&self) -> Result<Option<String>> {
-        self.order(Order::Examine);
+        self.tell_others(ProcessCommand::ExamineSnapshot);
         let own = self.own.first_not_finite();
         let others = self.others.as_ref().map(Cluster::gather::<Examined>).transpose()?;
         Ok(own.or(others.into_iter().flatten().find_map(|examined| examined.0)))
@@ -52,7 +52,7 @@ impl Shares {
     pub fn write(&self, run: &Run, state: &Saved, standing: Standing) -> Result<()> {
         let step = state.position.step;
         let draft = run.draft(step, self.count)?;
-        self.order(Order::Write { draft: draft.name(), step });
+        self.tell_others(ProcessCommand::WriteSnapshot { draft: draft.name(), step });
         let own = self.own.write(draft.folder());
         // Also after a failure, since they write in the draft that it would remove.
         let others = self.others.as_ref().map(Cluster::gather::<Written>).transpose();
@@ -61,14 +61,14 @@ impl Shares {
         Ok(run.commit(&draft, state, standing)?)
     }
 
-    fn order(&self, order: Order) {
-        self.others.iter().for_each(|cluster| cluster.send(&order));
+    fn tell_others(&self, command: ProcessCommand) {
+        self.others.iter().for_each(|cluster| cluster.send(&command));
     }
 }
 
 impl Drop for Shares {
     fn drop(&mut self) {
-        self.order(Order::Release);
+        self.tell_others(ProcessCommand::ReleaseSnapshot);
     }
 }
 

@@ -1,5 +1,5 @@
-//! The coordinator's hold on all the stages, in whichever process: it commands them, and
-//! supervises them.
+//! The coordinator's handle on all the stages, in whichever process: it sends them requests, gathers
+//! their replies, and cancels them all if one fails or stalls.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -11,13 +11,14 @@ use super::deadline::Deadline;
 use super::deployment::Deployment;
 use super::error::TrainError;
 use super::local_stages::LocalStages;
-use super::protocol::{Command, Event, Order, Reply, Report, Reports, Status, UpdateDecision};
+use super::protocol::{
+    Batch, Event, Load, ProcessCommand, Reply, Report, Reports, Request, Status, UpdateDecision,
+};
 use super::state::Start;
 use super::stop::Stop;
 use crate::cluster::{Cluster, ClusterError, Inbox};
 use crate::observe::{Metrics, StageMetrics};
 use crate::plan::{self, Plan};
-use crate::problem::Batch;
 
 /// Silence is counted in ticks, not by the clock, so a process that was suspended is not stalled.
 const TICK: Duration = Duration::from_millis(50);
@@ -39,13 +40,16 @@ pub struct Supervisor {
     /// Whether work that outlasts a signal is dropped.
     pub may_drop_work: bool,
     signal_seen_at: Option<Instant>,
+    /// When the last of the replies was sent that [`Self::replies`] last gave.
+    pub answered_at: Instant,
 }
 
 /// What is known of a stage.
 struct Supervised {
     status: Status,
     /// Under `async`, a stage may answer the next command before another has answered this one.
-    replies: VecDeque<Reply>,
+    /// Each is after the time when it was sent, or when it came from another process.
+    replies: VecDeque<(Instant, Reply)>,
     metrics: StageMetrics,
 }
 
@@ -64,7 +68,7 @@ impl Supervisor {
             replies: VecDeque::new(),
             metrics: metrics.stage(index),
         };
-        let mut pipeline = Self {
+        let mut supervisor = Self {
             plan: plan.clone(),
             batch_sender: Box::new(local_stages.batch_sender()),
             local_stages,
@@ -74,13 +78,13 @@ impl Supervisor {
             stop: Stop::default(),
             may_drop_work: false,
             signal_seen_at: None,
+            answered_at: Instant::now(),
         };
-        pipeline.command(Command::Load);
-        for (index, reply) in pipeline.replies()?.into_iter().enumerate() {
-            pipeline.stages[index].metrics.set_memory(reply.memory);
+        for (index, memory) in supervisor.ask(Load {})?.into_iter().enumerate() {
+            supervisor.stages[index].metrics.set_memory(memory);
         }
-        pipeline.deadline.end_start_up();
-        Ok(pipeline)
+        supervisor.deadline.end_start_up();
+        Ok(supervisor)
     }
 
     /// Hands this process's stages the next batch. The others' make their own.
@@ -89,29 +93,41 @@ impl Supervisor {
     }
 
     /// Tells the other processes, if there are any.
-    pub fn order(&self, order: impl FnOnce() -> Order) {
+    pub fn tell_others(&self, command: impl FnOnce() -> ProcessCommand) {
         if let Some((cluster, _)) = &self.others {
-            cluster.send(&order());
+            cluster.send(&command());
         }
     }
 
-    /// Each command needs one call of [`Self::replies`], in order.
-    pub fn command(&self, command: Command) {
-        self.order(|| Order::Command(command));
+    /// Sends a request to every stage, and waits for their replies.
+    pub fn ask<R: Request>(&mut self, request: R) -> Result<Vec<R::Reply>, TrainError> {
+        self.send(request);
+        self.replies::<R>()
+    }
+
+    /// Each request needs one call of [`Self::replies`], in order.
+    pub fn send(&self, request: impl Request) {
+        let command = request.into();
+        self.tell_others(|| ProcessCommand::Command(command));
         self.local_stages.command(command);
     }
 
     pub fn announce(&self, decision: UpdateDecision) {
-        self.order(|| Order::UpdateDecision(decision));
+        self.tell_others(|| ProcessCommand::UpdateDecision(decision));
         self.local_stages.announce(decision);
     }
 
-    /// Each stage's reply to the oldest command not yet answered. A failure or a stall cancels all the stages.
-    pub fn replies(&mut self) -> Result<Vec<Reply>, TrainError> {
+    /// Each stage's reply to the oldest request not yet answered, which is an `R`. A failure or a
+    /// stall cancels all the stages.
+    pub fn replies<R: Request>(&mut self) -> Result<Vec<R::Reply>, TrainError> {
         if self.local_stages.is_cancelled() {
             return Err(TrainError::Cancelled);
         }
-        self.gather().inspect_err(|_| self.local_stages.cancel())
+        self.wait_for_all().inspect_err(|_| self.local_stages.cancel())?;
+        let oldest = self.stages.iter_mut().filter_map(|stage| stage.replies.pop_front());
+        let (times, replies): (Vec<_>, Vec<_>) = oldest.unzip();
+        self.answered_at = times.into_iter().max().expect("a plan has stages");
+        Ok(replies.into_iter().map(R::unwrap).collect())
     }
 
     /// Whether the stages have left passes out, so that their replies mean nothing.
@@ -124,20 +140,19 @@ impl Supervisor {
         self.local_stages.close();
     }
 
-    fn gather(&mut self) -> Result<Vec<Reply>, TrainError> {
+    fn wait_for_all(&mut self) -> Result<(), TrainError> {
         let mut silence = Duration::ZERO;
         while self.stages.iter().any(|stage| stage.replies.is_empty()) {
             self.drop_work_if_late();
-            let reports = self.listen()?;
-            if reports.is_empty() {
+            let Some((time, reports)) = self.listen()? else {
                 silence += TICK;
                 self.check(silence)?;
                 continue;
-            }
+            };
             self.deadline.end_silence(std::mem::take(&mut silence));
-            reports.into_iter().for_each(|(stage, report)| self.note(stage, report));
+            reports.0.into_iter().for_each(|(stage, report)| self.note(stage, report, time));
         }
-        Ok(self.stages.iter_mut().filter_map(|stage| stage.replies.pop_front()).collect())
+        Ok(())
     }
 
     fn drop_work_if_late(&mut self) {
@@ -147,41 +162,39 @@ impl Supervisor {
                 >= GRACE_AFTER_A_SIGNAL
             && !self.has_dropped_work()
         {
-            self.order(|| Order::SkipPasses);
+            self.tell_others(|| ProcessCommand::SkipPasses);
             self.local_stages.skip_passes();
         }
     }
 
-    /// What some stages have to say, or nothing after a tick.
-    fn listen(&self) -> Result<Vec<(usize, Report)>, TrainError> {
+    /// What some stages have to say and when they said it, or nothing after a tick.
+    fn listen(&self) -> Result<Option<(Instant, Reports)>, TrainError> {
+        let one = |time, stage, report| Ok(Some((time, Reports(vec![(stage, report)]))));
         let (no_messages, no_end) = (never(), never());
         let (messages, ended) = self
             .others
             .as_ref()
             .map_or((&no_messages, &no_end), |others| (&others.1.messages, others.0.ended()));
         select! {
-            recv(self.local_stages.events) -> event => match event.expect("the crew keeps it open") {
-                (stage, Event::Status(status)) => Ok(vec![(stage, Report::Status(status))]),
-                (stage, Event::Reply(reply)) => Ok(vec![(stage, Report::Reply(reply))]),
+            recv(self.local_stages.events) -> event => match event.expect("`LocalStages` keeps it open") {
+                (stage, Event::Status(status)) => one(Instant::now(), stage, Report::Status(status)),
+                (stage, Event::Reply { reply, sent }) => one(sent, stage, Report::Reply(reply)),
                 (_, Event::Failed(error)) => Err(error),
             },
             recv(messages) -> message => {
                 let (_, inbox) = self.others.as_ref().expect("a message came");
-                Ok(inbox.decode(message)?.1.0)
+                Ok(Some((Instant::now(), inbox.decode(message)?.1)))
             },
             recv(ended) -> _ => Err(ClusterError::Ended.into()),
-            default(TICK) => Ok(Vec::new()),
+            default(TICK) => Ok(None),
         }
     }
 
-    fn note(&mut self, stage: usize, report: Report) {
+    fn note(&mut self, stage: usize, report: Report, time: Instant) {
         let stage = &mut self.stages[stage];
         match report {
             Report::Status(status) => stage.status = status,
-            Report::Reply(mut reply) => {
-                reply.time.get_or_insert_with(Instant::now);
-                stage.replies.push_back(reply);
-            }
+            Report::Reply(reply) => stage.replies.push_back((time, reply)),
             Report::Spans(spans) => {
                 let (cluster, _) = self.others.as_ref().expect("only they report spans");
                 stage.metrics.record(spans.iter().map(|x| x.after(cluster.epoch())).collect());

@@ -10,14 +10,14 @@ use actix::{Actor, Addr, ArbiterHandle, Handler, Message, System};
 use crossbeam::channel::{Sender, bounded};
 use tokio::sync::oneshot;
 
-use super::coordinator::{self, Coordinator, Outcome};
+use super::coordinator::Coordinator;
 use super::recorder::Recorder;
 use super::setup::Setup;
 use crate::data::Dataset;
 use crate::observe::Metrics;
 use crate::panics::catch_panic;
 use crate::run::{EvalRecord, Run, StepRecord};
-use crate::runtime::{Fingerprints, Start, Stop, TrainError};
+use crate::runtime::{self, Fingerprints, Outcome, Start, Stop, TrainError};
 use crate::tensor::file::Tensors;
 
 /// As much stack as a main thread has: the coordinator plans again when it searches for a NaN.
@@ -63,33 +63,33 @@ impl Engine {
 
     /// Takes `count` steps, and leaves no record of them but the one that it returns.
     pub fn steps(&self, count: u64) -> Result<Vec<StepRecord>> {
-        self.ask(coordinator::Steps(count))
+        self.ask(runtime::Steps(count))
     }
 
     /// Takes one step on a batch that a [`BatchValidator`](super::BatchValidator) has admitted, and
     /// reads none of the job's rows.
     pub fn step_on(&self, batch: Dataset) -> Result<StepRecord> {
-        self.ask(coordinator::StepOn(batch))
+        self.ask(runtime::StepOn(batch))
     }
 
     /// Evaluates every row of `data`, which is the problem's evaluation data or an admitted batch.
     pub fn evaluate(&self, data: &Dataset) -> Result<EvalRecord> {
-        self.ask(coordinator::Evaluate(data.clone()))
+        self.ask(runtime::Evaluate(data.clone()))
     }
 
     /// Writes a checkpoint, and says whether it is sound enough to take the place of older ones.
     pub fn save(&self, run: Run, fingerprints: Fingerprints) -> Result<bool> {
-        self.ask(coordinator::Save(run, fingerprints))
+        self.ask(runtime::Save(run, fingerprints))
     }
 
     /// The values of the weights that have been trained.
     pub fn weights(&self) -> Result<Tensors> {
-        self.ask(coordinator::Weights)
+        self.ask(runtime::Weights())
     }
 
     /// Trains to the end of the job or until `stop`, with evaluations and checkpoints on the way.
     pub fn train(&self, recorder: Recorder, stop: Stop) -> Result<Outcome> {
-        self.ask(coordinator::Train { recorder, stop })
+        self.ask(runtime::Train(recorder, stop))
     }
 
     fn ask<M>(&self, message: M) -> M::Result

@@ -1,5 +1,5 @@
-//! A process other than the coordinator's: it passes orders on to its stages and their reports
-//! back, and on threads beside that makes their batches and writes their shares of checkpoints.
+//! A process other than the coordinator's: it passes commands on to its stages and their reports
+//! back, and on other threads makes their batches and writes their shares of checkpoints.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -9,15 +9,15 @@ use std::time::Duration;
 use actix::System;
 use crossbeam::channel::{Receiver, Sender, select_biased, tick, unbounded};
 
-use super::Setup;
+use super::setup::Setup;
 use crate::cluster::Cluster;
 use crate::observe::{Metrics, SpanFeed};
 use crate::panics::catch_panic;
-use crate::problem::{Batch, BatchSpec};
 use crate::run::RunFolder;
 use crate::runtime::{
-    Command, Event, Examined, LocalStages, Offsets, Order, OwnShares, Report, Reports, Snapshot,
-    Start, Status, TrainError, Written,
+    Batch, BatchSpec, Command, Event, Examined, LocalSnapshot, LocalStages, OwnShares,
+    ProcessCommand, RelativeSpan, Reply, Report, Reports, Snapshot, Start, Status, TrainError,
+    Written,
 };
 use crate::tensor::file::Tensors;
 
@@ -32,7 +32,7 @@ struct Follower<'a> {
     local_stages: LocalStages,
     /// To the thread that makes batches, each with whether it is wanted yet.
     specs: Sender<(BatchSpec, bool)>,
-    /// From the threads beside this one.
+    /// From the threads that it has spawned.
     failures: (Sender<TrainError>, Receiver<TrainError>),
     /// What the coordinator has yet to hear.
     statuses: BTreeMap<usize, Status>,
@@ -68,7 +68,7 @@ pub fn follow(
             local_stages,
         };
         let (setup, batch_sender) = (setup.clone(), follower.local_stages.batch_sender());
-        follower.beside(move || make_batches(&setup, &wanted, batch_sender));
+        follower.spawn(move || make_batches(&setup, &wanted, batch_sender));
         let outcome = follower.serve(began);
         if cluster.ending_within(Duration::ZERO).is_none_or(|ending| ending.failure.is_some()) {
             follower.local_stages.cancel();
@@ -79,23 +79,25 @@ pub fn follow(
 
 impl Follower<'_> {
     fn serve(&mut self, mut began: impl FnMut()) -> Result {
-        let (orders, ticks) = (self.cluster.inbox::<Order>(), tick(STATUS_INTERVAL));
+        let (commands, ticks) = (self.cluster.inbox::<ProcessCommand>(), tick(STATUS_INTERVAL));
         loop {
             select_biased! {
                 recv(self.cluster.ended()) -> _ => return Ok(()),
                 recv(self.failures.1) -> failure => return Err(failure.expect("it is kept open")),
-                recv(orders.messages) -> message => {
-                    let (_, order) = orders.decode(message)?;
-                    if matches!(order, Order::Command(Command::BeginRun)) {
+                recv(commands.messages) -> message => {
+                    let (_, command) = commands.decode(message)?;
+                    if matches!(command, ProcessCommand::Command(Command::BeginRun(_))) {
                         began();
                     }
-                    self.obey(order);
+                    self.obey(command);
                 },
                 recv(ticks) -> _ => self.report(None),
-                recv(self.local_stages.events) -> event => match event.expect("the crew keeps it open") {
+                recv(self.local_stages.events) -> event => match event.expect("`LocalStages` keeps it open") {
                     (stage, Event::Status(status)) => _ = self.statuses.insert(stage, status),
-                    (stage, Event::Reply(mut reply)) => {
-                        self.snapshots.extend(reply.snapshot.take().map(|taken| (stage, taken)));
+                    (stage, Event::Reply { mut reply, .. }) => {
+                        if let Reply::TakeSnapshot(LocalSnapshot(snapshot)) = &mut reply {
+                            self.snapshots.extend(snapshot.take().map(|taken| (stage, taken)));
+                        }
                         self.report(Some((stage, Report::Reply(reply))));
                     }
                     (_, Event::Failed(error)) => return Err(error),
@@ -104,24 +106,24 @@ impl Follower<'_> {
         }
     }
 
-    fn obey(&mut self, order: Order) {
-        match order {
-            Order::Command(command) => self.local_stages.command(command),
-            Order::UpdateDecision(decision) => self.local_stages.announce(decision),
-            Order::SkipPasses => self.local_stages.skip_passes(),
-            Order::Expect(spec) => _ = self.specs.send((spec, false)),
-            Order::Feed(spec) => _ = self.specs.send((spec, true)),
-            Order::Examine => {
+    fn obey(&mut self, command: ProcessCommand) {
+        match command {
+            ProcessCommand::Command(command) => self.local_stages.command(command),
+            ProcessCommand::UpdateDecision(decision) => self.local_stages.announce(decision),
+            ProcessCommand::SkipPasses => self.local_stages.skip_passes(),
+            ProcessCommand::PrepareBatch(spec) => _ = self.specs.send((spec, false)),
+            ProcessCommand::FeedBatch(spec) => _ = self.specs.send((spec, true)),
+            ProcessCommand::ExamineSnapshot => {
                 let (cluster, shares) = (self.cluster.clone(), self.shares());
-                self.beside(move || {
+                self.spawn(move || {
                     cluster.send(&Examined(shares.first_not_finite()));
                     Ok(())
                 });
             }
-            Order::Write { draft, step } => {
+            ProcessCommand::WriteSnapshot { draft, step } => {
                 let (cluster, shares) = (self.cluster.clone(), self.shares());
                 let draft = self.folder.draft(&draft, step);
-                self.beside(move || {
+                self.spawn(move || {
                     let written = Written(shares.write(&draft)?);
                     // Before the answer, so that the next snapshot finds its memory free.
                     drop(shares);
@@ -129,16 +131,15 @@ impl Follower<'_> {
                     Ok(())
                 });
             }
-            Order::Release => (self.snapshots, self.shares) = Default::default(),
+            ProcessCommand::ReleaseSnapshot => (self.snapshots, self.shares) = Default::default(),
         }
     }
 
     fn report(&mut self, reply: Option<(usize, Report)>) {
-        let offsets = |span| Offsets::from(self.cluster.epoch(), span);
-        let spans = self
-            .spans
-            .take()
-            .map(|(stage, spans)| (stage, Report::Spans(spans.into_iter().map(offsets).collect())));
+        let relative = |span| RelativeSpan::since(self.cluster.epoch(), span);
+        let spans = self.spans.take().map(|(stage, spans)| {
+            (stage, Report::Spans(spans.into_iter().map(relative).collect()))
+        });
         let statuses = std::mem::take(&mut self.statuses).into_iter();
         let statuses = statuses.map(|(stage, status)| (stage, Report::Status(status)));
         let reports = Vec::from_iter(spans.chain(statuses).chain(reply));
@@ -152,8 +153,8 @@ impl Follower<'_> {
         self.shares.get_or_insert_with(arrived).clone()
     }
 
-    /// Does `work` on a thread of its own, so that orders and reports go on meanwhile.
-    fn beside(&self, work: impl FnOnce() -> Result + Send + 'static) {
+    /// Does `work` on a thread of its own, so that commands and reports go on meanwhile.
+    fn spawn(&self, work: impl FnOnce() -> Result + Send + 'static) {
         let fail = self.failures.0.clone();
         thread::spawn(move || {
             let outcome = catch_panic(work).unwrap_or_else(|message| {

@@ -1,30 +1,24 @@
-//! Training itself: a coordinator actor, an actor for each stage, and the links between them.
+//! Training: the plan for a problem, and the coordinator that drives it from step to step.
 //!
-//! ```text
-//!            ┌──────────── Coordinator ────────────┐     actix mailboxes: what to do next
-//!   batches  │  update decisions ▼            ▲ events     │
-//!            Stage 0  ⇄  Stage 1  ⇄  …  ⇄  Stage p−1     crossbeam channels: transfer buffers of tensors
-//! ```
-//!
-//! A [`Problem`] joins a model to its data and loss. A [`Setup`] adds the plan for running it, and an
-//! [`Engine`] is that plan running. Actors share nothing that changes. In a job of several
-//! processes, the first has the engine, and each of the others runs its stages through [`follow`].
+//! A [`Setup`] is a problem with its plan, and an [`Engine`] is that plan running. In a job of
+//! several processes the first has the engine, and each of the others runs its stages through
+//! [`follow`]. Start at `coordinator::step`, which has one step from its batch to its update.
 
 mod batch_validator;
 mod batches;
 mod coordinator;
-mod diagnose;
 mod engine;
+mod entries;
 mod error;
 mod follower;
+mod inspection;
+mod nan_search;
 mod planning;
 mod recorder;
 mod settings;
 mod setup;
 
 pub use batch_validator::BatchValidator;
-pub use coordinator::Outcome;
-pub use diagnose::{Timing, profile};
 pub use engine::Engine;
 pub use error::SetupError;
 pub use follower::follow;
@@ -33,3 +27,4 @@ pub use settings::{Precision, Settings, check_figure};
 pub use setup::Setup;
 
 pub use crate::panics::{catch_panic, quieten_caught_panics};
+pub use crate::runtime::{Outcome, Timing};

@@ -1,19 +1,18 @@
 //! Builds a problem's graphs at the micro-batch sizes that the planner asks for.
 
-use std::num::{NonZeroU64, NonZeroUsize};
+use std::num::NonZeroUsize;
 
 use super::error::SetupError;
 use super::settings::Precision;
 use crate::data::Dataset;
-use crate::graph::{Mode, Origin};
+use crate::graph::{Mode, Origin, Port};
 use crate::objective::Kind;
 use crate::optimizer::Optimizer;
 use crate::plan::{
-    CostModel, MOST_MICRO_BATCHES, Placement, Plan, PlanError, Planner, Workload, micro_batch_sizes,
+    CostModel, Entry, Instrument, MOST_MICRO_BATCHES, Passes, Placement, Plan, PlanError, Planner,
+    Workload, micro_batch_sizes,
 };
-use crate::problem::{
-    self, CountGraph, Length, ObjectiveGraph, Problem, ProblemError, TARGET, unfit,
-};
+use crate::problem::{self, CountGraph, Length, ObjectiveGraph, Problem, ProblemError, unfit};
 
 type Result<T, E = ProblemError> = std::result::Result<T, E>;
 
@@ -23,7 +22,8 @@ pub struct Planning<'a> {
     pub optimizer: &'a Optimizer,
     pub precision: Precision,
     pub deterministic: bool,
-    pub inspect_every: Option<NonZeroU64>,
+    /// Whether some steps are inspected.
+    pub inspects: bool,
     /// The tokens that all rows are cut to, if they are.
     pub shortened: Option<usize>,
 }
@@ -176,33 +176,52 @@ impl Planning<'_> {
         ask: impl FnOnce(&Planner) -> T,
     ) -> T {
         let dtype = self.precision.dtype();
-        let in_precision =
-            |ObjectiveGraph { graph, .. }: &ObjectiveGraph| graph.in_precision(dtype);
-        let evaluation = graphs.evaluation.as_ref().map(in_precision);
-        let shorter = graphs.shorter.iter().map(|(length, x)| (in_precision(x), length.fits));
+        let optimizer = self.optimizer.fitted_to(&graphs.training.graph);
         let workload = Workload {
-            training: &in_precision(&graphs.training),
-            shorter: &Vec::from_iter(shorter),
-            evaluation: evaluation.as_ref(),
+            entries: &self.entries(graphs, purpose),
             rows: graphs.rows,
             batch_rows: if purpose == Purpose::Probing { graphs.rows } else { self.batch_size },
             weights: self.problem.model.weight_shapes(),
             frozen: &self.problem.frozen,
-            optimizer: &self.optimizer.fitted_to(&graphs.training.graph),
+            optimizer: Some(&optimizer),
             dtype,
             scale_divisor: self.scale_divisor(),
             deterministic: self.deterministic,
-            probed: purpose == Purpose::Probing,
-            inspect_every: self.inspect_every.filter(|_| purpose == Purpose::Training),
         };
         ask(&Planner::new(&workload, cost_model))
+    }
+
+    /// In the order that [`Entries`](super::entries::Entries) states.
+    fn entries(&self, graphs: &Graphs, purpose: Purpose) -> Vec<Entry> {
+        let entry = |built: &ObjectiveGraph, passes| {
+            Entry::new(built.graph.in_precision(self.precision.dtype()), passes)
+        };
+        let shorter = graphs.shorter.iter().map(|(length, built)| (built, length.fits));
+        let lengths = Vec::from_iter([(&graphs.training, 1.0)].into_iter().chain(shorter));
+        let training = |(index, &(built, fits)): (usize, &(_, f64))| Entry {
+            instrument: (purpose == Purpose::Probing).then_some(Instrument::Probes),
+            // A batch takes the shortest length that it fits.
+            share_of_steps: fits - lengths.get(index + 1).map_or(0.0, |&(_, fits)| fits),
+            ..entry(built, Passes::Training)
+        };
+        let inspection = |&(built, _): &(_, f64)| Entry {
+            instrument: Some(Instrument::Taps),
+            ..entry(built, Passes::Training)
+        };
+        let mut entries = Vec::from_iter(lengths.iter().enumerate().map(training));
+        entries.extend(graphs.evaluation.iter().map(|built| entry(built, Passes::Forward)));
+        if self.inspects && purpose == Purpose::Training {
+            entries.extend(lengths.iter().map(inspection));
+        }
+        entries
     }
 
     /// A graph gives the sum of its losses, and the loss scale is meant for their mean. So in f16 it
     /// is divided by the most targets that a batch can have, as a power of two, which rounds nothing.
     pub fn scale_divisor(&self) -> Option<f64> {
         let (_, binding) = self.problem.data(Mode::Training)?;
-        let in_a_row: usize = binding.0.get(TARGET).map_or(1, |x| x.row_shape.iter().product());
+        let in_a_row: usize =
+            binding.0.get(&Port::Target).map_or(1, |x| x.row_shape.iter().product());
         let most = (self.batch_size * in_a_row).next_power_of_two();
         (self.precision == Precision::F16).then_some(most as f64)
     }
@@ -222,9 +241,13 @@ impl Graphs {
         self.shorter.iter().map(|(length, _)| length.tokens).collect()
     }
 
-    /// Those of training, and of evaluation.
-    pub fn counts(&self) -> (CountGraph, Option<CountGraph>) {
-        (self.training.counts.clone(), self.evaluation.as_ref().map(|built| built.counts.clone()))
+    /// `None` if there is no data for this mode.
+    pub fn counts(&self, mode: Mode) -> Option<CountGraph> {
+        self.of(mode).map(|built| built.counts.clone())
+    }
+
+    fn of(&self, mode: Mode) -> Option<&ObjectiveGraph> {
+        if mode == Mode::Training { Some(&self.training) } else { self.evaluation.as_ref() }
     }
 
     /// Refuses data whose ids, labels or targets these graphs could not take.
@@ -235,9 +258,8 @@ impl Graphs {
 
     /// The same for any `data` that has the problem's columns.
     pub fn check(&self, problem: &Problem, mode: Mode, data: &Dataset) -> Result<()> {
-        let built =
-            if mode == Mode::Training { Some(&self.training) } else { self.evaluation.as_ref() };
-        let (built, (_, binding)) = built.zip(problem.data(mode)).expect("the plan has this mode");
+        let (built, (_, binding)) =
+            self.of(mode).zip(problem.data(mode)).expect("the plan has this mode");
         if mode == Mode::Evaluation && built.counts_filler && !data.rows().is_multiple_of(self.rows)
         {
             return Err(unfit(

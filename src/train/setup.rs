@@ -5,21 +5,22 @@ use std::collections::BTreeSet;
 use std::num::NonZeroU64;
 use std::sync::Arc;
 
-use super::diagnose;
+use super::entries::Entries;
 use super::error::SetupError;
 use super::planning::{Planning, Purpose};
 use super::settings::{Precision, Settings};
 use crate::cluster::Cluster;
+use crate::data::Dataset;
 use crate::device::{self, Device, cpu};
 use crate::format;
 use crate::graph::{Mode, Origin};
 use crate::observe::RunInfo;
 use crate::optimizer::Optimizer;
 use crate::plan::{self, CostModel, Placement, Plan, ScheduleKind, Site};
-use crate::problem::{CountGraph, Problem, ProblemError, unfit};
-use crate::runtime::{Deployment, Start, open_device};
+use crate::problem::{BatchBuilder, CountGraph, Problem, ProblemError, unfit};
+use crate::runtime::{Deployment, Rehearsal, Start, Timing, TrainError, open_device};
 
-/// A batch's row numbers and schedule are held in memory; a larger one is a slip of the keyboard.
+/// A batch's row numbers and schedule are held in memory; a larger one is a typing error.
 const MOST_ROWS: usize = 1 << 24;
 
 #[derive(Clone)]
@@ -42,8 +43,10 @@ pub struct Setup {
     pub shorter_lengths: Vec<usize>,
     /// Opens a stage's device, on its own thread. A benchmark may put stand-ins here.
     pub open_device: fn(&Plan, usize) -> device::Result<Box<dyn Device>>,
+    pub(crate) entries: Entries,
     /// What the loss needs worked out before a step, and before an evaluation.
-    pub(crate) counts: (CountGraph, Option<CountGraph>),
+    pub(crate) training_counts: CountGraph,
+    pub(crate) evaluation_counts: Option<CountGraph>,
     /// The other processes, if the plan is for several.
     pub(crate) cluster: Option<Cluster>,
     placement: Placement,
@@ -91,7 +94,7 @@ impl Setup {
             optimizer: &optimizer,
             precision,
             deterministic: settings.deterministic,
-            inspect_every,
+            inspects: inspect_every.is_some(),
             shortened: None,
         };
         let (plan, graphs) = planning.first_that_fits(settings.micro_batch_size, placement)?;
@@ -110,13 +113,19 @@ impl Setup {
             eval_every,
             mixer: graphs.mixer(),
             shorter_lengths: graphs.shorter_lengths(),
-            counts: graphs.counts(),
+            entries: Entries {
+                lengths: 1 + graphs.shorter_lengths().len(),
+                evaluates: problem.data(Mode::Evaluation).is_some(),
+                inspect_every,
+            },
+            training_counts: graphs.counts(Mode::Training).expect("there is training data"),
+            evaluation_counts: graphs.counts(Mode::Evaluation),
             open_device,
             cluster: None,
             placement: placement.clone(),
         };
         if pipeline.measure && placement.kept.as_ref() != Some(&setup.plan.choice) {
-            let cost_model = diagnose::measure(&setup).map_err(Box::new)?;
+            let cost_model = setup.measure().map_err(Box::new)?;
             let placement = placement.afresh().with_layout(setup.plan.choice.layout);
             let plan = planning
                 .with_planner(&graphs, &cost_model, Purpose::Training, |x| x.plan(&placement))?;
@@ -146,7 +155,7 @@ impl Setup {
             .with_planner(&graphs, &cost_model, Purpose::Estimate, |x| x.schedules(&placement)))
     }
 
-    /// For the watcher of a run that has done `first_step` steps.
+    /// For those who observe a run that has done `first_step` steps.
     pub fn outline(&self, first_step: u64) -> RunInfo {
         let dtype = self.precision.dtype();
         // Another process's devices count as being like this one's first.
@@ -166,6 +175,34 @@ impl Setup {
         }
     }
 
+    /// Times each task of the first micro-batch and of an update, `rounds` times.
+    pub fn profile(&self, rounds: usize) -> Result<Vec<Timing<'_>>, TrainError> {
+        Ok(self.rehearsal()?.timings(rounds)?)
+    }
+
+    fn measure(&self) -> Result<CostModel, TrainError> {
+        Ok(self.rehearsal()?.cost_model()?)
+    }
+
+    fn rehearsal(&self) -> Result<Rehearsal<'_>, TrainError> {
+        let data = &self.problem.training;
+        let rows = Vec::from_iter((0..self.micro_batch_size).map(|row| row % data.rows()));
+        let builder = self.builder(data, Mode::Training, 0);
+        let counts = self.training_counts.for_batch(builder, &rows, self.batch_size)?;
+        let inputs = builder.micro_batches(&rows, &counts, |_, _| true)?.remove(0);
+        Rehearsal::new(&self.plan, &self.deployment(), &self.pipeline, inputs)
+    }
+
+    pub(super) fn builder<'a>(
+        &'a self,
+        data: &'a Dataset,
+        mode: Mode,
+        key: i64,
+    ) -> BatchBuilder<'a> {
+        let (_, binding) = self.problem.data(mode).expect("the mode has data");
+        BatchBuilder { data, binding, size: self.micro_batch_size, key, mode }
+    }
+
     /// The number of the shortest length that fits these training rows: 0 for the data's own.
     pub(crate) fn length_for(&self, rows: &[usize]) -> usize {
         let tokens = |&row: &usize| self.problem.training.real_tokens(&[row]);
@@ -173,14 +210,9 @@ impl Setup {
         self.shorter_lengths.partition_point(fits)
     }
 
-    /// The tokens of the length with this number, unless it is the data's own.
-    pub(crate) fn shorter(&self, length: usize) -> Option<usize> {
-        length.checked_sub(1).map(|index| self.shorter_lengths[index])
-    }
-
-    /// The same split with probes, for steps of one micro-batch of the length with this number.
-    pub(crate) fn probed(&self, length: usize) -> Result<Self, SetupError> {
-        let planning = Planning { shortened: self.shorter(length), ..self.planning() };
+    /// The same split with probes, for steps of one micro-batch whose rows may be `shortened`.
+    pub(crate) fn probed(&self, shortened: Option<usize>) -> Result<Self, SetupError> {
+        let planning = Planning { shortened, ..self.planning() };
         let placement = self.placement.repeating(&self.plan.choice);
         let graphs = planning.graphs(self.micro_batch_size, Purpose::Probing)?;
         let plan =
@@ -212,7 +244,7 @@ impl Setup {
             optimizer,
             precision,
             deterministic: self.plan.stages[0].deterministic,
-            inspect_every: self.plan.stages[0].inspect_every,
+            inspects: self.entries.inspect_every.is_some(),
             shortened: None,
         }
     }

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use insta::assert_snapshot;
-use troupe::compile::{Arena, Pass, Port, Ports, Work, compile};
+use troupe::compile::{Arena, Pass, PortBinding, PortBindings, Work, compile};
 use troupe::device::DeviceId::Cpu;
 use troupe::graph::{Graph, Origin, Siblings, Unary, Value, evaluate, gradients};
 use troupe::tensor::DType;
@@ -69,10 +69,13 @@ fn a_norm_and_an_activation_take_one_kernel_each_way() {
 #[test]
 fn logits_turn_into_their_gradient_in_place() {
     let graph = classifier(32, 4, 1000);
-    let loss = graph.outputs()["loss"];
+    let loss = graph.output("loss");
     let found = gradients(&[(loss, graph.scalar(1.0))], |x| x.leaf().is_some() && x.reads_weight());
     graph.set_output("∂head", *found.values().next().unwrap());
-    let ports = Ports::from([("∂head".into(), Port { pass: Pass::Backward, ..Port::default() })]);
+    let ports = PortBindings::from([(
+        "∂head".into(),
+        PortBinding { pass: Pass::Backward, ..PortBinding::default() },
+    )]);
     let compiled = compile(&graph, &ports);
     assert_snapshot!(format!("{}--\n{}", compiled.forward, compiled.backward), @r"
     kernel 1×32: 1 in, 2 out
@@ -129,7 +132,8 @@ fn exported_attention_is_one_product_two_rotations_and_one_call() {
     );
 
     let merged =
-        Siblings::find(recovered.outputs()["y"], &Default::default(), |_| 0).merge(&recovered);
+        Siblings::find(&recovered, Some(recovered.output("y")), &Default::default(), |_| 0)
+            .merge(&recovered);
     let (_, _, compiled) = compile_with_gradients(&merged, Precision::F32);
     assert_snapshot!(format!("{}--\n{}", compiled.forward, compiled.backward), @r"
     kernel 1×640: 0 in, 1 out

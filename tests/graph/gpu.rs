@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Mutex, mpsc};
 use std::{iter, thread};
 
-use troupe::compile::{Arena, Place, Ports, Program, compile};
+use troupe::compile::{Arena, Place, PortBindings, Program, compile};
 use troupe::device::DeviceId::{self, Cpu};
 use troupe::device::{Device, Priority, Region, Route, TransferBuffer, cuda};
 use troupe::graph::{Array, Binary, Graph, Op, Unary, Value, evaluate};
@@ -429,7 +429,7 @@ fn vast_sum() -> (Graph, [usize; 2]) {
 #[ignore = "needs a GPU"]
 fn a_run_reaches_past_32_bits_and_is_timed() {
     let (graph, [rows, columns]) = vast_sum();
-    let compiled = compile(&graph, &Ports::new());
+    let compiled = compile(&graph, &PortBindings::new());
     let mut device = GPU.open(1).unwrap();
     let mut arenas = [None; Arena::COUNT];
     for arena in [Arena::Slot, Arena::Scratch] {

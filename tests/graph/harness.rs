@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use troupe::compile::{ALIGNMENT_BYTES, Arena, Compiled, Pass, Place, Port, Ports, Write, compile};
+use troupe::compile::{
+    ALIGNMENT_BYTES, Arena, Compiled, Pass, Place, PortBinding, PortBindings, Write, compile,
+};
 use troupe::device::{Arenas, Device, DeviceId, Region};
 use troupe::graph::{Array, Graph, Op, Value, evaluate, gradients};
 use troupe::tensor::{DType, Stored, Tensor};
@@ -34,7 +36,7 @@ pub fn with_gradients(graph: &Graph) -> Graph {
         .collect();
     for (leaf, gradient) in gradients(&seeds, |x| x.leaf().is_some()) {
         let (Op::Input(leaf) | Op::Weight(leaf)) = leaf.op() else { unreachable!() };
-        graph.set_output(&format!("∂{}", leaf.name), gradient);
+        graph.set_output(&format!("∂{}", leaf.port), gradient);
     }
     graph
 }
@@ -68,10 +70,13 @@ pub fn relative_error(got: &Array, want: &Array) -> f64 {
 
 /// The graph with its gradients, compiled as a stage would: weights at fixed places, with narrow
 /// copies, and their gradients added to what is there.
-pub fn compile_with_gradients(graph: &Graph, precision: Precision) -> (Graph, Ports, Compiled) {
+pub fn compile_with_gradients(
+    graph: &Graph,
+    precision: Precision,
+) -> (Graph, PortBindings, Compiled) {
     let graph = with_gradients(&graph.in_precision(precision.dtype()));
-    let (mut ports, mut offset_bytes) = (Ports::new(), 0);
-    let backward = Port { pass: Pass::Backward, ..Port::default() };
+    let (mut ports, mut offset_bytes) = (PortBindings::new(), 0);
+    let backward = PortBinding { pass: Pass::Backward, ..PortBinding::default() };
     let inputs = graph.live().into_iter().filter_map(leaf_name);
     for name in inputs.chain(graph.outputs().into_keys()).filter(|name| name.starts_with('∂')) {
         ports.insert(name, backward);
@@ -81,9 +86,15 @@ pub fn compile_with_gradients(graph: &Graph, precision: Precision) -> (Graph, Po
         let at = |arena, bytes| Some(Place { arena, offset_bytes, bytes });
         let place = at(Arena::Weights, value.bytes());
         let narrow_place = at(Arena::NarrowWeights, value.bytes() / 2);
-        ports.insert(weight.name.to_string(), Port { place, narrow_place, ..Port::default() });
+        ports.insert(
+            weight.name.to_string(),
+            PortBinding { place, narrow_place, ..PortBinding::default() },
+        );
         let place = at(Arena::Gradients, value.bytes());
-        ports.insert(format!("∂{}", weight.name), Port { place, write: Write::Add, ..backward });
+        ports.insert(
+            format!("∂{}", weight.name),
+            PortBinding { place, write: Write::Add, ..backward },
+        );
         offset_bytes += value.bytes().next_multiple_of(ALIGNMENT_BYTES);
     }
     let compiled = compile(&graph, &ports);
@@ -149,7 +160,7 @@ struct Machine {
 }
 
 impl Machine {
-    fn new(mut device: Box<dyn Device>, ports: &Ports, compiled: &Compiled) -> Self {
+    fn new(mut device: Box<dyn Device>, ports: &PortBindings, compiled: &Compiled) -> Self {
         use Arena::*;
         let fixed = ports.values().filter_map(|port| port.place).map(|p| p.offset_bytes + p.bytes);
         let least = fixed.max().unwrap_or(0).max(compiled.constants.len());

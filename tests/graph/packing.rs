@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use ndarray::Axis;
 use troupe::device::DeviceId::{self, Cpu};
-use troupe::graph::{Array, Attend, FIRST_ROW, Graph, KEY, Rows, Value, evaluate};
+use troupe::graph::{Array, Attend, Graph, Port, Rows, StepInput, Value, evaluate};
 use troupe::tensor::DType::{Bool, F32, I64};
 use troupe::tensor::Scalar;
 
@@ -168,7 +168,7 @@ fn a_window_counts_the_querys_own_key() {
 fn packed_attention_mixes_no_rows() {
     let graph = Case { hides_keys: true, dropout: true, ..PACKED }.graph();
     let rows = Rows::follow(&graph.live(), 2);
-    assert!(rows.mixers.is_empty() && rows.lead(graph.outputs()["y"]));
+    assert!(rows.mixers.is_empty() && rows.lead(graph.output("y")));
 }
 
 #[test]
@@ -264,8 +264,8 @@ fn check_dropout(device: DeviceId, case: Case) {
 }
 
 fn at_row(mut leaves: Arrays, first_row: usize) -> Arrays {
-    for (name, x) in [(KEY, 5), (FIRST_ROW, first_row as i64)] {
-        leaves.insert(name.into(), Array::from_elem(&[][..], x.into()));
+    for (input, x) in [(StepInput::Key, 5), (StepInput::FirstRow, first_row as i64)] {
+        leaves.insert(Port::Step(input).to_string(), Array::from_elem(&[][..], x.into()));
     }
     leaves
 }

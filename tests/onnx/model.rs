@@ -32,7 +32,7 @@ fn an_output_needs_only_its_own_inputs_and_operators() {
     assert_eq!(model.outputs(), ["y", "z"]);
     assert_eq!(model.inputs_of("y"), [&model.inputs()[0]]);
     let graph = file.import(Mode::Training).unwrap();
-    assert_eq!((graph.origins().len(), graph.outputs()["y"].position()), (2, 1));
+    assert_eq!((graph.origins().len(), graph.output("y").position()), (2, 1));
 }
 
 #[test]

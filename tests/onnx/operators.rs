@@ -126,7 +126,7 @@ fn a_run_of_positions_is_a_slice_of_their_table() {
     let file =
         File::new(21).initializer("table", "[[1.], [2.], [3.]]").initializer("at", "[[1, 2]]");
     let graph = file.node("y = Gather table at").import(Mode::Training).unwrap();
-    assert!(matches!(graph.outputs()["y"].unmoved().op(), Op::Weight(_)));
+    assert!(matches!(graph.output("y").unmoved().op(), Op::Weight(_)));
 }
 
 #[test]

@@ -4,6 +4,7 @@ use serde_json::Value;
 
 use crate::net::{Net, floats, integers};
 use crate::project::Project;
+use troupe::plan::UpdateAction;
 
 /// Its weights are several granules each, so shards end inside them. The head is tied to the first.
 fn wide() -> Project {
@@ -120,8 +121,9 @@ fn a_large_stage_goes_round_its_ring_in_pieces() {
         "train.steps=2",
     ]);
     let (whole, split) = (project.learn(&[]), project.learn(&["pipeline.replicas=3"]));
-    let sends =
-        Vec::from_iter(split.setup.plan.stages[0].exchange.reduction.iter().map(|x| x.sends));
+    let actions = split.setup.plan.stages[0].step_end.reduce.iter();
+    let transfers = actions.filter(|x| !matches!(x, UpdateAction::Run(_)));
+    let sends = Vec::from_iter(transfers.map(|x| matches!(x, UpdateAction::Send { .. })));
     assert_eq!(sends, [true, true, false, true, false, true, false, false]);
     split.assert_same_as(&whole);
 }

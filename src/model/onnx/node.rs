@@ -90,7 +90,7 @@ impl<'g> Node<'g> {
     pub fn moves(&self, x: Value) -> bool {
         let is_in_eval = self.record.is_some_and(|record| record.is_in_eval);
         let statistic = x.unreshaped().leaf().filter(|_| !is_in_eval);
-        statistic.zip(self.moving).is_some_and(|(leaf, moving)| moving.contains(&*leaf.name))
+        statistic.zip(self.moving).is_some_and(|(leaf, moving)| moving.contains(leaf.name()))
     }
 
     fn item(&self, index: usize) -> Option<&Item<'g>> {

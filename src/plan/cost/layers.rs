@@ -105,7 +105,10 @@ fn readers(whole: &Graph, cuts: &Cuts) -> BTreeMap<String, Vec<usize>> {
         for input in value.inputs().into_iter().map(|x| x.unmoved()) {
             let stored = if let Op::Cast(_) = input.op() { input.input(0) } else { input };
             let Op::Weight(leaf) = stored.op() else { continue };
-            readers.entry(leaf.name.to_string()).or_default().push(cuts.point_at(value.position()));
+            readers
+                .entry(leaf.name().to_owned())
+                .or_default()
+                .push(cuts.point_at(value.position()));
         }
     }
     for points in readers.values_mut() {

@@ -1,7 +1,10 @@
-//! Outputs that summarise a chunk's values, for inspections and for the search for a NaN.
+//! Readings that summarise an entry's values. `summary` is the rewrite, and `taps` and `probes` are
+//! two choices of the values to apply it to.
 
 mod probes;
+mod summary;
 mod taps;
 
 pub use probes::{Probe, Probes};
-pub use taps::{Readings, TAP, Taps};
+pub use summary::Summary;
+pub use taps::Taps;

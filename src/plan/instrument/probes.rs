@@ -1,17 +1,13 @@
 //! Probes, which find where a number that is not finite comes from.
 //!
-//! Each value that passes from one layer to another gets an output, its *reading*: the sum of its
-//! elements that are not finite, and so 0, ±∞ or NaN. Probes are part of the graph, so they tell
-//! layers apart even where those share a kernel. Only a plan made for the search has any.
+//! Each value that passes from one layer to another gets a summary. Probes are part of the graph, so
+//! they tell layers apart even where those share a kernel. Only a plan made for the search has any.
 
 use std::collections::BTreeMap;
 
-use crate::compile::Pass;
-use crate::graph::{Graph, Op, Value};
-use crate::plan::split::{GRADIENT, gradient_name};
-use crate::tensor::{DType, Tensor};
-
-const READING: &str = "troupe/reading/";
+use super::summary::{self, Extent, Summary};
+use crate::graph::{Graph, Op, ReadingId, Value};
+use crate::tensor::Tensor;
 
 /// In the order in which their values are computed.
 #[derive(Default)]
@@ -23,11 +19,9 @@ pub struct Probe {
     /// The layer that computes the value or, if none does, the first that reads it.
     pub layer: String,
     pub chunk: usize,
-    pub pass: Pass,
-    /// The name of the output that holds its reading.
-    reading: String,
+    pub reading: ReadingId,
     /// The readings of the values that it is computed from.
-    sources: Vec<String>,
+    sources: Vec<ReadingId>,
     /// Whether its layer has a constant near −∞, as masks do.
     masks: bool,
     /// Whether it is the loss or a weight's gradient.
@@ -38,98 +32,80 @@ impl Probes {
     /// Adds the readings to the outputs of differentiated chunks.
     pub(crate) fn attach(chunks: &[Graph]) -> Self {
         let forward: Vec<_> = chunks.iter().map(forward_values).collect();
-        let pass = |chunk: usize, value: Value| match forward[chunk].binary_search(&value) {
-            Ok(_) => Pass::Forward,
-            Err(_) => Pass::Backward,
+        let own_reading = |chunk: usize, value: Value| ReadingId {
+            is_backward: forward[chunk].binary_search(&value).is_err(),
+            number: value.id() * chunks.len() + chunk,
         };
-        let own_reading = |chunk: usize, value: Value| match pass(chunk, value) {
-            Pass::Forward => format!("{READING}{chunk}/{}", value.id()),
-            _ => gradient_name(&format!("{READING}{chunk}/{}", value.id())),
-        };
-        let (mut sent, mut received) = (BTreeMap::new(), Vec::new());
+        let mut sent = BTreeMap::new();
+        let mut received = Vec::new();
         for (chunk, graph) in chunks.iter().enumerate() {
-            sent.extend(graph.outputs().into_iter().map(|(name, x)| (name, own_reading(chunk, x))));
-            received.extend(graph.live().into_iter().filter_map(|x| Some(x.leaf()?.name)));
+            sent.extend(graph.outputs().into_iter().map(|(port, x)| (port, own_reading(chunk, x))));
+            received.extend(graph.live().into_iter().filter_map(|x| Some(x.leaf()?.port)));
         }
         // A value that crosses a cut is read where it is made.
-        let senders_reading = |value: Value| sent.get(&*value.leaf()?.name).cloned();
+        let senders_reading = |value: Value| sent.get(&value.leaf()?.port).copied();
 
         let mut probes = Vec::new();
         for (chunk, graph) in chunks.iter().enumerate() {
-            let (borders, mut results) = (borders(graph), graph.outputs());
-            results.retain(|name, _| !received.iter().any(|input| **input == **name));
+            let borders = borders(graph);
+            let mut results = graph.outputs();
+            results.retain(|port, _| !received.contains(port));
             let reading = |x: Value| senders_reading(x).unwrap_or_else(|| own_reading(chunk, x));
             for (&value, layer) in borders.iter().filter(|(x, _)| senders_reading(**x).is_none()) {
                 let region = Value::ancestors_until(value.inputs(), |x| borders.contains_key(&x));
                 let sources = region.iter().filter(|x| borders.contains_key(x));
                 probes.push(Probe {
-                    weight: match value.op() {
-                        Op::Weight(leaf) => Some(leaf.name.to_string()),
-                        _ => None,
-                    },
+                    weight: value.weight_name(),
                     layer: layer.clone(),
                     chunk,
-                    pass: pass(chunk, value),
                     reading: reading(value),
                     sources: sources.map(|&x| reading(x)).collect(),
                     masks: region.into_iter().any(is_mask_value),
                     is_result: results.values().any(|&result| result == value),
                 });
                 graph.resume_at(value);
-                let is_finite = value.abs().less(f64::INFINITY);
-                let total = is_finite.select(0.0, value).cast(DType::F32).total();
-                graph.set_output(&reading(value), total);
+                let extent = Extent { shape: &value.shape(), around_rows: None };
+                summary::attach(value, extent, reading(value));
             }
         }
-        probes.sort_by_key(|probe| match probe.pass {
-            Pass::Forward => (Pass::Forward, probe.chunk),
-            _ => (Pass::Backward, chunks.len() - probe.chunk),
+        probes.sort_by_key(|probe| match probe.reading.is_backward {
+            false => (false, probe.chunk),
+            true => (true, chunks.len() - probe.chunk),
         });
         Self(probes)
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
-    /// The pass after which this output can be read, if it is a reading.
-    pub fn pass_of(output: &str) -> Option<Pass> {
-        match output.strip_prefix(GRADIENT) {
-            Some(name) => name.starts_with(READING).then_some(Pass::Backward),
-            None => output.starts_with(READING).then_some(Pass::Forward),
-        }
-    }
-
     /// Where the first of the numbers arose that spoiled the loss or a gradient. A NaN that a
     /// later layer replaces spoils nothing, and a mask's −∞ is there on purpose.
-    pub fn culprit(&self, readings: &BTreeMap<String, f32>) -> Option<&Probe> {
+    pub fn origin_of_fault(&self, readings: &BTreeMap<ReadingId, Summary>) -> Option<&Probe> {
         // For each value that is to blame: whether it holds only −∞, and where that began.
-        let mut blamed = BTreeMap::<&str, (bool, usize)>::new();
+        let mut blamed = BTreeMap::<ReadingId, (bool, usize)>::new();
         let mut masked = Vec::new();
-        let mut culprits = Vec::new();
+        let mut origins = Vec::new();
         for (index, probe) in self.0.iter().enumerate() {
-            let reading = readings[&probe.reading];
-            if reading.is_finite() {
+            let counts = readings[&probe.reading].counts;
+            if counts.nan + counts.infinite() == 0 {
                 continue;
             }
-            let inherited = probe.sources.iter().filter_map(|name| blamed.get(&**name)).min();
+            let inherited = probe.sources.iter().filter_map(|source| blamed.get(source)).min();
             let origin = inherited.map_or(index, |&(_, origin)| origin);
-            let is_low = reading == f32::NEG_INFINITY;
-            let has_mask = probe.masks || probe.sources.iter().any(|name| masked.contains(&name));
+            let is_low = counts.nan + counts.positive_infinite == 0;
+            let has_mask =
+                probe.masks || probe.sources.iter().any(|source| masked.contains(source));
             if is_low && has_mask && inherited.is_none() {
-                masked.push(&probe.reading);
+                masked.push(probe.reading);
             } else {
-                blamed.insert(&probe.reading, (is_low, origin));
+                blamed.insert(probe.reading, (is_low, origin));
             }
-            culprits.extend(probe.is_result.then_some(origin));
+            origins.extend(probe.is_result.then_some(origin));
         }
-        culprits.first().map(|&origin| &self.0[origin])
+        origins.first().map(|&origin| &self.0[origin])
     }
 }
 
-/// In order.
+/// The values of its forward pass, in order.
 fn forward_values(chunk: &Graph) -> Vec<Value<'_>> {
-    let outputs = chunk.outputs().into_iter().filter(|(name, _)| !name.starts_with(GRADIENT));
+    let outputs = chunk.outputs().into_iter().filter(|(port, _)| !port.is_backward());
     Value::ancestors(outputs.map(|(_, value)| value))
 }
 
@@ -150,7 +126,7 @@ fn borders(chunk: &Graph) -> BTreeMap<Value<'_>, String> {
     for value in chunk.outputs().into_values() {
         borders.entry(value).or_insert_with(|| layer(value));
     }
-    borders.retain(|value, _| value.dtype().is_float());
+    borders.retain(|value, _| value.dtype().is_float() && value.elements() > 0);
     borders
 }
 

@@ -1,20 +1,12 @@
-//! Taps, which summarise each layer's output and its gradient on the device.
-//!
-//! They belong to a second copy of each chunk's programs, which runs only on the steps that are
-//! inspected. Other steps pay nothing for them.
+//! Taps: a summary of each layer's output and of its gradient, for the steps that are inspected.
 
 use std::collections::BTreeMap;
 
-use crate::compile::Pass;
-use crate::graph::{Graph, Id, Op, Rows, Value, padded_shape};
-use crate::objective::REAL_ROWS;
-use crate::plan::split::{enclosing, gradient_name};
+use super::summary::{self, Extent};
+use crate::graph::{Graph, Id, Op, Port, ReadingId, Rows, Value, padded_shape};
+use crate::plan::split::enclosing;
 use crate::plan::workload::Workload;
 use crate::tensor::{DType, Shape};
-
-pub const TAP: &str = "troupe/tap/";
-/// How many of a value's first elements are shown.
-const SHOWN: usize = 128;
 
 /// In the order in which their layers end.
 #[derive(Default)]
@@ -22,22 +14,13 @@ pub struct Taps(pub Vec<Tap>);
 
 pub struct Tap {
     pub layer: String,
-    /// For one micro-batch.
+    /// The value's shape in one micro-batch.
     pub shape: Shape,
     pub dtype: DType,
     /// Layers that end in the same value share it.
     value: Id,
     /// The sizes before, of and after the rows, if it has any.
     around_rows: Option<[usize; 3]>,
-}
-
-/// The names of the outputs that summarise one value of a micro-batch.
-pub struct Readings {
-    /// i64: the elements that are NaN, infinite, negative, positive and zero. The last three are finite.
-    pub counts: String,
-    /// f32: the finite elements' least, greatest, mean, and sum of squares about the mean; and then
-    /// the first elements.
-    pub moments: String,
 }
 
 impl Taps {
@@ -90,17 +73,20 @@ impl Taps {
         let graph = whole.clone();
         self.0
             .iter()
-            .for_each(|tap| graph.set_output(&tap.name(Pass::Forward), graph.value(tap.value)));
+            .for_each(|tap| graph.set_output(Port::Tap(tap.value), graph.value(tap.value)));
         graph
     }
 
     /// Puts their readings in place of a differentiated chunk's tapped values and gradients.
     pub(crate) fn summarise(&self, whole: &Graph, chunk: &Graph) {
         for tap in &self.0 {
-            for pass in [Pass::Forward, Pass::Backward] {
-                if let Some(value) = chunk.take_output(&tap.name(pass)) {
+            let output = Port::Tap(tap.value);
+            for (port, id) in [(output.clone(), tap.output()), (output.gradient(), tap.gradient())]
+            {
+                if let Some(value) = chunk.take_output(port) {
                     chunk.resume_at(whole.value(tap.value));
-                    tap.summarise(value, &tap.readings(pass));
+                    let extent = Extent { shape: &tap.shape, around_rows: tap.around_rows };
+                    summary::attach(value, extent, id);
                 }
             }
         }
@@ -108,47 +94,13 @@ impl Taps {
 }
 
 impl Tap {
-    /// Those of its value after the forward pass, or of its gradient after the backward one.
-    pub fn readings(&self, pass: Pass) -> Readings {
-        let [counts, moments] = ["counts", "moments"].map(|x| format!("{}/{x}", self.name(pass)));
-        Readings { counts, moments }
+    /// The reading of the layer's output.
+    pub fn output(&self) -> ReadingId {
+        ReadingId { is_backward: false, number: self.value }
     }
 
-    fn name(&self, pass: Pass) -> String {
-        let name = format!("{TAP}{}", self.value);
-        if pass == Pass::Forward { name } else { gradient_name(&name) }
-    }
-
-    fn summarise(&self, value: Value, readings: &Readings) {
-        let (graph, width) = (value.graph(), self.shape.last().map_or(1, |&size| size));
-        let lines = self.shape.iter().product::<usize>() / width;
-        let matrix =
-            |x: Value<'_>| x.reshape(&[lines, x.elements() / lines]).slice(1, 0..width).id();
-        let is_real = self.around_rows.map_or(graph.full(&value.shape(), true), |sizes| {
-            let row = value.reshape(&sizes).index_along(1);
-            row.less(graph.input(REAL_ROWS, &[], DType::I64)).expand(&sizes)
-        });
-        let [x, is_real] = [value.cast(DType::F32), is_real].map(|x| graph.value(matrix(x)));
-
-        let is_finite = is_real & x.abs().less(f64::INFINITY);
-        let kinds = [
-            is_real & x.is_nan(),
-            is_real & x.abs().equal(f64::INFINITY),
-            is_finite & x.less(0.0),
-            is_finite & x.greater(0.0),
-            is_finite & x.equal(0.0),
-        ];
-        let counts = kinds.map(|kind| kind.cast(DType::I64).total().reshape(&[1]));
-        let finite = (counts[2] + counts[3] + counts[4]).cast(DType::F32).maximum(1.0);
-        let mean = is_finite.select(x, 0.0).total() / finite;
-        let centred = is_finite.select(x - mean, 0.0);
-        let [negated, greatest] =
-            [-x, x].map(|x| is_finite.select(x, f64::NEG_INFINITY).largest(&[0, 1]));
-        let moments =
-            [-negated, greatest, mean, (centred * centred).total()].map(|x| x.reshape(&[1]));
-        let front = x.slice(0, 0..lines.min(SHOWN.div_ceil(width)));
-        let first = front.reshape(&[front.elements()]).slice(0, 0..front.elements().min(SHOWN));
-        graph.set_output(&readings.counts, Value::concat(&counts, 0));
-        graph.set_output(&readings.moments, Value::concat(&[&moments[..], &[first]].concat(), 0));
+    /// The reading of that output's gradient. A layer that no gradient reaches has none.
+    pub fn gradient(&self) -> ReadingId {
+        ReadingId { is_backward: true, number: self.value }
     }
 }

@@ -14,11 +14,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use crate::compile::{ALIGNMENT_BYTES, Arena, Pass, Place, Port, Ports, Write};
-use crate::graph::{Graph, OBSERVED, Op, Running, Siblings, Value, padded_shape};
-use crate::objective::TOTALS;
+use crate::compile::{ALIGNMENT_BYTES, Arena, Pass, Place, PortBinding, PortBindings, Write};
+use crate::graph::{Graph, Op, Port, Running, Siblings, Value, padded_shape};
 use crate::optimizer::{Coefficients, Optimizer};
-use crate::plan::split::{Chunks, GRADIENT, gradient_name};
+use crate::plan::split::Chunks;
 use crate::plan::workload::Workload;
 use crate::tensor::{DType, Shape};
 
@@ -30,7 +29,7 @@ pub const STATISTICS: usize = usize::MAX;
 
 #[derive(Clone, Debug)]
 pub struct Store {
-    /// In the order of their places.
+    /// The weights, in the order of their places.
     pub weights: Vec<WeightSlot>,
     /// Each of the graph's weights, which may be several siblings end to end.
     pub(crate) blocks: BTreeMap<String, WeightSlot>,
@@ -41,15 +40,17 @@ pub struct Store {
     /// The type of its narrow copy of the trained weights, if it needs one.
     pub(crate) narrow: Option<DType>,
     pub(crate) running: Vec<Running>,
+    /// The sums and counts of all the entries, which the stage adds up over its micro-batches.
+    pub totals: Vec<Port>,
 }
 
 #[derive(Clone, Debug)]
 pub struct WeightSlot {
     pub name: String,
     pub role: Role,
-    /// As the model has it.
+    /// Its shape in the model.
     pub shape: Shape,
-    /// As the stage has it, with zeros after the end of each axis.
+    /// Its shape on the stage, with zeros after the end of each axis.
     pub padded_shape: Shape,
     /// The elements of its type that it takes in each arena.
     pub span: Range<usize>,
@@ -61,7 +62,7 @@ pub struct WeightSlot {
 }
 
 impl WeightSlot {
-    /// Whether it is a running statistic that moves. Such has sums in place of a gradient.
+    /// Whether it is a running statistic that moves. It has sums in place of a gradient.
     pub fn is_statistic(&self) -> bool {
         self.group == STATISTICS
     }
@@ -85,24 +86,27 @@ pub enum Role {
 }
 
 impl Store {
-    /// `modes` holds the training chunks, and then any others; `stages` has each chunk's stage.
+    /// `entries` holds each entry's chunks, the main one's first; `stages` has each chunk's stage.
     /// A weight that gets a gradient in no chunk counts as frozen, so that it does not decay.
     pub(crate) fn for_stages(
-        modes: &[&Chunks],
+        entries: &[&Chunks],
         stages: &[usize],
         siblings: &Siblings,
         workload: &Workload,
     ) -> Vec<Self> {
         let outputs: BTreeSet<_> =
-            modes[0].graphs.iter().flat_map(|graph| graph.outputs().into_keys()).collect();
+            entries[0].graphs.iter().flat_map(|graph| graph.outputs().into_keys()).collect();
+        let all_outputs = entries.iter().flat_map(|chunks| &chunks.graphs).flat_map(Graph::outputs);
+        let is_total = |port: &Port| matches!(port, Port::Sum(_) | Port::Count(_));
+        let totals = BTreeSet::from_iter(all_outputs.map(|(port, _)| port).filter(is_total));
         // With dropout off, a chunk may read a weight of which training sent it a dropped copy.
         let live_in =
-            |chunk: usize| modes.iter().flat_map(move |chunks| chunks.graphs[chunk].live());
+            |chunk: usize| entries.iter().flat_map(move |chunks| chunks.graphs[chunk].live());
         let mut owners = BTreeMap::new();
         for (chunk, &stage) in stages.iter().enumerate() {
             live_in(chunk)
                 .filter_map(Value::leaf)
-                .for_each(|leaf| _ = owners.entry(leaf.name).or_insert(stage));
+                .for_each(|leaf| _ = owners.entry(leaf.port).or_insert(stage));
         }
         let store = |stage: usize| {
             let live: Vec<_> = (0..stages.len())
@@ -112,16 +116,15 @@ impl Store {
             let mut roles = BTreeSet::new();
             for value in &live {
                 let Op::Weight(leaf) = value.op() else { continue };
-                let is_statistic = outputs.contains(&format!("{OBSERVED}{}", leaf.name));
-                let is_trained = is_statistic || outputs.contains(&gradient_name(&leaf.name));
-                let role = match owners[&leaf.name] {
+                let is_statistic = outputs.contains(&Port::Observed(leaf.name().into()));
+                let is_trained = is_statistic || outputs.contains(&leaf.port.gradient());
+                let role = match owners[&leaf.port] {
                     _ if !is_trained => Role::Frozen,
                     owner if owner == stage => Role::Owned,
                     owner => Role::Borrowed { owner },
                 };
-                let group =
-                    if is_statistic { STATISTICS } else { workload.optimizer.group_of(&leaf.name) };
-                roles.insert((role, leaf.dtype.is_narrow(), group, leaf.name.to_string()));
+                let group = if is_statistic { STATISTICS } else { workload.group_of(leaf.name()) };
+                roles.insert((role, leaf.dtype.is_narrow(), group, leaf.name().to_owned()));
             }
             let (mut weights, mut blocks, mut ends) = (Vec::new(), BTreeMap::new(), [0; 2]);
             for (role, is_narrow, group, block) in roles {
@@ -137,8 +140,10 @@ impl Store {
                         end = end.next_multiple_of(GRANULE);
                     }
                     let (name, span) = (name.clone(), start..end);
-                    let states =
-                        if group == STATISTICS { 0 } else { workload.optimizer.states_in(group) };
+                    let states = workload
+                        .optimizer
+                        .filter(|_| group != STATISTICS)
+                        .map_or(0, |x| x.states_in(group));
                     weights.push(WeightSlot {
                         name,
                         role,
@@ -158,9 +163,10 @@ impl Store {
                 shard: 0..owned.map(|slot| slot.span.len()).sum(),
                 weights,
                 blocks,
-                state: workload.optimizer.state(),
+                state: workload.optimizer_state(),
                 narrow: live.iter().map(|value| value.dtype()).find(|dtype| dtype.is_narrow()),
-                running: workload.training.running(),
+                running: workload.main().graph.running(),
+                totals: totals.iter().cloned().collect(),
             }
         };
         (0..=stages.iter().copied().max().unwrap_or(0)).map(store).collect()
@@ -197,7 +203,11 @@ impl Store {
 
     /// The owned elements, cut into runs that have about equal shares of the optimizer's state. A
     /// tensor stays whole if its update needs it so, and the running statistics stay together.
-    pub(crate) fn shards(&self, replicas: usize, optimizer: &Optimizer) -> Vec<Range<usize>> {
+    pub(crate) fn shards(
+        &self,
+        replicas: usize,
+        optimizer: Option<&Optimizer>,
+    ) -> Vec<Range<usize>> {
         let mut blocks = Vec::from_iter(self.blocks.values());
         blocks.retain(|block| block.role == Role::Owned && !block.is_statistic());
         blocks.sort_by_key(|block| block.span.start);
@@ -208,7 +218,11 @@ impl Store {
             for WeightSlot { span, states, group, .. } in blocks.iter().copied() {
                 let elements = left / states.max(&1);
                 if elements < span.len() {
-                    let unit = if optimizer.finishes(*group) { span.len() } else { GRANULE };
+                    let unit = if optimizer.is_some_and(|x| x.finishes(*group)) {
+                        span.len()
+                    } else {
+                        GRANULE
+                    };
                     return span.start + (elements + unit / 2) / unit * unit;
                 }
                 left -= span.len() * states.max(&1);
@@ -229,22 +243,23 @@ impl Store {
         Place { arena, offset_bytes: span.start * size, bytes: span.len() * size }
     }
 
-    /// The state arena opens with the optimizer's coefficients, which the stage writes.
+    /// The optimizer's coefficients, which the stage writes. The state arena holds these, the
+    /// totals, the squares and the optimizer's states, in that order.
     pub fn coefficients(&self) -> Place {
         Place { arena: Arena::State, offset_bytes: 0, bytes: size_of::<Coefficients>() }
     }
 
-    /// Then come the sums of the loss's [`TOTALS`], which the stage reads,
+    /// One of [`Self::totals`], which the stage reads.
     pub fn total(&self, index: usize) -> Place {
         Place { arena: Arena::State, offset_bytes: (1 + index) * ALIGNMENT_BYTES, bytes: 4 }
     }
 
-    /// the sum of squared gradients of each granule of the shard,
+    /// The sum of squared gradients of each granule of the shard.
     pub fn squares(&self) -> Place {
-        Place { bytes: self.shard.len() / GRANULE * 4, ..self.total(TOTALS.len()) }
+        Place { bytes: self.shard.len() / GRANULE * 4, ..self.total(self.totals.len()) }
     }
 
-    /// and the optimizer's states, for a span of the shard.
+    /// One of the optimizer's states, for a span of the shard.
     pub fn state_place(&self, index: usize, span: &Range<usize>) -> Place {
         let first = self.squares().end().next_multiple_of(ALIGNMENT_BYTES);
         let earlier: usize = (1..=index).map(|states| self.shard_with(states).len()).sum();
@@ -271,26 +286,24 @@ impl Store {
     }
 
     /// How a chunk's graph meets these arenas. `last_pass` adds the products to the gradients.
-    pub(crate) fn ports(&self, chunk: &Graph, last_pass: Pass) -> Ports {
-        let inputs =
-            chunk.live().into_iter().filter_map(|value| Some(value.leaf()?.name.to_string()));
-        let gradients =
-            inputs.chain(chunk.outputs().into_keys()).filter(|n| n.starts_with(GRADIENT));
-        let backward = Port { pass: Pass::Backward, ..Port::default() };
-        let mut ports: Ports = gradients.map(|name| (name, backward)).collect();
-        for (index, name) in TOTALS.into_iter().enumerate() {
-            ports.insert(name.into(), added_to(self.total(index)));
+    pub(crate) fn ports(&self, chunk: &Graph, last_pass: Pass) -> PortBindings {
+        let inputs = chunk.live().into_iter().filter_map(|value| Some(value.leaf()?.port));
+        let gradients = inputs.chain(chunk.outputs().into_keys()).filter(Port::is_backward);
+        let backward = PortBinding { pass: Pass::Backward, ..PortBinding::default() };
+        let mut ports: PortBindings = gradients.map(|port| (port, backward)).collect();
+        for (index, total) in self.totals.iter().enumerate() {
+            ports.insert(total.clone(), added_to(self.total(index)));
         }
         for (name, block @ WeightSlot { span, .. }) in &self.blocks {
             if block.role == Role::Frozen {
-                ports.insert(name.clone(), at(block.place()));
+                ports.insert(name.into(), at(block.place()));
                 continue;
             }
             let narrow_place = self.narrow.map(|_| self.place(Arena::NarrowWeights, span));
-            ports.insert(name.clone(), Port { narrow_place, ..at(block.place()) });
+            ports.insert(name.into(), PortBinding { narrow_place, ..at(block.place()) });
             let gradient = added_to(self.place(Arena::Gradients, span));
-            ports.insert(format!("{OBSERVED}{name}"), gradient);
-            ports.insert(gradient_name(name), Port { pass: last_pass, ..gradient });
+            ports.insert(Port::Observed(name.as_str().into()), gradient);
+            ports.insert(Port::from(name).gradient(), PortBinding { pass: last_pass, ..gradient });
         }
         ports
     }
@@ -302,10 +315,10 @@ pub fn overlap(span: &Range<usize>, within: &Range<usize>) -> Range<usize> {
     start..end
 }
 
-pub fn at(place: Place) -> Port {
-    Port { place: Some(place), ..Port::default() }
+pub fn at(place: Place) -> PortBinding {
+    PortBinding { place: Some(place), ..PortBinding::default() }
 }
 
-pub fn added_to(place: Place) -> Port {
-    Port { write: Write::Add, ..at(place) }
+pub fn added_to(place: Place) -> PortBinding {
+    PortBinding { write: Write::Add, ..at(place) }
 }

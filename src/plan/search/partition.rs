@@ -192,7 +192,7 @@ impl<'a> Search<'a> {
 
         // Each link has about two transfer buffers each way, and a borrowed weight has one each way.
         let [frozen_bytes, trained] = load.weights;
-        let (versions, state) = (kind.versions() as f64, workload.optimizer.state().len() as f64);
+        let (versions, state) = (kind.versions() as f64, workload.optimizer_state().len() as f64);
         let weight_bytes = if workload.dtype.is_narrow() { 6.0 } else { 4.0 };
         let (owned, replicas) = (trained - borrowed, self.device_map.layout.replicas);
         let lasting = frozen_bytes

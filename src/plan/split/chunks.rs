@@ -7,12 +7,12 @@ use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
 
+use crate::compile::Pass;
 use crate::device::{DeviceId, Priority};
-use crate::graph::{Graph, Id, OBSERVED, Op, Value, gradients, needing_gradients};
-use crate::objective::TOTALS;
-use crate::plan::instrument::TAP;
-use crate::plan::link::Payload;
-use crate::plan::workload::{LOSS_SCALE, Variant, Workload};
+use crate::graph::{Graph, Id, Op, Port, StepInput, Value, gradients, needing_gradients};
+use crate::objective::LOSS;
+use crate::plan::link::Crossing;
+use crate::plan::workload::{EntryId, Workload};
 use crate::tensor::DType;
 
 const FINITE_MASK: &str = "its mask can hide every key from a query, where a fused kernel would \
@@ -22,7 +22,7 @@ pub struct Chunks {
     pub graphs: Vec<Graph>,
     /// The values of the whole graph that cross from one chunk to a later one.
     values: BTreeMap<(usize, usize), Vec<Id>>,
-    /// Those whose gradients come back, under the same key.
+    /// The crossing values whose gradients come back, under the same key.
     gradients: BTreeMap<(usize, usize), Vec<Id>>,
 }
 
@@ -42,21 +42,9 @@ fn first_use<'g>(whole: &'g Graph, value: Value<'g>) -> Value<'g> {
     value.as_move().and_then(reader).map_or(value, |reader| first_use(whole, reader))
 }
 
-/// The name of the input or output that carries the gradient of the one called `name`.
-pub fn gradient_name(name: &str) -> String {
-    format!("{GRADIENT}{name}")
-}
-
-pub const GRADIENT: &str = "troupe/gradient/";
-
-/// The name of a crossing value, in the chunk that makes it and in those that read it.
-fn value_name(id: Id) -> String {
-    format!("troupe/value/{id}")
-}
-
-/// A value's gradient is named for the chunk that it comes from, as there may be several.
-fn returned_name(id: Id, reader: usize) -> String {
-    gradient_name(&format!("{}/{reader}", value_name(id)))
+/// The port on which the chunk `reader` returns its gradient for a value.
+fn returned(value: Id, reader: usize) -> Port {
+    Port::CrossingInto { value, reader }.gradient()
 }
 
 impl Chunks {
@@ -65,14 +53,15 @@ impl Chunks {
         let chunk_of =
             |value: Value| starts[1..].partition_point(|&start| start <= value.position());
         let mut wanted = vec![BTreeMap::new(); starts.len()];
-        for (name, value) in whole.outputs() {
-            let chunk = match name.starts_with(TAP) || name.starts_with(OBSERVED) {
-                true => chunk_of(first_use(whole, value)),
-                false => starts.len() - 1,
+        for (port, value) in whole.outputs() {
+            let chunk = match port {
+                Port::Tap(_) | Port::Observed(_) => chunk_of(first_use(whole, value)),
+                _ => starts.len() - 1,
             };
-            wanted[chunk].insert(name, value);
+            wanted[chunk].insert(port, value);
         }
-        let (mut graphs, mut values) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
+        let mut graphs = Vec::new();
+        let mut values = BTreeMap::<_, Vec<_>>::new();
         for chunk in (0..starts.len()).rev() {
             let outputs = std::mem::take(&mut wanted[chunk]);
             let is_received = |value: Value| is_work(value) && chunk_of(value) != chunk;
@@ -81,9 +70,9 @@ impl Chunks {
             for old in Value::ancestors_until(outputs.values().copied(), is_received) {
                 graph.resume_at(old);
                 let new = if is_received(old) {
-                    wanted[chunk_of(old)].insert(value_name(old.id()), old);
+                    wanted[chunk_of(old)].insert(Port::Crossing(old.id()), old);
                     values.entry((chunk_of(old), chunk)).or_default().push(old.id());
-                    graph.input(&value_name(old.id()), &old.shape(), old.dtype())
+                    graph.input(Port::Crossing(old.id()), &old.shape(), old.dtype())
                 } else {
                     graph.apply(
                         old.op(),
@@ -92,7 +81,7 @@ impl Chunks {
                 };
                 copies.insert(old, new);
             }
-            outputs.iter().for_each(|(name, old)| graph.set_output(name, copies[old]));
+            outputs.iter().for_each(|(port, old)| graph.set_output(port.clone(), copies[old]));
             graphs.insert(0, graph);
         }
         Self { graphs, values, gradients: BTreeMap::new() }
@@ -128,59 +117,53 @@ impl Chunks {
         for (chunk, graph) in self.graphs.iter().enumerate().rev() {
             let outputs = graph.outputs();
             let seed = || match workload.scale_divisor {
-                Some(divisor) => {
-                    graph.input(LOSS_SCALE, &[], DType::I64).cast(DType::F32) / divisor
-                }
+                Some(divisor) => graph.step_input(StepInput::LossScale).cast(DType::F32) / divisor,
                 None => graph.scalar(1.0),
             };
-            let mut seeds = Vec::from_iter(outputs.get(TOTALS[0]).map(|&loss| (loss, seed())));
+            let mut seeds =
+                Vec::from_iter(outputs.get(&Port::Sum(LOSS)).map(|&loss| (loss, seed())));
             for (&(_, reader), ids) in self.gradients.range((chunk, 0)..(chunk + 1, 0)) {
                 for &id in ids {
-                    let y = outputs[&value_name(id)];
+                    let y = outputs[&Port::Crossing(id)];
                     let dtype = whole.value(id).dtype();
-                    seeds.push((y, graph.input(&returned_name(id, reader), &y.shape(), dtype)));
+                    seeds.push((y, graph.input(returned(id, reader), &y.shape(), dtype)));
                 }
             }
 
             let mut received = BTreeMap::new();
             for (&edge, ids) in self.values.iter().filter(|((_, reader), _)| *reader == chunk) {
                 let ids = ids.iter().filter(|&&id| needed.contains(&whole.value(id)));
-                received.extend(ids.map(|&id| (value_name(id), (edge, id))));
+                received.extend(ids.map(|&id| (Port::Crossing(id), (edge, id))));
             }
-            let crossing = |leaf: Value| received.get(&*leaf.leaf()?.name).copied();
-            let taps = Vec::from_iter(outputs.iter().filter(|(name, _)| name.starts_with(TAP)));
+            let crossing = |leaf: Value| received.get(&leaf.leaf()?.port).copied();
+            let taps =
+                Vec::from_iter(outputs.iter().filter(|(port, _)| matches!(port, Port::Tap(_))));
             let is_source = |x: Value| is_trained(x) || crossing(x).is_some();
             let is_tapped = |x: Value| x.leaf().is_none() && taps.iter().any(|(_, tap)| **tap == x);
             let found = gradients(&seeds, |x| is_source(x) || is_tapped(x));
-            for (name, dx) in taps.iter().filter_map(|(name, x)| Some((name, found.get(x)?))) {
-                graph.set_output(&gradient_name(name), *dx);
+            for (port, dx) in taps.iter().filter_map(|(port, x)| Some((port, found.get(x)?))) {
+                graph.set_output(port.gradient(), *dx);
             }
             for (leaf, dx) in found.into_iter().filter(|(x, _)| is_source(*x)) {
                 if let Some((edge, id)) = crossing(leaf) {
                     self.gradients.entry(edge).or_default().push(id);
-                    graph.set_output(&returned_name(id, chunk), dx.cast(leaf.dtype()));
+                    graph.set_output(returned(id, chunk), dx.cast(leaf.dtype()));
                 } else {
-                    graph.set_output(&gradient_name(&leaf.leaf().expect("it is a leaf").name), dx);
+                    graph.set_output(leaf.leaf().expect("it is a leaf").port.gradient(), dx);
                 }
             }
         }
     }
 
-    /// What crosses between each two chunks: its kind, the sender and receiver, and its names.
-    pub fn crossings(&self, variant: Variant) -> Vec<(Payload, [usize; 2], Vec<String>)> {
+    /// What crosses between each two chunks, with its ports in both.
+    pub fn crossings(&self, entry: EntryId) -> Vec<(Crossing, Vec<Port>)> {
         let forward = self.values.iter().map(|(&(maker, reader), ids)| {
-            (
-                Payload::Activations(variant),
-                [maker, reader],
-                ids.iter().map(|&id| value_name(id)).collect(),
-            )
+            let crossing = Crossing { entry, pass: Pass::Forward, chunks: [maker, reader] };
+            (crossing, ids.iter().map(|&id| Port::Crossing(id)).collect())
         });
         let backward = self.gradients.iter().map(|(&(maker, reader), ids)| {
-            (
-                Payload::Gradients(variant),
-                [reader, maker],
-                ids.iter().map(|&id| returned_name(id, reader)).collect(),
-            )
+            let crossing = Crossing { entry, pass: Pass::Backward, chunks: [reader, maker] };
+            (crossing, ids.iter().map(|&id| returned(id, reader)).collect())
         });
         forward.chain(backward).collect()
     }

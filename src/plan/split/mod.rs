@@ -3,5 +3,5 @@
 mod chunks;
 mod cuts;
 
-pub use chunks::{Chunks, GRADIENT, gradient_name, is_work};
+pub use chunks::{Chunks, is_work};
 pub use cuts::{Cuts, enclosing};

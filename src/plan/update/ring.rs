@@ -1,8 +1,9 @@
 //! How the replicas of a stage add up their gradients, and share their new weights.
 //!
 //! Each replica updates one *shard* of the stage's weights, and alone keeps its optimizer state.
-//! The replicas form a ring. A shard's gradients go round it once, each replica adding its own, and
-//! end at the shard's replica. After the update its weights go round from there.
+//! The replicas form a ring. In a reduce-scatter, a shard's gradients go round it once, each
+//! replica adding its own, and end at the shard's replica. After the update, an all-gather takes its
+//! weights round from there.
 //!
 //! ```text
 //! shard 0   1 ─► 2 ─► 0   update   0 ─► 1 ─► 2
@@ -19,6 +20,7 @@ use std::sync::Arc;
 
 use super::routines::{Routine, routine};
 use crate::compile::{Arena, Compiled, Place};
+use crate::graph::Port;
 use crate::plan::memory::{GRANULE, Store, added_to};
 use crate::tensor::DType;
 
@@ -30,22 +32,22 @@ const PIECE_ELEMENTS: [usize; 2] = [1 << 20, 1 << 25];
 /// One piece can be packed while the last is still under way.
 pub const CAPACITY: usize = 2;
 
-/// The name of a piece of gradients, as it travels.
-const PIECE: &str = "troupe/piece";
+/// The port of a piece of gradients, as it travels.
+const PIECE: Port = Port::Numbered(usize::MAX);
 
 /// One message of the ring, as one replica sees it.
 #[derive(Clone, Copy, Debug)]
 pub struct Transfer {
     pub sends: bool,
     pub place: Place,
-    /// It runs before a send, or after a receipt.
+    /// A routine that runs before a send, or after a receipt.
     pub routine: Option<Routine>,
 }
 
-/// One stage's, for all its replicas.
+/// The ring of one stage's replicas.
 pub struct Ring<'a> {
     store: &'a Store,
-    /// By shard. All have equally many, of which some may be empty.
+    /// The pieces of each shard. All shards have equally many, of which some may be empty.
     pieces: Vec<Vec<Range<usize>>>,
     routines: BTreeMap<Routine, Arc<Compiled>>,
 }
@@ -54,9 +56,9 @@ pub struct Ring<'a> {
 #[derive(Clone, Debug, Default)]
 pub struct Exchange {
     /// Before the update: it ends with the whole batch's gradients for the replica's shard.
-    pub reduction: Vec<Transfer>,
-    /// After it: it ends with all the new weights.
-    pub gathering: Vec<Transfer>,
+    pub reduce_scatter: Vec<Transfer>,
+    /// After the update: it ends with all the new weights.
+    pub all_gather: Vec<Transfer>,
 }
 
 impl<'a> Ring<'a> {
@@ -85,21 +87,21 @@ impl<'a> Ring<'a> {
         Self { store, pieces, routines }
     }
 
-    /// With the routines that it runs.
+    /// One replica's part in the ring, and the routines that it runs for that.
     pub fn exchange(&self, replica: usize) -> (Exchange, BTreeMap<Routine, Arc<Compiled>>) {
         let reduce = |(sends, piece): (bool, &Range<usize>)| {
             let routine = if sends { Routine::Narrow } else { Routine::Join }(piece.start);
             match self.routines.get(&routine) {
-                Some(x) => Transfer { sends, place: x.places[PIECE], routine: Some(routine) },
+                Some(x) => Transfer { sends, place: x.places[&PIECE], routine: Some(routine) },
                 None => self.plain(Arena::Gradients, (sends, piece)),
             }
         };
         let before = (replica + self.pieces.len() - 1) % self.pieces.len();
         let exchange = Exchange {
-            reduction: self.lap(before).map(reduce).collect(),
-            gathering: self.lap(replica).map(|x| self.plain(Arena::Weights, x)).collect(),
+            reduce_scatter: self.transfers(before).map(reduce).collect(),
+            all_gather: self.transfers(replica).map(|x| self.plain(Arena::Weights, x)).collect(),
         };
-        let used = exchange.reduction.iter().filter_map(|transfer| transfer.routine);
+        let used = exchange.reduce_scatter.iter().filter_map(|transfer| transfer.routine);
         let routines = used.map(|routine| (routine, self.routines[&routine].clone())).collect();
         (exchange, routines)
     }
@@ -112,17 +114,18 @@ impl<'a> Ring<'a> {
 
     /// The pieces that a replica sends and receives in turn, if it starts by sending shard `first`.
     /// Each hop passes on the shard that the last one brought.
-    fn lap(&self, first: usize) -> impl Iterator<Item = (bool, &Range<usize>)> {
+    fn transfers(&self, first: usize) -> impl Iterator<Item = (bool, &Range<usize>)> {
         let count = self.pieces.len();
         let pieces = |back: usize| {
             (0..count - 1).flat_map(move |hop| &self.pieces[(first + count - hop - back) % count])
         };
         // Sending runs a piece ahead, to keep the link busy, if that piece has arrived by then.
         let lead = usize::from(self.pieces[0].len() > 1);
-        let (mut sent, mut lap) = (pieces(0).map(|piece| (true, piece)), Vec::new());
-        lap.extend(sent.by_ref().take(lead));
-        pieces(1).for_each(|piece| lap.extend(sent.next().into_iter().chain([(false, piece)])));
-        lap.into_iter().filter(|(_, piece)| !piece.is_empty())
+        let mut sent = pieces(0).map(|piece| (true, piece));
+        let mut order = Vec::new();
+        order.extend(sent.by_ref().take(lead));
+        pieces(1).for_each(|piece| order.extend(sent.next().into_iter().chain([(false, piece)])));
+        order.into_iter().filter(|(_, piece)| !piece.is_empty())
     }
 
     fn plain(&self, arena: Arena, (sends, piece): (bool, &Range<usize>)) -> Transfer {
@@ -133,7 +136,8 @@ impl<'a> Ring<'a> {
 impl Exchange {
     /// What the replica sends in a step.
     pub fn bytes(&self) -> usize {
-        let sent = self.reduction.iter().chain(&self.gathering).filter(|transfer| transfer.sends);
+        let sent =
+            self.reduce_scatter.iter().chain(&self.all_gather).filter(|transfer| transfer.sends);
         sent.map(|transfer| transfer.place.bytes).sum()
     }
 }

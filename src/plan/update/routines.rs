@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::compile::{Arena, Compiled, Place, Port, Ports, compile};
-use crate::graph::{Graph, Moments, Value};
+use crate::compile::{Arena, Compiled, Place, PortBinding, PortBindings, compile};
+use crate::graph::{Graph, Moments, Port, Value};
 use crate::optimizer::{Optimizer, Update};
 use crate::plan::link::{Link, Payload};
 use crate::plan::memory::{GRANULE, Role, STATISTICS, Store, WeightSlot, added_to, at, overlap};
@@ -22,7 +22,9 @@ impl Store {
         stores: &[Store],
         schedule: Kind,
     ) -> BTreeMap<Routine, Arc<Compiled>> {
-        let (optimizer, shard, trained) = (workload.optimizer, &self.shard, self.trained());
+        let Some(optimizer) = workload.optimizer else { return BTreeMap::new() };
+        let shard = &self.shard;
+        let trained = self.trained();
         let mut routines = BTreeMap::from([
             (
                 Routine::Measure,
@@ -107,7 +109,13 @@ impl Store {
     }
 
     /// A direction takes the place of the gradients.
-    fn apply(&self, r: &mut Builder, optimizer: &Optimizer, group: usize, owned: Range<usize>) {
+    fn apply(
+        &self,
+        r: &mut RoutineBuilder,
+        optimizer: &Optimizer,
+        group: usize,
+        owned: Range<usize>,
+    ) {
         let states = 0..optimizer.states_in(group);
         let places: Vec<_> = states.map(|i| self.state_place(i, &owned)).collect();
         let state: Vec<_> = places.iter().map(|&place| r.read(place)).collect();
@@ -127,7 +135,7 @@ impl Store {
     }
 
     /// Moves each weight of a `block` along its direction. A block starts on a granule, as a port must.
-    fn finish(&self, r: &mut Builder, optimizer: &Optimizer, block: &[&WeightSlot]) {
+    fn finish(&self, r: &mut RoutineBuilder, optimizer: &Optimizer, block: &[&WeightSlot]) {
         let span = block[0].span.start..block[block.len() - 1].span.end;
         let wholes = [Arena::LatestWeights, Arena::Gradients].map(|x| r.read(self.place(x, &span)));
         let coefficients = r.read(self.coefficients());
@@ -145,7 +153,7 @@ impl Store {
     }
 
     /// Moves the shard's running statistics and buffers by what a step of so many micro-batches saw.
-    fn follow(&self, r: &mut Builder, micro_batches: usize) {
+    fn follow(&self, r: &mut RoutineBuilder, micro_batches: usize) {
         let is_own =
             |slot: &&WeightSlot| slot.role == Role::Owned && self.shard.contains(&slot.span.start);
         let is_buffer = |slot: &&WeightSlot| {
@@ -176,7 +184,12 @@ impl Store {
     }
 
     /// Writes the narrow copy of a span of the weights, which are `updated` or else as they lie.
-    fn round<'g>(&self, r: &mut Builder<'g>, span: &Range<usize>, updated: Option<Value<'g>>) {
+    fn round<'g>(
+        &self,
+        r: &mut RoutineBuilder<'g>,
+        span: &Range<usize>,
+        updated: Option<Value<'g>>,
+    ) {
         if let Some(narrow) = self.narrow {
             let weights = updated.unwrap_or_else(|| r.read(self.place(Arena::Weights, span)));
             r.write(at(self.place(Arena::NarrowWeights, span)), weights.cast(narrow));
@@ -204,15 +217,13 @@ pub fn links(
             };
             links.push(Link {
                 stages: [borrower, owner],
-                chunks: [0; 2],
                 payload: Payload::WeightGradients,
                 sources: places(&|slot| theirs.place(Arena::Gradients, &slot.span)),
-                targets: places(&|slot| merge.places[&slot.name]),
+                targets: places(&|slot| merge.places[&Port::from(&slot.name)]),
                 capacity: schedule.versions(),
             });
             links.push(Link {
                 stages: [owner, borrower],
-                chunks: [0; 2],
                 payload: Payload::Weights,
                 sources: places(&|slot| ours.place(Arena::Weights, &ours.find(&slot.name).span)),
                 targets: places(&|slot| theirs.place(Arena::Weights, &slot.span)),
@@ -224,31 +235,31 @@ pub fn links(
 }
 
 /// Compiles what `build` reads from and writes to fixed places.
-pub fn routine(build: impl FnOnce(&mut Builder)) -> Arc<Compiled> {
+pub fn routine(build: impl FnOnce(&mut RoutineBuilder)) -> Arc<Compiled> {
     let graph = Graph::new();
-    let mut builder = Builder { graph: &graph, ports: Ports::new() };
+    let mut builder = RoutineBuilder { graph: &graph, ports: PortBindings::new() };
     build(&mut builder);
     Arc::new(compile(&graph, &builder.ports))
 }
 
-pub struct Builder<'g> {
+pub struct RoutineBuilder<'g> {
     pub graph: &'g Graph,
-    ports: Ports,
+    ports: PortBindings,
 }
 
-impl<'g> Builder<'g> {
+impl<'g> RoutineBuilder<'g> {
     pub fn read(&mut self, place: Place) -> Value<'g> {
-        self.graph.input(&self.name(at(place)), &[place.bytes / 4], DType::F32)
+        self.graph.input(self.bind(at(place)), &[place.bytes / 4], DType::F32)
     }
 
-    pub fn write(&mut self, port: Port, value: Value<'g>) {
-        self.graph.set_output(&self.name(port), value);
+    pub fn write(&mut self, binding: PortBinding, value: Value<'g>) {
+        self.graph.set_output(self.bind(binding), value);
     }
 
-    fn name(&mut self, port: Port) -> String {
-        let name = format!("troupe/port/{}", self.ports.len());
-        self.ports.insert(name.clone(), port);
-        name
+    fn bind(&mut self, binding: PortBinding) -> Port {
+        let port = Port::Numbered(self.ports.len());
+        self.ports.insert(port.clone(), binding);
+        port
     }
 }
 
@@ -258,13 +269,13 @@ pub enum Routine {
     Merge(usize),
     /// Rounds the piece of the gradients that starts at this element, for the next replica.
     Narrow(usize),
-    /// Adds the last replica's sum for that piece.
+    /// Adds the previous replica's sum for the piece that starts at this element.
     Join(usize),
     /// Sums the squares of each granule of the shard's gradients.
     Measure,
     /// The optimizer's update of the shard's weights in one of its groups, or that of the statistics.
     Apply(usize),
-    /// The rest of that update, if it goes tensor by tensor.
+    /// The rest of a group's update, if it goes tensor by tensor.
     Finish(usize),
     /// In place of an update that is skipped: copies the latest version of the weights.
     Carry,
@@ -272,7 +283,7 @@ pub enum Routine {
     Clear,
     /// Renews the narrow copy of every trained weight.
     RoundAll,
-    /// That of the weights that other stages or replicas have updated.
+    /// Renews the narrow copy of the weights that other stages or replicas have updated.
     RoundReceived,
 }
 

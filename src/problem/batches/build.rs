@@ -8,25 +8,14 @@ use rayon::prelude::*;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::data::{AugmentationSeed, DataError, Dataset};
-use crate::graph::{Array, FIRST_ROW, Graph, KEY, Mode, evaluate};
-use crate::objective::REAL_ROWS;
+use crate::graph::{Array, Graph, Mode, Port, StepInput, evaluate_ports};
 use crate::problem::inputs::InputBinding;
 use crate::tensor::{Shape, Stored, Tensor};
 
 type Result<T> = std::result::Result<T, DataError>;
 
-pub struct Batch {
-    /// The inputs of each, by name. Every stage takes those that it reads.
-    pub micro_batches: Vec<BTreeMap<String, Stored>>,
-    /// The number of the length that its rows are padded to: 0 for the longest.
-    pub length: usize,
-}
-
-impl From<Vec<BTreeMap<String, Stored>>> for Batch {
-    fn from(micro_batches: Vec<BTreeMap<String, Stored>>) -> Self {
-        Self { micro_batches, length: 0 }
-    }
-}
+/// The inputs of one pass.
+pub type MicroBatch = BTreeMap<Port, Stored>;
 
 /// Makes the micro-batches of one step.
 #[derive(Clone, Copy)]
@@ -50,75 +39,80 @@ pub fn key(seed: u64, step: u64) -> i64 {
 #[derive(Clone)]
 pub struct CountGraph(Arc<Mutex<Graph>>);
 
-/// The values of [`CountGraph`], by the names of the inputs that take them.
+/// The value of each [`Port::BatchCount`], by its number.
 #[derive(Clone, Default, PartialEq, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
-pub struct BatchCounts(BTreeMap<String, (Shape, Vec<f32>)>);
+pub struct BatchCounts(Vec<BatchCount>);
 
-impl BatchCounts {
-    fn get(&self, name: &str) -> Option<Tensor> {
-        let (shape, values) = self.0.get(name)?.clone();
-        Some(Tensor::F32(ArrayD::from_shape_vec(shape, values).expect("the sizes agree")))
-    }
+#[derive(Clone, PartialEq, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
+struct BatchCount {
+    shape: Shape,
+    values: Vec<f32>,
 }
 
 impl CountGraph {
-    /// Takes these outputs out of `graph`.
-    pub fn take<'a>(graph: &Graph, names: impl Iterator<Item = &'a str>) -> Self {
-        let (counts, names) = (graph.clone(), Vec::from_iter(names));
-        for name in graph.outputs().into_keys() {
-            if names.contains(&&*name) { graph } else { &counts }.take_output(&name);
+    /// Takes the counts out of the outputs of `graph`.
+    pub fn take(graph: &Graph) -> Self {
+        let counts = graph.clone();
+        for port in graph.outputs().into_keys() {
+            if matches!(port, Port::BatchCount(_)) { graph } else { &counts }.take_output(port);
         }
         Self(Arc::new(Mutex::new(counts.rewrite(|_| None))))
     }
 
-    /// For a batch of `batch_rows` that are the average of `rows`.
-    pub fn tally(
+    /// The counts of a batch of `batch_rows` that are the average of `rows`.
+    pub fn for_batch(
         &self,
         builder: BatchBuilder,
         rows: &[usize],
         batch_rows: usize,
     ) -> Result<BatchCounts> {
         let graph = self.0.lock().expect("no reader panics");
-        let mut sums = BTreeMap::<_, ArrayD<f64>>::new();
+        let mut sums = BTreeMap::<Port, ArrayD<f64>>::new();
         for (index, part) in rows.chunks(builder.size).enumerate() {
-            for (name, count) in
-                builder.evaluate(&graph, part, index * builder.size, &BatchCounts::default())?
+            let first_row = index * builder.size;
+            for (port, count) in
+                builder.evaluate(&graph, part, first_row, &BatchCounts::default())?
             {
-                let sum = sums.entry(name).or_insert_with(|| ArrayD::zeros(count.shape()));
+                let sum = sums.entry(port).or_insert_with(|| ArrayD::zeros(count.shape()));
                 *sum += &count.mapv(|x| x.as_f64());
             }
         }
         let share = batch_rows as f64 / rows.len() as f64;
-        let scaled = |sum: ArrayD<f64>| {
-            (sum.shape().into(), sum.iter().map(|x| (x * share) as f32).collect())
+        let scaled = |sum: ArrayD<f64>| BatchCount {
+            shape: sum.shape().into(),
+            values: sum.iter().map(|x| (x * share) as f32).collect(),
         };
-        Ok(BatchCounts(sums.into_iter().map(|(name, sum)| (name, scaled(sum))).collect()))
+        Ok(BatchCounts(sums.into_values().map(scaled).collect()))
     }
 }
 
 impl BatchBuilder<'_> {
-    /// It leaves an input out of a micro-batch unless `is_read` holds for their number and name.
-    pub fn batch(
+    /// A micro-batch gets an input only if `is_read` holds for its number and the input's port.
+    pub fn micro_batches(
         self,
         rows: &[usize],
-        tally: &BatchCounts,
-        is_read: impl Fn(usize, &str) -> bool + Sync,
-    ) -> Result<Batch> {
-        let columns = self.binding.0.keys().chain(tally.0.keys()).map(String::as_str);
-        let names = columns.chain([KEY, FIRST_ROW, REAL_ROWS]);
+        counts: &BatchCounts,
+        is_read: impl Fn(usize, &Port) -> bool + Sync,
+    ) -> Result<Vec<MicroBatch>> {
+        let mut ports = Vec::from_iter(self.binding.0.keys().cloned());
+        ports.extend((0..counts.0.len()).map(Port::BatchCount));
+        ports.extend([StepInput::Key, StepInput::FirstRow, StepInput::RealRows].map(Port::Step));
         let micro_batch = |(index, rows): (usize, &[usize])| {
-            let input = |name: &str| {
-                let encode =
-                    || self.input(name, rows, index * self.size, tally).map(|x| Stored::encode(&x));
-                Ok((name.to_owned(), self.copied(name, rows)?.map_or_else(encode, Ok)?))
+            let input = |port: &Port| {
+                let values = match self.copied(port, rows)? {
+                    Some(values) => values,
+                    None => Stored::encode(&self.input(port, rows, index * self.size, counts)?),
+                };
+                Ok((port.clone(), values))
             };
-            names.clone().filter(|name| is_read(index, name)).map(input).collect()
+            ports.iter().filter(|port| is_read(index, port)).map(input).collect()
         };
-        let batch: Vec<_> = match self.data.is_decoded() {
+        // Gathered first, so that of several errors it is always the earliest that is reported.
+        let batch: Vec<Result<MicroBatch>> = match self.data.is_decoded() {
             true => rows.par_chunks(self.size).enumerate().map(micro_batch).collect(),
             false => rows.chunks(self.size).enumerate().map(micro_batch).collect(),
         };
-        batch.into_iter().collect::<Result<Vec<_>>>().map(Batch::from)
+        batch.into_iter().collect()
     }
 
     /// The outputs of a graph that reads no weight, for one micro-batch.
@@ -127,19 +121,19 @@ impl BatchBuilder<'_> {
         graph: &Graph,
         rows: &[usize],
         first_row: usize,
-        tally: &BatchCounts,
-    ) -> Result<BTreeMap<String, Array>> {
-        let input = |name: String| {
-            let values = self.input(&name, rows, first_row, tally)?;
-            Ok((name, values.to_scalars()))
-        };
-        let leaves = graph.live().into_iter().filter_map(|x| x.leaf());
-        Ok(evaluate(graph, &leaves.map(|x| input(x.name.to_string())).collect::<Result<_>>()?))
+        counts: &BatchCounts,
+    ) -> Result<BTreeMap<Port, Array>> {
+        let mut inputs = BTreeMap::new();
+        for leaf in graph.live().into_iter().filter_map(|x| x.leaf()) {
+            let values = self.input(&leaf.port, rows, first_row, counts)?;
+            inputs.insert(leaf.port, values.to_scalars());
+        }
+        Ok(evaluate_ports(graph, |port| inputs[port].clone()))
     }
 
     /// An input that needs no decoding, for a full micro-batch.
-    fn copied(self, name: &str, rows: &[usize]) -> Result<Option<Stored>> {
-        match self.binding.0.get(name) {
+    fn copied(self, port: &Port, rows: &[usize]) -> Result<Option<Stored>> {
+        match self.binding.0.get(port) {
             Some(source) if source.dtype.is_float() && rows.len() == self.size => {
                 self.data.copy_floats(&source.column, rows)
             }
@@ -151,35 +145,26 @@ impl BatchBuilder<'_> {
     /// one is filled with repeats, which the loss leaves out: unlike zeros, they are valid input.
     fn input(
         self,
-        name: &str,
+        port: &Port,
         rows: &[usize],
         first_row: usize,
-        tally: &BatchCounts,
+        counts: &BatchCounts,
     ) -> Result<Tensor> {
-        if let Some(count) = tally.get(name) {
-            return Ok(count);
-        }
-        let number = match name {
-            KEY => self.key,
-            FIRST_ROW => first_row as i64,
-            REAL_ROWS => rows.len() as i64,
+        let integer = |number: i64| Ok(Tensor::I64(arr0(number).into_dyn()));
+        match *port {
+            Port::Step(StepInput::Key) => integer(self.key),
+            Port::Step(StepInput::FirstRow) => integer(first_row as i64),
+            Port::Step(StepInput::RealRows) => integer(rows.len() as i64),
+            Port::BatchCount(number) => {
+                let BatchCount { shape, values } = counts.0[number].clone();
+                Ok(Tensor::F32(ArrayD::from_shape_vec(shape, values).expect("the sizes agree")))
+            }
             _ => {
                 let filled: Vec<_> = rows.iter().copied().cycle().take(self.size).collect();
-                let chance = AugmentationSeed { key: self.key as u64, first_row };
-                let chance = (self.mode == Mode::Training).then_some(chance);
-                return self.binding.0[name].gather(self.data, &filled, chance);
+                let seed = AugmentationSeed { key: self.key as u64, first_row };
+                let seed = (self.mode == Mode::Training).then_some(seed);
+                self.binding.0[port].gather(self.data, &filled, seed)
             }
-        };
-        Ok(Tensor::I64(arr0(number).into_dyn()))
+        }
     }
-}
-
-#[derive(Clone, PartialEq, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
-pub struct BatchSpec {
-    pub mode: Mode,
-    pub(crate) key: i64,
-    /// The number of the length that its rows are padded to.
-    pub(crate) length: usize,
-    pub(crate) rows: Vec<usize>,
-    pub(crate) tally: BatchCounts,
 }

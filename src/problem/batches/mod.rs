@@ -4,4 +4,4 @@ mod buckets;
 mod build;
 
 pub use buckets::{Length, shorter};
-pub use build::{Batch, BatchBuilder, BatchCounts, BatchSpec, CountGraph, key};
+pub use build::{BatchBuilder, BatchCounts, CountGraph, MicroBatch, key};

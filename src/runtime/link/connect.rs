@@ -150,8 +150,8 @@ impl Builder<'_> {
                     recv(self.cluster.ended()) -> _ => None,
                 };
                 let mut message = message.ok_or_else(|| DeviceError::new(ClusterError::Ended))?;
-                let Link { stages, chunks, payload, .. } = end.link;
-                let salt = xxh3_64(format!("{stages:?} {chunks:?} {payload:?}").as_bytes());
+                let Link { stages, payload, .. } = end.link;
+                let salt = xxh3_64(format!("{stages:?} {payload:?}").as_bytes());
                 let bytes = end.link.bytes().min(Prover::BYTES);
                 let step = if end.sends { Prover::pack } else { Prover::check };
                 step(prover, &mut message.transfer_buffer, Pattern { salt, bytes })?;

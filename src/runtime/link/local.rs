@@ -1,7 +1,7 @@
 //! Links: the bounded channels on which tensors travel between stages.
 //!
-//! A link owns a fixed set of transfer buffers, which go round and round: full ones forward, and empty ones
-//! back. So nothing is allocated in a step, and a transfer buffer has one owner at a time.
+//! A link owns a fixed set of transfer buffers. Full ones travel forward and empty ones back, so
+//! nothing is allocated in a step, and a buffer has one owner at a time.
 
 use std::collections::BTreeMap;
 
@@ -10,8 +10,8 @@ use crossbeam::channel::{Receiver, bounded};
 use super::proof::proven_route;
 use crate::device::{DeviceError, TransferBuffer};
 use crate::observe::{LinkMetrics, Metrics};
-use crate::plan::{Link, Payload, Plan, Settings, StageName};
-use crate::runtime::protocol::Turn;
+use crate::plan::{Crossing, Link, Plan, Settings, StageName};
+use crate::runtime::protocol::PassId;
 
 /// One stage's end of a link.
 pub struct LinkEnd {
@@ -46,10 +46,12 @@ impl LinkEnd {
         Self { link: link.clone(), sends, far_stage, take, give, metrics }
     }
 
-    /// Whether it carries this payload for the turn's chunk.
-    pub fn carries(&self, payload: Payload, turn: Turn) -> bool {
-        (self.link.chunks[usize::from(!self.sends)], self.link.payload)
-            == (turn.action.chunk, payload)
+    /// Whether this pass sends or receives its crossing values here.
+    pub fn serves(&self, id: PassId) -> bool {
+        self.link.crossing().is_some_and(|Crossing { entry, pass, chunks }| {
+            let chunk = chunks[usize::from(!self.sends)];
+            (entry, pass, chunk) == (id.entry, id.action.pass, id.action.chunk)
+        })
     }
 
     /// The number of the stage that has it.

@@ -32,8 +32,8 @@ pub fn delay(stage: usize, link: &Link, tag: (u64, usize)) {
     static SEED: LazyLock<Option<u64>> =
         LazyLock::new(|| env::var("TROUPE_LINK_DELAYS").ok()?.parse().ok());
     let Some(seed) = *SEED else { return };
-    let transfer_buffer = format!("{:?}", (stage, link.stages, link.chunks, link.payload, tag));
+    let message = format!("{:?}", (stage, link.stages, link.payload, tag));
     // Mostly short and sometimes long, so that stages overtake each other in many ways.
-    let random = xxh3_64_with_seed(transfer_buffer.as_bytes(), seed);
+    let random = xxh3_64_with_seed(message.as_bytes(), seed);
     thread::sleep(Duration::from_micros(2000 >> (random % 12)));
 }

@@ -1,17 +1,17 @@
-//! A stage's contact with everyone else: its waits, its transfer buffers, and word of what it is doing.
+//! A stage's contact with everyone else: its waits, its transfers, and its status.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::time::Instant;
 
 use crossbeam::channel::{Receiver, Sender, TryRecvError, select_biased};
 
-use super::executor::Executor;
+use super::executor::{During, Executor};
 use crate::compile::Place;
 use crate::observe::StageMetrics;
-use crate::problem::Batch;
 use crate::runtime::error::TrainError;
 use crate::runtime::link::{LinkEnd, LinkMessage};
-use crate::runtime::protocol::{Activity, Event, Party, Status, Turn, UpdateDecision};
+use crate::runtime::protocol::{Activity, Batch, Event, Party, Request, Status, UpdateDecision};
 
 pub type Result<T = ()> = std::result::Result<T, TrainError>;
 
@@ -29,7 +29,7 @@ pub struct Channels {
     pub events: Sender<(usize, Event)>,
     /// Never carries a message: it is closed to cancel every stage at once.
     pub cancel: Receiver<()>,
-    /// See [`LocalStages::skip_passes`](super::crew::LocalStages::skip_passes).
+    /// See [`LocalStages::skip_passes`](crate::runtime::LocalStages::skip_passes).
     pub skips_passes: Arc<AtomicBool>,
 }
 
@@ -50,17 +50,14 @@ impl StageIo {
         executor: &mut Executor,
         end: &LinkEnd,
         places: &[Place],
-        turn: Turn,
+        during: During,
     ) -> Result {
         let LinkMessage { mut transfer_buffer, .. } =
             self.wait(&end.take, Party::Stage(end.far_stage))?;
-        executor.pack(end.link.payload, places, turn, &mut transfer_buffer)?;
+        executor.pack(places, during, &mut transfer_buffer)?;
         let bytes = places.iter().map(|place| place.bytes).sum();
         end.metrics.sending(bytes);
-        self.give(
-            end,
-            LinkMessage { tag: (turn.step, turn.action.micro_batch), bytes, transfer_buffer },
-        )
+        self.give(end, LinkMessage { tag: tag(during), bytes, transfer_buffer })
     }
 
     pub fn receive(
@@ -68,18 +65,18 @@ impl StageIo {
         executor: &mut Executor,
         end: &LinkEnd,
         places: &[Place],
-        turn: Turn,
+        during: During,
     ) -> Result {
         let mut message = self.wait(&end.take, Party::Stage(end.far_stage))?;
         end.metrics.received();
         let bytes = places.iter().map(|place| place.bytes).sum();
         assert_eq!(
             (message.tag, message.bytes),
-            ((turn.step, turn.action.micro_batch), bytes),
-            "a parcel from {} is out of order",
+            (tag(during), bytes),
+            "a message from {} is out of order",
             end.far_stage
         );
-        executor.unpack(end.link.payload, places, turn, &mut message.transfer_buffer)?;
+        executor.unpack(places, during, &mut message.transfer_buffer)?;
         self.give(end, message)
     }
 
@@ -105,6 +102,14 @@ impl StageIo {
         received.ok_or(TrainError::Cancelled)
     }
 
+    pub fn next_batch(&self) -> Result<Arc<Batch>> {
+        self.wait(&self.channels.batches, Party::Coordinator)
+    }
+
+    pub fn reply<R: Request>(&self, reply: R::Reply) {
+        self.tell(Event::Reply { reply: R::wrap(reply), sent: Instant::now() });
+    }
+
     pub fn report(&self, waiting_for: Option<Party>) {
         self.tell(Event::Status(Status { activity: self.activity, waiting_for }));
     }
@@ -112,5 +117,13 @@ impl StageIo {
     pub fn tell(&self, event: Event) {
         // A coordinator that has gone has also cancelled, which the next wait will see.
         self.channels.events.send((self.index, event)).ok();
+    }
+}
+
+/// The step and the micro-batch that a message is for.
+fn tag(during: During) -> (u64, usize) {
+    match during {
+        During::Pass(id) => (id.step, id.action.micro_batch),
+        During::StepEnd(step) => (step, 0),
     }
 }

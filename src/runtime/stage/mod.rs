@@ -4,11 +4,11 @@ mod actor;
 mod executor;
 #[cfg(debug_assertions)]
 mod faults;
-mod inspect;
 mod io;
 mod spans;
+mod versions;
+mod weight_meter;
 
 pub use actor::Stage;
-pub use executor::Executor;
-pub use inspect::Inspector;
+pub use executor::{During, Executor};
 pub use io::Channels;

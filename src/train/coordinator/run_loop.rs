@@ -1,0 +1,161 @@
+//! A whole run: its steps, with evaluations, checkpoints and inspections between them.
+
+use std::num::NonZeroU64;
+use std::time::Instant;
+
+use super::{Coordinator, Result};
+use crate::console::say;
+use crate::observe::Delay;
+use crate::run::Inspection;
+use crate::runtime::{BeginRun, Outcome, Position, ReportWeights, Start, Stop, TrainError};
+use crate::train::recorder::Recorder;
+use crate::train::{inspection, nan_search};
+
+/// So many steps in a row with numbers that are not finite end the run.
+const MOST_BAD_STEPS: u32 = 10;
+
+impl Coordinator {
+    pub(super) fn train(&mut self, recorder: &mut Recorder, stop: &Stop) -> Result<Outcome> {
+        self.stages.stop = stop.clone();
+        // Under `async`, even a step with no update moves the versions of the weights on.
+        self.stages.may_drop_work = !self.is_async();
+        self.stages.ask(BeginRun {})?;
+        self.last_step_ended = Instant::now();
+        'run: loop {
+            let (step, is_last) = (self.position.step, self.position.step >= self.setup.steps);
+            let is_due = step > 0
+                && self.setup.eval_every.is_some_and(|every| step.is_multiple_of(every.get()));
+            let is_owed = (is_last || is_due) && !recorder.has_evaluated(step);
+            if let Some(data) = self.setup.problem.evaluation.clone().filter(|_| is_owed) {
+                let began = Instant::now();
+                let record = match self.evaluate(&data, stop) {
+                    Err(error @ TrainError::Data(_)) => return self.save_and_fail(recorder, error),
+                    record => record?,
+                };
+                self.metrics.delay(Delay::Evaluation, began.elapsed());
+                record.map(|record| recorder.evaluation(&record)).transpose()?;
+            }
+
+            let outcome = match stop.signal() {
+                Some(signal) => Some(Outcome::Signalled(signal)),
+                None if is_last || recorder.is_out_of_patience() => Some(Outcome::Finished),
+                None => stop.is_reached(step).then_some(Outcome::Stopped),
+            };
+            if let Some(outcome) = outcome {
+                recorder.join()?;
+                recorder.last_checkpoint(self.position, &self.shares()?)?;
+                if outcome == Outcome::Finished {
+                    if self.position.loss_scale.is_some() && self.position.all_updates() == 0 {
+                        say(
+                            "warning: no step made an update, since the loss scale was still falling",
+                        );
+                    }
+                    recorder.model(
+                        &self.setup.problem.model,
+                        self.setup.precision.dtype(),
+                        step,
+                    )?;
+                }
+                return Ok(outcome);
+            }
+            if let Some(Err(error)) = self.prefetched.take_if(|batch| batch.is_err()) {
+                return self.save_and_fail(recorder, error);
+            }
+            // In a run of bad steps, the newest checkpoint stays the last good one.
+            let is_due = self.position.bad_steps == 0 && recorder.is_checkpoint_due(step);
+            // A run that starts from another's checkpoint must not depend on that one staying.
+            let needs_copy = self.began_at_checkpoint && !recorder.has_checkpoint();
+            if is_due || needs_copy || recorder.is_new_best(step) {
+                let began = Instant::now();
+                recorder.checkpoint(self.position, || self.shares())?;
+                self.metrics.delay(Delay::Checkpoint, began.elapsed());
+            }
+
+            let mut before;
+            loop {
+                before = self.position;
+                let record = self.step(self.next_pause(recorder, stop))?;
+                if self.stages.has_dropped_work() {
+                    say(format_args!(
+                        "step {} is dropped, to save a checkpoint in time",
+                        record.step
+                    ));
+                    self.position = before;
+                    continue 'run;
+                }
+                recorder.step(&record)?;
+                if self.fed == self.position.step {
+                    break;
+                }
+            }
+            let Position { step, updates, bad_steps: count, .. } = self.position;
+            if self.setup.entries.inspects(step) {
+                recorder.inspection(&self.inspection(before)?)?;
+            }
+            let was_in_vain = step == self.setup.steps && updates == 0;
+            if count > before.bad_steps && (count >= MOST_BAD_STEPS || was_in_vain) {
+                recorder.join()?;
+                return Err(TrainError::Diverged { count, step, culprit: self.find_cause(before) });
+            }
+        }
+    }
+
+    /// For data that cannot be read. The stages have seen none of it, so their state is sound.
+    fn save_and_fail(&mut self, recorder: &mut Recorder, error: TrainError) -> Result<Outcome> {
+        recorder.join()?;
+        recorder.last_checkpoint(self.position, &self.shares()?)?;
+        Err(error)
+    }
+
+    /// The step after which the stages must next stand still, for an evaluation, an inspection,
+    /// a checkpoint or the end. It is never before a step that they have begun.
+    fn next_pause(&self, recorder: &Recorder, stop: &Stop) -> u64 {
+        let Position { step, bad_steps, .. } = self.position;
+        let is_urgent = stop.signal().is_some() || recorder.is_overdue();
+        let next = |every: NonZeroU64| (step + 1).next_multiple_of(every.get());
+        let pauses = [
+            Some(self.setup.steps),
+            stop.after_step,
+            self.setup.eval_every.map(next),
+            self.setup.entries.inspect_every.map(next),
+            recorder.next_counted_checkpoint(step),
+            Some(step + u64::from(MOST_BAD_STEPS.saturating_sub(bad_steps))),
+            is_urgent.then_some(step),
+        ];
+        pauses.into_iter().flatten().fold(u64::MAX, u64::min).max(self.fed).max(step + 1)
+    }
+
+    /// The record of the step that followed `before`, which has just ended.
+    fn inspection(&mut self, before: Position) -> Result<Inspection> {
+        let step = self.position.step;
+        let weights = self.stages.ask(ReportWeights {})?;
+        let length = self.setup.length_for(&self.rows(before, step));
+        let taps = &self.setup.plan.entries[self.setup.entries.for_step(step, length).0].taps;
+        let last = &self.last_step;
+        Ok(inspection::record(step, taps, &last.summaries, weights, last.gradient_unit))
+    }
+
+    /// What spoiled the step that followed `position`. This takes the stages' devices from them.
+    fn find_cause(&mut self, position: Position) -> String {
+        if self.setup.cluster.is_some() {
+            let advice = "resume in one process to have the layer at fault named";
+            let Some(weight) = &self.last_step.overflowed_weight else { return advice.into() };
+            return format!("the gradient of `{weight}` has no finite norm; {advice}");
+        }
+        let found = self.shares().map_err(miette::Report::new).and_then(|shares| {
+            self.stages.close();
+            let start = Start { weights: shares.own.weights(), ..Start::default() };
+            let step = position.step + 1;
+            let (spec, _) = self.batch(position, step)?;
+            nan_search::find(&self.setup, start, step, &spec, &self.stages.stop)
+        });
+        match (found, &self.last_step.overflowed_weight) {
+            (Ok(Some(cause)), _) => cause,
+            (Ok(None), Some(weight)) => format!(
+                "every layer's values are finite, but the gradient of `{weight}` is too large to square"
+            ),
+            (Ok(None), None) => "every layer's values are finite, but the loss's sum is not".into(),
+            (Err(error), _) => format!("the search for the layer at fault failed: {error}"),
+        }
+    }
+}
