@@ -3,7 +3,7 @@
 //! Besides shrinking the graph, they keep one invariant that masks and fusion rely on: a
 //! broadcast happens as late as possible, so work is done at the smallest shape.
 
-use super::op::common_dtype;
+use super::infer::common_dtype;
 use super::{Binary, Graph, Move, Op, Reduction, Value, evaluate};
 use crate::tensor::{DType, Scalar, Shape, Tensor, View};
 

@@ -5,7 +5,7 @@ use std::f64::consts::FRAC_2_SQRT_PI;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{Bias, Binary, Move, Op, Pooling, Reduction, Unary, Value};
+use super::{Bias, Binary, Convolution, Move, Op, Pool, Pooling, Reduction, Side, Unary, Value};
 use crate::tensor::inverse_permutation;
 
 /// The gradient of each `wanted` value that has one, given the gradients of some results. They flow
@@ -250,4 +250,24 @@ fn attention<'g>(node: Value<'g>, y: Value<'g>, dy: Value<'g>) -> Vec<(Value<'g>
     let all = y.graph().apply(Op::AttentionGradient(settings), &inputs);
     let count = if settings.bias == Bias::Learned { 4 } else { 3 };
     (0..count).map(|index| (inputs[index], all.then(Op::Part(index)))).collect()
+}
+
+impl Convolution {
+    fn gradients<'g>(&self, y: Value<'g>, dy: Value<'g>) -> Vec<(Value<'g>, Value<'g>)> {
+        let sides = self.sides([y.input(0), y.input(1)], dy.cast(y.dtype()));
+        let gradient = |result: Side| {
+            let [a, b] = result.others().map(|side| sides[side as usize]);
+            (sides[result as usize], Self { result, ..self.clone() }.of(a, b))
+        };
+        // The filter's comes first, so that the image's is followed at once by its readers.
+        let sides = [Side::Filter, Side::Input, Side::Output].into_iter();
+        sides.filter(|&side| side != self.result).map(gradient).collect()
+    }
+}
+
+impl Pool {
+    fn gradient<'g>(&self, y: Value<'g>, dy: Value<'g>) -> Value<'g> {
+        let kind = if self.kind == Pooling::Sum { Pooling::Spread } else { Pooling::Sum };
+        dy.pool(&self.windows, kind, y.inputs().get(1).copied())
+    }
 }

@@ -7,7 +7,8 @@ use super::{Graph, Port, Value};
 impl Value<'_> {
     /// A graph that computes only this value, as the output `port`.
     pub fn extract(self, port: impl Into<Port>) -> Graph {
-        let graph = Graph { outputs: Default::default(), ..self.graph().clone() };
+        let graph = self.graph().clone();
+        graph.outputs.take();
         graph.set_output(port, self);
         graph.rewrite(|_| None)
     }
@@ -22,7 +23,9 @@ impl Graph {
 
     /// As [`Graph::rewrite`], for a model that is still being built: if it keeps sums, so does the copy.
     pub fn amend(&self, rule: impl for<'g> FnMut(Value<'g>) -> Option<Value<'g>>) -> Graph {
-        self.rewrite_in(Graph { keeps_sums: self.keeps_sums, ..self.empty_like() }, rule)
+        let mut empty = self.empty_like();
+        empty.keeps_sums = self.keeps_sums;
+        self.rewrite_in(empty, rule)
     }
 
     fn rewrite_in(
@@ -63,15 +66,5 @@ impl Graph {
             graph.set_output(port, copies[&old]);
         }
         graph
-    }
-
-    /// A graph with the same origins and running statistics, and no nodes.
-    pub fn empty_like(&self) -> Graph {
-        Graph { origins: self.origins().into(), running: self.running.clone(), ..Graph::default() }
-    }
-
-    /// Gives the nodes built from here on the origin of `value`.
-    pub fn resume_at(&self, value: Value) {
-        self.position.set(value.position());
     }
 }

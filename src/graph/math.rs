@@ -1,7 +1,7 @@
-//! Everyday operations, each a short formula over the primitives.
+//! Everyday mathematics on values, each function a short formula over the primitives.
 
-use super::{Binary, Bounds, Dropout, IntoValue, MaskedRow, Op, Reduction, Unary, Value};
-use crate::tensor::{DType, Scalar, inverse_permutation};
+use super::{Binary, IntoValue, Reduction, Unary, Value};
+use crate::tensor::{Scalar, inverse_permutation};
 
 /// Elementwise.
 impl<'g> Value<'g> {
@@ -79,23 +79,6 @@ impl<'g> Value<'g> {
 
     pub fn full_like(self, x: impl Into<Scalar>) -> Self {
         self.graph().full(&self.shape(), x.into().cast(self.dtype()))
-    }
-
-    /// `site` must be the same for this place in the model whatever the shapes, and unique to it.
-    pub fn dropout(self, rate: f64, site: u32) -> Self {
-        let site = self.graph().scalar(i64::from(site));
-        self.graph().apply(Op::Dropout(Dropout { rate: rate.into() }), &[self, site])
-    }
-
-    /// Its site, if it is or holds a dropout that has not been keyed.
-    pub fn dropout_site(self) -> Option<i64> {
-        let tensors = match self.op() {
-            Op::Dropout(_) => 1,
-            Op::Attention(attention) => attention.tensor_count(),
-            _ => return None,
-        };
-        let &[site] = &self.inputs()[tensors..] else { return None };
-        site.as_scalar().map(Scalar::as_i64)
     }
 }
 
@@ -194,73 +177,5 @@ impl<'g> Value<'g> {
     pub(super) fn finite_peak(self, axes: &[usize]) -> Self {
         let peak = self.largest(axes);
         peak.abs().equal(f64::INFINITY).select(0.0, peak).detach()
-    }
-}
-
-/// Layers.
-impl<'g> Value<'g> {
-    pub fn softmax(self, axis: usize) -> Self {
-        self.along_last(axis, |x| x.then(Op::Softmax(MaskedRow::Nan)))
-    }
-
-    pub fn log_softmax(self, axis: usize) -> Self {
-        let shifted = self - self.finite_peak(&[axis]);
-        shifted - shifted.exp().sum(&[axis]).log()
-    }
-
-    /// Brings the values along `axes` to mean zero and variance one.
-    pub fn standardise(self, axes: &[usize], epsilon: f64) -> Self {
-        // Centre first: mean(x²) − mean(x)² loses its digits when the mean is large.
-        (self - self.mean(axes)).rms_normalise(axes, epsilon)
-    }
-
-    /// Brings the values along `axes` to a root mean square of one.
-    pub fn rms_normalise(self, axes: &[usize], epsilon: f64) -> Self {
-        self * (1.0 / ((self * self).mean(axes) + epsilon).sqrt())
-    }
-
-    /// The element that `labels` names along the last axis, or 0 where the label is `ignored`.
-    /// `labels` and the result have the other axes.
-    pub fn pick(self, labels: Self, ignored: Option<i64>) -> Self {
-        let last = self.rank() - 1;
-        let labels = labels.within(Bounds { count: self.size(last), ignored });
-        let scores = self.as_unpadded().unwrap_or(self);
-        let chosen = scores.index_along(last).equal(labels.unsqueeze(last));
-        let picked = chosen.select(scores, 0.0).sum(&[last]).squeeze(last);
-        labels.is_counted(ignored).select(picked, 0.0)
-    }
-
-    /// Each label's loss, for logits along the last axis; 0 where the label is `ignored`.
-    pub fn cross_entropy(self, labels: Self, ignored: Option<i64>) -> Self {
-        self.smoothed_cross_entropy(labels, ignored, 0.0)
-    }
-
-    /// The same, against targets of which the share `smoothing` is spread over all the classes.
-    pub fn smoothed_cross_entropy(
-        self,
-        labels: Self,
-        ignored: Option<i64>,
-        smoothing: f64,
-    ) -> Self {
-        let (last, classes) = (self.rank() - 1, self.size(self.rank() - 1));
-        // Hiding the padding, rather than slicing it off, keeps whole aligned rows in one kernel.
-        let padded_with = |fill: f64| {
-            let hidden =
-                |wide: Self| wide.index_along(last).less(classes as i64).select(wide, fill);
-            self.as_unpadded().map_or(self, hidden)
-        };
-        let normaliser = padded_with(f64::NEG_INFINITY).log_sum_exp(&[last]).squeeze(last);
-        let mut expected = self.pick(labels, ignored);
-        if smoothing > 0.0 {
-            let sum = padded_with(0.0).sum(&[last]).squeeze(last);
-            expected = expected * (1.0 - smoothing) + sum * (smoothing / classes as f64);
-        }
-        let losses = normaliser - expected;
-        labels.is_counted(ignored).select(losses, 0.0)
-    }
-
-    /// Where these labels differ from `ignored`.
-    pub fn is_counted(self, ignored: Option<i64>) -> Self {
-        ignored.map_or(self.full_like(1).cast(DType::Bool), |label| !self.equal(label))
     }
 }

@@ -3,11 +3,7 @@
 //! An image is `[batch, positions…, channels]`, with any number of spatial axes. Each window has a
 //! *place* in the result, and *taps*, each of which meets one *position* or else the padding.
 
-use super::{Op, Value};
-use crate::tensor::{DType, Shape};
-
-/// bf16 holds every integer up to this.
-const MOST_NARROW_TAPS: usize = 256;
+use crate::tensor::Shape;
 
 /// How windows lie along one axis.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -120,10 +116,6 @@ impl Windows {
         all.sort_unstable_by_key(|&[_, tap, place]| (place, tap));
         all
     }
-
-    fn shape(&self, outer: usize, side: Side, inner: usize) -> Shape {
-        [vec![outer], self.sizes(side), vec![inner]].concat()
-    }
 }
 
 impl Side {
@@ -145,45 +137,11 @@ impl Side {
 }
 
 impl Convolution {
-    pub fn of<'g>(self, a: Value<'g>, b: Value<'g>) -> Value<'g> {
-        a.graph().apply(Op::Convolution(self), &[a, b])
-    }
-
     /// All three sides, given its inputs and whatever stands for its result.
     pub fn sides<T: Copy>(&self, inputs: [T; 2], result: T) -> [T; 3] {
         let mut sides = [result; 3];
         self.result.others().into_iter().zip(inputs).for_each(|(side, x)| sides[side as usize] = x);
         sides
-    }
-
-    pub(super) fn infer(&self, inputs: [Value; 2]) -> Shape {
-        let [a, b] = inputs.map(|x| (x.size(0), x.size(x.rank() - 1)));
-        let (batch, channels, features) = match self.result {
-            Side::Input => (b.0, a.1 * self.groups, a.0),
-            Side::Filter => (a.0, a.1, b.1),
-            Side::Output => (a.0, a.1, b.0),
-        };
-        let shape = |side| match side {
-            Side::Input => self.windows.shape(batch, side, channels),
-            Side::Filter => self.windows.shape(features, side, channels / self.groups),
-            Side::Output => self.windows.shape(batch, side, features),
-        };
-        let fits = self.result.others().map(shape) == inputs.map(Value::shape)
-            && inputs[0].dtype() == inputs[1].dtype()
-            && self.windows.0.iter().all(|slide| slide.is_even());
-        assert!(fits, "{self:?} does not fit {inputs:?}");
-        shape(self.result)
-    }
-
-    pub(super) fn gradients<'g>(&self, y: Value<'g>, dy: Value<'g>) -> Vec<(Value<'g>, Value<'g>)> {
-        let sides = self.sides([y.input(0), y.input(1)], dy.cast(y.dtype()));
-        let gradient = |result: Side| {
-            let [a, b] = result.others().map(|side| sides[side as usize]);
-            (sides[result as usize], Self { result, ..self.clone() }.of(a, b))
-        };
-        // The filter's comes first, so that the image's is followed at once by its readers.
-        let sides = [Side::Filter, Side::Input, Side::Output].into_iter();
-        sides.filter(|&side| side != self.result).map(gradient).collect()
     }
 }
 
@@ -194,32 +152,5 @@ impl Pool {
             Pooling::Winner | Pooling::Sum => [Side::Input, Side::Output],
             Pooling::Spread => [Side::Output, Side::Input],
         }
-    }
-
-    pub(super) fn infer(&self, x: Value) -> (Shape, DType) {
-        let shape = |side| self.windows.shape(x.size(0), side, x.size(x.rank() - 1));
-        let [from, to] = self.sides().map(shape);
-        assert_eq!(x.shape(), from, "the input of {self:?}");
-        let has_many_taps = self.windows.count(Side::Filter) > MOST_NARROW_TAPS;
-        let widens = self.kind == Pooling::Winner && has_many_taps;
-        (to, if widens { x.dtype().widened() } else { x.dtype() })
-    }
-
-    pub(super) fn gradient<'g>(&self, y: Value<'g>, dy: Value<'g>) -> Value<'g> {
-        let kind = if self.kind == Pooling::Sum { Pooling::Spread } else { Pooling::Sum };
-        dy.pool(&self.windows, kind, y.inputs().get(1).copied())
-    }
-}
-
-impl<'g> Value<'g> {
-    pub fn pool(self, windows: &Windows, kind: Pooling, winners: Option<Self>) -> Self {
-        let inputs = Vec::from_iter([self].into_iter().chain(winners));
-        self.graph().apply(Op::Pool(Pool { windows: windows.clone(), kind }), &inputs)
-    }
-
-    /// Each window's largest element, which gets the whole gradient even at a tie, and its tap.
-    pub fn max_pool(self, windows: &Windows) -> (Self, Self) {
-        let winners = self.pool(windows, Pooling::Winner, None);
-        (self.pool(windows, Pooling::Sum, Some(winners)), winners)
     }
 }

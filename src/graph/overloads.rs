@@ -2,33 +2,8 @@
 
 use std::ops;
 
-use super::{Binary, Unary, Value};
-use crate::tensor::{DType, Scalar};
-
-/// A value, or a plain number that takes the type of the value beside it.
-pub trait IntoValue<'g>: Copy {
-    fn beside(self, other: Value<'g>) -> Value<'g>;
-
-    fn value(self) -> Option<Value<'g>> {
-        None
-    }
-}
-
-impl<'g> IntoValue<'g> for Value<'g> {
-    fn beside(self, _: Value<'g>) -> Value<'g> {
-        self
-    }
-
-    fn value(self) -> Option<Value<'g>> {
-        Some(self)
-    }
-}
-
-impl<'g, T: Into<Scalar> + Copy> IntoValue<'g> for T {
-    fn beside(self, other: Value<'g>) -> Value<'g> {
-        other.graph().scalar(self.into().cast(other.dtype()))
-    }
-}
+use super::{Binary, IntoValue, Unary, Value};
+use crate::tensor::DType;
 
 macro_rules! binary_operators {
     ($($operator:ident $method:ident $op:ident,)*) => {$(

@@ -1,12 +1,145 @@
-//! A handle to a node: what can be asked of it, and the primitives that can be built on it.
+//! A graph's storage, and [`Value`], the handle to one of its nodes. The methods that build
+//! operations on them are in `builder.rs`.
 
-use std::collections::{BTreeSet, BinaryHeap};
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
 use std::fmt;
 use std::hash::{Hash, Hasher};
-use std::ops::Range;
+use std::sync::Arc;
 
-use super::{Binary, Bounds, Graph, Id, IntoValue, Leaf, Move, Node, Op, Origin, Reduction, Unary};
-use crate::tensor::{DType, Scalar, Shape, broadcast_shapes};
+use rustc_hash::FxHashMap;
+
+use super::{Binary, Id, Leaf, Move, Op, Origin, Port, Running, Unary};
+use crate::tensor::{DType, Scalar, Shape};
+
+/// Built through a shared reference, so that formulas can be written with operators on [`Value`].
+#[derive(Clone, Default)]
+pub struct Graph {
+    nodes: RefCell<Vec<Node>>,
+    interned: RefCell<FxHashMap<(Op, Vec<Id>), Id>>,
+    pub(super) outputs: RefCell<BTreeMap<Port, Id>>,
+    origins: RefCell<Arc<Vec<Origin>>>,
+    pub(super) running: RefCell<Vec<Running>>,
+    /// The origin that new nodes get.
+    position: Cell<usize>,
+    pub(super) keeps_sums: bool,
+}
+
+#[derive(Clone)]
+struct Node {
+    op: Op,
+    inputs: Vec<Id>,
+    shape: Shape,
+    dtype: DType,
+    /// Indexes `Graph::origins`.
+    position: usize,
+    reads_input: bool,
+    reads_weight: bool,
+}
+
+impl Graph {
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// A graph in which sums of inputs stay as written, even along axes of size one, so that a sum
+    /// over one row can be found. The first rewrite simplifies them.
+    pub fn keeping_sums() -> Self {
+        Self { keeps_sums: true, ..Self::default() }
+    }
+
+    /// Gives the nodes built from here on this origin. Its position counts the calls so far, and
+    /// is what a cut refers to: a model must make the same calls whatever the shapes and mode.
+    pub fn enter(&self, origin: Origin) {
+        let mut origins = self.origins.borrow_mut();
+        self.position.set(origins.len());
+        Arc::make_mut(&mut origins).push(origin);
+    }
+
+    /// Every origin, by position.
+    pub fn origins(&self) -> Arc<Vec<Origin>> {
+        self.origins.borrow().clone()
+    }
+
+    /// The one node with this operation and these inputs, which is added if it is new.
+    pub(super) fn intern<'g>(
+        &'g self,
+        op: Op,
+        inputs: &[Value],
+        shape: Shape,
+        dtype: DType,
+    ) -> Value<'g> {
+        let key = (op, inputs.iter().map(|x| x.id()).collect::<Vec<_>>());
+        let reads_input = matches!(key.0, Op::Input(_)) || inputs.iter().any(|x| x.reads_input());
+        let reads_weight =
+            matches!(key.0, Op::Weight(_)) || inputs.iter().any(|x| x.reads_weight());
+        let mut interned = self.interned.borrow_mut();
+        let id = interned.entry(key).or_insert_with_key(|key| {
+            let ((op, inputs), position) = (key.clone(), self.position.get());
+            let mut nodes = self.nodes.borrow_mut();
+            nodes.push(Node { op, inputs, shape, dtype, position, reads_input, reads_weight });
+            nodes.len() - 1
+        });
+        self.value(*id)
+    }
+
+    pub fn value(&self, id: Id) -> Value<'_> {
+        Value { graph: self, id }
+    }
+
+    /// One more than the largest [`Id`].
+    pub fn node_count(&self) -> usize {
+        self.nodes.borrow().len()
+    }
+
+    pub fn set_output(&self, port: impl Into<Port>, value: Value) {
+        self.outputs.borrow_mut().insert(port.into(), value.id());
+    }
+
+    /// Stops `port` being an output, and returns its value.
+    pub fn take_output(&self, port: impl Into<Port>) -> Option<Value<'_>> {
+        self.outputs.borrow_mut().remove(&port.into()).map(|id| self.value(id))
+    }
+
+    /// Panics if there is no such output.
+    pub fn output(&self, port: impl Into<Port>) -> Value<'_> {
+        self.value(self.outputs.borrow()[&port.into()])
+    }
+
+    pub fn outputs(&self) -> BTreeMap<Port, Value<'_>> {
+        self.outputs.borrow().iter().map(|(port, &id)| (port.clone(), self.value(id))).collect()
+    }
+
+    /// What the outputs need, inputs first.
+    pub fn live(&self) -> Vec<Value<'_>> {
+        Value::ancestors(self.outputs().into_values())
+    }
+
+    /// How often each live value is an input of another, or an output.
+    pub fn uses(&self) -> FxHashMap<Value<'_>, usize> {
+        let mut uses = FxHashMap::default();
+        let inputs = self.live().into_iter().flat_map(Value::inputs);
+        for value in inputs.chain(self.outputs().into_values()) {
+            *uses.entry(value).or_default() += 1;
+        }
+        uses
+    }
+
+    /// The statistics that its [`Port::Observed`] outputs move.
+    pub fn running(&self) -> Vec<Running> {
+        self.running.borrow().clone()
+    }
+
+    /// A graph with the same origins and running statistics, and no nodes.
+    pub fn empty_like(&self) -> Graph {
+        Graph { origins: self.origins().into(), running: self.running.clone(), ..Graph::default() }
+    }
+
+    /// Gives the nodes built from here on the origin of `value`.
+    pub fn resume_at(&self, value: Value) {
+        self.position.set(value.position());
+    }
+}
 
 /// A symbol for a tensor. Its methods add nodes to the graph, and touch no numbers.
 ///
@@ -19,10 +152,6 @@ pub struct Value<'g> {
 
 /// Questions.
 impl<'g> Value<'g> {
-    pub(super) fn new(graph: &'g Graph, id: Id) -> Self {
-        Self { graph, id }
-    }
-
     fn node<T>(self, read: impl FnOnce(&Node) -> T) -> T {
         read(&self.graph.nodes.borrow()[self.id])
     }
@@ -174,114 +303,6 @@ impl<'g> Value<'g> {
             Some((Move::Reshape(_), x)) => x,
             _ => self,
         }
-    }
-}
-
-/// Primitives.
-impl<'g> Value<'g> {
-    pub fn then(self, op: Op) -> Self {
-        self.graph.apply(op, &[self])
-    }
-
-    pub fn unary(self, op: Unary) -> Self {
-        self.then(Op::Unary(op))
-    }
-
-    pub fn binary(self, op: Binary, other: impl IntoValue<'g>) -> Self {
-        Self::elementwise(Op::Binary(op), &[self, other.beside(self)])
-    }
-
-    /// `if_true` where `self` holds, else `if_false`. Two plain numbers give a float.
-    pub fn select(self, if_true: impl IntoValue<'g>, if_false: impl IntoValue<'g>) -> Self {
-        let kind = if_true.value().or(if_false.value()).unwrap_or_else(|| self.graph.scalar(0.0));
-        Self::elementwise(Op::Select, &[self, if_true.beside(kind), if_false.beside(kind)])
-    }
-
-    fn elementwise(op: Op, inputs: &[Self]) -> Self {
-        let shape = inputs.iter().try_fold(Vec::new(), |all, x| broadcast_shapes(&all, &x.shape()));
-        let shape = shape.unwrap_or_else(|| panic!("cannot broadcast {inputs:?}"));
-        let expanded: Vec<_> = inputs.iter().map(|x| x.expand(&shape)).collect();
-        inputs[0].graph.apply(op, &expanded)
-    }
-
-    pub fn cast(self, dtype: DType) -> Self {
-        self.then(Op::Cast(dtype))
-    }
-
-    pub fn detach(self) -> Self {
-        self.then(Op::Detach)
-    }
-
-    /// Declares that these integers are ids or classes, so that data is checked before training.
-    pub fn within(self, bounds: Bounds) -> Self {
-        self.then(Op::Within(bounds))
-    }
-
-    pub fn reshape(self, shape: &[usize]) -> Self {
-        self.then(Op::Move(Move::Reshape(shape.into())))
-    }
-
-    pub fn permute(self, order: &[usize]) -> Self {
-        self.then(Op::Move(Move::Permute(order.into())))
-    }
-
-    /// Broadcasts to exactly `shape`, adding leading axes as needed.
-    pub fn expand(self, shape: &[usize]) -> Self {
-        let aligned = [vec![1; shape.len() - self.rank()], self.shape()].concat();
-        self.reshape(&aligned).then(Op::Move(Move::Expand(shape.into())))
-    }
-
-    pub fn slice(self, axis: usize, range: Range<usize>) -> Self {
-        self.slice_by(axis, range.start, 1, range.len())
-    }
-
-    /// `size` elements along `axis`: those at `start`, `start + step`, and so on.
-    pub fn slice_by(self, axis: usize, start: usize, step: isize, size: usize) -> Self {
-        self.then(Op::Move(Move::Slice { axis, start, step, size }))
-    }
-
-    pub fn concat(parts: &[Self], axis: usize) -> Self {
-        parts[0].graph.apply(Op::Concat(axis), parts)
-    }
-
-    /// The reduced axes stay, with size one.
-    pub fn reduce(self, reduction: Reduction, axes: &[usize]) -> Self {
-        let axes = (0..self.rank()).filter(|axis| axes.contains(axis)).collect();
-        self.then(Op::Reduce(reduction, axes))
-    }
-
-    pub fn cumulative_sum(self, axis: usize) -> Self {
-        self.along_last(axis, |x| x.then(Op::CumulativeSum))
-    }
-
-    /// NumPy's `take`: `axis` gives way to the axes of `indices`.
-    pub fn gather(self, axis: usize, indices: Self) -> Self {
-        let picked = self.graph.apply(Op::Gather, &[self.move_axis(axis, 0), indices]);
-        let (inner, rest) = (indices.rank(), indices.rank() + axis);
-        let order: Vec<_> = (inner..rest).chain(0..inner).chain(rest..picked.rank()).collect();
-        picked.permute(&order)
-    }
-
-    /// Adds each slice of `self` to the row that `indices` names, in a table of zeros.
-    pub fn scatter_add(self, indices: Self, rows: usize) -> Self {
-        self.graph.apply(Op::ScatterAdd(rows), &[indices, self])
-    }
-
-    /// NumPy's `matmul`, for floats with at least two axes.
-    pub fn matmul(self, other: Self) -> Self {
-        let (a, b) = (self.shape(), other.shape());
-        let ((a_batch, a_matrix), (b_batch, b_matrix)) =
-            (a.split_at(a.len() - 2), b.split_at(b.len() - 2));
-        let batch = broadcast_shapes(a_batch, b_batch).expect("batch axes broadcast");
-        if b_batch.iter().all(|&size| size == 1) && !other.reads_input() {
-            // One tall product, whose weight gradient needs no sum over the batch.
-            let rows = a[..a.len() - 1].iter().product();
-            let operands = [self.reshape(&[rows, a_matrix[1]]), other.reshape(b_matrix)];
-            let shape = [&batch[..], &[a_matrix[0], b_matrix[1]]].concat();
-            return self.graph.apply(Op::MatMul, &operands).reshape(&shape);
-        }
-        let stacked = |x: Self, matrix: &[usize]| x.expand(&[&batch, matrix].concat());
-        self.graph.apply(Op::MatMul, &[stacked(self, a_matrix), stacked(other, b_matrix)])
     }
 }
 

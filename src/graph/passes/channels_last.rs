@@ -3,7 +3,7 @@
 //! Files have channels first, so an importer permutes on either side of each convolution, pool and
 //! batch norm. Carrying each permutation down past whatever does not care makes them cancel.
 
-use super::{Graph, Move, Op, Value};
+use crate::graph::{Graph, Move, Op, Value};
 
 impl Graph {
     /// A graph without images stays as it is: there, such a permutation is a transposed matrix.
@@ -15,15 +15,6 @@ impl Graph {
 }
 
 impl Value<'_> {
-    /// From `[batch, channels, positions…]`.
-    pub fn channels_last(self) -> Self {
-        self.move_axis(1, self.rank() - 1)
-    }
-
-    pub fn channels_first(self) -> Self {
-        self.move_axis(self.rank() - 1, 1)
-    }
-
     fn was_channels_last(self) -> bool {
         let Op::Move(Move::Permute(order)) = self.unexpanded().op() else { return false };
         let last = order.len() - 1;

@@ -1,43 +1,10 @@
-//! Composites, which are defined by their expansion into primitives: attention, and the softmax
-//! and dropout within it. A device's attention kernel is only a faster way to the same answer.
+//! Attention, and the expansion of every composite into primitives.
+//!
+//! A composite (attention, softmax or dropout) is defined by its expansion. A device's attention
+//! kernel is only a faster way to the same answer.
 
-use super::{Binary, Dropout, MaskedRow, Op, Value};
-use crate::tensor::{DType, Scalar, Shape};
-
-/// `softmax(q·kᵀ·scale + bias)·v`, with tokens before heads, as projections lay them out:
-///
-/// | input | shape |
-/// | --- | --- |
-/// | `q` | `[batch, queries, heads, size]` |
-/// | `k`, `v` | `[batch, keys, kv_heads, size]`; each serves `heads / kv_heads` neighbours |
-/// | bias, unless [`Bias::None`] | `[batch or 1, heads or 1, queries or 1, keys]` |
-/// | with documents: positions | integers, `[batch, queries]`, that count from 0 in each document |
-/// | with dropout: key, first | integers with no axes; `first` sequences precede this batch |
-///
-/// Until dropout is keyed, its site stands in place of the last two. A window or documents need
-/// `causal`, and allow only a fixed bias of `[batch, 1, 1, keys]`.
-///
-/// A query whose scores are all −∞ gives zeros, and adds to no gradient.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Attention {
-    pub scale: Scalar,
-    /// Query `i` sees only the keys up to `i`. There are as many keys as queries.
-    pub causal: bool,
-    /// A query sees at most this many keys, its own included.
-    pub window: Option<usize>,
-    /// A query sees only its own document. A sequence holds at most this many, and starts one.
-    pub documents: Option<usize>,
-    pub bias: Bias,
-    pub dropout: Option<Dropout>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Bias {
-    None,
-    Fixed,
-    /// Needs a gradient, and is `[batch or 1, heads, queries, keys]`.
-    Learned,
-}
+use crate::graph::{Attention, Bias, Dropout, MaskedRow, Op, Value};
+use crate::tensor::DType;
 
 /// How [`Value::attend`] weighs and hides keys.
 #[derive(Clone, Copy, Debug)]
@@ -55,46 +22,6 @@ pub struct Attend<'g> {
 }
 
 impl Attention {
-    /// Every query sees every key.
-    pub const fn plain(scale: f64) -> Self {
-        let scale = Scalar::Float(scale);
-        Self {
-            scale,
-            causal: false,
-            window: None,
-            documents: None,
-            bias: Bias::None,
-            dropout: None,
-        }
-    }
-
-    /// How many inputs come before dropout's.
-    pub(super) fn tensor_count(self) -> usize {
-        3 + usize::from(self.bias != Bias::None) + usize::from(self.documents.is_some())
-    }
-
-    /// The shape and type of one result of `Op::Attention` or `Op::AttentionGradient`.
-    pub(super) fn infer_part(whole: Value, index: usize) -> (Shape, DType) {
-        let q = whole.input(0);
-        let [batch, queries, heads] = [0, 1, 2].map(|axis| q.size(axis));
-        match (whole.op(), index) {
-            (Op::Attention(_), 0) => {
-                (vec![batch, queries, heads, whole.input(2).size(3)], q.dtype())
-            }
-            (Op::Attention(_), _) => (vec![batch, heads, queries], DType::F32),
-            _ => (whole.input(index).shape(), q.dtype()),
-        }
-    }
-
-    /// Those of the forward direction's two products, less what masks skip. Only the data knows how
-    /// long documents are, so they count as two to a sequence.
-    pub fn flops(self, query_elements: usize, keys: usize) -> usize {
-        let span = if self.documents.is_some() { keys.div_ceil(2) } else { keys };
-        let reach = self.window.map_or(span, |window| window.min(span));
-        // A query sees `reach` keys, but for the triangle at the start of each span.
-        query_elements * if self.causal { 4 * reach - 2 * reach * reach / span } else { 4 * keys }
-    }
-
     /// The output, from primitives.
     pub fn expand<'g>(self, inputs: &[Value<'g>]) -> Value<'g> {
         let [q, k, v] = [0, 1, 2].map(|i| inputs[i].permute(&[0, 2, 1, 3]));
@@ -129,22 +56,6 @@ impl Attention {
             weights = dropout.expand(weights, key, first * per_sequence + weights.flat_index());
         }
         weights.matmul(per_query_head(v)).permute(&[0, 2, 1, 3])
-    }
-}
-
-impl Dropout {
-    /// `x` after dropout, where `index` is each element's row-major index in the whole batch.
-    /// An element is kept if `random(key, index) >= rate`, in f32.
-    pub fn expand<'g>(self, x: Value<'g>, key: Value<'g>, index: Value<'g>) -> Value<'g> {
-        let rate = self.rate.as_f64();
-        let draw = key.binary(Binary::Random, index);
-        draw.greater_or_equal(f64::from(rate as f32)).select(x * self.gain(), 0.0)
-    }
-
-    /// What the kept elements are multiplied by.
-    pub fn gain(self) -> f64 {
-        let kept = 1.0 - self.rate.as_f64();
-        if kept > 0.0 { 1.0 / kept } else { 0.0 }
     }
 }
 

@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use rustc_hash::FxHashSet;
 
-use super::{Binary, Graph, Leaf, Move, Op, Value, needing_gradients};
+use crate::graph::{Binary, Graph, Leaf, Move, Op, Value, needing_gradients};
 
 /// Runs of weights that lie end to end, each by the name of its first.
 #[derive(Debug, Default)]

@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{Graph, Id, Op, Value};
+use crate::graph::{Graph, Id, Op, Value};
 
 impl Graph {
     /// The graph in which nothing after the forward pass reads a value from within any of `blocks`,

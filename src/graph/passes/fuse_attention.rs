@@ -8,7 +8,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::{Attention, Bias, Binary, Graph, Id, MaskedRow, Move, Op, Reduction, Value};
+use crate::graph::{Attention, Bias, Binary, Graph, Id, MaskedRow, Move, Op, Reduction, Value};
 use crate::tensor::{DType, Scalar};
 
 /// A score this low gets no weight, and is the exporters' way of saying −∞.

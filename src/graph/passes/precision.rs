@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use half::bf16;
 
-use super::speed::with_paired_pixels;
-use super::{Binary, Graph, Leaf, Op, Value};
+use super::pair_pixels::with_paired_pixels;
+use crate::graph::{Binary, Graph, Leaf, Op, Value};
 use crate::tensor::{DType, Scalar, Tensor};
 
 impl Graph {

@@ -6,19 +6,8 @@
 
 use std::sync::Arc;
 
-use super::{Graph, Port, Value, padded_shape};
+use crate::graph::{Port, Running, Value, padded_shape};
 use crate::tensor::DType;
-
-/// The statistics of one batch norm, by their weights' names.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Running {
-    pub mean: Arc<str>,
-    pub variance: Arc<str>,
-    /// The share of the old values that a step keeps.
-    pub momentum: f64,
-    /// How many values of each channel one micro-batch shows it.
-    pub count: usize,
-}
 
 /// Of each channel.
 #[derive(Clone, Copy)]
@@ -71,10 +60,6 @@ impl<'g> Moments<'g> {
 }
 
 impl Running {
-    pub fn holds(&self, weight: &str) -> bool {
-        *self.mean == *weight || *self.variance == *weight
-    }
-
     /// `latest`, moved towards the mean and the unbiased variance of all that a step saw. Its
     /// `micro_batches` ran at the values `used`, and gave these `sums`.
     pub fn update<'g>(
@@ -103,13 +88,6 @@ impl Value<'_> {
             gap = gap.pad(axis, 0, size - self.size(axis), 0.0);
         }
         self.graph().set_output(Port::Observed(name.into()), gap);
-    }
-}
-
-impl Graph {
-    /// The statistics that its [`Port::Observed`] outputs move.
-    pub fn running(&self) -> Vec<Running> {
-        self.running.borrow().clone()
     }
 }
 

@@ -1,0 +1,20 @@
+//! The layers of neural networks, as formulas over the primitives.
+
+mod attention;
+mod batch_norm;
+mod convolution;
+mod dropout;
+mod loss;
+mod norm;
+
+pub use attention::Attend;
+pub use batch_norm::Moments;
+
+/// Whether dropout is on, and batch norms use and follow their batch.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize,
+)]
+pub enum Mode {
+    Training,
+    Evaluation,
+}

@@ -1,0 +1,59 @@
+//! The elementwise operations, and the reductions that fold with them.
+
+/// All take floats; `Neg` and `Abs` also take integers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Unary {
+    Neg,
+    Abs,
+    Exp,
+    Expm1,
+    Log,
+    Log1p,
+    Sqrt,
+    Sin,
+    Cos,
+    Atan,
+    Tanh,
+    Sigmoid,
+    Erf,
+    Floor,
+    /// Ties go to the even neighbour.
+    Round,
+}
+
+/// Both inputs are floats, or both integers, or both booleans. `scalar.rs` defines each exactly.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Binary {
+    Add,
+    Sub,
+    Mul,
+    Div,
+    /// The remainder has the sign of the dividend.
+    Rem,
+    Pow,
+    /// NaN wins, here and in `Min`.
+    Max,
+    Min,
+    Less,
+    LessOrEqual,
+    Equal,
+    /// Logical on booleans and bitwise on integers, like `Or` and `Xor`.
+    And,
+    Or,
+    Xor,
+    /// A float in [0, 1) that depends only on two integers: a key and a counter.
+    Random,
+}
+
+impl Binary {
+    pub fn is_comparison(self) -> bool {
+        matches!(self, Self::Less | Self::LessOrEqual | Self::Equal)
+    }
+}
+
+/// Both take floats or integers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Reduction {
+    Sum,
+    Max,
+}

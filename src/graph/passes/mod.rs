@@ -1,0 +1,43 @@
+//! The passes from a model's graph to the one that is compiled, and their order.
+//!
+//! Each pass returns a new graph, and all run on the driver in `rewrite.rs`.
+//!
+//! | | pass | why it comes here |
+//! | --- | --- | --- |
+//! | 1 | [`Graph::with_padded_weights`] | Before the objective is attached, so that cross-entropy can read the padded logits whole. |
+//! | | *the objective is attached* | |
+//! | 2 | [`Graph::with_keyed_dropout`] | It follows the batch's rows to each dropout, and step 3 needs the keys. |
+//! | 3 | [`Graph::with_attention_recovered`] | It matches the forms that exporters write, so it precedes the passes that change them. It also expands the dropouts that attention did not take. |
+//! | 4 | [`Graph::with_channels_last`] | A permutation can be carried through a dropout only once step 3 has expanded it. |
+//! | 5 | [`Graph::with_cheaper_arithmetic`] | After the passes above, so that they see divisions and concatenations as the model wrote them. |
+//! | 6 | [`Graph::in_precision`] | After all matching, since casts hide patterns, and it needs attention as one node. |
+//! | 7 | [`Siblings::merge`] | It rounds each merged weight as a whole, to the type that step 6 gave its layers. |
+//! | 8 | [`Graph::with_narrow_weights`] | It needs step 6's casts, and step 7's merged weights. |
+//! | | *the graph is cut into chunks, and each is differentiated* | |
+//! | 9 | [`Graph::recomputing`] | It rewires what the backward pass reads, so that pass must exist. |
+//!
+//! Steps 3 to 5 are [`Graph::optimized`]. A model that computes its own loss has step 1 after step 2
+//! instead, because the objective must first read the model's sums as they were written, and any
+//! rewrite simplifies them. Generation has no objective and no dropout, and so no step 2.
+
+mod channels_last;
+mod fuse_attention;
+mod key_dropout;
+mod merge_linears;
+mod pad_weights;
+mod pair_pixels;
+mod precision;
+mod recompute;
+mod strength_reduce;
+
+pub use merge_linears::Siblings;
+
+use super::Graph;
+
+impl Graph {
+    /// The graph after the passes that depend on no setting of the job: steps 3 to 5 above. Any
+    /// dropout must have its key.
+    pub fn optimized(&self) -> Graph {
+        self.with_attention_recovered().with_channels_last().with_cheaper_arithmetic()
+    }
+}

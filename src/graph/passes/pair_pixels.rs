@@ -1,0 +1,29 @@
+//! Makes the first convolution of an image model suit tensor cores. `precision` applies it.
+
+use crate::graph::padding::ALIGNED;
+use crate::graph::{Op, Side, Slide, Value};
+
+/// Tensor cores want channels in eights, and a photograph has three. Where a convolution steps over
+/// two pixels at a time, each two, with four channels apiece, can be one.
+pub(super) fn with_paired_pixels(value: Value) -> Option<Value> {
+    let Op::Convolution(mut settings) = value.op() else { return None };
+    let (x, filter, last) = (value.input(0), value.input(1), value.rank() - 1);
+    let (slide, channels) = (settings.windows.0.last_mut()?, x.size(last));
+    let suits =
+        (settings.result, settings.groups, slide.stride, slide.dilation) == (Side::Output, 1, 2, 1);
+    if !(suits && value.dtype().is_narrow() && (3..=ALIGNED / 2).contains(&channels)) {
+        return None;
+    }
+    let (taps, padding) = (slide.taps.div_ceil(2), slide.padding);
+    *slide =
+        Slide { positions: slide.places + taps - 1, places: slide.places, taps, ..Slide::UNIT };
+    let [x, filter] =
+        [(x, padding, slide.positions), (filter, 0, taps)].map(|(x, before, pairs)| {
+            let after = (2 * pairs).saturating_sub(before + x.size(last - 1));
+            let padded =
+                x.pad(last, 0, ALIGNED / 2 - channels, 0.0).pad(last - 1, before, after, 0.0);
+            let shape = [&x.shape()[..last - 1], &[pairs, ALIGNED]].concat();
+            padded.slice(last - 1, 0..2 * pairs).reshape(&shape)
+        });
+    Some(settings.of(x, filter))
+}
