@@ -1,48 +1,18 @@
-//! The operations that are not fused but called, and the layouts that each call accepts.
+//! Builds the task for an operation that is not fused but called, such as a matmul. An input whose
+//! strides the call cannot take is first copied.
 
+use super::buffer::{BufferId, Destination, Draft};
+use super::forms::{Form, dense, matrices, rows, tokens, vector};
 use super::fuse::Fuser;
-use super::layout::{Destination, is_in_memory};
-use super::memory::{BufferId, Draft};
+use super::layout::is_in_memory;
 use super::{
     AttentionGradients, AttentionWork, ConvolutionWork, MatMul, Operand, PoolWork, Work, Write,
 };
 use crate::graph::{Attention, Bias, Op, Value};
-use crate::tensor::{Axis, DType, View};
+use crate::tensor::{DType, View};
 
-pub(super) fn is_call(op: &Op) -> bool {
-    matches!(
-        op,
-        Op::MatMul
-            | Op::Convolution(_)
-            | Op::Pool(_)
-            | Op::Gather
-            | Op::ScatterAdd(_)
-            | Op::CumulativeSum
-            | Op::Attention(_)
-            | Op::AttentionGradient(_)
-    )
-}
-
-/// Whether the call that produces `value` can write it straight to `to`.
-pub(super) fn writes(value: Value, to: &Destination) -> bool {
-    let same_type = to.dtype == value.dtype();
-    let plainly = same_type && to.write == Write::Overwrite;
-    match value.op() {
-        Op::MatMul if value.inputs().len() == 3 => plainly && to.view.is_contiguous(),
-        Op::MatMul => (same_type || to.dtype == DType::F32) && matrices(&to.view).is_some(),
-        Op::Convolution(_) | Op::Pool(_) | Op::Gather | Op::CumulativeSum => {
-            plainly && to.view.is_contiguous()
-        }
-        Op::ScatterAdd(_) => same_type && to.view.is_contiguous(),
-        Op::Part(0..3) if value.rank() == 4 => {
-            plainly && tokens(value.input(0))(&to.view).is_some()
-        }
-        _ => false,
-    }
-}
-
-/// The task that computes `value`, and the buffers that it writes.
-pub(super) fn call<'g>(fuser: &mut Fuser<'_, 'g>, value: Value<'g>) -> (Draft, Vec<BufferId>) {
+/// Adds the task that computes `value`, after any copies that its inputs need.
+pub(super) fn call<'g>(fuser: &mut Fuser<'_, 'g>, value: Value<'g>) {
     let mut call = Call { fuser, buffers: Vec::new(), written: Vec::new() };
     let inputs = value.inputs();
     let work = match value.op() {
@@ -96,7 +66,7 @@ pub(super) fn call<'g>(fuser: &mut Fuser<'_, 'g>, value: Value<'g>) -> (Draft, V
         }
         op => unreachable!("{op:?} is not a call"),
     };
-    (Draft::new(work, call.buffers, value), call.written)
+    call.fuser.push_call(Draft::new(work, call.buffers, value), call.written);
 }
 
 struct Call<'c, 'a, 'g> {
@@ -104,11 +74,6 @@ struct Call<'c, 'a, 'g> {
     buffers: Vec<BufferId>,
     written: Vec<BufferId>,
 }
-
-/// Gives a view in the form that a call wants, or `None`. It accepts any contiguous one.
-trait Form: Fn(&View) -> Option<View> {}
-
-impl<F: Fn(&View) -> Option<View>> Form for F {}
 
 impl<'g> Call<'_, '_, 'g> {
     fn input(&mut self, value: Value<'g>, form: impl Form) -> Operand {
@@ -164,67 +129,4 @@ impl<'g> Call<'_, '_, 'g> {
         };
         AttentionWork { settings, q, k, v, bias, positions, seed, out, statistics, gradients }
     }
-}
-
-fn dense(view: &View) -> Option<View> {
-    view.is_contiguous().then(|| View::contiguous(&view.shape()))
-}
-
-fn vector(view: &View) -> Option<View> {
-    view.is_contiguous().then(|| View::contiguous(&[view.elements()]))
-}
-
-fn rows(count: usize) -> impl Form {
-    move |view: &View| {
-        view.is_contiguous().then(|| View::contiguous(&[count, view.elements() / count]))
-    }
-}
-
-/// A stack of matrices, each row-major or column-major.
-fn matrices(view: &View) -> Option<View> {
-    let &[.., rows, columns] = &view.shape()[..] else { return None };
-    let stack = view.reshape(&[view.elements() / (rows * columns), rows, columns])?;
-    let ordered = |outer: Axis, inner: Axis| {
-        let inner =
-            (inner.size == 1 || inner.stride == 1).then_some(Axis { stride: 1, ..inner })?;
-        let stride = if outer.size == 1 { inner.size as isize } else { outer.stride };
-        (stride >= inner.size as isize).then_some((Axis { stride, ..outer }, inner))
-    };
-    let &[batch, rows, columns] = &stack.axes[..] else { unreachable!("it has three axes") };
-    let (rows, columns) =
-        ordered(rows, columns).or_else(|| ordered(columns, rows).map(|(c, r)| (r, c)))?;
-    (batch.stride >= 0).then(|| View { offset: stack.offset, axes: vec![batch, rows, columns] })
-}
-
-/// The form of the queries, keys, values and output of `attention`, and of their gradients.
-fn tokens(attention: Value) -> fn(&View) -> Option<View> {
-    match attention.op() {
-        Op::Attention(settings) | Op::AttentionGradient(settings)
-            if settings.documents.is_some() =>
-        {
-            evenly_spaced
-        }
-        _ => heads,
-    }
-}
-
-/// As [`heads`], where a document can start at any token of the batch.
-fn evenly_spaced(view: &View) -> Option<View> {
-    let follows = |outer: Axis, inner: Axis| outer.stride == inner.stride * inner.size as isize;
-    heads(view).filter(|View { axes, .. }| follows(axes[0], axes[1]) && follows(axes[2], axes[3]))
-}
-
-/// `[batch, tokens, heads, size]`, with each head's vector contiguous and aligned.
-fn heads(view: &View) -> Option<View> {
-    let mut view = view.clone();
-    for axis in (0..4).rev() {
-        let span = view.axes[axis + 1..].iter().map(|inner| inner.stride * inner.size as isize);
-        if view.axes[axis].size == 1 {
-            view.axes[axis].stride = span.max().unwrap_or(1);
-        }
-    }
-    let (outer, vector) = (&view.axes[..3], view.axes[3]);
-    let unit = if vector.size.is_multiple_of(8) { 8 } else { 1 };
-    let aligned = outer.iter().all(|axis| axis.stride > 0 && axis.stride % unit == 0);
-    (vector.stride == 1 && aligned && view.offset as isize % unit == 0).then_some(view)
 }

@@ -2,10 +2,10 @@
 
 use rustc_hash::FxHashMap;
 
+use super::buffer::{BufferId, Destination, Draft};
 use super::group::{Group, Role, Root};
-use super::layout::{Destination, Layout, Source};
+use super::layout::{Layout, Source};
 use super::lower::Sweep;
-use super::memory::{BufferId, Draft};
 use super::{Access, Extent, Instruction, Kernel, Register, Store, Work};
 use crate::graph::{Op, Value};
 use crate::tensor::{Axis, DType, View};

@@ -1,81 +1,20 @@
-//! Puts the work in order, and gathers anchors that cover the same grid into one kernel.
+//! Gathers anchors that cover the same grid into one kernel.
 //!
 //! Values are taken inputs first. Each joins an earlier kernel if all that it reads is ready by
 //! then, and that saves traffic: the kernel computes one of its inputs, or loads one already.
 //! Joining only ever moves work earlier, so no cycle can form.
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
+use super::buffer::{BufferId, Destination, Draft};
 use super::group::{Group, Role, Root};
-use super::layout::{Destination, Layout, is_full_load, is_in_memory};
-use super::memory::{BufferId, Draft, Memory};
-use super::{Extent, Pass, PortBindings, calls, emit};
-use crate::graph::{Graph, Op, Value};
+use super::layout::{Layout, is_full_load, is_in_memory};
+use super::memory::Memory;
+use super::{Extent, emit};
+use crate::graph::{Op, Value};
 
 /// How many of the latest tasks are searched for a kernel that loads the same value.
 const LOOK_BACK: usize = 6;
-
-/// The tasks of each pass.
-pub(super) fn fuse<'g>(
-    graph: &'g Graph,
-    ports: &PortBindings,
-    layout: &Layout<'g>,
-    memory: &mut Memory,
-) -> [Vec<Draft>; 3] {
-    let mut fuser = Fuser {
-        layout,
-        memory,
-        steps: Vec::new(),
-        pass_start: 0,
-        buffers: FxHashMap::default(),
-        copies: FxHashMap::default(),
-        kernel_of: FxHashMap::default(),
-        ready: FxHashMap::default(),
-        read_again_at: FxHashMap::default(),
-    };
-    let starts = order(graph, ports, layout).map(|values| {
-        fuser.pass_start = fuser.steps.len();
-        values.into_iter().for_each(|value| fuser.visit(value));
-        fuser.pass_start
-    });
-
-    let buffer = |value| layout.resident(value).or_else(|| fuser.buffers.get(&value).copied());
-    let draft = |step| match step {
-        Step::Kernel(group) => emit::kernel(&group, layout, buffer),
-        Step::Call(draft) => *draft,
-    };
-    let mut forward: Vec<_> = fuser.steps.into_iter().map(draft).collect();
-    let [weight_gradient, backward] = [starts[2], starts[1]].map(|start| forward.split_off(start));
-    [forward, backward, weight_gradient]
-}
-
-/// The values of each pass. Masks and labels come first, so that they never keep a later value
-/// out of a kernel: that is how the gradient of the logits joins the kernel of the loss.
-fn order<'g>(graph: &'g Graph, ports: &PortBindings, layout: &Layout<'g>) -> [Vec<Value<'g>>; 3] {
-    let mut outputs = graph.outputs();
-    outputs.retain(|port, _| ports.get(port).is_none_or(|binding| binding.pass == Pass::Forward));
-    let needed: FxHashSet<_> = Value::ancestors(outputs.into_values()).into_iter().collect();
-    let (mut forward, mut activations) = (Vec::new(), FxHashSet::default());
-    let mut rest = Vec::new();
-    for value in graph.live() {
-        let is_leaf = matches!(value.op(), Op::Input(_) | Op::Weight(_));
-        let reads_activation = value.inputs().iter().any(|x| activations.contains(x));
-        if reads_activation || (is_leaf && value.dtype().is_float()) {
-            activations.insert(value);
-            rest.push(value);
-        } else {
-            forward.push(value);
-        }
-    }
-    forward.extend(rest.extract_if(.., |value| needed.contains(value)));
-    let can_wait = |value: &mut Value<'g>| {
-        let is_weight_gradient =
-            layout.placed(*value).is_some_and(|to| to.pass == Pass::WeightGradient);
-        is_weight_gradient && calls::is_call(&value.op())
-    };
-    let put_off = rest.extract_if(.., can_wait).collect();
-    [forward, rest, put_off]
-}
 
 enum Step<'g> {
     Kernel(Group<'g>),
@@ -98,8 +37,46 @@ pub(super) struct Fuser<'a, 'g> {
     read_again_at: FxHashMap<Value<'g>, usize>,
 }
 
-impl<'g> Fuser<'_, 'g> {
-    fn visit(&mut self, value: Value<'g>) {
+impl<'a, 'g> Fuser<'a, 'g> {
+    pub fn new(layout: &'a Layout<'g>, memory: &'a mut Memory) -> Self {
+        Self {
+            layout,
+            memory,
+            steps: Vec::new(),
+            pass_start: 0,
+            buffers: FxHashMap::default(),
+            copies: FxHashMap::default(),
+            kernel_of: FxHashMap::default(),
+            ready: FxHashMap::default(),
+            read_again_at: FxHashMap::default(),
+        }
+    }
+
+    /// Begins a pass, and gives the index that its first task will have.
+    pub fn start_pass(&mut self) -> usize {
+        self.pass_start = self.steps.len();
+        self.pass_start
+    }
+
+    /// The tasks of all passes, in order.
+    pub fn finish(self) -> Vec<Draft> {
+        let Self { layout, buffers, steps, .. } = self;
+        let buffer = |value| layout.resident(value).or_else(|| buffers.get(&value).copied());
+        let emit = |step| match step {
+            Step::Kernel(group) => emit::kernel(&group, layout, buffer),
+            Step::Call(call) => *call,
+        };
+        steps.into_iter().map(emit).collect()
+    }
+
+    /// Appends a task that is not fused, and that fills the buffers `written`.
+    pub fn push_call(&mut self, call: Draft, written: Vec<BufferId>) {
+        self.steps.push(Step::Call(Box::new(call)));
+        self.ready.extend(written.into_iter().map(|buffer| (buffer, self.steps.len())));
+    }
+
+    /// Takes in a value that is not a call. If some kernel must compute it, it joins or starts one.
+    pub fn visit(&mut self, value: Value<'g>) {
         let layout = self.layout;
         if let Op::Input(_) = value.op() {
             self.ready.extend(layout.resident(value).map(|buffer| (buffer, self.pass_start)));
@@ -107,15 +84,8 @@ impl<'g> Fuser<'_, 'g> {
             let buffer = self.buffer(value.input(0));
             self.buffers.insert(value, buffer);
             self.read_again_at.insert(value, self.steps.len());
-        } else if calls::is_call(&value.op()) {
-            let (draft, written) = calls::call(self, value);
-            self.steps.push(Step::Call(Box::new(draft)));
-            self.ready.extend(written.into_iter().map(|buffer| (buffer, self.steps.len())));
         } else if layout.is_kernel_root(value) {
             self.schedule(Root::computing(value, layout));
-        }
-        for (part, to) in layout.copies(value) {
-            self.copy(*part, to.clone());
         }
     }
 

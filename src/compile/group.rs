@@ -1,6 +1,7 @@
 //! The values that one kernel produces, and the test of whether another fits among them.
 
-use super::layout::{Destination, Layout};
+use super::buffer::Destination;
+use super::layout::Layout;
 use super::lower::Sweep;
 use super::{Extent, Write};
 use crate::graph::Value;

@@ -54,7 +54,15 @@ pub struct Store {
     pub argument: usize,
     pub access: Access,
     pub extent: Extent,
-    pub write: super::Write,
+    pub write: Write,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Write {
+    #[default]
+    Overwrite,
+    /// Adds to the f32 values that are there.
+    Add,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -9,11 +9,12 @@ use std::collections::BTreeSet;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::buffer::{BufferId, Destination};
 use super::lower::Sweep;
-use super::memory::{BufferId, Memory};
-use super::{Pass, PortBindings, Write, calls};
+use super::memory::Memory;
+use super::{PortBindings, Write, forms};
 use crate::graph::{Binary, Graph, Move, Op, Value};
-use crate::tensor::{DType, View, inverse_permutation};
+use crate::tensor::{View, inverse_permutation};
 
 /// A value with several readers is recomputed by each if that takes at most this many operations
 /// and one full-size load: then it costs no more traffic than loading the result would.
@@ -36,34 +37,12 @@ pub(super) struct Layout<'g> {
     copies: FxHashMap<Value<'g>, Vec<(Value<'g>, Destination)>>,
 }
 
-#[derive(Clone, Debug)]
-pub(super) struct Destination {
-    pub buffer: BufferId,
-    pub dtype: DType,
-    pub view: View,
-    pub write: Write,
-    /// The last pass that may write there.
-    pub pass: Pass,
-}
-
 /// How a kernel comes by a value.
 pub(super) enum Source<'g> {
     /// By computing it from its inputs.
     Inline,
     /// From this view of an anchor, a resident value, a scalar or an iota.
     Read(Value<'g>, View),
-}
-
-impl Destination {
-    /// All of `buffer`, which has the shape and type of `value`.
-    pub fn whole(buffer: BufferId, value: Value) -> Self {
-        let view = View::contiguous(&value.shape());
-        Self { buffer, dtype: value.dtype(), view, write: Write::Overwrite, pass: Pass::Forward }
-    }
-
-    fn through(&self, view: View) -> Self {
-        Self { view, ..*self }
-    }
 }
 
 impl<'g> Layout<'g> {
@@ -176,7 +155,7 @@ impl<'g> Layout<'g> {
             self.bypassed.insert(value);
             parts.into_iter().for_each(|(part, to)| self.route(part, to, owner));
         } else if is_private
-            && (op.is_elementwise() || matches!(op, Op::Reduce(..)) || calls::writes(value, &to))
+            && (op.is_elementwise() || matches!(op, Op::Reduce(..)) || forms::writes(value, &to))
         {
             self.placed.insert(value, to);
         } else {
@@ -193,7 +172,7 @@ impl<'g> Layout<'g> {
         let needs_memory = match &op {
             Op::Move(Move::Reshape(_)) => false,
             Op::Move(_) => !self.bypassed.contains(&value),
-            _ => op == Op::RecomputeBarrier || calls::is_call(&op),
+            _ => op == Op::RecomputeBarrier || forms::is_call(&op),
         };
         for input in value.inputs().into_iter().filter(|_| needs_memory) {
             self.anchors.insert(self.view(input).0);

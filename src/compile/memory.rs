@@ -3,34 +3,13 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use super::layout::Destination;
+use super::buffer::{BufferId, Destination, Draft};
 use super::{
     ALIGNMENT_BYTES, Access, Arena, Compiled, Extent, Instruction, Kernel, Pass, Place,
     PortBinding, PortBindings, Program, Store, Task, Work, Write,
 };
 use crate::graph::{Op, Port, Value};
 use crate::tensor::DType;
-
-pub(super) type BufferId = usize;
-
-/// A task whose buffers have no places yet.
-pub(super) struct Draft {
-    work: Work,
-    buffers: Vec<BufferId>,
-    layer: String,
-    position: usize,
-}
-
-impl Draft {
-    pub fn new(work: Work, buffers: Vec<BufferId>, computes: Value) -> Self {
-        Self {
-            work,
-            buffers,
-            layer: computes.origin().name().to_owned(),
-            position: computes.position(),
-        }
-    }
-}
 
 #[derive(Default)]
 pub(super) struct Memory {

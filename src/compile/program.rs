@@ -1,6 +1,6 @@
 //! What the compiler hands to a device: a list of tasks over planned memory.
 
-use super::Kernel;
+use super::{Kernel, Write};
 use crate::graph::{Attention, Convolution, Pool};
 use crate::tensor::{DType, View};
 
@@ -105,14 +105,6 @@ pub struct Operand {
     pub argument: usize,
     pub dtype: DType,
     pub view: View,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub enum Write {
-    #[default]
-    Overwrite,
-    /// Adds to the f32 values that are there.
-    Add,
 }
 
 /// `out = a·b + bias`, for `[batch, m, k]` and `[batch, k, n]`, summed in f32.

@@ -1,0 +1,50 @@
+//! What the caller tells the compiler about a graph's ports: when each is used, and where it lies.
+
+use std::collections::BTreeMap;
+
+use super::{Place, Write};
+use crate::graph::Port;
+
+pub type PortBindings = BTreeMap<Port, PortBinding>;
+
+/// How a value enters or leaves the programs.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct PortBinding {
+    /// An input arrives just before this pass, and an output is taken just after it.
+    pub pass: Pass,
+    /// `None` lets the compiler choose.
+    pub place: Option<Place>,
+    /// A weight's narrow copy, if it has one.
+    pub narrow_place: Option<Place>,
+    pub write: Write,
+}
+
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    Hash,
+    PartialOrd,
+    Ord,
+    rkyv::Archive,
+    rkyv::Serialize,
+    rkyv::Deserialize,
+)]
+pub enum Pass {
+    #[default]
+    Forward,
+    Backward,
+    /// Where a schedule puts them off: the products and scatters that add to a weight's gradient.
+    WeightGradient,
+}
+
+impl Pass {
+    pub const ALL: [Self; 3] = [Self::Forward, Self::Backward, Self::WeightGradient];
+
+    pub fn letter(self) -> char {
+        ['F', 'B', 'W'][self as usize]
+    }
+}
