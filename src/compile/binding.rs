@@ -12,7 +12,7 @@ pub type PortBindings = BTreeMap<Port, PortBinding>;
 pub struct PortBinding {
     /// An input arrives just before this pass, and an output is taken just after it.
     pub pass: Pass,
-    /// `None` lets the compiler choose.
+    /// Where the value lies. `None` lets the compiler choose.
     pub place: Option<Place>,
     /// A weight's narrow copy, if it has one.
     pub narrow_place: Option<Place>,
@@ -37,7 +37,7 @@ pub enum Pass {
     #[default]
     Forward,
     Backward,
-    /// Where a schedule puts them off: the products and scatters that add to a weight's gradient.
+    /// The products and scatters that add to a weight's gradient, if the schedule puts them off.
     WeightGradient,
 }
 

@@ -7,14 +7,14 @@ use crate::tensor::{DType, View};
 pub(super) type BufferId = usize;
 
 /// A task whose buffers have no places yet.
-pub(super) struct Draft {
+pub(super) struct UnplacedTask {
     pub work: Work,
     pub buffers: Vec<BufferId>,
     pub layer: String,
     pub position: usize,
 }
 
-impl Draft {
+impl UnplacedTask {
     pub fn new(work: Work, buffers: Vec<BufferId>, computes: Value) -> Self {
         Self {
             work,

@@ -1,8 +1,8 @@
 //! Builds the task for an operation that is not fused but called, such as a matmul. An input whose
 //! strides the call cannot take is first copied.
 
-use super::buffer::{BufferId, Destination, Draft};
-use super::forms::{Form, dense, matrices, rows, tokens, vector};
+use super::buffer::{BufferId, Destination, UnplacedTask};
+use super::forms::{ViewForm, dense, matrices, rows, tokens, vector};
 use super::fuse::Fuser;
 use super::layout::is_in_memory;
 use super::{
@@ -13,7 +13,7 @@ use crate::tensor::{DType, View};
 
 /// Adds the task that computes `value`, after any copies that its inputs need.
 pub(super) fn call<'g>(fuser: &mut Fuser<'_, 'g>, value: Value<'g>) {
-    let mut call = Call { fuser, buffers: Vec::new(), written: Vec::new() };
+    let mut call = CallBuilder { fuser, buffers: Vec::new(), written: Vec::new() };
     let inputs = value.inputs();
     let work = match value.op() {
         Op::MatMul => Work::MatMul(MatMul {
@@ -66,17 +66,17 @@ pub(super) fn call<'g>(fuser: &mut Fuser<'_, 'g>, value: Value<'g>) {
         }
         op => unreachable!("{op:?} is not a call"),
     };
-    call.fuser.push_call(Draft::new(work, call.buffers, value), call.written);
+    call.fuser.push_call(UnplacedTask::new(work, call.buffers, value), call.written);
 }
 
-struct Call<'c, 'a, 'g> {
+struct CallBuilder<'c, 'a, 'g> {
     fuser: &'c mut Fuser<'a, 'g>,
     buffers: Vec<BufferId>,
     written: Vec<BufferId>,
 }
 
-impl<'g> Call<'_, '_, 'g> {
-    fn input(&mut self, value: Value<'g>, form: impl Form) -> Operand {
+impl<'g> CallBuilder<'_, '_, 'g> {
+    fn input(&mut self, value: Value<'g>, form: impl ViewForm) -> Operand {
         let (base, view) = self.fuser.layout.view(value);
         if is_in_memory(base) && form(&view).is_some() {
             let buffer = self.fuser.buffer(base);
@@ -86,7 +86,7 @@ impl<'g> Call<'_, '_, 'g> {
         self.operand(buffer, value.dtype(), &View::contiguous(&value.shape()), form)
     }
 
-    fn output(&mut self, value: Value<'g>, form: impl Form) -> Operand {
+    fn output(&mut self, value: Value<'g>, form: impl ViewForm) -> Operand {
         let to = self.destination(value);
         self.written.push(to.buffer);
         self.operand(to.buffer, to.dtype, &to.view, form)
@@ -97,14 +97,21 @@ impl<'g> Call<'_, '_, 'g> {
         placed.unwrap_or_else(|| Destination::whole(self.fuser.buffer(value), value))
     }
 
-    fn operand(&mut self, buffer: BufferId, dtype: DType, view: &View, form: impl Form) -> Operand {
+    fn operand(
+        &mut self,
+        buffer: BufferId,
+        dtype: DType,
+        view: &View,
+        form: impl ViewForm,
+    ) -> Operand {
         self.buffers.push(buffer);
         let view = form(view).expect("the view was checked");
         Operand { argument: self.buffers.len() - 1, dtype, view }
     }
 
     fn attention(&mut self, node: Value<'g>, mut settings: Attention) -> AttentionWork {
-        let (part, heads) = (|index| node.then(Op::Part(index)), tokens(node));
+        let part = |index| node.then(Op::Part(index));
+        let heads = tokens(node);
         let mut inputs = node.inputs().into_iter();
         let mut next = || inputs.next().expect("the settings count the inputs");
         let [q, k, v] = [(); 3].map(|()| self.input(next(), heads));
@@ -117,7 +124,8 @@ impl<'g> Call<'_, '_, 'g> {
             if settings.bias == Bias::Learned && !self.fuser.layout.is_live(part(3)) {
                 settings.bias = Bias::Fixed;
             }
-            let (out, statistics) = (self.input(next(), heads), self.input(next(), dense));
+            let out = self.input(next(), heads);
+            let statistics = self.input(next(), dense);
             let gradients = AttentionGradients {
                 out: self.input(next(), heads),
                 q: self.output(part(0), heads),

@@ -6,7 +6,7 @@ use crate::tensor::DType;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Effort {
-    /// Of matrix products and convolutions only, less what attention's masks skip.
+    /// The FLOPs of matrix products and convolutions only, less what attention's masks skip.
     pub flops: usize,
     /// The type that those products read.
     pub dtype: DType,

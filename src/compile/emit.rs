@@ -2,21 +2,23 @@
 
 use rustc_hash::FxHashMap;
 
-use super::buffer::{BufferId, Destination, Draft};
-use super::group::{Group, Role, Root};
-use super::layout::{Layout, Source};
+use super::buffer::{BufferId, Destination, UnplacedTask};
+use super::group::{KernelGroup, Root, RootKind};
+use super::layout::{ValueLayout, ValueSource};
 use super::lower::Sweep;
 use super::{Access, Extent, Instruction, Kernel, Register, Store, Work};
 use crate::graph::{Op, Value};
 use crate::tensor::{Axis, DType, View};
 
-/// `buffer` gives the memory of each value that is read by a task other than its own.
+/// The task that runs `group`. `buffer` gives the memory of each value that is read by a task other
+/// than its own.
 pub(super) fn kernel<'g>(
-    group: &Group<'g>,
-    layout: &Layout<'g>,
+    group: &KernelGroup<'g>,
+    layout: &ValueLayout<'g>,
     buffer: impl Fn(Value<'g>) -> Option<BufferId>,
-) -> Draft {
-    let (columns, rows) = (group.columns(), group.elements / group.columns());
+) -> UnplacedTask {
+    let columns = group.columns();
+    let rows = group.elements / group.columns();
     let mut emitter = Emitter {
         layout,
         buffer: &buffer,
@@ -30,14 +32,14 @@ pub(super) fn kernel<'g>(
         emitter.produce(root, *extent);
     }
     let last = &group.members[group.members.len() - 1].0;
-    Draft::new(Work::Kernel(emitter.kernel), emitter.buffers, last.value)
+    UnplacedTask::new(Work::Kernel(emitter.kernel), emitter.buffers, last.value)
 }
 
 struct Emitter<'a, 'g> {
-    layout: &'a Layout<'g>,
+    layout: &'a ValueLayout<'g>,
     buffer: &'a dyn Fn(Value<'g>) -> Option<BufferId>,
     kernel: Kernel,
-    /// By argument.
+    /// The buffer of each of the kernel's arguments.
     buffers: Vec<BufferId>,
     members: FxHashMap<Value<'g>, Register>,
     inlined: FxHashMap<Value<'g>, Register>,
@@ -46,20 +48,20 @@ struct Emitter<'a, 'g> {
 
 impl<'g> Emitter<'_, 'g> {
     fn produce(&mut self, root: &Root<'g>, extent: Extent) {
-        let value = match (root.role, root.value.op()) {
-            (Role::Copy, _) => self.read(root.value),
-            (Role::Reduce(Sweep::EachRow(_)), Op::Reduce(reduction, _)) => {
+        let value = match (root.kind, root.value.op()) {
+            (RootKind::Copy, _) => self.read(root.value),
+            (RootKind::Reduce(Sweep::EachRow(_)), Op::Reduce(reduction, _)) => {
                 let elements = self.read(root.value.input(0));
                 self.push(Instruction::Reduce(reduction, elements))
             }
-            (Role::Reduce(_), _) => self.read(root.value.input(0)),
-            (Role::Elementwise, _) => self.compute(root.value),
+            (RootKind::Reduce(_), _) => self.read(root.value.input(0)),
+            (RootKind::Elementwise, _) => self.compute(root.value),
         };
         let own = || Some(Destination::whole((self.buffer)(root.value)?, root.value));
         let to = root.to.clone().or_else(own);
         if let Some(to) = &to {
-            let (argument, access) =
-                (self.argument(to.buffer, to.dtype), self.access(&to.view, extent));
+            let argument = self.argument(to.buffer, to.dtype);
+            let access = self.access(&to.view, extent);
             self.kernel.stores.push(Store { value, argument, access, extent, write: to.write });
         }
         if root.to.is_none() {
@@ -68,7 +70,7 @@ impl<'g> Emitter<'_, 'g> {
     }
 
     fn read(&mut self, value: Value<'g>) -> Register {
-        let Source::Read(base, view) = self.layout.source(value) else {
+        let ValueSource::Read(base, view) = self.layout.source(value) else {
             return self.compute(value.unreshaped());
         };
         let buffer = (self.buffer)(base);
@@ -123,7 +125,7 @@ impl<'g> Emitter<'_, 'g> {
         })
     }
 
-    /// `view` has one element for each of what `extent` names.
+    /// The access through `view`, which has one element for each of what `extent` names.
     fn access(&self, view: &View, extent: Extent) -> Access {
         let repeated = |size| Vec::from_iter((size > 1).then_some(Axis { size, stride: 0 }));
         let (rows, columns) = match extent {

@@ -20,7 +20,7 @@ pub(super) fn is_call(op: &Op) -> bool {
 }
 
 /// Whether the call that produces `value` can write it straight to `to`.
-pub(super) fn writes(value: Value, to: &Destination) -> bool {
+pub(super) fn can_write(value: Value, to: &Destination) -> bool {
     let same_type = to.dtype == value.dtype();
     let plainly = same_type && to.write == Write::Overwrite;
     match value.op() {
@@ -37,10 +37,11 @@ pub(super) fn writes(value: Value, to: &Destination) -> bool {
     }
 }
 
-/// Gives a view in the form that a call wants, or `None`. It accepts any contiguous one.
-pub(super) trait Form: Fn(&View) -> Option<View> {}
+/// Gives a view in the form that a call wants, or `None` if it has no such form. Every contiguous
+/// view has one.
+pub(super) trait ViewForm: Fn(&View) -> Option<View> {}
 
-impl<F: Fn(&View) -> Option<View>> Form for F {}
+impl<F: Fn(&View) -> Option<View>> ViewForm for F {}
 
 pub(super) fn dense(view: &View) -> Option<View> {
     view.is_contiguous().then(|| View::contiguous(&view.shape()))
@@ -50,7 +51,7 @@ pub(super) fn vector(view: &View) -> Option<View> {
     view.is_contiguous().then(|| View::contiguous(&[view.elements()]))
 }
 
-pub(super) fn rows(count: usize) -> impl Form {
+pub(super) fn rows(count: usize) -> impl ViewForm {
     move |view: &View| {
         view.is_contiguous().then(|| View::contiguous(&[count, view.elements() / count]))
     }
@@ -99,7 +100,8 @@ fn heads(view: &View) -> Option<View> {
             view.axes[axis].stride = span.max().unwrap_or(1);
         }
     }
-    let (outer, vector) = (&view.axes[..3], view.axes[3]);
+    let outer = &view.axes[..3];
+    let vector = view.axes[3];
     let unit = if vector.size.is_multiple_of(8) { 8 } else { 1 };
     let aligned = outer.iter().all(|axis| axis.stride > 0 && axis.stride % unit == 0);
     (vector.stride == 1 && aligned && view.offset as isize % unit == 0).then_some(view)

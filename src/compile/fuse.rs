@@ -6,43 +6,43 @@
 
 use rustc_hash::FxHashMap;
 
-use super::buffer::{BufferId, Destination, Draft};
-use super::group::{Group, Role, Root};
-use super::layout::{Layout, is_full_load, is_in_memory};
-use super::memory::Memory;
+use super::buffer::{BufferId, Destination, UnplacedTask};
+use super::group::{KernelGroup, Root, RootKind};
+use super::layout::{ValueLayout, is_full_load, is_in_memory};
+use super::memory::MemoryPlanner;
 use super::{Extent, emit};
 use crate::graph::{Op, Value};
 
 /// How many of the latest tasks are searched for a kernel that loads the same value.
 const LOOK_BACK: usize = 6;
 
-enum Step<'g> {
-    Kernel(Group<'g>),
-    Call(Box<Draft>),
+enum PendingTask<'g> {
+    Kernel(KernelGroup<'g>),
+    Call(Box<UnplacedTask>),
 }
 
 pub(super) struct Fuser<'a, 'g> {
-    pub layout: &'a Layout<'g>,
-    memory: &'a mut Memory,
-    steps: Vec<Step<'g>>,
+    pub layout: &'a ValueLayout<'g>,
+    memory: &'a mut MemoryPlanner,
+    tasks: Vec<PendingTask<'g>>,
     pass_start: usize,
     /// The buffers of the computed values that another task reads.
     buffers: FxHashMap<Value<'g>, BufferId>,
     /// Contiguous copies of views that a library could not take.
     copies: FxHashMap<Value<'g>, BufferId>,
     kernel_of: FxHashMap<Value<'g>, usize>,
-    /// The first step that may read a buffer.
+    /// The first task that may read each buffer.
     ready: FxHashMap<BufferId, usize>,
-    /// The first step that may read each `Op::RecomputeBarrier`.
+    /// The first task that may read each `Op::RecomputeBarrier`.
     read_again_at: FxHashMap<Value<'g>, usize>,
 }
 
 impl<'a, 'g> Fuser<'a, 'g> {
-    pub fn new(layout: &'a Layout<'g>, memory: &'a mut Memory) -> Self {
+    pub fn new(layout: &'a ValueLayout<'g>, memory: &'a mut MemoryPlanner) -> Self {
         Self {
             layout,
             memory,
-            steps: Vec::new(),
+            tasks: Vec::new(),
             pass_start: 0,
             buffers: FxHashMap::default(),
             copies: FxHashMap::default(),
@@ -54,25 +54,25 @@ impl<'a, 'g> Fuser<'a, 'g> {
 
     /// Begins a pass, and gives the index that its first task will have.
     pub fn start_pass(&mut self) -> usize {
-        self.pass_start = self.steps.len();
+        self.pass_start = self.tasks.len();
         self.pass_start
     }
 
     /// The tasks of all passes, in order.
-    pub fn finish(self) -> Vec<Draft> {
-        let Self { layout, buffers, steps, .. } = self;
+    pub fn finish(self) -> Vec<UnplacedTask> {
+        let Self { layout, buffers, tasks, .. } = self;
         let buffer = |value| layout.resident(value).or_else(|| buffers.get(&value).copied());
-        let emit = |step| match step {
-            Step::Kernel(group) => emit::kernel(&group, layout, buffer),
-            Step::Call(call) => *call,
+        let emit = |task| match task {
+            PendingTask::Kernel(group) => emit::kernel(&group, layout, buffer),
+            PendingTask::Call(call) => *call,
         };
-        steps.into_iter().map(emit).collect()
+        tasks.into_iter().map(emit).collect()
     }
 
     /// Appends a task that is not fused, and that fills the buffers `written`.
-    pub fn push_call(&mut self, call: Draft, written: Vec<BufferId>) {
-        self.steps.push(Step::Call(Box::new(call)));
-        self.ready.extend(written.into_iter().map(|buffer| (buffer, self.steps.len())));
+    pub fn push_call(&mut self, call: UnplacedTask, written: Vec<BufferId>) {
+        self.tasks.push(PendingTask::Call(Box::new(call)));
+        self.ready.extend(written.into_iter().map(|buffer| (buffer, self.tasks.len())));
     }
 
     /// Takes in a value that is not a call. If some kernel must compute it, it joins or starts one.
@@ -83,14 +83,14 @@ impl<'a, 'g> Fuser<'a, 'g> {
         } else if value.op() == Op::RecomputeBarrier {
             let buffer = self.buffer(value.input(0));
             self.buffers.insert(value, buffer);
-            self.read_again_at.insert(value, self.steps.len());
+            self.read_again_at.insert(value, self.tasks.len());
         } else if layout.is_kernel_root(value) {
             self.schedule(Root::computing(value, layout));
         }
     }
 
     pub fn copy(&mut self, value: Value<'g>, to: Destination) {
-        self.schedule(Root::new(Role::Copy, value, Some(to), self.layout));
+        self.schedule(Root::new(RootKind::Copy, value, Some(to), self.layout));
     }
 
     /// The buffer that holds an anchor or a resident value.
@@ -111,13 +111,13 @@ impl<'a, 'g> Fuser<'a, 'g> {
 
     fn schedule(&mut self, root: Root<'g>) {
         let earliest = root.reads.iter().map(|&(base, _)| self.ready_at(base)).max().unwrap_or(0);
-        let recent = self.pass_start.max(self.steps.len().saturating_sub(LOOK_BACK));
-        let siblings = earliest.max(recent)..self.steps.len();
+        let recent = self.pass_start.max(self.tasks.len().saturating_sub(LOOK_BACK));
+        let siblings = earliest.max(recent)..self.tasks.len();
         let fit = |index| Some((index, self.extent_in(index, &root)?));
         let found = earliest.checked_sub(1).into_iter().chain(siblings).find_map(fit);
         let (index, extent) = found.unwrap_or_else(|| {
-            self.steps.push(Step::Kernel(Group::around(&root)));
-            (self.steps.len() - 1, root.natural_extent())
+            self.tasks.push(PendingTask::Kernel(KernelGroup::around(&root)));
+            (self.tasks.len() - 1, root.natural_extent())
         });
         for &(base, _) in &root.reads {
             if is_in_memory(base) && self.kernel_of.get(&base) != Some(&index) {
@@ -130,7 +130,9 @@ impl<'a, 'g> Fuser<'a, 'g> {
         } else {
             self.kernel_of.insert(root.value, index);
         }
-        let Step::Kernel(group) = &mut self.steps[index] else { unreachable!("it is a kernel") };
+        let PendingTask::Kernel(group) = &mut self.tasks[index] else {
+            unreachable!("it is a kernel")
+        };
         group.push(root, extent);
     }
 
@@ -141,9 +143,9 @@ impl<'a, 'g> Fuser<'a, 'g> {
         self.read_again_at.get(&base).copied().or(computed).or(written).unwrap_or(0)
     }
 
-    /// What `root` would cover in the step at `index`, if it can and should join it.
+    /// What `root` would cover in the task at `index`, if it can and should join it.
     fn extent_in(&self, index: usize, root: &Root<'g>) -> Option<Extent> {
-        let Step::Kernel(group) = &self.steps[index] else { return None };
+        let PendingTask::Kernel(group) = &self.tasks[index] else { return None };
         let is_member = |base: Value<'g>| self.kernel_of.get(&base) == Some(&index);
         let mut bases = root.reads.iter().map(|&(base, _)| base);
         let in_time = bases.clone().all(|base| is_member(base) || self.ready_at(base) <= index);

@@ -1,7 +1,7 @@
 //! The values that one kernel produces, and the test of whether another fits among them.
 
 use super::buffer::Destination;
-use super::layout::Layout;
+use super::layout::ValueLayout;
 use super::lower::Sweep;
 use super::{Extent, Write};
 use crate::graph::Value;
@@ -12,14 +12,14 @@ const ROOTS_IN_A_KERNEL: usize = 24;
 const WIDEST_SUMMED_ROW: usize = 8192;
 
 /// The roots of one kernel.
-pub(super) struct Group<'g> {
+pub(super) struct KernelGroup<'g> {
     pub elements: usize,
-    /// Fixed by the first reduction.
+    /// The width of the grid, once the first reduction has fixed it.
     columns: Option<usize>,
     pub members: Vec<(Root<'g>, Extent)>,
 }
 
-impl<'g> Group<'g> {
+impl<'g> KernelGroup<'g> {
     /// An empty group on the grid of `root`.
     pub fn around(root: &Root) -> Self {
         Self { elements: root.elements, columns: None, members: Vec::new() }
@@ -30,7 +30,8 @@ impl<'g> Group<'g> {
         self.members.push((root, extent));
     }
 
-    /// With no reduction to fix it: the longest run that every access makes with one stride.
+    /// The width of the grid. With no reduction to fix it, that is the longest run that every
+    /// access makes with one stride.
     pub fn columns(&self) -> usize {
         let run = |view: &View| view.merged().axes.last().map_or(1, |axis| axis.size);
         self.columns.unwrap_or_else(|| self.views().map(run).fold(self.elements, gcd))
@@ -85,56 +86,63 @@ impl<'g> Group<'g> {
 
 /// Something that a kernel produces.
 pub(super) struct Root<'g> {
-    pub role: Role,
+    pub kind: RootKind,
     pub value: Value<'g>,
-    /// `None` for an anchor.
+    /// Where the value is written, or `None` for an anchor.
     pub to: Option<Destination>,
-    /// The size of the grid that it is computed on.
+    /// The size of the grid that the root is computed on.
     elements: usize,
-    /// All that it reads, through the values inlined into it.
+    /// All that the root reads, through the values inlined into it.
     pub reads: Vec<(Value<'g>, View)>,
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Role {
+pub(super) enum RootKind {
     Elementwise,
     Reduce(Sweep),
     Copy,
 }
 
 impl<'g> Root<'g> {
-    pub fn computing(value: Value<'g>, layout: &Layout<'g>) -> Self {
-        let role = Sweep::of_node(value).map_or(Role::Elementwise, Role::Reduce);
-        Self::new(role, value, layout.placed(value).cloned(), layout)
+    pub fn computing(value: Value<'g>, layout: &ValueLayout<'g>) -> Self {
+        let kind = Sweep::of_node(value).map_or(RootKind::Elementwise, RootKind::Reduce);
+        Self::new(kind, value, layout.placed(value).cloned(), layout)
     }
 
-    pub fn new(role: Role, value: Value<'g>, to: Option<Destination>, layout: &Layout<'g>) -> Self {
-        let operands = if let Role::Copy = role { vec![value] } else { value.inputs() };
-        let (elements, reads) = (operands[0].elements(), layout.reads(operands));
-        Self { role, value, to, elements, reads }
+    pub fn new(
+        kind: RootKind,
+        value: Value<'g>,
+        to: Option<Destination>,
+        layout: &ValueLayout<'g>,
+    ) -> Self {
+        let operands = if let RootKind::Copy = kind { vec![value] } else { value.inputs() };
+        let elements = operands[0].elements();
+        let reads = layout.reads(operands);
+        Self { kind, value, to, elements, reads }
     }
 
-    /// A value of the size of its grid.
+    /// A value that has the size of the root's grid.
     pub fn operand(&self) -> Value<'g> {
-        if let Role::Reduce(_) = self.role { self.value.input(0) } else { self.value }
+        if let RootKind::Reduce(_) = self.kind { self.value.input(0) } else { self.value }
     }
 
     fn columns(&self) -> Option<usize> {
-        match self.role {
-            Role::Reduce(sweep) => Some(sweep.columns()),
-            Role::Elementwise | Role::Copy => None,
+        match self.kind {
+            RootKind::Reduce(sweep) => Some(sweep.columns()),
+            RootKind::Elementwise | RootKind::Copy => None,
         }
     }
 
     pub fn natural_extent(&self) -> Extent {
-        match self.role {
-            Role::Reduce(Sweep::EachRow(_)) => Extent::Row,
-            Role::Reduce(Sweep::EachColumn(_)) => Extent::ColumnSum,
-            Role::Elementwise | Role::Copy => Extent::Element,
+        match self.kind {
+            RootKind::Reduce(Sweep::EachRow(_)) => Extent::Row,
+            RootKind::Reduce(Sweep::EachColumn(_)) => Extent::ColumnSum,
+            RootKind::Elementwise | RootKind::Copy => Extent::Element,
         }
     }
 
-    /// The views through which it loads and stores a value for each element of a grid this large.
+    /// The views through which the root loads and stores a value for each element of a grid of
+    /// `elements`.
     fn views_over(&self, elements: usize) -> impl Iterator<Item = &View> {
         let views =
             self.reads.iter().map(|(_, view)| view).chain(self.to.iter().map(|to| &to.view));

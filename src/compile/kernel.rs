@@ -34,7 +34,7 @@ pub enum Instruction {
     Select(Register, Register, Register),
     /// As [`Scalar::cast`]; but to a narrow type it rounds an f32 to the nearest such value.
     Cast(DType, Register),
-    /// Over all columns of each row, in an order that depends only on the kernel and the device.
+    /// Reduces all columns of each row, in an order that depends only on the kernel and the device.
     Reduce(Reduction, Register),
 }
 
@@ -57,6 +57,7 @@ pub struct Store {
     pub write: Write,
 }
 
+/// What a store does to the values that are in memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Write {
     #[default]
@@ -65,6 +66,7 @@ pub enum Write {
     Add,
 }
 
+/// How many values a store writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Extent {
     /// One value for each element.

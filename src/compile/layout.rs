@@ -11,7 +11,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::buffer::{BufferId, Destination};
 use super::lower::Sweep;
-use super::memory::Memory;
+use super::memory::MemoryPlanner;
 use super::{PortBindings, Write, forms};
 use crate::graph::{Binary, Graph, Move, Op, Value};
 use crate::tensor::{View, inverse_permutation};
@@ -23,7 +23,7 @@ const RECOMPUTED_OPERATIONS: usize = 32;
 const INLINED_OPERATIONS: usize = 96;
 
 #[derive(Default)]
-pub(super) struct Layout<'g> {
+pub(super) struct ValueLayout<'g> {
     uses: FxHashMap<Value<'g>, usize>,
     /// For each move that strides can express: the value that it shows, and how.
     views: FxHashMap<Value<'g>, (Value<'g>, View)>,
@@ -37,16 +37,23 @@ pub(super) struct Layout<'g> {
     copies: FxHashMap<Value<'g>, Vec<(Value<'g>, Destination)>>,
 }
 
-/// How a kernel comes by a value.
-pub(super) enum Source<'g> {
+/// How a kernel gets a value.
+pub(super) enum ValueSource<'g> {
     /// By computing it from its inputs.
     Inline,
     /// From this view of an anchor, a resident value, a scalar or an iota.
     Read(Value<'g>, View),
 }
 
-impl<'g> Layout<'g> {
-    pub fn new(graph: &'g Graph, ports: &PortBindings, memory: &mut Memory) -> Self {
+/// What computing a value costs each kernel that it is inlined into.
+struct InliningCost<'g> {
+    operations: usize,
+    /// The values that must be loaded at full size.
+    loads: BTreeSet<Value<'g>>,
+}
+
+impl<'g> ValueLayout<'g> {
+    pub fn new(graph: &'g Graph, ports: &PortBindings, memory: &mut MemoryPlanner) -> Self {
         let live = graph.live();
         let mut layout = Self { uses: graph.uses(), ..Self::default() };
         for &value in &live {
@@ -81,23 +88,24 @@ impl<'g> Layout<'g> {
         }
     }
 
-    pub fn source(&self, value: Value<'g>) -> Source<'g> {
+    pub fn source(&self, value: Value<'g>) -> ValueSource<'g> {
         let (base, view) = self.view(value);
         let is_computed = base.op().is_elementwise() && !self.resident.contains_key(&base);
         if is_computed && !self.anchors.contains(&base) {
-            return Source::Inline;
+            return ValueSource::Inline;
         }
-        Source::Read(base, view)
+        ValueSource::Read(base, view)
     }
 
-    /// All that a kernel reads to come by `values`, through whatever is inlined into them.
+    /// All that a kernel reads to compute `values`, through whatever is inlined into them.
     pub fn reads(&self, mut values: Vec<Value<'g>>) -> Vec<(Value<'g>, View)> {
-        let (mut seen, mut reads) = (FxHashSet::default(), Vec::new());
+        let mut seen = FxHashSet::default();
+        let mut reads = Vec::new();
         while let Some(value) = values.pop() {
             match self.source(value) {
                 _ if !seen.insert(value) => {}
-                Source::Inline => values.extend(value.inputs()),
-                Source::Read(base, view) => reads.push((base, view)),
+                ValueSource::Inline => values.extend(value.inputs()),
+                ValueSource::Read(base, view) => reads.push((base, view)),
             }
         }
         reads
@@ -133,7 +141,7 @@ impl<'g> Layout<'g> {
     }
 
     /// Gives a buffer to a concatenation, or to a reshape that needs a copy, and fills it.
-    fn assemble(&mut self, value: Value<'g>, memory: &mut Memory) {
+    fn assemble(&mut self, value: Value<'g>, memory: &mut MemoryPlanner) {
         let needs_copy = matches!(value.op(), Op::Concat(_) | Op::Move(_));
         if needs_copy && !self.views.contains_key(&value) && !self.bypassed.contains(&value) {
             let to = Destination::whole(memory.temporary(value), value);
@@ -155,7 +163,7 @@ impl<'g> Layout<'g> {
             self.bypassed.insert(value);
             parts.into_iter().for_each(|(part, to)| self.route(part, to, owner));
         } else if is_private
-            && (op.is_elementwise() || matches!(op, Op::Reduce(..)) || forms::writes(value, &to))
+            && (op.is_elementwise() || matches!(op, Op::Reduce(..)) || forms::can_write(value, &to))
         {
             self.placed.insert(value, to);
         } else {
@@ -192,20 +200,21 @@ impl<'g> Layout<'g> {
     fn anchor_costly(&mut self, live: &[Value<'g>]) {
         let is_shared = |value: &&Value| self.uses[*value] > 1;
         let shared: FxHashSet<_> = live.iter().filter(is_shared).map(|x| x.unreshaped()).collect();
-        let mut costs: FxHashMap<Value, (usize, BTreeSet<Value>)> = FxHashMap::default();
+        let mut costs: FxHashMap<Value, InliningCost> = FxHashMap::default();
         for &value in live {
             if !value.op().is_elementwise() || self.bypassed.contains(&value) {
                 continue;
             }
-            let (mut operations, mut loads) = (1, BTreeSet::new());
+            let mut operations = 1;
+            let mut loads = BTreeSet::new();
             for input in value.inputs().into_iter().collect::<BTreeSet<_>>() {
                 match self.source(input) {
-                    Source::Inline => {
-                        let (more, further) = &costs[&input.unreshaped()];
-                        operations += more;
-                        loads.extend(further);
+                    ValueSource::Inline => {
+                        let cost = &costs[&input.unreshaped()];
+                        operations += cost.operations;
+                        loads.extend(&cost.loads);
                     }
-                    Source::Read(base, _) => {
+                    ValueSource::Read(base, _) => {
                         loads.extend(is_full_load(base, value).then_some(base))
                     }
                 }
@@ -214,7 +223,7 @@ impl<'g> Layout<'g> {
             if operations > INLINED_OPERATIONS || (costly && shared.contains(&value)) {
                 self.anchors.insert(value);
             }
-            costs.insert(value, (operations, loads));
+            costs.insert(value, InliningCost { operations, loads });
         }
     }
 }
@@ -224,7 +233,7 @@ pub(super) fn is_full_load(base: Value, reader: Value) -> bool {
     base.elements() >= reader.elements() && is_in_memory(base)
 }
 
-/// Scalars and iotas are computed by whoever reads them.
+/// Whether `base` has a buffer. Scalars and iotas are computed by whoever reads them.
 pub(super) fn is_in_memory(base: Value) -> bool {
     !matches!(base.op(), Op::Scalar(_) | Op::Iota(_))
 }

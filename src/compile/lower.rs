@@ -43,7 +43,8 @@ pub(super) fn lower(graph: &Graph) -> Graph {
 /// Permutes and slices the inputs of arithmetic that has no other reader, rather than its result,
 /// which would have to pass through memory.
 fn moves_on_inputs(graph: &Graph) -> Graph {
-    let (uses, mut shared) = (graph.uses(), FxHashSet::default());
+    let uses = graph.uses();
+    let mut shared = FxHashSet::default();
     graph.rebuild(|graph, old, inputs| {
         let new = match old.op() {
             Op::Move(movement @ (Move::Permute(_) | Move::Slice { .. })) => {
@@ -59,7 +60,8 @@ fn moves_on_inputs(graph: &Graph) -> Graph {
 }
 
 fn moved<'g>(value: Value<'g>, movement: &Move, shared: &FxHashSet<Id>, depth: usize) -> Value<'g> {
-    let (core, plain) = (value.unreshaped(), value.then(Op::Move(movement.clone())));
+    let core = value.unreshaped();
+    let plain = value.then(Op::Move(movement.clone()));
     let is_rounded_weight = matches!(core.op(), Op::Cast(_)) && core.input(0).leaf().is_some();
     if depth == 0 || !core.op().is_elementwise() || shared.contains(&core.id()) || is_rounded_weight
     {
@@ -93,7 +95,8 @@ fn runs(coarse: &[usize], fine: &[usize]) -> Option<Vec<Range<usize>>> {
 
 /// `product + bias` as one matmul, where the bias is a weight with a value for each column.
 fn with_bias<'g>(product: Value<'g>, bias: Value<'g>) -> Option<Value<'g>> {
-    let (matmul, row) = (product.unreshaped(), bias.unexpanded());
+    let matmul = product.unreshaped();
+    let row = bias.unexpanded();
     let &[a, b] = &matmul.inputs()[..] else { return None };
     let fits = matmul.op() == Op::MatMul
         && matmul.rank() == 2

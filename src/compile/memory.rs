@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use super::buffer::{BufferId, Destination, Draft};
+use super::buffer::{BufferId, Destination, UnplacedTask};
 use super::{
     ALIGNMENT_BYTES, Access, Arena, Compiled, Extent, Instruction, Kernel, Pass, Place,
     PortBinding, PortBindings, Program, Store, Task, Work, Write,
@@ -12,24 +12,24 @@ use crate::graph::{Op, Port, Value};
 use crate::tensor::DType;
 
 #[derive(Default)]
-pub(super) struct Memory {
-    buffers: Vec<Buffer>,
+pub(super) struct MemoryPlanner {
+    buffers: Vec<UnplacedBuffer>,
     constants: Vec<u8>,
 }
 
-struct Buffer {
+struct UnplacedBuffer {
     bytes: usize,
-    role: Role,
+    role: BufferRole,
 }
 
-enum Role {
+enum BufferRole {
     Temporary,
     Fixed(Place),
     Input(Port, Pass),
     Output(Port, Pass),
 }
 
-/// Buffers that take turns in one piece of memory, and the ticks during which it is in use.
+/// Buffers that use one piece of memory one after another, and the ticks during which it is in use.
 /// A tick is a task, or the start or end of a pass.
 struct LiveRange {
     buffers: Vec<BufferId>,
@@ -37,9 +37,9 @@ struct LiveRange {
     ticks: Range<usize>,
 }
 
-impl Memory {
+impl MemoryPlanner {
     pub fn temporary(&mut self, value: Value) -> BufferId {
-        self.add(value.bytes(), Role::Temporary)
+        self.add(value.bytes(), BufferRole::Temporary)
     }
 
     /// The buffer of a value that the programs are given, rather than compute.
@@ -47,17 +47,21 @@ impl Memory {
         let role = match value.op() {
             Op::Input(leaf) | Op::Weight(leaf) => {
                 let PortBinding { pass, place, .. } = binding(ports, &leaf.port);
-                place.map_or_else(|| Role::Input(leaf.port, pass), Role::Fixed)
+                place.map_or_else(|| BufferRole::Input(leaf.port, pass), BufferRole::Fixed)
             }
             Op::Cast(dtype) if dtype.is_narrow() => {
                 let Op::Weight(leaf) = value.input(0).op() else { return None };
-                Role::Fixed(binding(ports, &leaf.port).narrow_place?)
+                BufferRole::Fixed(binding(ports, &leaf.port).narrow_place?)
             }
             Op::Constant(stored) => {
                 let offset_bytes = self.constants.len().next_multiple_of(ALIGNMENT_BYTES);
                 self.constants.resize(offset_bytes, 0);
                 self.constants.extend_from_slice(stored.bytes());
-                Role::Fixed(Place { arena: Arena::Constants, offset_bytes, bytes: value.bytes() })
+                BufferRole::Fixed(Place {
+                    arena: Arena::Constants,
+                    offset_bytes,
+                    bytes: value.bytes(),
+                })
             }
             _ => return None,
         };
@@ -66,51 +70,51 @@ impl Memory {
 
     pub fn output(&mut self, port: Port, value: Value, ports: &PortBindings) -> Destination {
         let PortBinding { pass, place, write, .. } = binding(ports, &port);
-        let role = place.map_or_else(|| Role::Output(port, pass), Role::Fixed);
+        let role = place.map_or_else(|| BufferRole::Output(port, pass), BufferRole::Fixed);
         let dtype = if write == Write::Add { DType::F32 } else { value.dtype() };
         let buffer = self.add(value.elements() * dtype.bytes(), role);
         Destination { dtype, write, pass, ..Destination::whole(buffer, value) }
     }
 
-    fn add(&mut self, bytes: usize, role: Role) -> BufferId {
-        if let Role::Fixed(place) = role {
+    fn add(&mut self, bytes: usize, role: BufferRole) -> BufferId {
+        if let BufferRole::Fixed(place) = role {
             assert!(bytes <= place.bytes, "{bytes} bytes do not fit {place:?}");
         }
-        self.buffers.push(Buffer { bytes, role });
+        self.buffers.push(UnplacedBuffer { bytes, role });
         self.buffers.len() - 1
     }
 
-    pub fn plan(self, passes: [Vec<Draft>; 3]) -> Compiled {
+    pub fn plan(self, passes: [Vec<UnplacedTask>; 3]) -> Compiled {
         let mut end = 0;
-        let ticks = passes.each_ref().map(|drafts| {
-            end += drafts.len() + 2;
-            end - drafts.len() - 2..end
+        let ticks = passes.each_ref().map(|tasks| {
+            end += tasks.len() + 2;
+            end - tasks.len() - 2..end
         });
-        let timed = || {
-            ticks.iter().zip(&passes).flat_map(|(ticks, drafts)| (ticks.start + 1..).zip(drafts))
-        };
+        let timed =
+            || ticks.iter().zip(&passes).flat_map(|(ticks, tasks)| (ticks.start + 1..).zip(tasks));
         let lifetimes = self.lifetimes(timed(), &ticks);
         let outlives_a_pass = |x: &LiveRange| {
             ticks.iter().any(|pass| x.ticks.start < pass.end && pass.end < x.ticks.end)
         };
         let (kept, passing): (Vec<_>, _) =
-            self.tenancies(timed(), &lifetimes).into_iter().partition(outlives_a_pass);
-        let filler =
+            self.live_ranges(timed(), &lifetimes).into_iter().partition(outlives_a_pass);
+        let position_and_size =
             |x: &LiveRange| Some((passes[0].get(x.ticks.start.checked_sub(1)?)?.position, x.bytes));
-        let fillers = kept.iter().filter_map(filler).collect();
+        let kept_sizes = kept.iter().filter_map(position_and_size).collect();
 
-        let fixed =
-            |buffer: &Buffer| if let Role::Fixed(at) = buffer.role { Some(at) } else { None };
+        let fixed = |buffer: &UnplacedBuffer| {
+            if let BufferRole::Fixed(at) = buffer.role { Some(at) } else { None }
+        };
         let mut places: Vec<_> = self.buffers.iter().map(fixed).collect();
-        for (arena, tenancies) in [(Arena::Slot, kept), (Arena::Scratch, passing)] {
-            for (offset_bytes, LiveRange { buffers, bytes, .. }) in pack(tenancies) {
+        for (arena, live_ranges) in [(Arena::Slot, kept), (Arena::Scratch, passing)] {
+            for (offset_bytes, LiveRange { buffers, bytes, .. }) in pack(live_ranges) {
                 let place = Place { arena, offset_bytes, bytes };
                 buffers.into_iter().for_each(|buffer| places[buffer] = Some(place));
             }
         }
 
         let place = |buffer: BufferId| places[buffer].expect("every buffer in use is placed");
-        let task = |Draft { mut work, buffers, layer, position }| {
+        let task = |UnplacedTask { mut work, buffers, layer, position }| {
             let mut arguments: Vec<_> = buffers.into_iter().map(place).collect();
             if let Work::Kernel(kernel) = &mut work {
                 skip_unused_starts(kernel, &mut arguments);
@@ -118,17 +122,17 @@ impl Memory {
             Task { work, arguments, layer, position }
         };
         let [forward, backward, weight_gradient] =
-            passes.map(|drafts| Program { tasks: drafts.into_iter().map(task).collect() });
-        let named = |(id, buffer): (_, Buffer)| match buffer.role {
-            Role::Input(name, _) | Role::Output(name, _) => Some((name, place(id))),
-            Role::Temporary | Role::Fixed(_) => None,
+            passes.map(|tasks| Program { tasks: tasks.into_iter().map(task).collect() });
+        let named = |(id, buffer): (_, UnplacedBuffer)| match buffer.role {
+            BufferRole::Input(name, _) | BufferRole::Output(name, _) => Some((name, place(id))),
+            BufferRole::Temporary | BufferRole::Fixed(_) => None,
         };
         let places = self.buffers.into_iter().enumerate().filter_map(named).collect();
         Compiled {
             forward,
             backward,
             weight_gradient,
-            kept: fillers,
+            kept: kept_sizes,
             places,
             constants: self.constants,
         }
@@ -137,15 +141,15 @@ impl Memory {
     /// The ticks from each buffer's first use to its last, given the ticks of each pass.
     fn lifetimes<'a>(
         &self,
-        drafts: impl Iterator<Item = (usize, &'a Draft)>,
+        tasks: impl Iterator<Item = (usize, &'a UnplacedTask)>,
         passes: &[Range<usize>; 3],
     ) -> Vec<Option<Range<usize>>> {
-        let handed_over = |(id, buffer): (_, &Buffer)| match buffer.role {
-            Role::Input(_, pass) => Some((id, passes[pass as usize].start)),
-            Role::Output(_, pass) => Some((id, passes[pass as usize].end - 1)),
-            Role::Temporary | Role::Fixed(_) => None,
+        let handed_over = |(id, buffer): (_, &UnplacedBuffer)| match buffer.role {
+            BufferRole::Input(_, pass) => Some((id, passes[pass as usize].start)),
+            BufferRole::Output(_, pass) => Some((id, passes[pass as usize].end - 1)),
+            BufferRole::Temporary | BufferRole::Fixed(_) => None,
         };
-        let used = drafts.flat_map(|(tick, draft)| draft.buffers.iter().map(move |&id| (id, tick)));
+        let used = tasks.flat_map(|(tick, task)| task.buffers.iter().map(move |&id| (id, tick)));
         let mut lifetimes = vec![None; self.buffers.len()];
         for (id, tick) in used.chain(self.buffers.iter().enumerate().filter_map(handed_over)) {
             let ticks: &mut Range<usize> = lifetimes[id].get_or_insert(tick..tick + 1);
@@ -154,27 +158,28 @@ impl Memory {
         lifetimes
     }
 
-    /// A tenancy for each planned buffer, except that a kernel's result takes over the memory of
+    /// A live range for each planned buffer, except that a kernel's result takes over the memory of
     /// an input that dies there: so logits turn into their gradient in place.
-    fn tenancies<'a>(
+    fn live_ranges<'a>(
         &self,
-        drafts: impl Iterator<Item = (usize, &'a Draft)>,
+        tasks: impl Iterator<Item = (usize, &'a UnplacedTask)>,
         lifetimes: &[Option<Range<usize>>],
     ) -> Vec<LiveRange> {
-        let own = |(id, buffer): (BufferId, &Buffer)| {
-            let ticks = lifetimes[id].clone().filter(|_| !matches!(buffer.role, Role::Fixed(_)))?;
+        let own = |(id, buffer): (BufferId, &UnplacedBuffer)| {
+            let ticks =
+                lifetimes[id].clone().filter(|_| !matches!(buffer.role, BufferRole::Fixed(_)))?;
             Some(LiveRange { buffers: vec![id], bytes: buffer.bytes, ticks })
         };
-        // Indexed by each tenancy's latest buffer.
-        let mut tenancies: Vec<_> = self.buffers.iter().enumerate().map(own).collect();
-        for (tick, Draft { work, buffers, .. }) in drafts {
+        // Indexed by each range's latest buffer.
+        let mut live_ranges: Vec<_> = self.buffers.iter().enumerate().map(own).collect();
+        for (tick, UnplacedTask { work, buffers, .. }) in tasks {
             let Work::Kernel(kernel) = work else { continue };
             for store in &kernel.stores {
                 let result = buffers[store.argument];
                 let temporary = |id: BufferId| {
-                    tenancies[id]
+                    live_ranges[id]
                         .as_ref()
-                        .filter(|_| matches!(self.buffers[id].role, Role::Temporary))
+                        .filter(|_| matches!(self.buffers[id].role, BufferRole::Temporary))
                 };
                 let Some(new) = temporary(result).filter(|new| new.ticks.start == tick) else {
                     continue;
@@ -182,14 +187,14 @@ impl Memory {
                 let dies = |old: &LiveRange| old.ticks.end == tick + 1 && old.bytes == new.bytes;
                 let mut inputs = overwritable(kernel, store).map(|argument| buffers[argument]);
                 if let Some(input) = inputs.find(|&id| temporary(id).is_some_and(dies)) {
-                    let old = tenancies[input].take().expect("it was just seen");
-                    let new = tenancies[result].as_mut().expect("it was just seen");
+                    let old = live_ranges[input].take().expect("it was just seen");
+                    let new = live_ranges[result].as_mut().expect("it was just seen");
                     new.buffers.extend(old.buffers);
                     new.ticks.start = old.ticks.start;
                 }
             }
         }
-        tenancies.into_iter().flatten().collect()
+        live_ranges.into_iter().flatten().collect()
     }
 }
 
@@ -240,20 +245,21 @@ fn skip_unused_starts(kernel: &mut Kernel, places: &mut [Place]) {
     }
 }
 
-/// Offsets for the tenancies: largest first, each at the lowest gap that is free while it lasts.
-fn pack(mut tenancies: Vec<LiveRange>) -> Vec<(usize, LiveRange)> {
-    tenancies.sort_by_key(|tenancy| Reverse(tenancy.bytes));
+/// Gives each live range an offset: largest first, each at the lowest gap that is free while it
+/// lasts.
+fn pack(mut live_ranges: Vec<LiveRange>) -> Vec<(usize, LiveRange)> {
+    live_ranges.sort_by_key(|range| Reverse(range.bytes));
     let mut packed: Vec<(usize, LiveRange)> = Vec::new();
-    for tenancy in tenancies {
-        let Range { start, end } = tenancy.ticks;
+    for range in live_ranges {
+        let Range { start, end } = range.ticks;
         let mut offset = 0;
         for (at, other) in packed.iter().filter(|(_, t)| t.ticks.start < end && start < t.ticks.end)
         {
-            if offset + tenancy.bytes > *at {
+            if offset + range.bytes > *at {
                 offset = offset.max((at + other.bytes).next_multiple_of(ALIGNMENT_BYTES));
             }
         }
-        packed.insert(packed.partition_point(|(at, _)| *at <= offset), (offset, tenancy));
+        packed.insert(packed.partition_point(|(at, _)| *at <= offset), (offset, range));
     }
     packed
 }

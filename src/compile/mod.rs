@@ -45,8 +45,8 @@ use crate::graph::Graph;
 /// Compiles the outputs of `graph`. A leaf or output that `ports` omits has the default binding.
 pub fn compile(graph: &Graph, ports: &PortBindings) -> Compiled {
     let graph = lower::lower(graph);
-    let mut memory = memory::Memory::default();
-    let layout = layout::Layout::new(&graph, ports, &mut memory);
+    let mut memory = memory::MemoryPlanner::default();
+    let layout = layout::ValueLayout::new(&graph, ports, &mut memory);
     let passes = order::tasks(&graph, ports, &layout, &mut memory);
     memory.plan(passes)
 }

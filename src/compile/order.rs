@@ -2,10 +2,10 @@
 
 use rustc_hash::FxHashSet;
 
-use super::buffer::Draft;
+use super::buffer::UnplacedTask;
 use super::fuse::Fuser;
-use super::layout::Layout;
-use super::memory::Memory;
+use super::layout::ValueLayout;
+use super::memory::MemoryPlanner;
 use super::{Pass, PortBindings, calls, forms};
 use crate::graph::{Graph, Op, Value};
 
@@ -13,9 +13,9 @@ use crate::graph::{Graph, Op, Value};
 pub(super) fn tasks<'g>(
     graph: &'g Graph,
     ports: &PortBindings,
-    layout: &Layout<'g>,
-    memory: &mut Memory,
-) -> [Vec<Draft>; 3] {
+    layout: &ValueLayout<'g>,
+    memory: &mut MemoryPlanner,
+) -> [Vec<UnplacedTask>; 3] {
     let mut fuser = Fuser::new(layout, memory);
     let [_, backward_start, weight_gradient_start] = order(graph, ports, layout).map(|values| {
         let start = fuser.start_pass();
@@ -39,11 +39,16 @@ pub(super) fn tasks<'g>(
 
 /// The values of each pass. Masks and labels come first, so that they never keep a later value
 /// out of a kernel: that is how the gradient of the logits joins the kernel of the loss.
-fn order<'g>(graph: &'g Graph, ports: &PortBindings, layout: &Layout<'g>) -> [Vec<Value<'g>>; 3] {
+fn order<'g>(
+    graph: &'g Graph,
+    ports: &PortBindings,
+    layout: &ValueLayout<'g>,
+) -> [Vec<Value<'g>>; 3] {
     let mut outputs = graph.outputs();
     outputs.retain(|port, _| ports.get(port).is_none_or(|binding| binding.pass == Pass::Forward));
     let needed: FxHashSet<_> = Value::ancestors(outputs.into_values()).into_iter().collect();
-    let (mut forward, mut activations) = (Vec::new(), FxHashSet::default());
+    let mut forward = Vec::new();
+    let mut activations = FxHashSet::default();
     let mut rest = Vec::new();
     for value in graph.live() {
         let is_leaf = matches!(value.op(), Op::Input(_) | Op::Weight(_));

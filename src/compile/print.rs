@@ -51,7 +51,7 @@ impl fmt::Display for Work {
     }
 }
 
-/// Its grid, and what passes through memory at full size.
+/// A kernel's grid, and what passes through memory at full size.
 impl fmt::Display for Kernel {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let (mut loads, mut reductions) = (0, 0);

@@ -16,17 +16,19 @@ pub struct Program {
 
 #[derive(Clone, Debug)]
 pub struct Task {
-    /// Holds no address, so identical layers have equal work and are prepared once.
+    /// What the task does. It holds no address, so identical layers have equal work and are
+    /// prepared once.
     pub work: Work,
     pub arguments: Vec<Place>,
-    /// The layer that it computes, for errors and profiles.
+    /// The layer that the task computes, for errors and profiles.
     pub layer: String,
     /// That layer's place in the source model.
     pub position: usize,
 }
 
 impl Task {
-    /// Whether it is what [`Pass::WeightGradient`](super::Pass::WeightGradient) could put off.
+    /// Whether this is a task that [`Pass::WeightGradient`](super::Pass::WeightGradient) could put
+    /// off.
     pub fn adds_weight_gradient(&self) -> bool {
         let writes_gradient = self.arguments.iter().any(|place| place.arena == Arena::Gradients);
         writes_gradient && !matches!(self.work, Work::Kernel(_))
@@ -122,7 +124,7 @@ pub struct MatMul {
     pub write: Write,
 }
 
-/// Sums in f32, and overwrites the side that is its result.
+/// A convolution, which sums in f32 and overwrites the side that is its result.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct ConvolutionWork {
     pub settings: Convolution,
@@ -130,7 +132,7 @@ pub struct ConvolutionWork {
     pub sides: [Operand; 3],
 }
 
-/// Each operand is a matrix with a column for each channel.
+/// A pool. Each operand is a matrix with a column for each channel.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct PoolWork {
     pub settings: Pool,
@@ -164,7 +166,7 @@ pub struct AttentionWork {
     pub gradients: Option<AttentionGradients>,
 }
 
-/// `out` is read, and the others are overwritten.
+/// The gradients of attention's operands. `out` is read, and the others are overwritten.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct AttentionGradients {
     pub out: Operand,

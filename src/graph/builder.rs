@@ -27,7 +27,7 @@ impl Graph {
         self.apply(Op::Scalar(x.into()), &[])
     }
 
-    /// `x` at every place of `shape`.
+    /// The number `x` at every place of `shape`.
     pub fn full(&self, shape: &[usize], x: impl Into<Scalar>) -> Value<'_> {
         self.scalar(x).expand(shape)
     }
@@ -134,7 +134,8 @@ impl<'g> Value<'g> {
     /// NumPy's `take`: `axis` gives way to the axes of `indices`.
     pub fn gather(self, axis: usize, indices: Self) -> Self {
         let picked = self.graph().apply(Op::Gather, &[self.move_axis(axis, 0), indices]);
-        let (inner, rest) = (indices.rank(), indices.rank() + axis);
+        let inner = indices.rank();
+        let rest = indices.rank() + axis;
         let order: Vec<_> = (inner..rest).chain(0..inner).chain(rest..picked.rank()).collect();
         picked.permute(&order)
     }
@@ -146,9 +147,10 @@ impl<'g> Value<'g> {
 
     /// NumPy's `matmul`, for floats with at least two axes.
     pub fn matmul(self, other: Self) -> Self {
-        let (a, b) = (self.shape(), other.shape());
-        let ((a_batch, a_matrix), (b_batch, b_matrix)) =
-            (a.split_at(a.len() - 2), b.split_at(b.len() - 2));
+        let a = self.shape();
+        let b = other.shape();
+        let (a_batch, a_matrix) = a.split_at(a.len() - 2);
+        let (b_batch, b_matrix) = b.split_at(b.len() - 2);
         let batch = broadcast_shapes(a_batch, b_batch).expect("batch axes broadcast");
         if b_batch.iter().all(|&size| size == 1) && !other.reads_input() {
             // One tall product, whose weight gradient needs no sum over the batch.

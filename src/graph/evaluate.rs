@@ -115,7 +115,8 @@ fn moved(movement: &Move, x: &ArrayViewD<Scalar>, shape: &[usize]) -> Array {
         Move::Permute(ref order) => x.view().permuted_axes(order.clone()).to_owned(),
         Move::Expand(_) => x.broadcast(shape).expect("shapes were inferred").to_owned(),
         Move::Slice { axis, start, step, size } => {
-            let (first, last) = (start as isize, start as isize + step * (size as isize - 1));
+            let first = start as isize;
+            let last = start as isize + step * (size as isize - 1);
             let slice = Slice::new(first.min(last), Some(first.max(last) + 1), step);
             x.slice_axis(Axis(axis), slice).to_owned()
         }
@@ -124,7 +125,8 @@ fn moved(movement: &Move, x: &ArrayViewD<Scalar>, shape: &[usize]) -> Array {
 
 /// The row that `index` names in a table of `rows`.
 fn row_at(index: Scalar, rows: usize) -> Option<usize> {
-    let (index, rows) = (index.as_i64(), rows as i64);
+    let index = index.as_i64();
+    let rows = rows as i64;
     (-rows..rows).contains(&index).then(|| index.rem_euclid(rows) as usize)
 }
 
@@ -166,7 +168,8 @@ fn matmul(a: &ArrayViewD<Scalar>, b: &ArrayViewD<Scalar>, shape: &[usize]) -> Ar
     let (&[.., m, k], &[.., n]) = (a.shape(), b.shape()) else { unreachable!("both are matrices") };
     let (a, b) = (floats(a), floats(b));
     let element = |index: usize| {
-        let (row, column) = (index / n, index % n);
+        let row = index / n;
+        let column = index % n;
         let b = &b[row / m * k * n..];
         Scalar::Float((0..k).map(|i| a[row * k + i] * b[i * n + column]).sum())
     };
@@ -176,7 +179,8 @@ fn matmul(a: &ArrayViewD<Scalar>, b: &ArrayViewD<Scalar>, shape: &[usize]) -> Ar
 fn convolve(settings: &Convolution, inputs: &[ArrayViewD<Scalar>], shape: &[usize]) -> Array {
     let Convolution { windows, groups, result } = settings;
     let [x, filter, _] = settings.sides([inputs[0].shape(), inputs[1].shape()], shape);
-    let (features, width) = (filter[0], filter[filter.len() - 1]);
+    let features = filter[0];
+    let width = filter[filter.len() - 1];
     let [positions, taps, places] = Side::ALL.map(|side| windows.count(side));
     let (a, b) = (floats(&inputs[0]), floats(&inputs[1]));
     let mut sums = vec![0.0; shape.iter().product()];
@@ -196,9 +200,11 @@ fn convolve(settings: &Convolution, inputs: &[ArrayViewD<Scalar>], shape: &[usiz
 }
 
 fn pool(Pool { windows, kind }: &Pool, inputs: &[ArrayViewD<Scalar>], shape: &[usize]) -> Array {
-    let (x, winners) = (floats(&inputs[0]), inputs.get(1).map(floats));
+    let x = floats(&inputs[0]);
+    let winners = inputs.get(1).map(floats);
     let [positions, _, places] = Side::ALL.map(|side| windows.count(side));
-    let (count, channels) = (shape.iter().product(), shape[shape.len() - 1]);
+    let count = shape.iter().product();
+    let channels = shape[shape.len() - 1];
     let mut out = vec![if *kind == Pooling::Winner { -1.0 } else { 0.0 }; count];
     let mut best = vec![None::<f64>; count];
     for [position, tap, place] in windows.meetings() {

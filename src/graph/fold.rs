@@ -1,7 +1,10 @@
 //! Identities applied as each node is built, so that no pass ever sees the longer form.
 //!
-//! Besides shrinking the graph, they keep one invariant that masks and fusion rely on: a
-//! broadcast happens as late as possible, so work is done at the smallest shape.
+//! Besides shrinking the graph, they keep one invariant that masks and fusion rely on: a broadcast
+//! happens as late as possible, so work is done at the smallest shape.
+//!
+//! A rule builds its simpler form with the ordinary methods of [`Value`], so that is folded in
+//! turn.
 
 use super::infer::common_dtype;
 use super::{Binary, Graph, Move, Op, Reduction, Value, evaluate};
@@ -48,7 +51,7 @@ pub(super) fn simpler<'g>(
     simpler.or_else(|| computed(op, inputs, shape, dtype))
 }
 
-/// Small arithmetic on constants, which is what exporters' shape calculations are.
+/// Evaluates small arithmetic on constants, which is what exporters' shape calculations are.
 fn computed<'g>(op: &Op, inputs: &[Value<'g>], shape: &[usize], dtype: DType) -> Option<Value<'g>> {
     let is_literal = |x: &Value| {
         let literal = matches!(x.unmoved().op(), Op::Scalar(_) | Op::Constant(_) | Op::Iota(_));
@@ -158,9 +161,10 @@ fn multiplied<'g>(a: Value<'g>, b: Value<'g>, shape: &[usize]) -> Option<Value<'
     }
 }
 
-/// One known index is a slice.
+/// A gather of one known index, as a slice.
 fn gathered<'g>(table: Value<'g>, indices: Value<'g>, shape: &[usize]) -> Option<Value<'g>> {
-    let (index, rows) = (indices.as_scalar()?.as_i64(), table.size(0) as i64);
+    let index = indices.as_scalar()?.as_i64();
+    let rows = table.size(0) as i64;
     let row = (-rows..rows).contains(&index).then(|| index.rem_euclid(rows) as usize)?;
     Some(table.slice(0, row..row + 1).squeeze(0).expand(shape))
 }

@@ -16,7 +16,7 @@ pub fn gradients<'g>(
 ) -> BTreeMap<Value<'g>, Value<'g>> {
     let values = Value::ancestors(seeds.iter().map(|(result, _)| *result));
     let needed = needing_gradients(&values, &wanted);
-    let mut sums: FxHashMap<Value, Sum> = FxHashMap::default();
+    let mut sums: FxHashMap<Value, GradientSum> = FxHashMap::default();
     for &(result, gradient) in seeds.iter().filter(|(result, _)| needed.contains(result)) {
         sums.entry(result).or_default().whole.push(gradient);
     }
@@ -30,7 +30,7 @@ pub fn gradients<'g>(
             Op::Input(_) | Op::Weight(_) => {}
             Op::Move(Move::Slice { axis, start, step, .. }) => {
                 let (start, span) = spread(dy, axis, start, step);
-                sums.entry(y.input(0)).or_default().spans.push((axis, start, span));
+                sums.entry(y.input(0)).or_default().spans.push(SliceGradient { axis, start, span });
             }
             _ => {
                 for (x, dx) in rule(y, dy).into_iter().filter(|(x, _)| needed.contains(x)) {
@@ -42,7 +42,8 @@ pub fn gradients<'g>(
     found
 }
 
-/// Those of `values`, which are in order, through which a gradient can reach a `wanted` leaf.
+/// The members of `values`, which are in graph order, through which a gradient can reach a `wanted`
+/// leaf.
 pub fn needing_gradients<'g>(
     values: &[Value<'g>],
     wanted: impl Fn(Value) -> bool,
@@ -64,20 +65,29 @@ pub fn needing_gradients<'g>(
 
 /// The contributions to one value's gradient.
 #[derive(Default)]
-struct Sum<'g> {
+struct GradientSum<'g> {
     whole: Vec<Value<'g>>,
-    /// Those that cover only part of an axis: the axis, where they start on it, and their values.
-    spans: Vec<(usize, usize, Value<'g>)>,
+    spans: Vec<SliceGradient<'g>>,
 }
 
-impl<'g> Sum<'g> {
-    /// Lays spans side by side where they do not overlap, so a split's gradient is one concat.
+/// A contribution that covers only part of one axis. These sort by axis, then by start.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct SliceGradient<'g> {
+    axis: usize,
+    start: usize,
+    span: Value<'g>,
+}
+
+impl<'g> GradientSum<'g> {
+    /// Adds up the gradient of the value `of`. Spans that do not overlap are laid side by side, so
+    /// a split's gradient is one concat.
     fn total(mut self, of: Value<'g>) -> Value<'g> {
         self.spans.sort();
-        while let Some(&(axis, ..)) = self.spans.first() {
+        while let Some(&SliceGradient { axis, .. }) = self.spans.first() {
             let zeros = |size| of.full_like(0).slice(axis, 0..size);
-            let (mut parts, mut end) = (Vec::new(), 0);
-            self.spans.retain(|&(along, start, span)| {
+            let mut parts = Vec::new();
+            let mut end = 0;
+            self.spans.retain(|&SliceGradient { axis: along, start, span }| {
                 let fits = along == axis && start >= end;
                 if fits {
                     parts.extend([zeros(start - end), span]);
@@ -94,8 +104,9 @@ impl<'g> Sum<'g> {
         self.whole.into_iter().reduce(|a, b| a + b).expect("a sum has a contribution")
     }
 
-    /// `Σ aᵢ·bᵢ` is one product of the factors joined. Where those are smaller than their products,
-    /// as for a weight that each step of a recurrent layer reads, that keeps less in memory.
+    /// Rewrites `Σ aᵢ·bᵢ` as one product of the factors joined. Where the factors are smaller than
+    /// their products, as for a weight that each step of a recurrent layer reads, that keeps less
+    /// in memory.
     fn merge_thin_products(&mut self) {
         let is_thin = |x: &Value| {
             let is_product = x.op() == Op::MatMul && x.rank() == 2;
@@ -115,7 +126,8 @@ impl<'g> Sum<'g> {
 
 /// Where a slice's gradient starts in the sliced value, and that gradient with its gaps filled.
 fn spread(dy: Value, axis: usize, start: usize, step: isize) -> (usize, Value) {
-    let (size, stride) = (dy.size(axis), step.unsigned_abs());
+    let size = dy.size(axis);
+    let stride = step.unsigned_abs();
     if size == 1 {
         return (start, dy);
     }
@@ -237,7 +249,8 @@ fn binary<'g>(
     }
 }
 
-/// The weight's gradient comes first, so that the input's is followed at once by its readers.
+/// The gradients of `a·b`. The weight's comes first, so that the input's is followed at once by its
+/// readers.
 fn matmul<'g>(a: Value<'g>, b: Value<'g>, dy: Value<'g>) -> Vec<(Value<'g>, Value<'g>)> {
     let product = |a, b| dy.graph().apply(Op::MatMul, &[a, b]);
     vec![(b, product(a.transpose(), dy)), (a, product(dy, b.transpose()))]

@@ -53,7 +53,9 @@ impl Op {
                 ([&[*rows], slice].concat(), inputs[1].dtype().widened())
             }
             Self::MatMul => {
-                let (mut a, b, m) = (shape(0), shape(1), inputs[0].rank() - 2);
+                let mut a = shape(0);
+                let b = shape(1);
+                let m = inputs[0].rank() - 2;
                 let fit = a.len() == b.len() && a[..m] == b[..m] && a[m + 1] == b[m];
                 assert!(fit, "cannot multiply {a:?} by {b:?}");
                 a[m + 1] = b[m + 1];
@@ -76,7 +78,8 @@ impl Op {
     }
 }
 
-/// Whatever is computed from a narrow value is narrow too, until a reduction widens it again.
+/// The type of a result computed from `inputs`. Whatever is computed from a narrow value is narrow
+/// too, until a reduction widens it again.
 pub(super) fn common_dtype(inputs: &[Value]) -> DType {
     let kind = inputs[0].dtype().widened();
     assert!(inputs.iter().all(|x| x.dtype().widened() == kind), "mixed types: {inputs:?}");
@@ -111,11 +114,12 @@ impl Move {
 
 impl Convolution {
     fn infer(&self, inputs: [Value; 2]) -> Shape {
-        let [a, b] = inputs.map(|x| (x.size(0), x.size(x.rank() - 1)));
+        let [a_outer, b_outer] = inputs.map(|x| x.size(0));
+        let [a_inner, b_inner] = inputs.map(|x| x.size(x.rank() - 1));
         let (batch, channels, features) = match self.result {
-            Side::Input => (b.0, a.1 * self.groups, a.0),
-            Side::Filter => (a.0, a.1, b.1),
-            Side::Output => (a.0, a.1, b.0),
+            Side::Input => (b_outer, a_inner * self.groups, a_outer),
+            Side::Filter => (a_outer, a_inner, b_inner),
+            Side::Output => (a_outer, a_inner, b_outer),
         };
         let shape = |side| match side {
             Side::Input => self.windows.shape(batch, side, channels),

@@ -12,7 +12,8 @@ use rustc_hash::FxHashMap;
 use super::{Binary, Id, Leaf, Move, Op, Origin, Port, Running, Unary};
 use crate::tensor::{DType, Scalar, Shape};
 
-/// Built through a shared reference, so that formulas can be written with operators on [`Value`].
+/// A graph of tensor operations. It is built through a shared reference, so that formulas can be
+/// written with operators on [`Value`].
 #[derive(Clone, Default)]
 pub struct Graph {
     nodes: RefCell<Vec<Node>>,
@@ -20,8 +21,9 @@ pub struct Graph {
     pub(super) outputs: RefCell<BTreeMap<Port, Id>>,
     origins: RefCell<Arc<Vec<Origin>>>,
     pub(super) running: RefCell<Vec<Running>>,
-    /// The origin that new nodes get.
+    /// The index in `origins` that new nodes get.
     position: Cell<usize>,
+    /// Whether sums over axes of size one are left unfolded. See [`Graph::keeping_sums`].
     pub(super) keeps_sums: bool,
 }
 
@@ -75,7 +77,8 @@ impl Graph {
             matches!(key.0, Op::Weight(_)) || inputs.iter().any(|x| x.reads_weight());
         let mut interned = self.interned.borrow_mut();
         let id = interned.entry(key).or_insert_with_key(|key| {
-            let ((op, inputs), position) = (key.clone(), self.position.get());
+            let (op, inputs) = key.clone();
+            let position = self.position.get();
             let mut nodes = self.nodes.borrow_mut();
             nodes.push(Node { op, inputs, shape, dtype, position, reads_input, reads_weight });
             nodes.len() - 1
@@ -110,7 +113,7 @@ impl Graph {
         self.outputs.borrow().iter().map(|(port, &id)| (port.clone(), self.value(id))).collect()
     }
 
-    /// What the outputs need, inputs first.
+    /// The values that the outputs need, inputs first.
     pub fn live(&self) -> Vec<Value<'_>> {
         Value::ancestors(self.outputs().into_values())
     }
@@ -125,7 +128,7 @@ impl Graph {
         uses
     }
 
-    /// The statistics that its [`Port::Observed`] outputs move.
+    /// The running statistics that the graph's [`Port::Observed`] outputs move.
     pub fn running(&self) -> Vec<Running> {
         self.running.borrow().clone()
     }
@@ -150,7 +153,7 @@ pub struct Value<'g> {
     id: Id,
 }
 
-/// Questions.
+/// What can be asked of a value.
 impl<'g> Value<'g> {
     fn node<T>(self, read: impl FnOnce(&Node) -> T) -> T {
         read(&self.graph.nodes.borrow()[self.id])
@@ -200,7 +203,7 @@ impl<'g> Value<'g> {
         self.elements() * self.dtype().bytes()
     }
 
-    /// Its origin's place in the source model's order.
+    /// The place of this value's origin in the source model's order.
     pub fn position(self) -> usize {
         self.node(|node| node.position)
     }
@@ -209,12 +212,12 @@ impl<'g> Value<'g> {
         self.graph.origins().get(self.position()).cloned().unwrap_or_default()
     }
 
-    /// Whether it depends, however indirectly, on an input.
+    /// Whether this value depends, however indirectly, on an input.
     pub fn reads_input(self) -> bool {
         self.node(|node| node.reads_input)
     }
 
-    /// Whether it depends, however indirectly, on a weight.
+    /// Whether this value depends, however indirectly, on a weight.
     pub fn reads_weight(self) -> bool {
         self.node(|node| node.reads_weight)
     }
@@ -229,7 +232,8 @@ impl<'g> Value<'g> {
         roots: impl IntoIterator<Item = Self>,
         stop: impl Fn(Self) -> bool,
     ) -> Vec<Self> {
-        let (mut pending, mut found) = (BinaryHeap::from_iter(roots), Vec::new());
+        let mut pending = BinaryHeap::from_iter(roots);
+        let mut found = Vec::new();
         while let Some(value) = pending.pop() {
             if found.last() != Some(&value) {
                 found.push(value);
@@ -240,19 +244,19 @@ impl<'g> Value<'g> {
         found
     }
 
-    /// Its port, shape and type, if it is an input or a weight.
+    /// The port, shape and type, if this value is an input or a weight.
     pub fn leaf(self) -> Option<Leaf> {
         let (Op::Input(leaf) | Op::Weight(leaf)) = self.op() else { return None };
         Some(leaf)
     }
 
-    /// Its name, if it is a weight.
+    /// The name, if this value is a weight.
     pub fn weight_name(self) -> Option<String> {
         let Op::Weight(leaf) = self.op() else { return None };
         Some(leaf.name().into())
     }
 
-    /// Whether it is a weight with none of these names.
+    /// Whether this value is a weight whose name is not among `names`.
     pub fn is_weight_outside(self, names: &BTreeSet<String>) -> bool {
         matches!(self.op(), Op::Weight(leaf) if !names.contains(leaf.name()))
     }
@@ -272,7 +276,7 @@ impl<'g> Value<'g> {
         }
     }
 
-    /// The one number that it holds everywhere, if that is plain from its form.
+    /// The one number that this value holds everywhere, if that is plain from its form.
     pub fn as_scalar(self) -> Option<Scalar> {
         match self.unmoved().op() {
             Op::Scalar(x) => Some(x),
@@ -285,7 +289,7 @@ impl<'g> Value<'g> {
         self.as_scalar().is_some_and(|x| x.as_f64() == number)
     }
 
-    /// The value that it is a rearrangement of.
+    /// The value before any reshapes, permutations, broadcasts and slices.
     pub fn unmoved(self) -> Self {
         self.as_move().map_or(self, |(_, x)| x.unmoved())
     }

@@ -33,7 +33,7 @@ impl<'g> Value<'g> {
         self.binary(Binary::Pow, exponent)
     }
 
-    /// At a tie, each side gets half of the gradient; so too in `minimum`.
+    /// The elementwise maximum. At a tie, each side gets half of the gradient; so too in `minimum`.
     pub fn maximum(self, other: impl IntoValue<'g>) -> Self {
         self.binary(Binary::Max, other)
     }
@@ -66,7 +66,7 @@ impl<'g> Value<'g> {
         !self.equal(self)
     }
 
-    /// −1, 0 or 1.
+    /// The sign of each element: −1, 0 or 1.
     pub fn sign(self) -> Self {
         let dtype = self.dtype().widened();
         self.greater(0).cast(dtype) - self.less(0).cast(dtype)
@@ -157,7 +157,7 @@ impl<'g> Value<'g> {
         self.sum(axes) / axes.iter().map(|&axis| self.size(axis)).product::<usize>() as i64
     }
 
-    /// Tied elements share the gradient equally.
+    /// The maximum along `axes`. Tied elements share the gradient equally.
     pub fn largest(self, axes: &[usize]) -> Self {
         self.reduce(Reduction::Max, axes)
     }

@@ -5,7 +5,9 @@ use crate::tensor::Shape;
 
 /// Matmul libraries run several times slower on long rows that are not a multiple of this.
 pub(super) const ALIGNED: usize = 8;
+/// A padded axis is rounded up to a multiple of this.
 const PADDED_TO: usize = 64;
+/// Shorter axes are never padded.
 const SHORTEST_PADDED: usize = 256;
 
 /// The shape in which a stage holds a weight. Padding gets no gradient, and so stays zero.
@@ -18,7 +20,7 @@ pub fn padded_shape(shape: &[usize]) -> Shape {
 }
 
 impl<'g> Value<'g> {
-    /// The slightly wider value of which this is the front along the last axis.
+    /// The padded value, if this one is that with the padding sliced off its last axis.
     pub fn as_unpadded(self) -> Option<Self> {
         let (Move::Slice { axis, start: 0, step: 1, size }, wide) = self.as_move()? else {
             return None;

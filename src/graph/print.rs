@@ -9,7 +9,8 @@ use super::{Graph, Op};
 /// A line for each live node, with constants written where they are used.
 impl fmt::Display for Graph {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let (mut names, mut count) = (FxHashMap::default(), 0);
+        let mut names = FxHashMap::default();
+        let mut count = 0;
         for value in self.live() {
             if let Some(x) = value.as_scalar() {
                 names.insert(value, x.to_string());

@@ -16,22 +16,23 @@ pub struct Rows<'g> {
 
 /// The rows' place along one axis: index `i` belongs to row `i / step % count`.
 #[derive(Clone, Copy, PartialEq)]
-struct Digit {
+struct RowAxis {
     axis: usize,
     step: usize,
 }
 
 impl<'g> Rows<'g> {
-    /// For `values`, which are in order, in a graph built for `count` rows.
+    /// Follows the rows through `values`, which are in graph order, in a graph built for `count`
+    /// rows.
     pub fn follow(values: &[Value<'g>], count: usize) -> Self {
         let mut rows = Self { count, strides: FxHashMap::default(), mixers: Vec::new() };
         for &value in values {
             let is_column = matches!(value.op(), Op::Input(_)) && value.rank() > 0;
-            let carriers: Vec<_> = value.inputs().into_iter().filter(|x| rows.has(*x)).collect();
-            if is_column || (count == 1 && !carriers.is_empty()) {
+            let with_rows: Vec<_> = value.inputs().into_iter().filter(|x| rows.has(*x)).collect();
+            if is_column || (count == 1 && !with_rows.is_empty()) {
                 rows.strides.insert(value, value.elements() / count);
-            } else if !carriers.is_empty() {
-                match rows.stride_of(value, &carriers) {
+            } else if !with_rows.is_empty() {
+                match rows.stride_of(value, &with_rows) {
                     Some(stride) => drop(rows.strides.insert(value, stride)),
                     None => rows.mixers.push(value),
                 }
@@ -57,9 +58,9 @@ impl<'g> Rows<'g> {
 
     /// `value` with its rows one after another: on its first axis, if they have an axis to themselves.
     pub fn moved_first(&self, value: Value<'g>) -> Value<'g> {
-        match (self.digit(value), self.around(value)) {
+        match (self.row_axis(value), self.around(value)) {
             _ if self.lead(value) => value,
-            (Some(Digit { axis, .. }), _) if value.size(axis) == self.count => {
+            (Some(RowAxis { axis, .. }), _) if value.size(axis) == self.count => {
                 value.move_axis(axis, 0)
             }
             (_, Some(sizes)) => value.reshape(&sizes).move_axis(1, 0).reshape(&value.shape()),
@@ -71,29 +72,31 @@ impl<'g> Rows<'g> {
     pub fn merged_by(&self, values: &[Value<'g>]) -> Option<Value<'g>> {
         values.iter().copied().find(|&value| {
             let Some((Move::Reshape(shape), input)) = value.as_move() else { return false };
-            let is_spread = |digit: Digit| digit.axis > 0 && shape[digit.axis] > self.count;
+            let is_spread =
+                |row_axis: RowAxis| row_axis.axis > 0 && shape[row_axis.axis] > self.count;
             self.count > 1
                 && shape.first() == Some(&1)
                 && self.lead(input)
-                && self.digit(value).is_none_or(is_spread)
+                && self.row_axis(value).is_none_or(is_spread)
         })
     }
 
-    fn digit(&self, value: Value<'g>) -> Option<Digit> {
+    fn row_axis(&self, value: Value<'g>) -> Option<RowAxis> {
         let mut step = *self.strides.get(&value)?;
         for (axis, size) in value.shape().into_iter().enumerate().rev() {
             if size > step {
-                return size.is_multiple_of(step * self.count).then_some(Digit { axis, step });
+                return size.is_multiple_of(step * self.count).then_some(RowAxis { axis, step });
             }
             step = step.is_multiple_of(size).then_some(step / size)?;
         }
         None
     }
 
-    /// `None` if `value` mixes the rows of `carriers`, which are those of its inputs that have any.
-    fn stride_of(&self, value: Value<'g>, carriers: &[Value<'g>]) -> Option<usize> {
-        let stride = self.stride_through(value, carriers[0])?;
-        carriers[1..]
+    /// The rows' stride in `value`, or `None` if it mixes them. `with_rows` are those of its inputs
+    /// that have rows.
+    fn stride_of(&self, value: Value<'g>, with_rows: &[Value<'g>]) -> Option<usize> {
+        let stride = self.stride_through(value, with_rows[0])?;
+        with_rows[1..]
             .iter()
             .all(|&x| self.stride_through(value, x) == Some(stride))
             .then_some(stride)
@@ -101,20 +104,20 @@ impl<'g> Rows<'g> {
 
     /// Where the rows of its input `x` lie in `value`.
     fn stride_through(&self, value: Value<'g>, x: Value<'g>) -> Option<usize> {
-        let digit = match value.op() {
+        let row_axis = match value.op() {
             op if keeps_places(&op) => return Some(self.strides[&x]),
             Op::Gather | Op::ScatterAdd(_) => return self.indexed_stride(value, x),
             Op::Move(Move::Permute(order)) => {
-                let Digit { axis, step } = self.digit(x)?;
-                Digit { axis: order.iter().position(|&from| from == axis)?, step }
+                let RowAxis { axis, step } = self.row_axis(x)?;
+                RowAxis { axis: order.iter().position(|&from| from == axis)?, step }
             }
-            _ => self.digit(x).filter(|&digit| self.keeps_apart(value, x, digit))?,
+            _ => self.row_axis(x).filter(|&row_axis| self.keeps_apart(value, x, row_axis))?,
         };
-        Some(digit.step * value.shape()[digit.axis + 1..].iter().product::<usize>())
+        Some(row_axis.step * value.shape()[row_axis.axis + 1..].iter().product::<usize>())
     }
 
-    /// Whether `value` leaves alone the rows that its input `x` has at `digit`.
-    fn keeps_apart(&self, value: Value<'g>, x: Value<'g>, Digit { axis, step }: Digit) -> bool {
+    /// Whether `value` leaves alone the rows that its input `x` has at `row_axis`.
+    fn keeps_apart(&self, value: Value<'g>, x: Value<'g>, RowAxis { axis, step }: RowAxis) -> bool {
         let whole_rounds = |size: usize| size.is_multiple_of(step * self.count);
         let last = value.rank().saturating_sub(1);
         match value.op() {
@@ -139,13 +142,15 @@ impl<'g> Rows<'g> {
         }
     }
 
-    /// Where indices address the rows themselves, constant ones are checked. Those from the data are
-    /// trusted to keep each row to itself: that is how exporters write `x[arange(batch), positions]`.
+    /// The rows' stride after a gather or a scatter. Where indices address the rows themselves,
+    /// constant ones are checked. Indices from the data are trusted to keep each row to itself:
+    /// that is how exporters write `x[arange(batch), positions]`.
     fn indexed_stride(&self, value: Value<'g>, x: Value<'g>) -> Option<usize> {
         let gathers = value.op() == Op::Gather;
         let (indices, table) = if gathers { (value.input(1), x) } else { (value.input(0), value) };
         let slices = if gathers { indices.elements() } else { table.size(0) };
-        let (width, stride) = (value.elements() / slices, self.strides[&x]);
+        let width = value.elements() / slices;
+        let stride = self.strides[&x];
         if x != indices && stride * self.count <= width {
             return Some(stride);
         } else if gathers && self.has(indices) {

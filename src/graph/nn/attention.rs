@@ -22,7 +22,7 @@ pub struct Attend<'g> {
 }
 
 impl Attention {
-    /// The output, from primitives.
+    /// Attention's output, built from primitives.
     pub fn expand<'g>(self, inputs: &[Value<'g>]) -> Value<'g> {
         let [q, k, v] = [0, 1, 2].map(|i| inputs[i].permute(&[0, 2, 1, 3]));
         let per_query_head = |x: Value<'g>| {

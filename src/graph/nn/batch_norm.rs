@@ -9,7 +9,7 @@ use std::sync::Arc;
 use crate::graph::{Port, Running, Value, padded_shape};
 use crate::tensor::DType;
 
-/// Of each channel.
+/// The mean and variance of each channel.
 #[derive(Clone, Copy)]
 pub struct Moments<'g> {
     pub mean: Value<'g>,
@@ -17,13 +17,14 @@ pub struct Moments<'g> {
 }
 
 impl<'g> Moments<'g> {
-    /// Over all axes but the last, with the biased variance.
+    /// The moments of `x` over all axes but the last, with the biased variance.
     pub fn of(x: Value<'g>) -> Self {
         // One pass over `x` gives both. Measuring from one of its own values keeps the digits that
         // mean(x²) − mean(x)² loses when the mean is large.
         let axes = Vec::from_iter(0..x.rank() - 1);
         let sample = axes.iter().fold(x, |x, &axis| x.slice(axis, 0..1)).detach();
-        let (gaps, channels) = (x - sample, [x.size(axes.len())]);
+        let gaps = x - sample;
+        let channels = [x.size(axes.len())];
         let [gap, square] = [gaps, gaps * gaps].map(|x| x.mean(&axes).reshape(&channels));
         let mean = sample.reshape(&channels).cast(DType::F32) + gap;
         Self { mean, variance: at_least_zero(square - gap * gap) }
@@ -35,8 +36,9 @@ impl<'g> Moments<'g> {
         x * scale + (bias - self.mean * scale)
     }
 
-    /// Has these, which are two weights, follow `batch`, the moments of `count` values a channel. A
-    /// layer that is called twice pools what it sees. `None` if either has another partner already.
+    /// Makes these moments, which are two weights, running statistics of `batch`: the moments of
+    /// `count` values a channel. A layer that is called twice pools what it sees. `None` if either
+    /// weight is already paired with another.
     pub fn follow(self, batch: Self, count: usize, momentum: f64) -> Option<()> {
         let graph = self.mean.graph();
         let mean: Arc<str> = self.mean.unreshaped().leaf()?.name().into();
@@ -80,7 +82,8 @@ impl Running {
 }
 
 impl Value<'_> {
-    /// Has each step move this weight to `new`, or to the mean of what its micro-batches give for it.
+    /// Makes each step move this weight to `new`, or to the mean of what its micro-batches give for
+    /// `new`.
     pub fn move_to(self, new: Self) {
         let name = self.weight_name().expect("a buffer is a weight");
         let mut gap = (new.cast(DType::F32) - self).detach();
@@ -91,7 +94,7 @@ impl Value<'_> {
     }
 }
 
-/// Rounding can take a variance below zero.
+/// Clamps a variance, which rounding can take below zero.
 fn at_least_zero(x: Value) -> Value {
     x.less(0.0).select(0.0, x)
 }

@@ -20,7 +20,7 @@ impl<'g> Value<'g> {
         (self.pool(windows, Pooling::Sum, Some(winners)), winners)
     }
 
-    /// From `[batch, channels, positions…]`.
+    /// Moves the channels of `[batch, channels, positions…]` to the last axis.
     pub fn channels_last(self) -> Self {
         self.move_axis(1, self.rank() - 1)
     }

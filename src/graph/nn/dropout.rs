@@ -4,13 +4,14 @@ use crate::graph::{Binary, Dropout, Op, Value};
 use crate::tensor::Scalar;
 
 impl<'g> Value<'g> {
-    /// `site` must be the same for this place in the model whatever the shapes, and unique to it.
+    /// Dropout at `rate`. `site` must be the same for this place in the model whatever the shapes,
+    /// and unique to it.
     pub fn dropout(self, rate: f64, site: u32) -> Self {
         let site = self.graph().scalar(i64::from(site));
         self.graph().apply(Op::Dropout(Dropout { rate: rate.into() }), &[self, site])
     }
 
-    /// Its site, if it is or holds a dropout that has not been keyed.
+    /// The site of this value's dropout, if it is or holds one that has not been keyed.
     pub fn dropout_site(self) -> Option<i64> {
         let tensors = match self.op() {
             Op::Dropout(_) => 1,

@@ -20,14 +20,16 @@ impl<'g> Value<'g> {
         self.smoothed_cross_entropy(labels, ignored, 0.0)
     }
 
-    /// The same, against targets of which the share `smoothing` is spread over all the classes.
+    /// As [`Value::cross_entropy`], against targets of which the share `smoothing` is spread over
+    /// all the classes.
     pub fn smoothed_cross_entropy(
         self,
         labels: Self,
         ignored: Option<i64>,
         smoothing: f64,
     ) -> Self {
-        let (last, classes) = (self.rank() - 1, self.size(self.rank() - 1));
+        let last = self.rank() - 1;
+        let classes = self.size(self.rank() - 1);
         // Hiding the padding, rather than slicing it off, keeps whole aligned rows in one kernel.
         let padded_with = |fill: f64| {
             let hidden =

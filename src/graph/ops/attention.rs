@@ -46,7 +46,7 @@ pub enum MaskedRow {
 }
 
 impl Attention {
-    /// Every query sees every key.
+    /// Attention in which every query sees every key.
     pub const fn plain(scale: f64) -> Self {
         let scale = Scalar::Float(scale);
         Self {
@@ -64,8 +64,8 @@ impl Attention {
         3 + usize::from(self.bias != Bias::None) + usize::from(self.documents.is_some())
     }
 
-    /// Those of the forward direction's two products, less what masks skip. Only the data knows how
-    /// long documents are, so they count as two to a sequence.
+    /// The FLOPs of the forward direction's two products, less what masks skip. Only the data knows
+    /// how long documents are, so each sequence counts as two documents.
     pub fn flops(self, query_elements: usize, keys: usize) -> usize {
         let span = if self.documents.is_some() { keys.div_ceil(2) } else { keys };
         let reach = self.window.map_or(span, |window| window.min(span));

@@ -9,7 +9,7 @@ pub struct Running {
     pub variance: Arc<str>,
     /// The share of the old values that a step keeps.
     pub momentum: f64,
-    /// How many values of each channel one micro-batch shows it.
+    /// How many values of each channel the layer sees in one micro-batch.
     pub count: usize,
 }
 

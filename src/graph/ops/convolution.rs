@@ -17,7 +17,8 @@ pub struct Slide {
     pub padding: usize,
 }
 
-/// One for each spatial axis. Places, taps and positions are counted row-major over them all.
+/// A [`Slide`] for each spatial axis. Places, taps and positions are counted row-major over them
+/// all.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Windows(pub Vec<Slide>);
 
@@ -45,14 +46,15 @@ pub struct Convolution {
     pub result: Side,
 }
 
-/// Works on each channel by itself, over at most three spatial axes.
+/// A pool, which works on each channel by itself, over at most three spatial axes.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Pool {
     pub windows: Windows,
     pub kind: Pooling,
 }
 
-/// `Sum` and `Spread` may have winners as a second input, and then use only each window's winner.
+/// What a pool computes. `Sum` and `Spread` may have winners as a second input, and then use only
+/// each window's winner.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Pooling {
     /// The tap that meets each window's first NaN or else its first largest element, as a float. It
@@ -73,13 +75,13 @@ impl Slide {
         (self.taps - 1) * self.dilation + 1
     }
 
-    /// Whether its places are those that the same padding at both ends would give.
+    /// Whether the number of places is what equal padding at both ends would give.
     pub fn is_even(self) -> bool {
         let room = (self.positions + 2 * self.padding).checked_sub(self.reach());
         room.is_some_and(|room| room / self.stride + 1 == self.places)
     }
 
-    /// `None` in the padding.
+    /// The position that `tap` meets from `place`, or `None` in the padding.
     #[inline]
     pub fn position(self, place: usize, tap: usize) -> Option<usize> {
         let position = (place * self.stride + tap * self.dilation).checked_sub(self.padding)?;
@@ -98,7 +100,7 @@ impl Windows {
         self.0.iter().map(|slide| side.size(slide)).product()
     }
 
-    /// With unit axes in front, up to this many.
+    /// These windows with unit axes in front, to make `axes` in all.
     pub fn widened(&self, axes: usize) -> Self {
         Self([&vec![Slide::UNIT; axes.saturating_sub(self.0.len())], &self.0[..]].concat())
     }
@@ -121,7 +123,7 @@ impl Windows {
 impl Side {
     pub const ALL: [Self; 3] = [Self::Input, Self::Filter, Self::Output];
 
-    /// The other two, in order.
+    /// The other two sides, in order.
     pub fn others(self) -> [Self; 2] {
         match self {
             Self::Input => [Self::Filter, Self::Output],
@@ -137,7 +139,7 @@ impl Side {
 }
 
 impl Convolution {
-    /// All three sides, given its inputs and whatever stands for its result.
+    /// All three sides, given the convolution's inputs and whatever stands for its result.
     pub fn sides<T: Copy>(&self, inputs: [T; 2], result: T) -> [T; 3] {
         let mut sides = [result; 3];
         self.result.others().into_iter().zip(inputs).for_each(|(side, x)| sides[side as usize] = x);
@@ -146,7 +148,7 @@ impl Convolution {
 }
 
 impl Pool {
-    /// The sides that it reads and that it gives.
+    /// The side that the pool reads, and the side that it gives.
     pub fn sides(&self) -> [Side; 2] {
         match self.kind {
             Pooling::Winner | Pooling::Sum => [Side::Input, Side::Output],

@@ -1,6 +1,6 @@
 //! The elementwise operations, and the reductions that fold with them.
 
-/// All take floats; `Neg` and `Abs` also take integers.
+/// The operations on one input. All take floats; `Neg` and `Abs` also take integers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Unary {
     Neg,
@@ -21,7 +21,8 @@ pub enum Unary {
     Round,
 }
 
-/// Both inputs are floats, or both integers, or both booleans. `scalar.rs` defines each exactly.
+/// The operations on two inputs, which are both floats, both integers or both booleans.
+/// `graph/scalar.rs` defines each exactly.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Binary {
     Add,
@@ -51,7 +52,7 @@ impl Binary {
     }
 }
 
-/// Both take floats or integers.
+/// The ways to reduce an axis. Both take floats or integers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Reduction {
     Sum,

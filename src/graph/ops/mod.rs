@@ -55,14 +55,15 @@ pub enum Op {
     Convolution(Convolution),
     Pool(Pool),
 
-    /// Its input, with no gradient.
+    /// The input, unchanged, with no gradient flowing back.
     Detach,
-    /// Its input, but as a new value: what is computed from it is computed again, and no earlier.
+    /// The input as a new value, so that what is computed from it is computed again, and no
+    /// earlier.
     RecomputeBarrier,
-    /// Its input, which the data must keep within these bounds.
+    /// The input, unchanged. The data must keep it within these bounds.
     Within(Bounds),
 
-    /// Along the last axis.
+    /// The softmax along the last axis.
     Softmax(MaskedRow),
     /// `[x, site]` as imported. Once keyed, `[x, key, first]`, where `first` elements precede `x` in
     /// the whole batch.

@@ -19,7 +19,7 @@ pub enum Move {
 }
 
 impl Move {
-    /// `None` for a reshape that strides cannot express.
+    /// `view` after this move, or `None` for a reshape that strides cannot express.
     pub fn apply(&self, view: &View) -> Option<View> {
         match *self {
             Self::Reshape(ref shape) => view.reshape(shape),

@@ -6,7 +6,8 @@
 use crate::graph::{Graph, Move, Op, Value};
 
 impl Graph {
-    /// A graph without images stays as it is: there, such a permutation is a transposed matrix.
+    /// The graph with those permutations cancelled. A graph without images stays as it is: there,
+    /// such a permutation is a transposed matrix.
     pub fn with_channels_last(self) -> Graph {
         let slides = |x: &Value| matches!(x.op(), Op::Convolution(_) | Op::Pool(_));
         let has_images = self.live().iter().any(slides) || !self.running().is_empty();

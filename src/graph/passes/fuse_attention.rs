@@ -17,7 +17,7 @@ const HIDDEN: f64 = -1e30;
 impl Graph {
     /// The graph with attention as one node, and every other dropout expanded.
     pub fn with_attention_recovered(&self) -> Graph {
-        let mut masks = Masks::default();
+        let mut masks = MaskCache::default();
         self.rewrite(guarded_softmax)
             .rewrite(|value| attention(value, &mut masks))
             .rewrite(|value| matches!(value.op(), Op::Dropout(_)).then(|| value.expansion())?)
@@ -28,14 +28,15 @@ impl Value<'_> {
     /// Whether this is the softmax of attention that is left alone because of its mask.
     pub fn is_unrecoverable_attention(self) -> bool {
         let Op::Softmax(masked_row) = self.op() else { return false };
-        Scores::of(self.input(0)).is_some_and(|scores| {
+        ScoreFormula::of(self.input(0)).is_some_and(|scores| {
             let heads = scores.heads(self);
-            Masks::default().analyse(&scores, heads, masked_row).is_none()
+            MaskCache::default().analyse(&scores, heads, masked_row).is_none()
         })
     }
 }
 
-/// `where(isnan(p), 0, p)` mends a fully masked row's output; its gradient would still be NaN.
+/// Rewrites `where(isnan(p), 0, p)` as a softmax that gives zeros. The guard mends a fully masked
+/// row's output, but its gradient would still be NaN.
 fn guarded_softmax(value: Value) -> Option<Value> {
     let (Op::Select, &[is_number, p, zero]) = (value.op(), &value.inputs()[..]) else {
         return None;
@@ -45,7 +46,7 @@ fn guarded_softmax(value: Value) -> Option<Value> {
         .then(|| p.input(0).then(Op::Softmax(MaskedRow::Zeros)))
 }
 
-fn attention<'g>(value: Value<'g>, masks: &mut Masks) -> Option<Value<'g>> {
+fn attention<'g>(value: Value<'g>, masks: &mut MaskCache) -> Option<Value<'g>> {
     let (Op::MatMul, &[weights, v]) = (value.op(), &value.inputs()[..]) else { return None };
     let (dropout, seed, softmax) = match unstacked(weights) {
         dropped if let Op::Dropout(dropout) = dropped.op() => {
@@ -54,7 +55,7 @@ fn attention<'g>(value: Value<'g>, masks: &mut Masks) -> Option<Value<'g>> {
         softmax => (None, Vec::new(), softmax),
     };
     let Op::Softmax(masked_row) = softmax.op() else { return None };
-    let scores = Scores::of(softmax.input(0))?;
+    let scores = ScoreFormula::of(softmax.input(0))?;
     let [(q, q_scale), (k_t, k_scale)] = [0, 1].map(|side| unscaled(scores.product.input(side)));
 
     let (queries, keys) = (softmax.size(softmax.rank() - 2), softmax.size(softmax.rank() - 1));
@@ -86,7 +87,7 @@ fn attention<'g>(value: Value<'g>, masks: &mut Masks) -> Option<Value<'g>> {
 }
 
 /// `product · scale + Σ terms`.
-struct Scores<'g> {
+struct ScoreFormula<'g> {
     product: Value<'g>,
     scale: f64,
     terms: Vec<Value<'g>>,
@@ -94,7 +95,7 @@ struct Scores<'g> {
     filled: bool,
 }
 
-impl<'g> Scores<'g> {
+impl<'g> ScoreFormula<'g> {
     fn of(value: Value<'g>) -> Option<Self> {
         let (value, scale) = unscaled(unstacked(value));
         let plus =
@@ -119,7 +120,8 @@ impl<'g> Scores<'g> {
         Some(Self { scale: scores.scale * scale, terms, ..scores })
     }
 
-    /// Models that merge rows and heads into one axis still show them apart somewhere.
+    /// The number of heads. Models that merge rows and heads into one axis still show them apart
+    /// somewhere.
     fn heads(&self, softmax: Value<'g>) -> usize {
         let sequences: usize = softmax.shape().iter().rev().skip(2).product();
         let heads_of = |x: &Value| match x.shape()[..] {
@@ -181,9 +183,9 @@ fn ungrouped(x: Value) -> Option<Value> {
         .then(|| source.reshape(&distinct))
 }
 
-struct Mask<'g> {
+struct AttentionMask<'g> {
     causal: bool,
-    /// At its smallest shape.
+    /// What is left of the mask as a bias, at its smallest shape.
     bias: Option<Value<'g>>,
     /// The sequences whose scores are all replaced. Zeroing their queries stops the gradient too.
     overwritten: Option<Value<'g>>,
@@ -198,20 +200,22 @@ enum Hides {
 
 /// Remembers what each constant mask hides, since every layer has the same one.
 #[derive(Default)]
-struct Masks {
+struct MaskCache {
     hides: FxHashMap<Id, Hides>,
-    blinds: FxHashMap<Id, bool>,
+    hides_all_keys: FxHashMap<Id, bool>,
 }
 
-impl Masks {
-    /// `None` if `Op::Attention` could differ from the softmax for a query that sees no key.
+impl MaskCache {
+    /// Takes apart the terms that are added to the scores. `None` if `Op::Attention` could differ
+    /// from the softmax for a query that sees no key.
     fn analyse<'g>(
         &mut self,
-        scores: &Scores<'g>,
+        scores: &ScoreFormula<'g>,
         heads: usize,
         row: MaskedRow,
-    ) -> Option<Mask<'g>> {
-        let (mut future, mut rest) = (None, Vec::new());
+    ) -> Option<AttentionMask<'g>> {
+        let mut future = None;
+        let mut rest = Vec::new();
         for term in scores.terms.iter().flat_map(|&term| summands(stacked(term, heads))) {
             match self.classify(term) {
                 Hides::Nothing => {}
@@ -219,8 +223,10 @@ impl Masks {
                 Hides::Other => rest.push(term),
             }
         }
-        let (causal, mut overwritten) = (future.is_some(), None);
-        let others: Vec<_> = rest.iter().copied().filter(|x| !lows(*x).is_empty()).collect();
+        let causal = future.is_some();
+        let mut overwritten = None;
+        let others: Vec<_> =
+            rest.iter().copied().filter(|x| !hiding_numbers(*x).is_empty()).collect();
         let hiding = || others.iter().copied().chain(future);
         if row == MaskedRow::Nan && hiding().any(is_finite_mask) {
             match others[..] {
@@ -230,25 +236,27 @@ impl Masks {
                     if scores.filled && rest.iter().any(|x| x.reads_weight()) {
                         return None;
                     }
-                    overwritten = scores.filled.then(|| blind_queries(padding));
+                    overwritten = scores.filled.then(|| fully_masked_queries(padding));
                 }
-                _ if self.can_blind(hiding().reduce(|a, b| a + b)?) => return None,
+                _ if self.may_hide_all_keys(hiding().reduce(|a, b| a + b)?) => return None,
                 _ => {}
             }
         }
-        let hardens = causal || row == MaskedRow::Zeros;
-        let harden = |x: Value<'g>| match hardens && !x.reads_weight() {
+        let needs_infinity = causal || row == MaskedRow::Zeros;
+        let with_infinity = |x: Value<'g>| match needs_infinity && !x.reads_weight() {
             true => x.less_or_equal(HIDDEN).select(f64::NEG_INFINITY, x),
             false => x,
         };
-        let bias = rest.into_iter().map(harden).reduce(|a, b| a + b).map(Value::unexpanded);
-        Some(Mask { causal, bias, overwritten })
+        let bias = rest.into_iter().map(with_infinity).reduce(|a, b| a + b).map(Value::unexpanded);
+        Some(AttentionMask { causal, bias, overwritten })
     }
 
     /// Whether `mask` may hide every key from some query.
-    fn can_blind(&mut self, mask: Value) -> bool {
-        *self.blinds.entry(mask.id()).or_insert_with(|| {
-            blind_queries(mask).to_constant().is_none_or(|blind| blind.iter().any(|x| x.as_bool()))
+    fn may_hide_all_keys(&mut self, mask: Value) -> bool {
+        *self.hides_all_keys.entry(mask.id()).or_insert_with(|| {
+            fully_masked_queries(mask)
+                .to_constant()
+                .is_none_or(|masked| masked.iter().any(|x| x.as_bool()))
         })
     }
 
@@ -273,16 +281,16 @@ impl Masks {
     }
 }
 
-fn blind_queries(mask: Value) -> Value {
+fn fully_masked_queries(mask: Value) -> Value {
     mask.unexpanded().reduce(Reduction::Max, &[3]).less_or_equal(HIDDEN)
 }
 
 fn is_finite_mask(term: Value) -> bool {
-    lows(term).into_iter().any(f64::is_finite)
+    hiding_numbers(term).into_iter().any(f64::is_finite)
 }
 
 /// The numbers with which `term` may hide a key. A bias that the data supplies could hold any.
-fn lows(term: Value) -> Vec<f64> {
+fn hiding_numbers(term: Value) -> Vec<f64> {
     if matches!(term.unmoved().op(), Op::Input(_)) {
         return vec![HIDDEN];
     }

@@ -18,7 +18,8 @@ impl Graph {
             LazyCell::new(|| grown().map(|x| x.dropout_shapes()).unwrap_or_default());
         // A weight that is repeated for each row has its rows on the axis that grows with them.
         let around_grown_axis = |x: Value, site: i64| {
-            let (shape, grown) = (x.shape(), (*grown_shapes).get(&site)?);
+            let shape = x.shape();
+            let grown = (*grown_shapes).get(&site)?;
             let axis = shape.iter().zip(grown).position(|(size, grown)| size != grown)?;
             let before = shape[..axis].iter().product();
             shape[axis]
@@ -31,7 +32,8 @@ impl Graph {
                 [StepInput::Key, StepInput::FirstRow].map(|x| graph.step_input(x));
             // A scalar would be part of a kernel's code. In memory, it lets layers share kernels.
             let salt = Tensor::from_scalars(&arr0((site << 40).into()).into_dyn(), DType::I64);
-            let (x, key) = (inputs[0], key ^ graph.apply(Op::Constant(Stored::encode(&salt)), &[]));
+            let x = inputs[0];
+            let key = key ^ graph.apply(Op::Constant(Stored::encode(&salt)), &[]);
             let Op::Dropout(dropout) = old.op() else {
                 let first_sequence = first_row * (x.size(0) / count) as i64;
                 let tensors = &inputs[..inputs.len() - 1];

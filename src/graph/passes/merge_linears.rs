@@ -19,7 +19,7 @@ pub struct Siblings {
 }
 
 impl Siblings {
-    /// Those layers of one module that can be merged, because they are alike in every way and
+    /// Finds the layers of one module that can be merged, because they are alike in every way and
     /// nothing else reads their weights. `loss` is the value that is differentiated, and `group_of`
     /// tells apart the weights that the optimizer treats differently.
     pub fn find(
@@ -78,7 +78,7 @@ impl Siblings {
         self.runs.get(name).map_or_else(|| vec![name.to_owned()], names)
     }
 
-    /// Any graph of the same model, with each run as one weight.
+    /// `graph`, which may be any graph of the same model, with each run as one weight.
     pub fn merge(&self, graph: &Graph) -> Graph {
         graph.rebuild(|graph, old, inputs| {
             if let Some((run, rows)) = self.locate(graph, old) {
@@ -91,7 +91,8 @@ impl Siblings {
 
     /// The copy `new` of the layer `old`, as its columns of the whole run's product.
     fn widened<'g>(&self, old: Value, new: Value<'g>) -> Option<Value<'g>> {
-        let (layer, graph) = (Linear::of(old)?, new.graph());
+        let layer = Linear::of(old)?;
+        let graph = new.graph();
         let (weights, columns) = self.locate(graph, layer.weight)?;
         // Under a bias lies a slice of the product, which has been widened already.
         let mut products = [new].into_iter().chain(new.inputs()).map(Value::unmoved);
@@ -126,7 +127,8 @@ impl<'g> Linear<'g> {
         let is_weight = |x: &Value| matches!(x.op(), Op::Weight(_));
         if let Some((a, b)) = value.as_binary(Binary::Add) {
             return [(a, b), (b, a)].into_iter().find_map(|(product, bias)| {
-                let (layer, row) = (Self::of(product.unreshaped())?, bias.unexpanded());
+                let layer = Self::of(product.unreshaped())?;
+                let row = bias.unexpanded();
                 let bias = Some(row.unreshaped()).filter(is_weight)?;
                 let width = [layer.weight.size(0)];
                 let fits =

@@ -36,7 +36,8 @@ fn sliced_later(value: Value) -> Option<Value> {
         (Op::Binary(Binary::Add), &[x, bias])
             if bias.unexpanded().elements() == value.size(last) =>
         {
-            let (wide, bias) = (x.as_unpadded()?, bias.unexpanded());
+            let wide = x.as_unpadded()?;
+            let bias = bias.unexpanded();
             let extra = wide.size(last) - value.size(last);
             (bias.size(last) == value.size(last)).then(|| wide + bias.pad(last, 0, extra, 0.0))?
         }

@@ -4,17 +4,22 @@ use crate::graph::padding::ALIGNED;
 use crate::graph::{Op, Side, Slide, Value};
 
 /// Tensor cores want channels in eights, and a photograph has three. Where a convolution steps over
-/// two pixels at a time, each two, with four channels apiece, can be one.
+/// two pixels at a time, each pair of pixels, padded to four channels apiece, becomes one pixel of
+/// eight.
 pub(super) fn with_paired_pixels(value: Value) -> Option<Value> {
     let Op::Convolution(mut settings) = value.op() else { return None };
-    let (x, filter, last) = (value.input(0), value.input(1), value.rank() - 1);
-    let (slide, channels) = (settings.windows.0.last_mut()?, x.size(last));
+    let x = value.input(0);
+    let filter = value.input(1);
+    let last = value.rank() - 1;
+    let slide = settings.windows.0.last_mut()?;
+    let channels = x.size(last);
     let suits =
         (settings.result, settings.groups, slide.stride, slide.dilation) == (Side::Output, 1, 2, 1);
     if !(suits && value.dtype().is_narrow() && (3..=ALIGNED / 2).contains(&channels)) {
         return None;
     }
-    let (taps, padding) = (slide.taps.div_ceil(2), slide.padding);
+    let taps = slide.taps.div_ceil(2);
+    let padding = slide.padding;
     *slide =
         Slide { positions: slide.places + taps - 1, places: slide.places, taps, ..Slide::UNIT };
     let [x, filter] =

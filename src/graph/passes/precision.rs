@@ -46,7 +46,7 @@ impl Graph {
         steps.into_iter().filter(|&x| may_mask(x)).collect()
     }
 
-    /// Those of these `weights` that it reads only once they are rounded.
+    /// The members of `weights` that the graph reads only after rounding them to a narrow type.
     pub fn rounded_among(&self, weights: &BTreeSet<String>) -> BTreeSet<String> {
         let uses = self.uses();
         let casts = uses.keys().filter(|x| matches!(x.op(), Op::Cast(to) if to.is_narrow()));
@@ -69,7 +69,8 @@ impl Graph {
     }
 }
 
-/// The usual mask value, f32's least, would round to −∞ in bf16 and make a fully masked row NaN.
+/// Clamps a constant to bf16's range. The usual mask value, f32's least, would round to −∞ and make
+/// a fully masked row NaN.
 fn kept_finite(value: Value) -> Value {
     let limit = bf16::MAX.to_f32();
     let clamp = |x: f32| if x.is_finite() { x.clamp(-limit, limit) } else { x };

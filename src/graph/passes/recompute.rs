@@ -19,7 +19,8 @@ impl Graph {
         let block_of =
             |value: Value| blocks.iter().position(|block| block.contains(&value.position()));
 
-        // What leaves a block is the next one's input, and is kept. So is what needs no activation.
+        // A value that leaves a block is the next block's input, and is kept. So is any value that
+        // depends on no activation.
         let mut inner = FxHashSet::default();
         let mut activations = FxHashSet::default();
         for &value in &forward {
@@ -39,58 +40,59 @@ impl Graph {
         }
         results.iter().for_each(|result| _ = inner.remove(&result.unmoved()));
 
-        let mut copier = Copier {
+        let mut recomputer = Recomputer {
             inner,
             activations,
             copies: FxHashMap::default(),
-            again: FxHashMap::default(),
+            recomputed: FxHashMap::default(),
         };
         self.rebuild(|graph, old, inputs| {
             let mut inputs = inputs.to_vec();
             if forward.binary_search(&old).is_err() {
                 for (new, old) in inputs.iter_mut().zip(old.inputs()) {
-                    if copier.inner.contains(&old.unmoved()) {
-                        *new = copier.again(graph, old);
+                    if recomputer.inner.contains(&old.unmoved()) {
+                        *new = recomputer.recomputed(graph, old);
                     }
                 }
                 graph.resume_at(old);
             }
             let new = graph.apply(old.op(), &inputs);
-            copier.copies.insert(old, new.id());
+            recomputer.copies.insert(old, new.id());
             new
         })
     }
 }
 
-struct Copier<'g> {
+struct Recomputer<'g> {
     /// The values that are made again.
     inner: FxHashSet<Value<'g>>,
     activations: FxHashSet<Value<'g>>,
     copies: FxHashMap<Value<'g>, Id>,
-    again: FxHashMap<Value<'g>, Id>,
+    recomputed: FxHashMap<Value<'g>, Id>,
 }
 
-impl<'g> Copier<'g> {
+impl<'g> Recomputer<'g> {
     /// The forward value `old`, as the backward pass has it in `graph`.
-    fn again<'n>(&mut self, graph: &'n Graph, old: Value<'g>) -> Value<'n> {
+    fn recomputed<'n>(&mut self, graph: &'n Graph, old: Value<'g>) -> Value<'n> {
         let is_made =
-            |x: Value<'g>| self.inner.contains(&x.unmoved()) && !self.again.contains_key(&x);
+            |x: Value<'g>| self.inner.contains(&x.unmoved()) && !self.recomputed.contains_key(&x);
         let missing = Value::ancestors_until([old], |x| !is_made(x));
-        for value in missing.into_iter().filter(|x| !self.again.contains_key(x)).collect::<Vec<_>>()
+        for value in
+            missing.into_iter().filter(|x| !self.recomputed.contains_key(x)).collect::<Vec<_>>()
         {
             graph.resume_at(value);
             let kept = graph.value(self.copies[&value]);
             let new = if self.inner.contains(&value.unmoved()) {
                 let inputs: Vec<_> =
-                    value.inputs().iter().map(|x| graph.value(self.again[x])).collect();
+                    value.inputs().iter().map(|x| graph.value(self.recomputed[x])).collect();
                 graph.apply(value.op(), &inputs)
             } else if self.activations.contains(&value) {
                 kept.then(Op::RecomputeBarrier)
             } else {
                 kept
             };
-            self.again.insert(value, new.id());
+            self.recomputed.insert(value, new.id());
         }
-        graph.value(self.again[&old])
+        graph.value(self.recomputed[&old])
     }
 }

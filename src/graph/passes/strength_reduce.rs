@@ -5,6 +5,7 @@ use rustc_hash::FxHashSet;
 use crate::graph::{Binary, Graph, Op, Reduction, Unary, Value};
 
 impl Graph {
+    /// The graph with divisions by a broadcast as products, and rotary embeddings as views.
     pub fn with_cheaper_arithmetic(&self) -> Graph {
         let exact = self.sensitive_to_rounding();
         self.rebuild(|graph, old, inputs| {
@@ -14,7 +15,8 @@ impl Graph {
         })
     }
 
-    /// The values whose last bit can decide a step, as that of `41 / 41` does under a floor.
+    /// The values whose last bit can decide a discontinuous result, as that of `41 / 41` does under
+    /// a floor.
     fn sensitive_to_rounding(&self) -> FxHashSet<Value<'_>> {
         let mut sensitive = FxHashSet::default();
         for value in self.live().into_iter().rev() {
@@ -43,7 +45,8 @@ fn swapped_halves(value: Value) -> Option<Value> {
     let (Op::Concat(axis), &[negated, front]) = (value.op(), &value.inputs()[..]) else {
         return None;
     };
-    let (x, half) = (front.as_move()?.1, front.size(axis));
+    let x = front.as_move()?.1;
+    let half = front.size(axis);
     let is_swap = x.shape() == value.shape()
         && x.size(axis) == 2 * half
         && front == x.slice(axis, 0..half)
