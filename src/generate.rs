@@ -12,13 +12,13 @@ use crate::device::DeviceId;
 use crate::graph::{
     Binary, Graph, Mode, Move, Op, Origin, Port, ReadingId, ReadingPart, StepInput, Value,
 };
-use crate::hub::{ATTENTION_MASK, INPUT_IDS, POSITION_IDS};
 use crate::model::{Call, Model};
 use crate::objective;
 use crate::observe::Metrics;
 use crate::plan::{self, CostModel, Entry, EntryId, Passes, Placement, Planner, Workload};
 use crate::problem::{self, ProblemError, unfit};
 use crate::runtime::{Batch, Deployment, RunForward, Start, Supervisor, open_device};
+use crate::signature::{ATTENTION_MASK, POSITION_IDS};
 use crate::tensor::file::Tensors;
 use crate::tensor::{DType, Stored, Tensor};
 use crate::train::Precision;
@@ -61,12 +61,9 @@ pub struct Sampler {
 
 impl TextInputs {
     pub fn of(model: &Model, output: &str) -> Result<Self, ProblemError> {
-        let declared = model.source.as_onnx().map(|file| file.inputs_of(output));
-        let fixed = [0, 1].map(|axis| problem::fixed_size(declared.as_ref()?, axis));
-        let dtypes: BTreeMap<_, _> = match declared {
-            Some(declared) => declared.iter().map(|x| (x.name.clone(), x.dtype)).collect(),
-            None => [(INPUT_IDS.into(), DType::I64)].into(),
-        };
+        let signature = model.signature_for(output);
+        let fixed = [signature.fixed_rows(), signature.fixed_length()];
+        let dtypes = BTreeMap::from_iter(signature.inputs.into_iter().map(|x| (x.name, x.dtype)));
         let mut tokens = dtypes
             .iter()
             .filter(|(name, _)| ![ATTENTION_MASK, POSITION_IDS].contains(&name.as_str()));

@@ -6,13 +6,14 @@ use std::path::Path;
 use super::DataError;
 use super::read::canonical;
 use crate::names::listed;
-use crate::signature::{Dimension, Input};
+use crate::signature::{Dimension, Input, Signature};
 
 /// What a column of targets is usually called, the likeliest first.
 pub const LABEL_NAMES: [&str; 5] = ["labels", "label", "target", "class", "y"];
 
 pub struct Needs<'a> {
-    /// The model's inputs, other than `label_input`. A Hugging Face model declares none.
+    /// The model's inputs, other than `label_input`. Empty for a language model, which takes
+    /// only tokens.
     pub(crate) inputs: Vec<&'a Input>,
     /// The input in which a model that computes its own loss takes its targets.
     pub(crate) label_input: Option<&'a Input>,
@@ -25,10 +26,11 @@ pub struct Needs<'a> {
 }
 
 impl<'a> Needs<'a> {
-    pub fn new(inputs: &[&'a Input], target: Option<String>, has_own_loss: bool) -> Self {
+    pub fn new(signature: &'a Signature, target: Option<String>, has_own_loss: bool) -> Self {
+        let inputs = if signature.is_language_model() { &[] } else { &signature.inputs[..] };
         let is_label = |input: &&Input| has_own_loss && is_label_name(&input.name);
-        let label_input = inputs.iter().copied().find(is_label).filter(|_| inputs.len() > 1);
-        let inputs = inputs.iter().copied().filter(|&input| Some(input) != label_input).collect();
+        let label_input = inputs.iter().find(is_label).filter(|_| inputs.len() > 1);
+        let inputs = inputs.iter().filter(|&input| Some(input) != label_input).collect();
         Self { inputs, label_input, has_own_loss, target, unless_classifier: None }
     }
 

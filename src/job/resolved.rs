@@ -11,7 +11,7 @@ use super::settings::Job;
 use crate::model::Model;
 use crate::optimizer::Optimizer;
 use crate::plan::Placement;
-use crate::problem::Problem;
+use crate::problem::{Problem, ResolvedSettings};
 use crate::runtime::{Fingerprints, model_fingerprint};
 use crate::train::{Setup, SetupError};
 use crate::{data, run};
@@ -40,7 +40,6 @@ impl Job {
         // A slip in `[optimizer]` should not wait for a download.
         Optimizer::new(&self.optimizer)?;
         let model = self.open_model()?;
-        self.model = model.settings().clone();
         if model.signature().is_language_model() {
             self.optimizer.clip_norm.get_or_insert(LANGUAGE_MODEL_CLIP_NORM);
         }
@@ -48,18 +47,20 @@ impl Job {
         let update_rule = Optimizer::new(&self.optimizer)?;
         let mut problem = Problem::new(
             model,
-            self.lora.as_mut(),
-            &mut self.data,
-            &mut self.loss,
+            self.lora.as_ref(),
+            &self.data,
+            &self.loss,
             self.train.seed_of_share(),
         )?;
         adjust(&mut problem);
+        let ResolvedSettings { model, lora, data, loss } = problem.settings().clone();
+        let settings = Self { model, lora, data, loss, ..self };
         let problem = Arc::new(problem);
-        Ok(ResolvedJob { settings: self, problem, update_rule, fingerprints: OnceLock::new() })
+        Ok(ResolvedJob { settings, problem, update_rule, fingerprints: OnceLock::new() })
     }
 
-    /// The model alone. A model must be served with the tokenizer and the
-    /// template that it trained with, so it takes on those that the job names.
+    /// The model alone. A model must be served with the tokenizer and the template that it trained
+    /// with, so it takes on those that the job names.
     pub fn open_model(&self) -> Result<Model> {
         let mut model = Model::open(&self.model, self.train.seed, self.loss.output.as_deref())?;
         model.set_output(self.output, self.lora.is_some())?;

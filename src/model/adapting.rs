@@ -4,10 +4,11 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
+use super::error::{ModelError, unfit};
 use super::layers::{HeadLayer, classifier_head};
 use super::token_rows::TokenRows;
 use super::vocabulary::{occurring, untrained_rows};
-use super::{Adapters, LoraSettings, Model, ModelError, Source, peft, unfit};
+use super::{Adapters, LoraSettings, Model, Source, peft};
 use crate::data::Dataset;
 use crate::graph::Value;
 use crate::names::any_matches;
@@ -16,27 +17,32 @@ use crate::tensor::file::Tensors;
 
 impl Model {
     /// Adds adapters to the linear layers that `output`, of any graph of this model, depends on,
-    /// for training on `data` with a loss of this `kind`. Fills in the defaults that `settings`
-    /// leaves out.
+    /// for training on `data` with a loss of this `kind`. Returns `settings` with its defaults
+    /// filled in.
     pub fn adapt(
         &mut self,
-        settings: &mut LoraSettings,
+        settings: &LoraSettings,
         output: Value,
         data: &Dataset,
         kind: Kind,
-    ) -> Result<(), ModelError> {
+    ) -> Result<LoraSettings, ModelError> {
+        let mut settings = settings.clone();
         self.starting_adapter =
             settings.from.as_deref().map(|from| self.read_adapter(from)).transpose()?;
         if let Some(given) = &self.starting_adapter {
-            given.complete(settings)?;
+            settings = given.complete(settings)?;
             self.trained_whole = given.trained_whole();
         }
-        let mut adapters = Adapters::choose(settings, output)?;
+        let mut settings = settings.with_defaults();
+        let mut adapters = Adapters::choose(&settings, output)?;
 
         // A regression with a few outputs a row has a head too. One that gives an image or a
         // sequence has none.
         let is_classifier = kind != Kind::CausalLm && (kind != Kind::Mse || output.rank() <= 2);
-        if *settings.train_head.get_or_insert(true) && is_classifier && !self.is_language_model() {
+        if settings.train_head == Some(true)
+            && is_classifier
+            && !self.signature().is_language_model()
+        {
             let is_adapted = |weight: &str| adapters.layers.contains_key(weight);
             let head = classifier_head(output, is_adapted, |layer| self.is_fresh(layer));
             self.trained_whole.extend(head);
@@ -50,7 +56,8 @@ impl Model {
             // The final norm bounds every score, and no adapter before it can lift that bound.
             self.trained_whole.extend(model.final_norm());
         }
-        self.install(adapters, settings)
+        self.install(adapters, &settings)?;
+        Ok(settings)
     }
 
     /// Adds the adapters that [`Model::adapt`] once chose with these `settings`, for a checkpoint
@@ -91,10 +98,6 @@ impl Model {
             adapter.require_implemented()?;
         }
         Ok(adapter)
-    }
-
-    fn is_language_model(&self) -> bool {
-        self.source.as_folder().is_some()
     }
 
     /// The weights that have a row for each token.

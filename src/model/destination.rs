@@ -8,9 +8,10 @@ use std::fs;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
+use super::error::{ModelError, unfit, unwritable};
 use super::folder::is_weights_file;
 use super::ledger::{FileMove, Ledger};
-use super::{ModelError, peft, unfit, unwritable};
+use super::peft;
 use crate::hub;
 
 /// The extensions of formats that a path could be meant to ask for.

@@ -22,12 +22,13 @@ pub(super) fn as_linear(value: Value) -> Option<(Value, bool)> {
 pub(super) struct HeadLayer {
     pub weight: String,
     pub bias: Option<String>,
-    /// The inputs that each of its outputs sums.
+    /// The number of inputs that each of its outputs sums.
     pub inputs: usize,
 }
 
 /// The weights of a classifier's head: the last layers before `output`, and those just before them
-/// that are `fresh`. A head ends at a layer that is `adapted`. One that scores tokens is no classifier's.
+/// that are `fresh`. A head ends at a layer that is `adapted`. A layer that scores tokens is not a
+/// classifier's head.
 pub(super) fn classifier_head(
     output: Value,
     is_adapted: impl Fn(&str) -> bool,

@@ -13,20 +13,23 @@ use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use super::error::{ModelError, unfit};
 use super::layers::as_linear;
 use super::token_rows::TokenRows;
-use super::{ModelError, unfit};
 use crate::graph::{Graph, Value, random};
 use crate::names::{any_matches, listed, nearest};
 use crate::tensor::{Shape, Stored, Tensor};
 
-/// Far above any use; a larger one is a slip of the keyboard.
+const DEFAULT_RANK: NonZeroUsize = NonZeroUsize::new(16).expect("it is not 0");
+const DEFAULT_ALPHA: f64 = 32.0;
+/// The highest rank: far above any use, so that a higher one is a typing mistake.
 const HIGHEST_RANK: usize = 4096;
-/// Past the dropout sites of the model itself.
+/// The first dropout site of an adapter, which is past all the sites of the model itself.
 const FIRST_SITE: u32 = 1 << 22;
+/// What follows a layer's name in the names of `A` and `B`.
 const FACTORS: [&str; 2] = [".lora_A.weight", ".lora_B.weight"];
 
-/// `[lora]`.
+/// The job file's `[lora]` table.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
@@ -50,27 +53,39 @@ pub struct Settings {
 pub struct Adapters {
     pub rank: usize,
     pub alpha: f64,
-    /// By the name of the weight that each adapts.
-    pub(super) layers: BTreeMap<String, Layer>,
+    /// The adapted layers, by the name of their weight.
+    pub(super) layers: BTreeMap<String, AdaptedLayer>,
     #[serde(default, skip_serializing_if = "TokenRows::is_empty")]
     pub(super) tokens: TokenRows,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(super) struct Layer {
+pub(super) struct AdaptedLayer {
     pub name: String,
-    /// Whether its weight is stored as `[in, out]`, as GPT-2's are.
+    /// Whether the layer's weight is stored as `[in, out]`, as GPT-2's are.
     pub is_transposed: bool,
 }
 
 impl Settings {
-    /// A run's job states these keys, unless the run began before they existed. It trains neither.
+    /// Fills in the defaults that depend on neither the model nor the data.
+    pub(super) fn with_defaults(self) -> Self {
+        Self {
+            rank: self.rank.or(Some(DEFAULT_RANK)),
+            alpha: self.alpha.or(Some(DEFAULT_ALPHA)),
+            dropout: self.dropout.or(Some(0.0)),
+            train_head: self.train_head.or(Some(true)),
+            ..self
+        }
+    }
+
+    /// Fills in `train_head` and `train_tokens` for a stored job. One that lacks them comes from a
+    /// version of troupe that trained neither.
     pub fn settle_as_stored(&mut self) {
         self.train_head.get_or_insert(false);
         self.train_tokens.get_or_insert_default();
     }
 
-    /// Takes on what it leaves open and the `earlier` job of its run has settled.
+    /// Fills in the keys that these settings leave open from the `earlier` job of the same run.
     pub fn inherit(&mut self, earlier: Self) {
         self.train_head = self.train_head.or(earlier.train_head);
         self.train_tokens = self.train_tokens.take().or(earlier.train_tokens);
@@ -79,11 +94,11 @@ impl Settings {
 }
 
 impl Adapters {
-    /// For the linear layers that `output` depends on.
-    pub(super) fn choose(settings: &mut Settings, output: Value) -> Result<Self, ModelError> {
-        let rank = settings.rank.get_or_insert(NonZeroUsize::new(16).expect("it is not 0")).get();
-        let alpha = *settings.alpha.get_or_insert(32.0);
-        let dropout = *settings.dropout.get_or_insert(0.0);
+    /// Chooses adapters for the linear layers that `output` depends on.
+    pub(super) fn choose(settings: &Settings, output: Value) -> Result<Self, ModelError> {
+        let rank = settings.rank.unwrap_or(DEFAULT_RANK).get();
+        let alpha = settings.alpha.unwrap_or(DEFAULT_ALPHA);
+        let dropout = settings.dropout.unwrap_or_default();
         for (key, holds, range) in [
             ("rank", rank <= HIGHEST_RANK, format!("at most {HIGHEST_RANK}")),
             ("alpha", (alpha as f32).is_normal() && alpha > 0.0, "a positive number".into()),
@@ -133,6 +148,7 @@ impl Adapters {
         Ok(Self { rank, alpha, layers, tokens: TokenRows::default() })
     }
 
+    /// Whether the weight called `name` belongs to the adapters, and not to the source.
     pub(super) fn owns(&self, name: &str) -> bool {
         let layer = FACTORS.iter().find_map(|factor| name.strip_suffix(factor));
         layer.is_some_and(|name| self.adapts_layer(name)) || self.tokens.table_of(name).is_some()
@@ -142,7 +158,7 @@ impl Adapters {
         self.layers.values().any(|layer| layer.name == name)
     }
 
-    /// The names and shapes of their weights, given those of the model's.
+    /// The names and shapes of the adapters' weights, given those of the model's.
     pub(super) fn shapes(
         &self,
         base: &BTreeMap<String, Shape>,
@@ -164,14 +180,15 @@ impl Adapters {
             }
             let (weight, _) = as_linear(y)?;
             let [a, b] = self.layers.get(&weight.weight_name()?)?.factors();
-            let (graph, x) = (y.graph(), y.input(0));
+            let graph = y.graph();
+            let x = y.input(0);
             let (a, b) = (
                 graph.weight(&a, &[self.rank, x.size(1)]),
                 graph.weight(&b, &[y.size(1), self.rank]),
             );
             site += 1;
             let x = if dropout > 0.0 { x.dropout(dropout, site) } else { x };
-            // Scaled where it is narrowest.
+            // The scale is applied at the rank's width, where it costs least.
             Some(y + (x.matmul(a.transpose()) * self.scale()).matmul(b.transpose()))
         })
     }
@@ -187,7 +204,8 @@ impl Adapters {
             };
             array.into_dimensionality::<Ix2>().expect("a linear layer holds matrices")
         };
-        let ([a, b], mut sum) = (layer.factors().map(|name| matrix(&name)), matrix(weight));
+        let [a, b] = layer.factors().map(|name| matrix(&name));
+        let mut sum = matrix(weight);
         let (left, right) = if layer.is_transposed { (a.t(), b.t()) } else { (b.view(), a.view()) };
         let bands = sum.axis_chunks_iter_mut(Axis(0), 256).zip(left.axis_chunks_iter(Axis(0), 256));
         bands.par_bridge().for_each(|(mut sum, left)| {
@@ -201,14 +219,15 @@ impl Adapters {
     }
 }
 
-impl Layer {
+impl AdaptedLayer {
     /// The names of `A` and `B`.
     fn factors(&self) -> [String; 2] {
         FACTORS.map(|factor| format!("{}{factor}", self.name))
     }
 }
 
-/// `A` is uniform in ±1/√in, and `B` is zero, so an adapter starts by changing nothing.
+/// A factor's first values. `A` is uniform in ±1/√in, and `B` is zero, so an adapter starts by
+/// changing nothing.
 pub(super) fn initial(name: &str, shape: &[usize], seed: u64) -> Stored {
     let key = xxh3_64_with_seed(name.as_bytes(), seed) as i64;
     let reach = if name.ends_with(FACTORS[0]) { (shape[1] as f32).sqrt().recip() } else { 0.0 };
@@ -221,10 +240,10 @@ pub(super) fn initial(name: &str, shape: &[usize], seed: u64) -> Stored {
 /// A linear layer of the model.
 struct Candidate {
     weight: String,
-    layer: Layer,
-    /// Whether every other linear layer reaches the output only through it.
+    layer: AdaptedLayer,
+    /// Whether every other linear layer reaches the output only through this one.
     is_head: bool,
-    /// Whether its weight is also read in some other way, as by an embedding.
+    /// Whether the layer's weight is also read in some other way, as by an embedding.
     is_tied: bool,
 }
 
@@ -236,7 +255,8 @@ impl Candidate {
 
 fn candidates(output: Value) -> Vec<Candidate> {
     let values = Value::ancestors([output]);
-    let (mut products, mut readers) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, usize>::new());
+    let mut products = BTreeMap::<_, Vec<_>>::new();
+    let mut readers = BTreeMap::<_, usize>::new();
     for &value in values.iter().filter(|value| value.as_move().is_none()) {
         value.inputs().into_iter().for_each(|x| *readers.entry(x.unmoved()).or_default() += 1);
         if let Some((weight, is_transposed)) = as_linear(value) {
@@ -251,7 +271,8 @@ fn candidates(output: Value) -> Vec<Candidate> {
     products.values().for_each(|uses| *layers.entry(uses[0].0.origin().layer).or_default() += 1);
 
     let candidate = |(&leaf, uses): (&Value, &Vec<(Value, bool)>)| {
-        let (weight, (product, is_transposed)) = (leaf.weight_name()?, uses[0]);
+        let weight = leaf.weight_name()?;
+        let (product, is_transposed) = uses[0];
         // A module with several linear layers of its own cannot name them all.
         let own = Some(product.origin().layer).filter(|x| !x.is_empty() && layers[x] == 1);
         let name = own.unwrap_or_else(|| weight.trim_end_matches(".weight").into());
@@ -259,7 +280,7 @@ fn candidates(output: Value) -> Vec<Candidate> {
         let is_head = last.iter().map(|x| x.id()).eq([product.id()]);
         Some(Candidate {
             weight,
-            layer: Layer { name, is_transposed },
+            layer: AdaptedLayer { name, is_transposed },
             is_head,
             is_tied: readers[&leaf] > alike,
         })

@@ -40,7 +40,6 @@ use std::path::{Path, PathBuf};
 use bytes::Bytes;
 pub use destination::{Destination, Foreign, sync_folder};
 pub use error::ModelError;
-use error::{unfit, unwritable};
 use folder::ModelFolder;
 pub use kept::Kept;
 pub use ledger::Ledger;
@@ -49,7 +48,8 @@ pub use output::{Dtype, Settings as OutputSettings};
 pub use peft::CONFIG as ADAPTER_CONFIG;
 use settings::Location;
 pub use settings::{Init, Settings};
-pub use source::{Call, Source};
+pub use source::Call;
+use source::Source;
 use ties::Ties;
 use vocabulary::Vocabulary;
 
@@ -59,7 +59,7 @@ use crate::signature::Signature;
 use crate::tensor::{Shape, Stored, require_unchanged};
 
 pub struct Model {
-    pub source: Source,
+    source: Source,
     settings: Settings,
     seed: u64,
     /// The shape of each weight. Adapters' are included, and those that a tie made views are not.

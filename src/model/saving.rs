@@ -4,8 +4,9 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use super::destination::{Destination, SavedForm};
+use super::error::{ModelError, unfit, unwritable};
 use super::ledger::FileMove;
-use super::{Ledger, Model, ModelError, OutputSettings, Source, peft, unfit, unwritable};
+use super::{Ledger, Model, OutputSettings, Source, peft};
 use crate::hub;
 use crate::tensor::file::Tensors;
 use crate::tensor::{DType, Encoding, Stored};

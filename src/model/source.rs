@@ -10,17 +10,14 @@ use super::families::{TokenBatch, TokenLayout};
 use super::folder::{self, ModelFolder};
 use super::onnx;
 use super::settings::{Init, Settings};
-use crate::data::Dataset;
 use crate::graph::{Graph, Mode};
 use crate::hub;
 use crate::names::any_matches;
 use crate::signature::{ATTENTION_MASK, INPUT_IDS, LOGITS, Language, Signature};
-use crate::signature::{Dimension, Input, POSITION_IDS};
-use crate::tensor::DType;
 use crate::tensor::file::{Fault, FileError};
 use crate::tensor::{Encoding, Shape, Stored, map_file};
 
-pub enum Source {
+pub(super) enum Source {
     Onnx(Box<onnx::Model>),
     Folder(Box<ModelFolder>),
 }
@@ -106,18 +103,18 @@ impl Source {
     }
 
     /// The files that say what the model computes.
-    pub fn files(&self) -> Vec<PathBuf> {
+    pub(super) fn files(&self) -> Vec<PathBuf> {
         match self {
             Self::Onnx(model) => model.files(),
             Self::Folder(model) => model.files(),
         }
     }
 
-    pub fn as_onnx(&self) -> Option<&onnx::Model> {
+    pub(super) fn as_onnx(&self) -> Option<&onnx::Model> {
         if let Self::Onnx(model) = self { Some(model) } else { None }
     }
 
-    pub fn as_folder(&self) -> Option<&ModelFolder> {
+    pub(super) fn as_folder(&self) -> Option<&ModelFolder> {
         if let Self::Folder(model) = self { Some(model) } else { None }
     }
 
@@ -204,54 +201,4 @@ impl Call<'_> {
 fn scores_output(outputs: Vec<String>, named: Option<&str>) -> String {
     let usual = outputs.iter().find(|name| *name == LOGITS).or(outputs.first());
     named.filter(|&name| name != "loss").or(usual.map(String::as_str)).unwrap_or_default().into()
-}
-
-impl Source {
-    /// Has an ONNX file written with these facts about its data.
-    pub fn describe(&mut self, facts: BTreeMap<String, String>) {
-        if let Self::Onnx(model) = self {
-            model.set_metadata(facts);
-        }
-    }
-
-    /// What it says of text, which an ONNX file does not.
-    pub fn language(&self) -> Option<Language> {
-        let model = self.as_folder()?;
-        Some(Language {
-            folder: model.folder().into(),
-            position_limit: model.position_limit(),
-            end_tokens: model.end_tokens(),
-            new_tokens: model.added_tokens(),
-        })
-    }
-
-    pub fn outputs(&self) -> Vec<String> {
-        self.as_onnx().map_or_else(|| vec![LOGITS.into()], onnx::Model::outputs)
-    }
-
-    /// The inputs that `output` depends on. A Hugging Face model takes those that suit the data.
-    pub fn inputs_of(&self, output: &str, data: &Dataset) -> Result<Vec<Input>, ModelError> {
-        if let Self::Onnx(model) = self {
-            return Ok(model.inputs_of(output).into_iter().cloned().collect());
-        }
-        // Unpacked text is padded on the right, where a causal model cannot see it.
-        let has = |column| !data.is_text() && data.columns().contains_key(column);
-        if has(POSITION_IDS) {
-            return Err(unfit(
-                format!(
-                    "{} has a column `{POSITION_IDS}`, which would be ignored",
-                    data.files()[0].display()
-                ),
-                "remove it, or give troupe the documents as text, which it packs itself",
-            ));
-        }
-        let names = [
-            Some(INPUT_IDS),
-            data.documents().map(|_| POSITION_IDS),
-            has(ATTENTION_MASK).then_some(ATTENTION_MASK),
-        ];
-        let axes = Some(["rows", "length"].map(|axis| Dimension::Named(axis.into())).to_vec());
-        let input = |name: &str| Input { name: name.into(), dtype: DType::I64, axes: axes.clone() };
-        Ok(names.into_iter().flatten().map(input).collect())
-    }
 }

@@ -3,24 +3,27 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::error::{ModelError, unfit};
 use super::onnx::Merged;
-use super::{ModelError, Source, unfit};
+use super::source::Source;
 use crate::graph::{Graph, Op};
 use crate::names::nearest;
 use crate::tensor::{Shape, Stored, Tensor};
 
-/// By the name of each weight that has become a view.
+/// The ties, by the name of each weight that has become a view.
 #[derive(Default)]
 pub(super) struct Ties(BTreeMap<String, Tie>);
 
 struct Tie {
+    /// The weight that the view shows.
     to: String,
     is_transposed: bool,
 }
 
 impl Ties {
     pub fn new(groups: &[Vec<String>], source: &Source) -> Result<Self, ModelError> {
-        let (shapes, mut seen) = (source.weight_shapes(), BTreeSet::new());
+        let shapes = source.weight_shapes();
+        let mut seen = BTreeSet::new();
         for name in groups.iter().flatten() {
             if !shapes.contains_key(name) {
                 let nearest = nearest(name, shapes.keys()).unwrap_or_default();
@@ -101,7 +104,8 @@ pub(super) fn of_export(source: &Source) -> Result<Vec<Vec<String>>, ModelError>
     ))
 }
 
-/// Whether the second weight is the first one transposed. Of square matrices, only the values can say.
+/// Whether the second weight is the first one transposed. Of square matrices, only the values can
+/// say.
 fn orientation(
     names @ [first, other]: [&String; 2],
     shapes: &BTreeMap<String, Shape>,

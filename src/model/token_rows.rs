@@ -24,7 +24,7 @@ impl TokenRows {
         self.0.is_empty()
     }
 
-    /// Adds those of the `ids` that the table does not train yet, after the others.
+    /// Appends each of the `ids` that the table does not train yet.
     pub fn add(&mut self, table: &str, ids: &[u32]) {
         for id in ids {
             let trained = self.0.entry(table.into()).or_default();
@@ -63,7 +63,8 @@ impl TokenRows {
         let rows = graph.weight(&rows_name(leaf.name()), &[ids.len(), table.size(1)]);
         let ids = graph.constant(&Tensor::I64(ids.into_dyn()));
         let change = rows - table.gather(0, ids);
-        // One-hot products keep the gradient as small as the rows, where the table's would be whole.
+        // One-hot products keep the gradient as small as the rows, where the table's would be
+        // whole.
         let one_hot =
             |tokens: Value<'g>| tokens.unsqueeze(tokens.rank()).equal(ids).cast(DType::F32);
         Some(match is_lookup {

@@ -4,35 +4,45 @@ use std::collections::BTreeSet;
 use std::num::NonZeroUsize;
 
 use super::error::{ProblemError, unfit};
+use super::probe::Probe;
 use crate::data::{
     self, Codec, Corpus, Dataset, Evaluation, Files, Labelled, Needs, Overlap, Split, listed_files,
 };
 use crate::names::listed;
-use crate::objective::Kind;
+use crate::objective::{self, Kind};
 use crate::signature::Language;
-use crate::tensor::Shape;
 
-/// Far past any model's, but short of a row that would not fit in memory.
+/// The most tokens in a row: far more than any model takes, but few enough to fit in memory.
 const LONGEST_ROW: usize = 1 << 24;
 
 /// The length of the rows that show what a model makes of text.
 const TRIAL_LENGTH: usize = 8;
 
-/// What is known of the model and the loss before there is any data.
-pub struct Consumer<'a> {
-    pub needs: Needs<'a>,
-    pub kind: Option<Kind>,
-    /// A model with no `language` does not state its limit: it has a `fixed_length`, or else it is
-    /// tried on some rows.
-    pub language: Option<&'a Language>,
-    pub fixed_length: Option<usize>,
-    /// The output's shape for a row or two, if the model takes this data.
-    pub output_for: &'a dyn Fn(&Dataset) -> Option<Shape>,
+/// A job's data, and what reading it has settled.
+pub struct Datasets {
+    pub training: Dataset,
+    pub evaluation: Option<Dataset>,
+    /// `[data]`, with all that it left to be worked out filled in.
+    pub settings: data::Settings,
+    /// `loss.target`, or else the column that a reader took for the target.
+    pub target: Option<String>,
 }
 
-/// What some files are taken for.
+/// Reads a job's files for one model and loss. The first files that it reads settle what the job
+/// left open, such as the classes and the rows' length, and later files must agree.
+struct DataReader<'a> {
+    settings: data::Settings,
+    needs: Needs<'a>,
+    loss_kind: Option<Kind>,
+    probe: &'a Probe<'a>,
+    /// A model with no `language` does not state its limit: it has a fixed length, or else it is
+    /// tried on some rows.
+    language: Option<&'a Language>,
+}
+
+/// The kind of data that a set of files is read as.
 #[derive(Clone, Copy, PartialEq)]
-enum Reading {
+enum DataKind {
     Memory,
     Arrays,
     Images,
@@ -41,41 +51,29 @@ enum Reading {
     Text,
 }
 
-/// The training and the evaluation data. Fills in what `settings` and the consumer's needs leave to
-/// be worked out. `seed` picks the rows that a share holds out.
+/// Opens the training and the evaluation data. `seed` picks the rows that a share holds out.
 pub fn open(
-    settings: &mut data::Settings,
-    consumer: &mut Consumer,
+    settings: &data::Settings,
+    loss: &objective::Settings,
+    probe: &Probe,
     seed: u64,
-) -> Result<(Dataset, Option<Dataset>), ProblemError> {
+) -> Result<Datasets, ProblemError> {
+    let mut settings = settings.clone();
     let separation = settings.separate_files()?;
     let sets = Vec::from_iter(settings.files().cloned());
-    let readings = Vec::from_iter(sets.iter().map(|files| consumer.reading(files, settings)));
-    check_keys(settings, &readings)?;
-    check_values(settings, consumer.language)?;
-    let texts = sets.iter().zip(&readings).filter(|(_, reading)| **reading == Reading::Text);
-    let texts = Vec::from_iter(texts.map(|(files, _)| files));
-    let mut corpora = consumer.tokenise(&texts, settings)?.into_iter();
-
-    let mut datasets = sets.iter().zip(readings).map(|(files, reading)| match reading {
-        Reading::Text => {
-            let length = settings.sequence_length.expect("text has been given a length");
-            corpora.next().expect("each text has a corpus").rows(length.get())
-        }
-        Reading::Labelled => {
-            let labelled = Labelled::read(files, settings, &mut consumer.needs)?;
-            let blank = |length| consumer.needs.blank(&files[0], length);
-            let length = consumer.length(settings, labelled.wanted_length(), blank);
-            labelled.rows(length, settings.too_long)
-        }
-        Reading::Memory => {
-            Dataset::of_arrays(&files[0], settings.arrays.clone().unwrap_or_default())
-        }
-        _ => Dataset::read(files, settings, &mut consumer.needs),
-    });
-    let training = datasets.next().expect("every job has training data")?;
-    let evaluation = datasets.next().transpose()?;
-    consumer.confirm_target(&training)?;
+    let has_own_loss = loss.kind.map_or(probe.output == "loss", |kind| kind == Kind::Output);
+    let mut reader = DataReader {
+        settings,
+        needs: Needs::new(&probe.signature, loss.target.clone(), has_own_loss),
+        loss_kind: loss.kind,
+        probe,
+        language: probe.signature.language.as_ref(),
+    };
+    let mut datasets = reader.read(&sets)?.into_iter();
+    let training = datasets.next().expect("every job has training data");
+    let evaluation = datasets.next();
+    reader.confirm_target(&training)?;
+    let DataReader { settings, needs, .. } = reader;
 
     let (mut training, mut evaluation) = match (&settings.eval, evaluation) {
         (&Some(Evaluation::Share(share)), _) => {
@@ -99,7 +97,7 @@ pub fn open(
     if let Some(files) = sets.get(1) {
         evaluation = evaluation.map(|data| noting_skipped(data, files, &sets));
     }
-    Ok((training, evaluation))
+    Ok(Datasets { training, evaluation, settings, target: needs.target })
 }
 
 /// Names what lies in the folders of the data's `files`, and is in none of the job's `sets`.
@@ -110,57 +108,88 @@ fn noting_skipped(data: Dataset, files: &Files, sets: &[Files]) -> Dataset {
     }
 }
 
-impl Consumer<'_> {
-    fn reading(&self, files: &Files, settings: &data::Settings) -> Reading {
+impl DataReader<'_> {
+    /// One dataset for each set of files.
+    fn read(&mut self, sets: &[Files]) -> Result<Vec<Dataset>, ProblemError> {
+        let kinds = Vec::from_iter(sets.iter().map(|files| self.kind_of(files)));
+        check_keys(&self.settings, &kinds)?;
+        check_values(&self.settings, self.language)?;
+        let texts = sets.iter().zip(&kinds).filter(|(_, kind)| **kind == DataKind::Text);
+        let texts = Vec::from_iter(texts.map(|(files, _)| files));
+        let mut corpora = self.tokenise(&texts)?.into_iter();
+
+        let datasets = sets.iter().zip(kinds).map(|(files, kind)| match kind {
+            DataKind::Text => {
+                let length = self.settings.sequence_length.expect("text has been given a length");
+                corpora.next().expect("each text has a corpus").rows(length.get())
+            }
+            DataKind::Labelled => {
+                let labelled = Labelled::read(files, &mut self.settings, &mut self.needs)?;
+                let blank = |length| self.needs.blank(&files[0], length);
+                let length = self.row_length(labelled.wanted_length(), blank);
+                self.settings.sequence_length = NonZeroUsize::new(length);
+                labelled.rows(length, self.settings.too_long)
+            }
+            DataKind::Memory => {
+                Dataset::of_arrays(&files[0], self.settings.arrays.clone().unwrap_or_default())
+            }
+            _ => Dataset::read(files, &mut self.settings, &mut self.needs),
+        });
+        Ok(datasets.collect::<Result<_, _>>()?)
+    }
+
+    fn kind_of(&self, files: &Files) -> DataKind {
+        let settings = &self.settings;
         let may_be_table = files.hold_rows() && self.language.is_none();
         match settings.tokenizer {
-            _ if settings.arrays.is_some() && *files == settings.train => Reading::Memory,
-            _ if files.hold_arrays() => Reading::Arrays,
-            _ if files.hold_images() => Reading::Images,
-            None if may_be_table => Reading::Table,
-            Some(_) if may_be_table && self.judges_whole_texts(files, settings) => {
-                Reading::Labelled
-            }
-            _ => Reading::Text,
+            _ if settings.arrays.is_some() && *files == settings.train => DataKind::Memory,
+            _ if files.hold_arrays() => DataKind::Arrays,
+            _ if files.hold_images() => DataKind::Images,
+            None if may_be_table => DataKind::Table,
+            Some(_) if may_be_table && self.judges_whole_texts(files) => DataKind::Labelled,
+            _ => DataKind::Text,
         }
     }
 
-    /// Refuses a target that was chosen for a classifier, if the model and the loss are none.
+    /// Refuses a target that was chosen for a classifier, if the model and the loss do not
+    /// classify.
     fn confirm_target(&mut self, training: &Dataset) -> Result<(), ProblemError> {
         let Some(doubt) = self.needs.unless_classifier.take() else { return Ok(()) };
-        let is_classifier = match self.kind {
+        let is_classifier = match self.loss_kind {
             Some(Kind::CrossEntropy | Kind::BceWithLogits) => true,
             Some(Kind::Mse) => false,
             // A model that does not take the data is refused later, with the reason.
-            _ => (self.output_for)(training)
+            _ => self
+                .probe
+                .output_shape(training)
                 .is_none_or(|shape| matches!(shape[..], [_, outputs] if outputs > 1)),
         };
         if is_classifier { Ok(()) } else { Err(doubt.into()) }
     }
 
     /// Whether the model has one answer for a text, where a language model has one for each token.
-    fn judges_whole_texts(&self, files: &Files, settings: &data::Settings) -> bool {
-        if self.kind == Some(Kind::CausalLm) || self.needs.label_rank().is_some_and(|x| x != 1) {
+    fn judges_whole_texts(&self, files: &Files) -> bool {
+        if self.loss_kind == Some(Kind::CausalLm) || self.needs.label_rank().is_some_and(|x| x != 1)
+        {
             return false;
         }
         if self.needs.target.as_deref().is_some_and(|x| !["labels", "input_ids"].contains(&x)) {
             return true;
         }
-        let blank = self.needs.blank(&files[0], self.fixed_length.unwrap_or(TRIAL_LENGTH));
-        match (self.output_for)(&blank).map(|output| output.len()) {
+        let blank = self
+            .needs
+            .blank(&files[0], self.probe.signature.fixed_length().unwrap_or(TRIAL_LENGTH));
+        match self.probe.output_shape(&blank).map(|output| output.len()) {
             Some(1 | 2) => true,
             Some(0) => self.needs.label_rank().is_some(),
             Some(_) => false,
-            None => Labelled::is_likely(files, settings, &self.needs),
+            None => Labelled::is_likely(files, &self.settings, &self.needs),
         }
     }
 
-    /// Also settles the length of their rows, and the other defaults of text.
-    fn tokenise(
-        &self,
-        texts: &[&Files],
-        settings: &mut data::Settings,
-    ) -> Result<Vec<Corpus>, ProblemError> {
+    /// Tokenises the `texts`, and settles the length of their rows and the other defaults of text.
+    fn tokenise(&mut self, texts: &[&Files]) -> Result<Vec<Corpus>, ProblemError> {
+        let settings = &self.settings;
         let needs_codec = texts.iter().any(|files| files.need_tokenizer());
         let codec = needs_codec.then(|| Codec::open(settings, self.language)).transpose()?;
         let open = |files: &&Files| Corpus::open(files, settings, codec.as_ref(), self.language);
@@ -176,7 +205,9 @@ impl Consumer<'_> {
         }
         let documents = corpora.iter().filter(|corpus| !corpus.is_stream());
         let wanted = documents.map(Corpus::wanted_length).fold(first.wanted_length(), usize::max);
-        self.length(settings, wanted, |length| first.blank(length));
+        let length = self.row_length(wanted, |length| first.blank(length));
+        let settings = &mut self.settings;
+        settings.sequence_length = NonZeroUsize::new(length);
         if self.language.is_some() && !first.is_stream() {
             settings.pack.get_or_insert(true);
         }
@@ -186,27 +217,24 @@ impl Consumer<'_> {
         Ok(corpora)
     }
 
-    /// The job's, or the model's, or else the nearest to `wanted` at which it takes `blank` rows.
-    fn length(
-        &self,
-        settings: &mut data::Settings,
-        wanted: usize,
-        blank: impl Fn(usize) -> Dataset,
-    ) -> usize {
+    /// The length of a row of text: the job's, or the model's fixed one, or else the nearest to
+    /// `wanted` at which the model takes `blank` rows.
+    fn row_length(&self, wanted: usize, blank: impl Fn(usize) -> Dataset) -> usize {
         let usual = || match self.language {
             Some(language) => wanted.min(language.position_limit),
-            None => longest_taken(wanted, |length| (self.output_for)(&blank(length)).is_some()),
+            None => {
+                longest_taken(wanted, |length| self.probe.output_shape(&blank(length)).is_some())
+            }
         };
-        let length = settings.sequence_length.map(usize::from).or(self.fixed_length);
-        let length = length.unwrap_or_else(usual).max(1);
-        settings.sequence_length = NonZeroUsize::new(length);
-        length
+        let length =
+            self.settings.sequence_length.map(usize::from).or(self.probe.signature.fixed_length());
+        length.unwrap_or_else(usual).max(1)
     }
 }
 
 /// Refuses the keys that these kinds of data would ignore.
-fn check_keys(settings: &data::Settings, readings: &[Reading]) -> Result<(), ProblemError> {
-    use Reading::{Arrays, Images, Labelled, Table, Text};
+fn check_keys(settings: &data::Settings, kinds: &[DataKind]) -> Result<(), ProblemError> {
+    use DataKind::{Arrays, Images, Labelled, Table, Text};
     let (text, any_text): (&[_], &[_]) = (&[Text], &[Text, Labelled]);
     let keys: [(_, _, &[_], _); 13] = [
         ("tokenizer", settings.tokenizer.is_some(), any_text, "text"),
@@ -228,19 +256,19 @@ fn check_keys(settings: &data::Settings, readings: &[Reading]) -> Result<(), Pro
         ),
         ("image", settings.image.is_some(), &[Images], "an image folder"),
     ];
-    let is_idle = |users: &[Reading]| !readings.iter().any(|reading| users.contains(reading));
+    let is_idle = |users: &[DataKind]| !kinds.iter().any(|kind| users.contains(kind));
     let Some((key, .., user)) = keys.iter().find(|(_, is_set, users, _)| *is_set && is_idle(users))
     else {
         return Ok(());
     };
     let file = settings.train[0].display();
-    Err(match readings[0] {
+    Err(match kinds[0] {
         Labelled => {
             unfit(format!("`data.{key}` has no use for the labelled text in {file}"), "remove it")
         }
-        reading => unfit(
+        kind => unfit(
             format!("`data.{key}` is for {user}, which {file} is not"),
-            match reading {
+            match kind {
                 Arrays => "remove it: safetensors and NumPy columns are used as they are",
                 Table => "remove it; text needs a `data.tokenizer`",
                 _ => "remove it",

@@ -5,141 +5,135 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::batches::{self, Length};
-use super::datasets::{self, Consumer};
+use super::datasets::{self, Datasets};
 use super::error::{ProblemError, unfit};
 use super::inference;
 use super::inputs::{self, InputBinding};
-use super::next_token::Task;
-use crate::data::{self, Dataset, Needs};
-use crate::graph::{Graph, Mode, Op, Value};
-use crate::model::{Call, LoraSettings, Model};
+use super::next_token::NextTokenCheck;
+use super::probe::Probe;
+use super::settings::ResolvedSettings;
+use crate::data::{self, Dataset};
+use crate::graph::{Graph, Mode, Op, Port, Value};
+use crate::model::{LoraSettings, Model};
 use crate::objective::{self, Kind};
 use crate::signature::Input;
 
 pub struct Problem {
     pub model: Arc<Model>,
+    /// The weights that training leaves as they are.
     pub frozen: BTreeSet<String>,
     pub training: Dataset,
     pub evaluation: Option<Dataset>,
-    /// Whether a plan must evaluate even with no such data, on batches shaped like the training rows.
+    /// Whether a plan must evaluate even with no evaluation data, on batches shaped like the
+    /// training rows.
     pub always_evaluates: bool,
     pub shuffle: bool,
     pub kind: Kind,
     pub(crate) smoothing: f64,
     /// The length of the training rows, if they are sequences of tokens.
     pub tokens_per_row: Option<usize>,
-    /// The model's, for the training data.
+    /// The inputs that the model is given for the training data.
     pub inputs: Vec<Input>,
+    /// The name of the model's output that the loss reads.
     pub(crate) output: String,
+    training_binding: InputBinding,
     /// Evaluation rows may have another length, and so another binding.
-    bindings: [InputBinding; 2],
-    /// The batch size that the file was exported for, if it takes no other.
+    evaluation_binding: InputBinding,
+    /// The batch size that the model was exported for, if it takes no other.
     pub(crate) fixed_rows: Option<usize>,
+    /// The length of the rows that the model was exported for, if it takes no other.
+    fixed_length: Option<usize>,
+    settings: ResolvedSettings,
 }
 
 impl Problem {
-    /// Fills in what the settings leave to be worked out. The paths in `data` are resolved.
+    /// Reads the data, and works out what the tables leave open. The paths in `data` must be
+    /// resolved. `seed` picks the rows that a share holds out.
     pub fn new(
         mut model: Model,
-        lora: Option<&mut LoraSettings>,
-        data: &mut data::Settings,
-        loss: &mut objective::Settings,
+        lora: Option<&LoraSettings>,
+        data: &data::Settings,
+        loss: &objective::Settings,
         seed: u64,
     ) -> Result<Self, ProblemError> {
-        let (source, language) = (&model.source, model.source.language());
-        if language.is_some() {
-            loss.kind.get_or_insert(Kind::CausalLm);
-        }
-        let output = inference::output(loss, source.outputs())?;
-        let declared = source.as_onnx().map(|file| file.inputs_of(&output)).unwrap_or_default();
-        let [fixed_rows, fixed_length] = [0, 1].map(|axis| inputs::fixed_size(&declared, axis));
-        let bind = |data: &Dataset, target: Option<&str>| {
-            InputBinding::new(&Vec::from_iter(&source.inputs_of(&output, data)?), target, data)
-        };
-        // A bare `squeeze()` fails with one row, and a 1 left in a reshape fails with two.
-        let probe = |data: &Dataset| -> Result<Graph, ProblemError> {
-            let (binding, documents) = (bind(data, None)?, data.documents());
-            let import = |rows| {
-                let shapes = &binding.shapes(rows);
-                model.graph(&Call { shapes, documents, output: &output, mode: Mode::Evaluation })
-            };
-            Ok(fixed_rows.map_or_else(|| import(2).or_else(|_| import(1)), import)?)
-        };
-        let has_own_loss = loss.kind.map_or(output == "loss", |kind| kind == Kind::Output);
-        let mut consumer = Consumer {
-            needs: Needs::new(&declared, loss.target.clone(), has_own_loss),
-            kind: loss.kind,
-            language: language.as_ref(),
-            fixed_length,
-            output_for: &|data| Some(probe(data).ok()?.output(&output).shape()),
-        };
-        let (training, evaluation) = datasets::open(data, &mut consumer, seed)?;
-        loss.target = consumer.needs.target;
+        // Choose the output that the loss reads.
+        let signature = model.signature();
+        let mut loss = loss.clone();
+        loss.kind = loss.kind.or(signature.is_language_model().then_some(Kind::CausalLm));
+        let output = inference::output(&loss, signature.outputs)?;
+        let probe = Probe::new(&model, &output);
 
-        let (probed, inputs) = (probe(&training)?, source.inputs_of(&output, &training)?);
-        let (output_shape, tokens_per_row) =
-            (probed.output(&output).shape(), tokens_per_row(&probed));
-        if loss.kind.is_none() && loss.target.is_none() && output_shape.is_empty() {
-            loss.kind = Some(Kind::Output);
-        }
-        if loss.kind != Some(Kind::Output) {
-            loss.target = Some(inference::target(loss, &Vec::from_iter(&inputs), &training)?);
-        } else if loss.target.is_some() {
-            return Err(unfit(
-                "`loss.target` has no use when the model computes its own loss",
-                "remove it",
-            ));
-        }
-        let bind = |data: &Dataset| bind(data, loss.target.as_deref());
-        let bindings =
-            [bind(&training)?, evaluation.as_ref().map(bind).transpose()?.unwrap_or_default()];
+        // Read the data, in rows that the model takes.
+        let Datasets { training, evaluation, settings: data, target } =
+            datasets::open(data, &loss, &probe, seed)?;
+        loss.target = target;
+        let graph = probe.graph(&training)?;
+        let output_shape = graph.output(&output).shape();
+
+        // Find the columns that feed the model and the loss.
+        let inputs = inputs::in_use(&probe.signature, &training)?;
+        loss.target = inference::target(&loss, &output_shape, &inputs, &training)?;
+        let bind = |rows: &Dataset| probe.bind(rows, loss.target.as_deref());
+        let training_binding = bind(&training)?;
+        let evaluation_binding = evaluation.as_ref().map(bind).transpose()?.unwrap_or_default();
+
+        // Choose the kind of loss.
         let classes = data.classes.as_deref().unwrap_or_default();
-        let kind =
-            match loss.kind.or(inference::kind_for_classes(classes, &output_shape, &training)?) {
-                Some(kind) => kind,
-                None => inference::implied_kind(&output_shape, bindings[0].target(), &training)?,
-            };
-        Task { model: &model, output: &output, data: &training, binding: &bindings[0], fixed_rows }
+        let target = training_binding.0.get(&Port::Target);
+        let kind = inference::kind(loss.kind, classes, &output_shape, target, &training)?;
+        NextTokenCheck { probe: &probe, data: &training, binding: &training_binding }
             .check(kind)?;
-        (loss.kind, loss.output) = (Some(kind), Some(output.clone()));
-        lora.map(|lora| model.adapt(lora, probed.output(&output), &training, kind)).transpose()?;
-        model.source.describe(data.metadata());
-        let (shuffle, frozen) = (data.shuffle, model.frozen()?);
+        loss.kind = Some(kind);
+        loss.output = Some(output.clone());
+        let signature = probe.signature;
+
+        // Give the model its adapters, which depend on both the data and the loss.
+        let adapt = |lora| model.adapt(lora, graph.output(&output), &training, kind);
+        let lora = lora.map(adapt).transpose()?;
+        model.set_metadata(data.metadata());
+
         Ok(Self {
-            model: Arc::new(model),
-            frozen,
+            frozen: model.frozen()?,
             training,
             evaluation,
             always_evaluates: false,
-            shuffle,
+            shuffle: data.shuffle,
             kind,
             smoothing: smoothing(kind, loss.label_smoothing)?,
-            tokens_per_row,
+            tokens_per_row: tokens_per_row(&graph),
             inputs,
             output,
-            bindings,
-            fixed_rows,
+            training_binding,
+            evaluation_binding,
+            fixed_rows: signature.fixed_rows(),
+            fixed_length: signature.fixed_length(),
+            settings: ResolvedSettings { model: model.settings().clone(), lora, data, loss },
+            model: Arc::new(model),
         })
     }
 
+    pub fn settings(&self) -> &ResolvedSettings {
+        &self.settings
+    }
+
     pub fn evaluate_on_training_data(&mut self) {
-        (self.evaluation, self.bindings[1]) =
-            (Some(self.training.clone()), self.bindings[0].clone());
+        self.evaluation = Some(self.training.clone());
+        self.evaluation_binding = self.training_binding.clone();
     }
 
     pub(crate) fn data(&self, mode: Mode) -> Option<(&Dataset, &InputBinding)> {
         match mode {
-            Mode::Training => Some((&self.training, &self.bindings[0])),
+            Mode::Training => Some((&self.training, &self.training_binding)),
             Mode::Evaluation => match &self.evaluation {
-                Some(data) => Some((data, &self.bindings[1])),
+                Some(data) => Some((data, &self.evaluation_binding)),
                 None => self.data(Mode::Training).filter(|_| self.always_evaluates),
             },
         }
     }
 
-    /// The lengths below its own that some batches of the training rows could be padded to.
+    /// The lengths, below that of the training rows, to which some batches could be padded instead.
     pub(crate) fn shorter_lengths(&self, batch_rows: usize) -> Vec<Length> {
-        let is_free = inputs::fixed_size(&Vec::from_iter(&self.inputs), 1).is_none();
+        let is_free = self.fixed_length.is_none();
         let Some(longest) = self.training.masked_length().filter(|_| is_free) else {
             return Vec::new();
         };
@@ -148,6 +142,7 @@ impl Problem {
     }
 }
 
+/// `loss.label_smoothing`, if it is valid for this kind of loss.
 fn smoothing(kind: Kind, share: f64) -> Result<f64, ProblemError> {
     match kind {
         _ if !(0.0..=1.0).contains(&share) => {

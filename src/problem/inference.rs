@@ -30,10 +30,45 @@ pub fn output(
     }
 }
 
-/// The column that the loss compares with: the one named, or else the only one that it could be.
+/// The column that the loss compares the output with. `None` if the model computes its own loss.
 pub fn target(
     settings: &objective::Settings,
-    inputs: &[&Input],
+    output: &[usize],
+    inputs: &[Input],
+    data: &Dataset,
+) -> Result<Option<String>, ProblemError> {
+    match (settings.kind, &settings.target) {
+        (Some(Kind::Output), Some(_)) => {
+            Err(unfit("`loss.target` has no use when the model computes its own loss", "remove it"))
+        }
+        (Some(Kind::Output), None) => Ok(None),
+        (None, None) if output.is_empty() => Ok(None),
+        _ => target_column(settings, inputs, data).map(Some),
+    }
+}
+
+/// The kind of loss: the one named, or else the only one that fits the output, the data's `classes`
+/// and the `target`. A loss with no target is the model's own.
+pub fn kind(
+    named: Option<Kind>,
+    classes: &[String],
+    output: &[usize],
+    target: Option<&ColumnSource>,
+    data: &Dataset,
+) -> Result<Kind, ProblemError> {
+    // The classes must fit the output even if the job names the kind.
+    let for_classes = kind_for_classes(classes, output, data)?;
+    match (named.or(for_classes), target) {
+        (_, None) => Ok(Kind::Output),
+        (Some(kind), _) => Ok(kind),
+        (None, Some(target)) => implied_kind(output, target, data),
+    }
+}
+
+/// The column that `loss.target` names, or else the only one that it could be.
+fn target_column(
+    settings: &objective::Settings,
+    inputs: &[Input],
     data: &Dataset,
 ) -> Result<String, ProblemError> {
     let columns = data.columns();
@@ -60,12 +95,13 @@ pub fn target(
 }
 
 /// The loss that an output of this shape leaves for named classes. It must have a score for each.
-pub fn kind_for_classes(
+fn kind_for_classes(
     classes: &[String],
     output: &[usize],
     data: &Dataset,
 ) -> Result<Option<Kind>, ProblemError> {
-    let (count, scores) = (classes.len(), output.iter().skip(1).product::<usize>());
+    let count = classes.len();
+    let scores = output.iter().skip(1).product::<usize>();
     let is_a_row_of_scores = output.iter().skip(1).filter(|&&size| size > 1).count() <= 1;
     match (count, scores) {
         _ if count == 0 || output.is_empty() || !is_a_row_of_scores => Ok(None),
@@ -89,7 +125,7 @@ pub fn kind_for_classes(
 }
 
 /// The only kind of loss that an output of this shape and the target leave.
-pub fn implied_kind(
+fn implied_kind(
     output: &[usize],
     target: &ColumnSource,
     data: &Dataset,

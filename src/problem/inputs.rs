@@ -6,11 +6,8 @@ use super::error::{ProblemError, unfit};
 use crate::data::{AugmentationSeed, Column, DataError, Dataset};
 use crate::graph::Port;
 use crate::names::{listed, nearest};
-use crate::signature::{Dimension, Input};
+use crate::signature::{Dimension, INPUT_IDS, Input, POSITION_IDS, Signature};
 use crate::tensor::{DType, Shape, Tensor};
-
-/// The column of a text's tokens.
-const TOKENS: &str = "input_ids";
 
 /// Where each of a graph's inputs comes from, by its port.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -19,18 +16,44 @@ pub struct InputBinding(pub BTreeMap<Port, ColumnSource>);
 #[derive(Clone, Debug, PartialEq)]
 pub struct ColumnSource {
     pub column: String,
-    /// As the graph takes it.
+    /// The element type that the graph takes, to which the column is converted.
     pub dtype: DType,
     pub row_shape: Shape,
 }
 
+/// The inputs that a model is given for this data: those that it needs, and the optional ones that
+/// the data calls for.
+pub fn in_use(signature: &Signature, data: &Dataset) -> Result<Vec<Input>, ProblemError> {
+    let mut inputs = signature.inputs.clone();
+    for input in &signature.optional_inputs {
+        // Unpacked text is padded on the right, where a causal model cannot see it.
+        let is_supplied = !data.is_text() && data.columns().contains_key(&input.name);
+        let is_used = match input.name.as_str() {
+            POSITION_IDS if is_supplied => {
+                return Err(unfit(
+                    format!(
+                        "{} has a column `{POSITION_IDS}`, which would be ignored",
+                        data.files()[0].display()
+                    ),
+                    "remove it, or give troupe the documents as text, which it packs itself",
+                ));
+            }
+            POSITION_IDS => data.documents().is_some(),
+            _ => is_supplied,
+        };
+        inputs.extend(is_used.then(|| input.clone()));
+    }
+    Ok(inputs)
+}
+
 impl InputBinding {
     pub fn new(
-        inputs: &[&Input],
+        inputs: &[Input],
         target: Option<&str>,
         data: &Dataset,
     ) -> Result<Self, ProblemError> {
-        let (columns, file) = (data.columns(), data.files()[0].display());
+        let columns = data.columns();
+        let file = data.files()[0].display();
         let find = |name: &str, needed_by: &str| {
             columns.get(name).ok_or_else(|| {
                 let nearest = nearest(name, columns.keys()).unwrap_or_default();
@@ -43,20 +66,21 @@ impl InputBinding {
                 )
             })
         };
-        let strangers = inputs.iter().filter(|input| !columns.contains_key(&input.name)).count();
+        let unmatched = inputs.iter().filter(|input| !columns.contains_key(&input.name)).count();
         let takes_tokens =
-            data.is_text() && strangers == 1 && inputs.iter().all(|x| x.name != TOKENS);
+            data.is_text() && unmatched == 1 && inputs.iter().all(|x| x.name != INPUT_IDS);
         let mut sources = BTreeMap::new();
         for input in inputs {
             let name = if takes_tokens && !columns.contains_key(&input.name) {
-                TOKENS
+                INPUT_IDS
             } else {
                 &input.name
             };
             let column = find(name, "the model takes as an input")?;
             if let Some(advice) = misfit(input, column, data.is_text()) {
                 let Column { dtype, row_shape } = column;
-                let (wanted, rows) = (describe(input), data.rows());
+                let wanted = describe(input);
+                let rows = data.rows();
                 let shape = [&[rows], &row_shape[..]].concat();
                 let what = format!(
                     "{file}: the column `{name}` is {dtype} {shape:?}, but the model takes {wanted}"
@@ -77,7 +101,7 @@ impl InputBinding {
         Ok(Self(sources))
     }
 
-    /// For padded text whose rows lose all past so many `tokens`.
+    /// The binding for padded text whose rows are cut to their first `tokens` tokens.
     pub fn shortened(&self, tokens: usize) -> Self {
         let mut binding = self.clone();
         let inputs = binding.0.iter_mut().filter(|(port, _)| **port != Port::Target);
@@ -107,9 +131,9 @@ impl ColumnSource {
         &self,
         data: &Dataset,
         rows: &[usize],
-        chance: Option<AugmentationSeed>,
+        augmentation: Option<AugmentationSeed>,
     ) -> Result<Tensor, DataError> {
-        let mut tensor = data.gather(&self.column, rows, chance)?;
+        let mut tensor = data.gather(&self.column, rows, augmentation)?;
         if let [tokens] = self.row_shape[..] {
             tensor.truncate(1, tokens);
         }
@@ -148,12 +172,4 @@ fn describe(input: &Input) -> String {
     };
     let axes: Vec<_> = input.axes.iter().flatten().map(axis).collect();
     format!("{} [{}]", input.dtype, axes.join(", "))
-}
-
-/// The size that the file fixes for this axis of its inputs, if it fixes one.
-pub fn fixed_size(inputs: &[&Input], axis: usize) -> Option<usize> {
-    inputs.iter().find_map(|input| match input.axes.as_ref()?.get(axis)? {
-        Dimension::Fixed(size) => Some(*size),
-        _ => None,
-    })
 }

@@ -10,6 +10,8 @@ mod graphs;
 mod inference;
 mod inputs;
 mod next_token;
+mod probe;
+mod settings;
 mod standalone;
 mod validate;
 
@@ -17,5 +19,5 @@ pub use batches::{BatchBuilder, BatchCounts, CountGraph, Length, MicroBatch, key
 pub use definition::Problem;
 pub use error::{ProblemError, unfit};
 pub use graphs::ObjectiveGraph;
-pub use inputs::fixed_size;
+pub use settings::ResolvedSettings;
 pub use validate::{check, check_probabilities};

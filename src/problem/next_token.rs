@@ -1,7 +1,8 @@
 //! Checks that a loss on tokens asks for a token that the model cannot see.
 //!
-//! Whether an ONNX model looks ahead is found by trying it: masks, padded convolutions and
-//! recurrences can each be causal in too many ways to tell from the graph's form.
+//! Whether a model that does not declare itself causal looks ahead is found by trying it: masks,
+//! padded convolutions and recurrences can each be causal in too many ways to tell from the
+//! graph's form.
 
 use std::collections::BTreeMap;
 
@@ -9,34 +10,34 @@ use ndarray::{Array2, ArrayD, Axis, Ix2, Slice};
 
 use super::error::{ProblemError, unfit};
 use super::inputs::{ColumnSource, InputBinding};
+use super::probe::Probe;
 use super::standalone::Standalone;
 use crate::data::Dataset;
 use crate::device;
 use crate::graph::{Graph, Mode, Op, Port, Rows, Value, random};
-use crate::model::{Call, Model};
+use crate::model::Call;
 use crate::objective::{self, IGNORED, Kind};
 use crate::tensor::{DType, Encoding, Stored, Tensor};
 
-/// The rows in which labels are compared with tokens.
+/// The number of rows in which labels are compared with tokens.
 const SAMPLED_ROWS: usize = 64;
 /// The tokens that a trial keeps after the position that it watches.
 const LATER_TOKENS: usize = 8;
-/// A causal model's scores do not change at all, unless by rounding, as in a convolution by FFT.
+/// The relative change of a score that counts as none. A causal model's scores change only by
+/// rounding, as in a convolution by FFT.
 const ROUNDING: f32 = 2e-5;
-/// A trial holds the weights in host memory. So a model with more is trusted if its attention is causal.
+/// The most weights of a model that is tried, since a trial holds them in host memory. A larger
+/// model is trusted if its attention is causal.
 const MOST_WEIGHTS_TRIED: usize = 1 << 28;
 /// The inputs that transformers' encoders and decoders take beside `input_ids`.
 const COMPANIONS: [&str; 4] =
     ["attention_mask", "token_type_ids", "position_ids", "cache_position"];
 
 /// A model's output, and the data that a loss compares it with.
-pub struct Task<'a> {
-    pub model: &'a Model,
-    pub output: &'a str,
+pub struct NextTokenCheck<'a> {
+    pub probe: &'a Probe<'a>,
     pub data: &'a Dataset,
     pub binding: &'a InputBinding,
-    /// The batch size that the file was exported for, if it takes no other.
-    pub fixed_rows: Option<usize>,
 }
 
 /// The first rows of the data, as `[rows, positions]`.
@@ -56,14 +57,15 @@ fn unshifted(kind: Kind, data: &Dataset) -> ProblemError {
     )
 }
 
-impl Task<'_> {
+impl NextTokenCheck<'_> {
     pub fn check(&self, kind: Kind) -> Result<(), ProblemError> {
         // Text comes with labels that are its own tokens, which only `causal_lm` shifts.
         if self.data.is_text() && !matches!(kind, Kind::CausalLm | Kind::Output) {
             return Err(unshifted(kind, self.data));
         }
-        let is_onnx = self.model.source.as_onnx().is_some();
-        let is_on_tokens = kind == Kind::CausalLm || (kind == Kind::CrossEntropy && !is_onnx);
+        let is_language_model = self.probe.signature.is_language_model();
+        let is_on_tokens =
+            kind == Kind::CausalLm || (kind == Kind::CrossEntropy && is_language_model);
         let Some(sample) = is_on_tokens.then(|| self.sample()).transpose()?.flatten() else {
             return Ok(());
         };
@@ -82,10 +84,11 @@ impl Task<'_> {
                 "set `loss.kind = \"cross_entropy\"`, which takes the labels as they are",
             ));
         }
-        if is_onnx { self.check_causal(&sample, predicted) } else { Ok(()) }
+        if is_language_model { Ok(()) } else { self.check_causal(&sample, predicted) }
     }
 
-    /// An encoder-decoder may be given the answer to read, so one input that it takes in order will do.
+    /// Fails if the model looks ahead in all of the `predicted` inputs. One causal input is enough,
+    /// since an encoder-decoder may be given the answer to read.
     fn check_causal<'s>(
         &self,
         sample: &Sample<'s>,
@@ -107,7 +110,7 @@ impl Task<'_> {
             format!(
                 "{} is not causal: each position reads later tokens of `{input}`, so under \
                  `causal_lm` it sees the token that it is to predict",
-                self.model.name()
+                self.probe.model.name()
             ),
             "export a decoder, with a causal mask; or train this encoder with \
              `loss.kind = \"cross_entropy\"`, on arrays of masked `input_ids` and their `labels`",
@@ -143,7 +146,7 @@ impl Task<'_> {
         // A model that takes no shorter rows, or not one row, is tried as it is.
         let whole = sample.labels.ncols();
         let lengths = [whole.min(target + LATER_TOKENS), whole];
-        let counts = self.fixed_rows.map_or(vec![1, 2], |rows| vec![rows]);
+        let counts = self.probe.signature.fixed_rows().map_or(vec![1, 2], |rows| vec![rows]);
         let mut sizes = lengths.iter().flat_map(|&length| counts.iter().map(move |&x| [x, length]));
         let Some((graph, [rows, length])) =
             sizes.find_map(|size| Some((self.scores_at(target - 1, size)?, size)))
@@ -183,17 +186,18 @@ impl Task<'_> {
         binding
     }
 
-    /// A graph whose only output is the first row's scores at `position`, if the model takes this size.
+    /// A graph whose only output is the first row's scores at `position`, if the model takes this
+    /// size.
     fn scores_at(&self, position: usize, [rows, length]: [usize; 2]) -> Option<Graph> {
         let shapes = &self.shortened(length).shapes(rows);
         let documents = self.data.documents();
-        let call = Call { shapes, documents, output: self.output, mode: Mode::Evaluation };
-        let graph = self.model.graph(&call).ok()?;
-        let output = graph.output(self.output);
+        let call = Call { shapes, documents, output: self.probe.output, mode: Mode::Evaluation };
+        let graph = self.probe.model.graph(&call).ok()?;
+        let output = graph.output(self.probe.output);
         let target = graph.input(Port::Target, &[rows, length], DType::I64);
         let tracked = Rows::follow(&Value::ancestors([output]), rows);
         let scores = objective::scores_by_target(output, target, &tracked)?;
-        let watched = scores.slice(0, position..position + 1).extract(self.output);
+        let watched = scores.slice(0, position..position + 1).extract(self.probe.output);
         Some(watched.with_attention_recovered().with_channels_last())
     }
 
@@ -210,11 +214,11 @@ impl Task<'_> {
         for leaf in graph.live().into_iter().filter_map(Value::leaf) {
             let values = match feed.get(&leaf.port) {
                 Some(tensor) => Stored::encode(tensor),
-                None => nonzero(self.model.weight(leaf.name()).converted(Encoding::F32)),
+                None => nonzero(self.probe.model.weight(leaf.name()).converted(Encoding::F32)),
             };
             standalone.set(leaf.name(), &values)?;
         }
-        standalone.run(self.output, graph.output(self.output).elements())
+        standalone.run(self.probe.output, graph.output(self.probe.output).elements())
     }
 }
 

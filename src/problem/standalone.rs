@@ -37,7 +37,7 @@ impl Standalone {
         self.device.upload(values.bytes(), region(&self.arenas, place, values.bytes().len()))
     }
 
-    /// Runs the graph, and returns so many floats of the output called `name`.
+    /// Runs the graph, and returns the first `count` floats of the output called `name`.
     pub fn run(&mut self, name: &str, count: usize) -> Result<Vec<f32>> {
         self.device.run(self.program)?;
         let mut bytes = vec![0; count * DType::F32.bytes()];

@@ -12,10 +12,10 @@ use serde_json::{Map, Value};
 use super::config::{ends_in, excluding, unimplemented};
 use super::names::{CONFIG, PREFIX, TENSORS, UNDER_LORA, UNDER_TOKENS, module_of};
 use crate::hub;
+use crate::model::error::{ModelError, unfit};
 use crate::model::folder::ModelFolder;
 use crate::model::lora::{Adapters, Settings};
 use crate::model::token_rows::{ROWS, TokenRows, rows_name};
-use crate::model::{ModelError, unfit};
 use crate::tensor::file::{self, Tensors};
 use crate::tensor::{Shape, Stored, require_unchanged};
 
@@ -78,7 +78,7 @@ impl PeftAdapter {
 
     /// Gives `settings` this adapter's rank, alpha, dropout and layers. Fails if they state another
     /// rank or alpha.
-    pub fn complete(&self, settings: &mut Settings) -> Result<(), ModelError> {
+    pub fn complete(&self, mut settings: Settings) -> Result<Settings, ModelError> {
         let number = |key| self.config.get(key).and_then(Value::as_f64);
         let rank = number("r").and_then(|rank| NonZeroUsize::new(rank as usize));
         let (rank, alpha) = rank
@@ -92,7 +92,7 @@ impl PeftAdapter {
         }
         settings.dropout = settings.dropout.or(number("lora_dropout"));
         settings.targets.get_or_insert_with(|| self.layers().map(String::from).collect());
-        Ok(())
+        Ok(settings)
     }
 
     /// Fails unless the adapter has both factors of all the `adapters`, and only floats of the
