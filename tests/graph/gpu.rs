@@ -221,7 +221,7 @@ fn edge_cases() -> (Graph, BTreeMap<String, Array>) {
     results.extend([x.gather(0, n.slice(0, 0..1)), m.gather(0, n.slice(0, 0..1))]);
     results.push(m.scatter_add(m.slice(1, 0..1).squeeze(1), 3));
     for (index, result) in results.into_iter().enumerate() {
-        graph.set_output(&format!("{index}: {:?}", result.op()), result.detach());
+        graph.set_output(format!("{index}: {:?}", result.op()), result.detach());
     }
     (graph, leaves)
 }
@@ -436,7 +436,7 @@ fn a_run_reaches_past_32_bits_and_is_timed() {
         arenas[arena as usize] = Some(device.allocate(compiled.bytes_used(arena)).unwrap());
     }
     let tail = |name: &str, total: usize, bytes| {
-        let Place { arena, offset_bytes, .. } = compiled.places[name];
+        let Place { arena, offset_bytes, .. } = compiled.places[&name.into()];
         let buffer = arenas[arena as usize].unwrap();
         Region { buffer, offset_bytes: offset_bytes + total - bytes, bytes }
     };

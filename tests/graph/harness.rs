@@ -6,7 +6,7 @@ use troupe::compile::{
     ALIGNMENT_BYTES, Arena, Compiled, Pass, Place, PortBinding, PortBindings, Write, compile,
 };
 use troupe::device::{Arenas, Device, DeviceId, Region};
-use troupe::graph::{Array, Graph, Op, Value, evaluate, gradients};
+use troupe::graph::{Array, Graph, Op, Port, Value, evaluate, gradients};
 use troupe::tensor::{DType, Stored, Tensor};
 
 use crate::random::Dice;
@@ -32,11 +32,11 @@ pub fn with_gradients(graph: &Graph) -> Graph {
     let graph = graph.clone();
     let outputs = graph.outputs().into_iter().filter(|(_, y)| y.dtype().is_float());
     let seeds: Vec<_> = outputs
-        .map(|(name, y)| (y, graph.input(&format!("∂{name}"), &y.shape(), y.dtype())))
+        .map(|(name, y)| (y, graph.input(format!("∂{name}"), &y.shape(), y.dtype())))
         .collect();
     for (leaf, gradient) in gradients(&seeds, |x| x.leaf().is_some()) {
         let (Op::Input(leaf) | Op::Weight(leaf)) = leaf.op() else { unreachable!() };
-        graph.set_output(&format!("∂{}", leaf.port), gradient);
+        graph.set_output(format!("∂{}", leaf.port), gradient);
     }
     graph
 }
@@ -77,9 +77,10 @@ pub fn compile_with_gradients(
     let graph = with_gradients(&graph.in_precision(precision.dtype()));
     let (mut ports, mut offset_bytes) = (PortBindings::new(), 0);
     let backward = PortBinding { pass: Pass::Backward, ..PortBinding::default() };
-    let inputs = graph.live().into_iter().filter_map(leaf_name);
-    for name in inputs.chain(graph.outputs().into_keys()).filter(|name| name.starts_with('∂')) {
-        ports.insert(name, backward);
+    let inputs = graph.live().into_iter().filter_map(leaf_port);
+    let is_gradient = |port: &Port| port.name().is_some_and(|name| name.starts_with('∂'));
+    for port in inputs.chain(graph.outputs().into_keys()).filter(is_gradient) {
+        ports.insert(port, backward);
     }
     for value in graph.live() {
         let Op::Weight(weight) = value.op() else { continue };
@@ -87,12 +88,12 @@ pub fn compile_with_gradients(
         let place = at(Arena::Weights, value.bytes());
         let narrow_place = at(Arena::NarrowWeights, value.bytes() / 2);
         ports.insert(
-            weight.name.to_string(),
+            weight.port.clone(),
             PortBinding { place, narrow_place, ..PortBinding::default() },
         );
         let place = at(Arena::Gradients, value.bytes());
         ports.insert(
-            format!("∂{}", weight.name),
+            format!("∂{}", weight.port).into(),
             PortBinding { place, write: Write::Add, ..backward },
         );
         offset_bytes += value.bytes().next_multiple_of(ALIGNMENT_BYTES);
@@ -101,9 +102,8 @@ pub fn compile_with_gradients(
     (graph, ports, compiled)
 }
 
-fn leaf_name(value: Value) -> Option<String> {
-    let (Op::Input(leaf) | Op::Weight(leaf)) = value.op() else { return None };
-    Some(leaf.name.to_string())
+fn leaf_port(value: Value) -> Option<Port> {
+    value.leaf().map(|leaf| leaf.port)
 }
 
 /// Runs two micro-batches, and returns the outputs and the gradients of one.
@@ -119,8 +119,8 @@ pub fn run_on(
 ) -> Arrays {
     let (graph, ports, compiled) = compile_with_gradients(graph, precision);
     let mut machine = Machine::new(device, &ports, &compiled);
-    let port = |name: &String| ports.get(name).copied().unwrap_or_default();
-    let place = |name: &String| port(name).place.unwrap_or_else(|| compiled.places[name]);
+    let binding = |port: &Port| ports.get(port).copied().unwrap_or_default();
+    let place = |port: &Port| binding(port).place.unwrap_or_else(|| compiled.places[port]);
     let programs = machine.device.load(&[&compiled.forward, &compiled.backward]).unwrap();
     let bound: Vec<_> =
         programs.iter().map(|&p| machine.device.bind(p, &machine.arenas).unwrap()).collect();
@@ -131,22 +131,26 @@ pub fn run_on(
         let bytes = compiled.bytes_used(Arena::Scratch);
         machine.upload(Place { arena: Arena::Scratch, offset_bytes: 0, bytes }, &vec![0xff; bytes]);
         for value in graph.live() {
-            let Some(name) = leaf_name(value).filter(|name| port(name).pass == pass) else {
+            let Some(port) = leaf_port(value).filter(|port| binding(port).pass == pass) else {
                 continue;
             };
-            machine.upload(place(&name), &encode(&leaves[&name], value.dtype()));
-            if let Some(narrow) = port(&name).narrow_place.filter(|_| precision != Precision::F32) {
-                machine.upload(narrow, &encode(&leaves[&name], precision.dtype()));
+            let array = &leaves[&port.to_string()];
+            machine.upload(place(&port), &encode(array, value.dtype()));
+            if let Some(narrow) =
+                binding(&port).narrow_place.filter(|_| precision != Precision::F32)
+            {
+                machine.upload(narrow, &encode(array, precision.dtype()));
             }
         }
         machine.device.run(bound[pass as usize]).unwrap();
-        for (name, value) in graph.outputs().into_iter().filter(|(name, _)| port(name).pass == pass)
+        for (port, value) in
+            graph.outputs().into_iter().filter(|(port, _)| binding(port).pass == pass)
         {
-            let added = port(&name).write == Write::Add;
+            let added = binding(&port).write == Write::Add;
             let dtype = if added { DType::F32 } else { value.dtype() };
-            let array = machine.download(place(&name), &value.shape(), dtype);
+            let array = machine.download(place(&port), &value.shape(), dtype);
             results.insert(
-                name,
+                port.to_string(),
                 if added { array.mapv(|x| (x.as_f64() / 2.0).into()) } else { array },
             );
         }

@@ -43,7 +43,7 @@ impl Dice {
                 DType::Bool => Scalar::Bool(self.number() > -0.4),
                 _ => Scalar::Float(self.number()),
             });
-            Some((leaf.name.to_string(), array))
+            Some((leaf.port.to_string(), array))
         };
         graph.live().into_iter().filter_map(leaf).collect()
     }
@@ -109,7 +109,7 @@ impl<'g> Builder<'g> {
     }
 
     fn leaf(&mut self, shape: &[usize], dtype: DType) -> Value<'g> {
-        self.graph.input(&format!("x{}", self.graph.node_count()), shape, dtype)
+        self.graph.input(format!("x{}", self.graph.node_count()), shape, dtype)
     }
 
     fn weight(&mut self, shape: &[usize]) -> Value<'g> {
