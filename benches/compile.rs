@@ -58,7 +58,7 @@ fn model(blocks: u32) -> Graph {
     let logits = norm(x, "norm").matmul(table.transpose());
     graph.set_output("loss", logits.cross_entropy(labels, None).total());
     let keyed = graph.with_keyed_dropout(ROWS, || None);
-    keyed.with_attention_recovered().with_cheaper_arithmetic().in_precision(DType::Bf16)
+    keyed.optimized().in_precision(DType::Bf16)
 }
 
 fn block(x: Value, index: u32) -> Value {

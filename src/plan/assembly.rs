@@ -99,7 +99,7 @@ impl<'a> Assembly<'a> {
         device_map: &'a DeviceMap<'a>,
         starts: Vec<usize>,
     ) -> Self {
-        let Planner { workload, whole, siblings, cuts, .. } = planner;
+        let Planner { workload, whole, weights, cuts, .. } = planner;
         let schedule = placement.schedule(device_map.layout, workload.micro_batches());
         let stages: Vec<_> = (0..starts.len()).map(|chunk| schedule.stage_of(chunk)).collect();
         let devices: Vec<_> = stages.iter().map(|&stage| device_map.sites[stage].device).collect();
@@ -108,7 +108,7 @@ impl<'a> Assembly<'a> {
         let others = workload.entries[1..].iter().map(|x| cut(x, &planner.as_held(&x.graph)));
         let entries = Vec::from_iter([cut(workload.main(), whole)].into_iter().chain(others));
         let all_chunks = Vec::from_iter(entries.iter().map(|entry| &entry.chunks));
-        let stores = Store::for_stages(&all_chunks, &stages, siblings, workload);
+        let stores = Store::for_stages(&all_chunks, &stages, &weights.siblings, workload);
         let all_blocks = cuts.blocks();
         let blocks = |chunk: usize| {
             let (first, end) =

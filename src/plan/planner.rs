@@ -1,7 +1,7 @@
 //! A workload, with its graph in the form that the stages hold it, ready to be cut.
 
 use std::cell::RefCell;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use super::cost::{CostModel, LayerCosts, Processor};
@@ -10,14 +10,12 @@ use super::split::{Chunks, Cuts};
 use super::workload::Workload;
 use crate::compile::{Pass, compile};
 use crate::device::Priority;
-use crate::graph::{Graph, Siblings};
+use crate::graph::{Graph, Siblings, WeightLayout};
 
 pub struct Planner<'a> {
     pub(crate) workload: &'a Workload<'a>,
     pub(crate) cost_model: &'a CostModel,
-    pub(crate) siblings: Siblings,
-    /// The frozen weights of which only the narrow values are needed.
-    narrow: BTreeSet<String>,
+    pub(crate) weights: WeightLayout,
     /// The main entry's graph, with its weights as the stages hold them.
     pub(crate) whole: Graph,
     pub(crate) cuts: Cuts,
@@ -29,14 +27,12 @@ impl<'a> Planner<'a> {
         let main = workload.main();
         let siblings =
             Siblings::find(&main.graph, main.loss(), workload.frozen, |x| workload.group_of(x));
-        let merged = siblings.merge(&main.graph);
-        let narrow = merged.rounded_among(workload.frozen);
-        let whole = merged.with_narrow_weights(&narrow, workload.dtype);
+        let (weights, whole) =
+            WeightLayout::choose(&main.graph, siblings, workload.frozen, workload.dtype);
         Self {
             workload,
             cost_model,
-            siblings,
-            narrow,
+            weights,
             cuts: Cuts::of(&whole),
             whole,
             known_layer_costs: RefCell::default(),
@@ -45,7 +41,7 @@ impl<'a> Planner<'a> {
 
     /// Another of the workload's graphs, with its weights as the stages hold them.
     pub(crate) fn as_held(&self, graph: &Graph) -> Graph {
-        self.siblings.merge(graph).with_narrow_weights(&self.narrow, self.workload.dtype)
+        self.weights.apply(graph)
     }
 
     pub(crate) fn layer_costs(&self, on: Processor) -> Rc<LayerCosts> {
@@ -53,7 +49,8 @@ impl<'a> Planner<'a> {
             let mut whole = Chunks::split(&self.whole, &[0]);
             whole.expand_refused_attention(&[on.device], Priority::of(self.workload.deterministic));
             whole.differentiate(&self.whole, self.workload);
-            let store = Store::for_stages(&[&whole], &[0], &self.siblings, self.workload).remove(0);
+            let store =
+                Store::for_stages(&[&whole], &[0], &self.weights.siblings, self.workload).remove(0);
             let compiled =
                 compile(&whole.graphs[0], &store.ports(&whole.graphs[0], Pass::Backward));
             Rc::new(LayerCosts::new(

@@ -85,7 +85,7 @@ impl Problem {
         let keyed = graph.with_keyed_dropout(rows, || import(rows + 1).ok());
         let counts = CountGraph::take(&keyed);
         let graph = if is_own { keyed.with_padded_weights() } else { keyed };
-        let graph = graph.with_attention_recovered().with_channels_last().with_cheaper_arithmetic();
+        let graph = graph.optimized();
         Ok(ObjectiveGraph { graph, mixer, counts_filler, counts })
     }
 }

@@ -16,9 +16,11 @@
 //! | | *the graph is cut into chunks, and each is differentiated* | |
 //! | 9 | [`Graph::recomputing`] | It rewires what the backward pass reads, so that pass must exist. |
 //!
-//! Steps 3 to 5 are [`Graph::optimized`]. A model that computes its own loss has step 1 after step 2
-//! instead, because the objective must first read the model's sums as they were written, and any
-//! rewrite simplifies them. Generation has no objective and no dropout, and so no step 2.
+//! Steps 3 to 5 are [`Graph::optimized`], and steps 7 and 8 are [`WeightLayout`].
+//!
+//! A model that computes its own loss has step 1 after step 2 instead, because the objective must
+//! first read the model's sums as they were written, and any rewrite simplifies them. Generation
+//! has no dropout, and leaves out steps 2 and 4.
 
 mod channels_last;
 mod fuse_attention;
@@ -30,14 +32,46 @@ mod precision;
 mod recompute;
 mod strength_reduce;
 
+use std::collections::BTreeSet;
+
 pub use merge_linears::Siblings;
 
 use super::Graph;
+use crate::tensor::DType;
 
 impl Graph {
     /// The graph after the passes that depend on no setting of the job: steps 3 to 5 above. Any
     /// dropout must have its key.
     pub fn optimized(&self) -> Graph {
         self.with_attention_recovered().with_channels_last().with_cheaper_arithmetic()
+    }
+}
+
+/// How the stages hold a model's weights: steps 7 and 8 above. It is chosen from one graph and
+/// applied to the model's others, because they all share the same weights in memory.
+pub struct WeightLayout {
+    pub siblings: Siblings,
+    /// The frozen weights of which only the narrow values are needed.
+    narrow: BTreeSet<String>,
+    dtype: DType,
+}
+
+impl WeightLayout {
+    /// The layout for `graph`, which is in the precision `dtype`, and that graph in this layout.
+    pub fn choose(
+        graph: &Graph,
+        siblings: Siblings,
+        frozen: &BTreeSet<String>,
+        dtype: DType,
+    ) -> (Self, Graph) {
+        let merged = siblings.merge(graph);
+        let narrow = merged.rounded_among(frozen);
+        let laid_out = merged.with_narrow_weights(&narrow, dtype);
+        (Self { siblings, narrow, dtype }, laid_out)
+    }
+
+    /// Another graph of the same model, with its weights in this layout.
+    pub fn apply(&self, graph: &Graph) -> Graph {
+        self.siblings.merge(graph).with_narrow_weights(&self.narrow, self.dtype)
     }
 }
