@@ -6,21 +6,21 @@
 //! | --- | --- | --- |
 //! | 1 | [`Graph::with_padded_weights`] | Before the objective is attached, so that cross-entropy can read the padded logits whole. |
 //! | | *the objective is attached* | |
-//! | 2 | [`Graph::with_keyed_dropout`] | It follows the batch's rows to each dropout, and step 3 needs the keys. |
+//! | 2 | [`Graph::with_keyed_dropout`] | It follows the batch's rows to each dropout, and pass 3 needs the keys. |
 //! | 3 | [`Graph::with_attention_recovered`] | It matches the forms that exporters write, so it precedes the passes that change them. It also expands the dropouts that attention did not take. |
-//! | 4 | [`Graph::with_channels_last`] | A permutation can be carried through a dropout only once step 3 has expanded it. |
+//! | 4 | [`Graph::with_channels_last`] | A permutation can be carried through a dropout only once pass 3 has expanded it. |
 //! | 5 | [`Graph::with_cheaper_arithmetic`] | After the passes above, so that they see divisions and concatenations as the model wrote them. |
 //! | 6 | [`Graph::in_precision`] | After all matching, since casts hide patterns, and it needs attention as one node. |
-//! | 7 | [`Siblings::merge`] | It rounds each merged weight as a whole, to the type that step 6 gave its layers. |
-//! | 8 | [`Graph::with_narrow_weights`] | It needs step 6's casts, and step 7's merged weights. |
+//! | 7 | [`Siblings::merge`] | It rounds each merged weight as a whole, to the type that pass 6 gave its layers. |
+//! | 8 | [`Graph::with_narrow_weights`] | It needs pass 6's casts, and pass 7's merged weights. |
 //! | | *the graph is cut into chunks, and each is differentiated* | |
 //! | 9 | [`Graph::recomputing`] | It rewires what the backward pass reads, so that pass must exist. |
 //!
-//! Steps 3 to 5 are [`Graph::optimized`], and steps 7 and 8 are [`WeightLayout`].
+//! Passes 3 to 5 are [`Graph::optimized`], and passes 7 and 8 are [`WeightLayout`].
 //!
-//! A model that computes its own loss has step 1 after step 2 instead, because the objective must
+//! A model that computes its own loss has pass 1 after pass 2 instead, because the objective must
 //! first read the model's sums as they were written, and any rewrite simplifies them. Generation
-//! has no dropout, and leaves out steps 2 and 4.
+//! has no dropout, and leaves out passes 2 and 4.
 
 mod channels_last;
 mod fuse_attention;
@@ -40,14 +40,14 @@ use super::Graph;
 use crate::tensor::DType;
 
 impl Graph {
-    /// The graph after the passes that depend on no setting of the job: steps 3 to 5 above. Any
+    /// The graph after the passes that depend on no setting of the job: 3 to 5 above. Any
     /// dropout must have its key.
     pub fn optimized(&self) -> Graph {
         self.with_attention_recovered().with_channels_last().with_cheaper_arithmetic()
     }
 }
 
-/// How the stages hold a model's weights: steps 7 and 8 above. It is chosen from one graph and
+/// How the stages hold a model's weights: passes 7 and 8 above. It is chosen from one graph and
 /// applied to the model's others, because they all share the same weights in memory.
 pub struct WeightLayout {
     pub siblings: Siblings,
