@@ -7,6 +7,7 @@ mod exposition;
 mod handles;
 mod page;
 mod progress;
+mod routes;
 mod run_info;
 mod scope;
 mod series;

@@ -1,81 +1,64 @@
 //! Serves `/metrics` and the live page from a thread of its own.
 //!
-//! The exporter's own listener cannot tell which port it got, and lets idle connections pile up
-//! until the trainer can open no more files. This one bounds their number and their time.
+//! The Prometheus exporter's own listener cannot tell which port it got, and lets idle connections
+//! pile up until the trainer can open no more files. So connections are accepted here, bounded in
+//! number and in time, and `hyper` speaks HTTP on each.
 
+use std::convert::Infallible;
 use std::io;
-use std::net::{self, IpAddr, Ipv4Addr, SocketAddr, SocketAddrV4};
-use std::sync::{Arc, OnceLock};
+use std::net::{self, Ipv4Addr, SocketAddr, SocketAddrV4};
+use std::sync::Arc;
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::TokioIo;
 use metrics_exporter_prometheus::PrometheusHandle;
 use miette::Diagnostic;
 use thiserror::Error;
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{Mutex, Semaphore, oneshot};
-use tokio::task::spawn_blocking;
+use tokio::sync::{Semaphore, oneshot};
 use tokio::time::{sleep, timeout};
 
-use super::exposition::render;
-use super::{Listen, Page};
+use super::routes::Routes;
+use super::settings::Listen;
 use crate::run::RunFolder;
 
 const DEFAULT_ADDRESS: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 9464));
 const CONNECTION_LIMIT: usize = 64;
 const CONNECTION_DEADLINE: Duration = Duration::from_secs(10);
-const REQUEST_LIMIT_BYTES: u64 = 16 << 10;
 
-const FOREIGN_HOST: &str =
-    "ask for this as localhost or 127.0.0.1, or set `metrics.listen` to a public address\n";
+/// The largest request line and headers. No request's body is read.
+const REQUEST_LIMIT_BYTES: usize = 16 << 10;
 
-/// How many of the connections may wait for the page. The rest are kept for scrapers.
-const VIEWER_LIMIT: usize = 16;
-
-/// An open page asks again a second after each answer, so one that has not for this long is closed.
-const VIEWER_SILENCE: Duration = Duration::from_secs(4);
-
-/// How long the server outlasts the run, if a page is open.
-const FAREWELL: Duration = Duration::from_secs(2);
+/// How long the server outlasts the run if a page is open, so that the page shows how it ended.
+const SHUTDOWN_DELAY: Duration = Duration::from_secs(2);
 
 /// How often histograms fold their samples into buckets, which bounds their memory.
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
 
-/// The thread, which ends and frees the port when this is dropped.
+/// The server's thread, which ends and frees the port when this is dropped.
 pub(super) struct Server {
     address: Option<SocketAddr>,
-    site: Arc<Site>,
+    routes: Arc<Routes>,
     thread: Option<(oneshot::Sender<()>, JoinHandle<()>)>,
 }
 
-struct Site {
-    series: PrometheusHandle,
-    is_loopback: bool,
-    page: OnceLock<Arc<Mutex<Page>>>,
-    viewers: Semaphore,
-    last_viewed: Mutex<Option<Instant>>,
-}
-
 impl Server {
-    /// With no listener, the thread only does the upkeep.
+    /// Starts the thread. With no listener, it only does the histograms' upkeep.
     pub fn start(
         listener: Option<net::TcpListener>,
         series: PrometheusHandle,
     ) -> Result<Self, ListenError> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let address = listener.as_ref().map(net::TcpListener::local_addr).transpose()?;
-        let site = Arc::new(Site {
-            series: series.clone(),
-            is_loopback: address.is_some_and(|address| address.ip().to_canonical().is_loopback()),
-            page: OnceLock::new(),
-            viewers: Semaphore::new(VIEWER_LIMIT),
-            last_viewed: Mutex::new(None),
-        });
+        let is_loopback = address.is_some_and(|address| address.ip().to_canonical().is_loopback());
+        let routes = Arc::new(Routes::new(series.clone(), is_loopback));
         if let Some(listener) = listener {
             let _inside = runtime.enter();
             listener.set_nonblocking(true)?;
-            runtime.spawn(accept(TcpListener::from_std(listener)?, site.clone()));
+            runtime.spawn(accept(TcpListener::from_std(listener)?, routes.clone()));
         }
         runtime.spawn(async move {
             loop {
@@ -84,15 +67,19 @@ impl Server {
             }
         });
         let (stop, stopped) = oneshot::channel();
-        let served = site.clone();
+        let served = routes.clone();
         let serve = move || {
             _ = runtime.block_on(stopped);
-            runtime.block_on(served.show_the_end());
-            // Dropping it would wait for a page that is being drawn.
+            runtime.block_on(async {
+                if served.has_open_page().await {
+                    sleep(SHUTDOWN_DELAY).await;
+                }
+            });
+            // Dropping the runtime would wait for a page that is being drawn.
             runtime.shutdown_background();
         };
         let thread = thread::Builder::new().name("metrics".into()).spawn(serve)?;
-        Ok(Self { address, site, thread: Some((stop, thread)) })
+        Ok(Self { address, routes, thread: Some((stop, thread)) })
     }
 
     pub fn address(&self) -> Option<SocketAddr> {
@@ -101,7 +88,7 @@ impl Server {
 
     /// Serves this run's page at `/`.
     pub fn show(&self, run: &RunFolder) {
-        self.site.page.get_or_init(|| Arc::new(Page::live(run.clone()).into()));
+        self.routes.show(run);
     }
 }
 
@@ -114,7 +101,8 @@ impl Drop for Server {
     }
 }
 
-/// Each process of a machine takes the port after the last one's.
+/// Opens the port, unless serving is off. `local_rank` is added to its number, so that each process
+/// of a machine has its own.
 pub(super) fn bind(
     listen: Option<Listen>,
     local_rank: usize,
@@ -122,7 +110,7 @@ pub(super) fn bind(
     let (mut address, bind): (_, fn(_) -> _) = match listen {
         Some(Listen::Off) => return Ok(None),
         Some(Listen::At(address)) => (address, net::TcpListener::bind),
-        None => (DEFAULT_ADDRESS, bind_or_give_way),
+        None => (DEFAULT_ADDRESS, bind_or_any_port),
     };
     if address.port() != 0 {
         let port = u16::try_from(usize::from(address.port()) + local_rank);
@@ -132,114 +120,42 @@ pub(super) fn bind(
     bind(address).map(Some).map_err(|cause| ListenError::Bind { address, cause })
 }
 
-fn bind_or_give_way(preferred: SocketAddr) -> io::Result<net::TcpListener> {
+fn bind_or_any_port(preferred: SocketAddr) -> io::Result<net::TcpListener> {
     net::TcpListener::bind([preferred, SocketAddr::new(preferred.ip(), 0)].as_slice())
 }
 
-async fn accept(listener: TcpListener, site: Arc<Site>) {
-    let places = Arc::new(Semaphore::new(CONNECTION_LIMIT));
-    while let Ok(place) = places.clone().acquire_owned().await {
+async fn accept(listener: TcpListener, routes: Arc<Routes>) {
+    let slots = Arc::new(Semaphore::new(CONNECTION_LIMIT));
+    while let Ok(slot) = slots.clone().acquire_owned().await {
         let Ok((stream, _)) = listener.accept().await else {
             // The process is short of descriptors or memory, and trying at once would spin.
             sleep(Duration::from_millis(100)).await;
             continue;
         };
-        let answer = timeout(CONNECTION_DEADLINE, answer(stream, site.clone()));
+        let answer = timeout(CONNECTION_DEADLINE, answer(stream, routes.clone()));
         tokio::spawn(async move {
             // A scrape that fails is the scraper's to report.
             _ = answer.await;
-            drop(place);
+            drop(slot);
         });
     }
 }
 
-async fn answer(mut stream: TcpStream, site: Arc<Site>) -> io::Result<()> {
-    let mut lines = BufReader::new((&mut stream).take(REQUEST_LIMIT_BYTES)).lines();
-    let request = lines.next_line().await?.unwrap_or_default();
-    let mut host = None;
-    // Closing with headers unread would reset the connection, and lose the response.
-    while let Some(header) = lines.next_line().await?.filter(|header| !header.is_empty()) {
-        if let Some(value) = header.to_ascii_lowercase().strip_prefix("host:") {
-            host = Some(value.trim().to_owned());
-        }
-    }
-
-    let mut words = request.split([' ', '?']);
-    let (method, path) = (words.next(), words.next());
-    // Any web site can point its own name at a loopback address, and so have a browser read what is
-    // there. A browser always sends that name. A public listener is known by names of its owner's.
-    let is_foreign = site.is_loopback && host.is_some_and(|host| !names_loopback(&host));
-    let Response { status, headers, body } = match (method, path, site.page.get()) {
-        _ if is_foreign => Response::text("403 Forbidden", FOREIGN_HOST),
-        (Some("GET" | "HEAD"), Some("/metrics"), _) => {
-            Response::text("200 OK", render(&site.series))
-        }
-        (Some("GET" | "HEAD"), Some("/"), Some(page)) => site.view(page).await,
-        _ => Response::text("404 Not Found", "troupe serves only GET / and GET /metrics\n"),
-    };
-    let response = format!(
-        "HTTP/1.1 {status}\r\n\
-         {headers}\r\n\
-         Content-Length: {}\r\n\
-         X-Content-Type-Options: nosniff\r\n\
-         Cache-Control: no-store\r\n\
-         Connection: close\r\n\r\n{}",
-        body.len(),
-        if method == Some("HEAD") { "" } else { &body },
-    );
-    stream.write_all(response.as_bytes()).await
-}
-
-struct Response {
-    status: &'static str,
-    headers: String,
-    body: String,
-}
-
-impl Response {
-    fn text(status: &'static str, body: impl Into<String>) -> Self {
-        let headers = "Content-Type: text/plain; version=0.0.4; charset=utf-8".into();
-        Self { status, headers, body: body.into() }
-    }
-}
-
-impl Site {
-    async fn view(&self, page: &Arc<Mutex<Page>>) -> Response {
-        let Ok(_place) = self.viewers.try_acquire() else {
-            return Response::text("503 Service Unavailable", "too many viewers; try again\n");
-        };
-        // On another thread, since the first rendering of a long run reads all its logs.
-        let mut page = page.clone().lock_owned().await;
-        let document = match spawn_blocking(move || page.render()).await {
-            Ok(Ok(document)) => document,
-            Ok(Err(error)) => {
-                return Response::text("500 Internal Server Error", error.to_string());
-            }
-            Err(bug) => return Response::text("500 Internal Server Error", bug.to_string()),
-        };
-        *self.last_viewed.lock().await = Some(Instant::now());
-        let headers = format!(
-            "Content-Type: text/html; charset=utf-8\r\n\
-             Content-Security-Policy: {}; frame-ancestors 'none'",
-            document.policy
-        );
-        Response { status: "200 OK", headers, body: document.html }
-    }
-
-    /// Gives a page that is open the time to fetch how the run ended.
-    async fn show_the_end(&self) {
-        let last_viewed = *self.last_viewed.lock().await;
-        if last_viewed.is_some_and(|time| time.elapsed() < VIEWER_SILENCE) {
-            sleep(FAREWELL).await;
-        }
-    }
-}
-
-/// Whether a Host header names this machine. Any port will do, since a tunnel may change it.
-fn names_loopback(host: &str) -> bool {
-    let split = host.rsplit_once(':').filter(|(_, port)| port.parse::<u16>().is_ok());
-    let name = split.map_or(host, |(name, _)| name).trim_matches(['[', ']']);
-    name == "localhost" || name.parse().is_ok_and(|ip: IpAddr| ip.to_canonical().is_loopback())
+/// Answers one request, and closes the connection.
+async fn answer(stream: TcpStream, routes: Arc<Routes>) -> hyper::Result<()> {
+    let routes = &*routes;
+    let service = service_fn(|request| async move {
+        Ok::<_, Infallible>(routes.respond(request.into_parts().0).await)
+    });
+    http1::Builder::new()
+        .keep_alive(false)
+        // A client such as `nc` closes its side once it has sent its request.
+        .half_close(true)
+        .max_buf_size(REQUEST_LIMIT_BYTES)
+        .title_case_headers(true)
+        .auto_date_header(false)
+        .serve_connection(TokioIo::new(stream), service)
+        .await
 }
 
 #[derive(Debug, Error, Diagnostic)]
@@ -271,12 +187,36 @@ mod tests {
     }
 
     fn get_as(host: &str, address: SocketAddr, path: &str) -> String {
+        exchange(address, &format!("GET {path} HTTP/1.1\r\nHost: {host}\r\n\r\n"))
+    }
+
+    fn exchange(address: SocketAddr, request: &str) -> String {
         let mut stream = net::TcpStream::connect(address).unwrap();
         stream.set_read_timeout(Some(CONNECTION_DEADLINE / 2)).unwrap();
-        write!(stream, "GET {path} HTTP/1.1\r\nHost: {host}\r\n\r\n").unwrap();
+        stream.write_all(request.as_bytes()).unwrap();
         let mut response = String::new();
         stream.read_to_string(&mut response).unwrap();
         response
+    }
+
+    #[test]
+    fn head_gets_only_the_headers_of_get_and_other_methods_get_nothing() {
+        let metrics = serve_at("127.0.0.1:0").unwrap();
+        let address = metrics.address().unwrap();
+        metrics.run().resumed(7);
+        let ask = |method| exchange(address, &format!("{method} /metrics HTTP/1.1\r\n\r\n"));
+        let head = ask("HEAD");
+        assert!(head.starts_with("HTTP/1.1 200 OK\r\n") && head.ends_with("\r\n\r\n"), "{head}");
+        for header in [
+            "Content-Type: text/plain; version=0.0.4; charset=utf-8",
+            &format!("Content-Length: {}", metrics.render().len()),
+            "X-Content-Type-Options: nosniff",
+            "Cache-Control: no-store",
+            "Connection: close",
+        ] {
+            assert!(head.lines().any(|line| line == header), "{header} is not in\n{head}");
+        }
+        assert!(ask("POST").starts_with("HTTP/1.1 404"));
     }
 
     #[test]
@@ -296,7 +236,8 @@ mod tests {
 
     #[test]
     fn on_loopback_only_loopback_names_are_answered() {
-        let (metrics, folder) = (serve_at("127.0.0.1:0").unwrap(), tempfile::tempdir().unwrap());
+        let metrics = serve_at("127.0.0.1:0").unwrap();
+        let folder = tempfile::tempdir().unwrap();
         metrics.show(&RunFolder::new(folder.path()));
         let get = |host, path| get_as(host, metrics.address().unwrap(), path);
         for host in ["LocalHost", "localhost:8080", "127.0.0.1:1", "[::1]", "[::1]:9464"] {
@@ -320,9 +261,10 @@ mod tests {
     fn a_page_that_is_slow_to_draw_holds_up_no_scrape() {
         let series = PrometheusBuilder::new().build_recorder().handle();
         let server = Server::start(net::TcpListener::bind("127.0.0.1:0").ok(), series).unwrap();
-        let (address, folder) = (server.address().unwrap(), tempfile::tempdir().unwrap());
+        let address = server.address().unwrap();
+        let folder = tempfile::tempdir().unwrap();
         server.show(&RunFolder::new(folder.path()));
-        let _drawing = server.site.page.get().unwrap().blocking_lock();
+        let _drawing = server.routes.page.get().unwrap().blocking_lock();
         let view = |_| {
             let mut stream = net::TcpStream::connect(address).unwrap();
             stream.write_all(b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n").unwrap();
@@ -336,7 +278,7 @@ mod tests {
     fn a_busy_port_gives_way_unless_the_job_names_it() {
         let neighbour = net::TcpListener::bind("127.0.0.1:0").unwrap();
         let busy = neighbour.local_addr().unwrap();
-        assert_ne!(bind_or_give_way(busy).unwrap().local_addr().unwrap(), busy);
+        assert_ne!(bind_or_any_port(busy).unwrap().local_addr().unwrap(), busy);
         let refusal = serve_at(&busy.to_string()).err().unwrap();
         assert!(refusal.to_string().starts_with(&format!("cannot serve metrics at {busy}")));
     }
