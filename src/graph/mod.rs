@@ -33,13 +33,13 @@ mod print;
 mod rewrite;
 mod scalar;
 
-pub use analysis::Rows;
+pub use analysis::{Linear, Rows, is_layer, weight_of_layer};
 pub use builder::IntoValue;
 pub use evaluate::{Array, evaluate, evaluate_ports};
 pub use gradient::{gradients, needing_gradients};
 pub use id::{Id, Origin};
 pub use ir::{Graph, Value};
-pub use nn::{Attend, Mode, Moments};
+pub use nn::{Attend, Gelu, Mode, Moments};
 pub use ops::{
     Attention, Bias, Binary, Bounds, Convolution, Dropout, Leaf, MaskedRow, Move, Op, Pool,
     Pooling, Reduction, Running, Side, Slide, Unary, Windows,

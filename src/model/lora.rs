@@ -14,9 +14,9 @@ use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::error::{ModelError, unfit};
-use super::layers::as_linear;
+use super::layers::adaptable;
 use super::token_rows::TokenRows;
-use crate::graph::{Graph, Value, random};
+use crate::graph::{Graph, Linear, Value, random};
 use crate::names::{any_matches, listed, nearest};
 use crate::tensor::{Shape, Stored, Tensor};
 
@@ -178,7 +178,7 @@ impl Adapters {
             if let Some(replaced) = self.tokens.insert(y) {
                 return Some(replaced);
             }
-            let (weight, _) = as_linear(y)?;
+            let weight = adaptable(y)?.weight;
             let [a, b] = self.layers.get(&weight.weight_name()?)?.factors();
             let graph = y.graph();
             let x = y.input(0);
@@ -255,28 +255,30 @@ impl Candidate {
 
 fn candidates(output: Value) -> Vec<Candidate> {
     let values = Value::ancestors([output]);
-    let mut products = BTreeMap::<_, Vec<_>>::new();
+    let mut products = BTreeMap::<_, Vec<Linear>>::new();
     let mut readers = BTreeMap::<_, usize>::new();
     for &value in values.iter().filter(|value| value.as_move().is_none()) {
         value.inputs().into_iter().for_each(|x| *readers.entry(x.unmoved()).or_default() += 1);
-        if let Some((weight, is_transposed)) = as_linear(value) {
-            products.entry(weight).or_default().push((value, is_transposed));
+        if let Some(layer) = adaptable(value) {
+            products.entry(layer.weight).or_default().push(layer);
         }
     }
-    let is_linear = |x: &Value| as_linear(*x).is_some();
+    let is_linear = |x: &Value| adaptable(*x).is_some();
     let last = Vec::from_iter(
         Value::ancestors_until([output], |x| is_linear(&x)).into_iter().filter(is_linear),
     );
     let mut layers = BTreeMap::<_, usize>::new();
-    products.values().for_each(|uses| *layers.entry(uses[0].0.origin().layer).or_default() += 1);
+    products
+        .values()
+        .for_each(|uses| *layers.entry(uses[0].matmul.origin().layer).or_default() += 1);
 
-    let candidate = |(&leaf, uses): (&Value, &Vec<(Value, bool)>)| {
+    let candidate = |(&leaf, uses): (&Value, &Vec<Linear>)| {
         let weight = leaf.weight_name()?;
-        let (product, is_transposed) = uses[0];
+        let Linear { matmul: product, is_transposed, .. } = uses[0];
         // A module with several linear layers of its own cannot name them all.
         let own = Some(product.origin().layer).filter(|x| !x.is_empty() && layers[x] == 1);
         let name = own.unwrap_or_else(|| weight.trim_end_matches(".weight").into());
-        let alike = uses.iter().filter(|(_, other)| *other == is_transposed).count();
+        let alike = uses.iter().filter(|other| other.is_transposed == is_transposed).count();
         let is_head = last.iter().map(|x| x.id()).eq([product.id()]);
         Some(Candidate {
             weight,

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use ndarray::{Array1, Axis, Slice};
 use serde::{Deserialize, Serialize};
 
-use super::layers::as_linear;
+use super::layers::adaptable;
 use crate::graph::{Op, Value};
 use crate::tensor::{DType, Shape, Stored, Tensor};
 
@@ -56,7 +56,7 @@ impl TokenRows {
     /// `y` with the trained rows, if it is a lookup in one of the tables or a product with one.
     pub fn insert<'g>(&self, y: Value<'g>) -> Option<Value<'g>> {
         let is_lookup = y.op() == Op::Gather;
-        let table = if is_lookup { y.input(0) } else { as_linear(y)?.0 };
+        let table = if is_lookup { y.input(0) } else { adaptable(y)?.weight };
         let Op::Weight(leaf) = table.op() else { return None };
         let ids = Array1::from_iter(self.0.get(leaf.name())?.iter().map(|&id| i64::from(id)));
         let graph = y.graph();

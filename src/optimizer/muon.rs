@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use crate::graph::{Graph, Op, Value};
+use crate::graph::{Graph, Op, Value, is_layer};
 use crate::tensor::DType;
 
 /// How Muon scales the learning rate for a matrix's shape. The names are PyTorch's.
@@ -55,9 +55,7 @@ pub fn hidden_matrices(graph: &Graph) -> BTreeSet<String> {
         leaves.filter(|leaf| leaf.shape.len() == 2).map(|leaf| leaf.name().to_owned()).collect()
     }
     let live = graph.live();
-    let products = live.iter().filter(|x| matches!(x.op(), Op::MatMul | Op::Convolution(_)));
-    let layers =
-        Vec::from_iter(products.copied().filter(|x| x.inputs().iter().any(is_from_weights)));
+    let layers = Vec::from_iter(live.iter().copied().filter(|&x| is_layer(x)));
     let followed = BTreeSet::from_iter(Value::ancestors(layers.iter().flat_map(|x| x.inputs())));
     let heads = layers.iter().filter(|layer| !followed.contains(layer)).flat_map(|x| x.inputs());
     let tables = live.iter().filter(|x| x.op() == Op::Gather).map(|lookup| lookup.input(0));

@@ -2,5 +2,7 @@
 //! computes.
 
 mod batch_axis;
+mod linear;
 
 pub use batch_axis::Rows;
+pub use linear::{Linear, is_layer, weight_of_layer};

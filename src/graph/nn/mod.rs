@@ -1,5 +1,6 @@
 //! The layers of neural networks, as formulas over the primitives.
 
+mod activations;
 mod attention;
 mod batch_norm;
 mod convolution;
@@ -7,6 +8,7 @@ mod dropout;
 mod loss;
 mod norm;
 
+pub use activations::Gelu;
 pub use attention::Attend;
 pub use batch_norm::Moments;
 

@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use rustc_hash::FxHashSet;
 
-use crate::graph::{Binary, Graph, Leaf, Move, Op, Value, needing_gradients};
+use crate::graph::{Graph, Leaf, Linear, Op, Value, needing_gradients};
 
 /// Runs of weights that lie end to end, each by the name of its first.
 #[derive(Debug, Default)]
@@ -36,7 +36,7 @@ impl Siblings {
 
         // A biased layer comes after its own matmul, and takes its place.
         let layers: BTreeMap<_, _> =
-            live.iter().filter_map(|&x| Linear::of(x)).map(|x| (x.matmul, x)).collect();
+            live.iter().filter_map(|&x| mergeable(x)).map(|x| (x.matmul, x)).collect();
         let mut groups = BTreeMap::<_, Vec<_>>::new();
         for layer in layers.into_values() {
             let is_private = |x: Value| Value::ancestors([x]).iter().all(|part| uses[part] == 1);
@@ -91,7 +91,7 @@ impl Siblings {
 
     /// The copy `new` of the layer `old`, as its columns of the whole run's product.
     fn widened<'g>(&self, old: Value, new: Value<'g>) -> Option<Value<'g>> {
-        let layer = Linear::of(old)?;
+        let layer = mergeable(old)?;
         let graph = new.graph();
         let (weights, columns) = self.locate(graph, layer.weight)?;
         // Under a bias lies a slice of the product, which has been widened already.
@@ -114,35 +114,8 @@ impl Siblings {
     }
 }
 
-/// `x · weightᵀ + bias`.
-#[derive(Clone, Copy)]
-struct Linear<'g> {
-    matmul: Value<'g>,
-    weight: Value<'g>,
-    bias: Option<Value<'g>>,
-}
-
-impl<'g> Linear<'g> {
-    fn of(value: Value<'g>) -> Option<Self> {
-        let is_weight = |x: &Value| matches!(x.op(), Op::Weight(_));
-        if let Some((a, b)) = value.as_binary(Binary::Add) {
-            return [(a, b), (b, a)].into_iter().find_map(|(product, bias)| {
-                let layer = Self::of(product.unreshaped())?;
-                let row = bias.unexpanded();
-                let bias = Some(row.unreshaped()).filter(is_weight)?;
-                let width = [layer.weight.size(0)];
-                let fits =
-                    bias.shape() == width && row.shape().ends_with(&width) && layer.bias.is_none();
-                fits.then_some(Self { bias: Some(bias), ..layer })
-            });
-        }
-        let (Op::MatMul, 2) = (value.op(), value.rank()) else { return None };
-        let (Move::Permute(_), stored) = value.input(1).as_move()? else { return None };
-        let weight = if let Op::Cast(_) = stored.op() { stored.input(0) } else { stored };
-        is_weight(&weight).then_some(Self { matmul: value, weight, bias: None })
-    }
-
-    fn leaves(self) -> impl Iterator<Item = Value<'g>> {
-        [self.weight].into_iter().chain(self.bias)
-    }
+/// The layer that computes `value`, if it stores its weight as `[outputs, inputs]`, so that several
+/// such weights can be stacked.
+fn mergeable(value: Value) -> Option<Linear> {
+    Linear::of(value).filter(|layer| !layer.is_transposed)
 }

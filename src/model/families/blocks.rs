@@ -3,11 +3,10 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::f64::consts::{FRAC_1_SQRT_2, PI};
 use std::fmt::Display;
 
 use super::tokens::{TokenBatch, TokenLayout};
-use crate::graph::{Attend, Bounds, Graph, Mode, Origin, Unary, Value};
+use crate::graph::{Attend, Bounds, Gelu, Graph, Mode, Origin, Value};
 use crate::signature::{ATTENTION_MASK, INPUT_IDS, LOGITS, POSITION_IDS};
 use crate::tensor::{DType, Shape};
 
@@ -217,25 +216,16 @@ pub type Activation = for<'g> fn(Value<'g>) -> Value<'g>;
 
 /// The activations, by their names in a config.
 pub const ACTIVATIONS: &[(&str, Activation)] = &[
-    ("silu", silu),
-    ("swish", silu),
-    ("gelu", |x| x * 0.5 * ((x * FRAC_1_SQRT_2).unary(Unary::Erf) + 1.0)),
-    ("gelu_new", tanh_gelu),
-    ("gelu_fast", tanh_gelu),
-    ("gelu_pytorch_tanh", tanh_gelu),
-    ("quick_gelu", |x| x * (x * 1.702).sigmoid()),
-    ("relu", relu),
-    ("relu2", |x| relu(x) * relu(x)),
+    ("silu", SILU),
+    ("swish", SILU),
+    ("gelu", |x| x.gelu(Gelu::Exact)),
+    ("gelu_new", TANH_GELU),
+    ("gelu_fast", TANH_GELU),
+    ("gelu_pytorch_tanh", TANH_GELU),
+    ("quick_gelu", |x| x.swish(1.702)),
+    ("relu", |x| x.relu()),
+    ("relu2", |x| x.relu() * x.relu()),
 ];
 
-pub fn silu(x: Value) -> Value {
-    x * x.sigmoid()
-}
-
-pub fn tanh_gelu(x: Value) -> Value {
-    x * 0.5 * (((x + x * x * x * 0.044_715) * (2.0 / PI).sqrt()).tanh() + 1.0)
-}
-
-fn relu(x: Value) -> Value {
-    x.less_or_equal(0.0).select(0.0, x)
-}
+pub const SILU: Activation = |x| x.silu();
+pub const TANH_GELU: Activation = |x| x.gelu(Gelu::Tanh);

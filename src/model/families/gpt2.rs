@@ -1,7 +1,7 @@
 //! GPT-2: learned positions, layer norms, and linear layers that are stored transposed.
 
 use super::architecture::{Architecture, Decoder, LAYER_LIMIT, deviation};
-use super::blocks::{ACTIVATIONS, Activation, Module, split_heads, tanh_gelu};
+use super::blocks::{ACTIVATIONS, Activation, Module, TANH_GELU, split_heads};
 use super::config::{Config, SIZE_LIMIT};
 use super::error::Result;
 use crate::graph::Value;
@@ -46,7 +46,7 @@ pub fn gpt2(config: &Config) -> Result<Architecture> {
         scales: (1..=layers)
             .map(|depth| if by_depth { scale / depth as f64 } else { scale })
             .collect(),
-        activation: config.choice("activation_function", ACTIVATIONS)?.unwrap_or(tanh_gelu),
+        activation: config.choice("activation_function", ACTIVATIONS)?.unwrap_or(TANH_GELU),
         epsilon: config.positive("layer_norm_epsilon")?.unwrap_or(1e-5),
         embedding_dropout: config.rate("embd_pdrop", 0.1)?,
         attention_dropout: config.rate("attn_pdrop", 0.1)?,

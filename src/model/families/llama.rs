@@ -3,7 +3,7 @@
 use serde_json::Value as Json;
 
 use super::architecture::{Architecture, Decoder, LAYER_LIMIT, deviation};
-use super::blocks::{ACTIVATIONS, Activation, Module, silu, split_heads};
+use super::blocks::{ACTIVATIONS, Activation, Module, SILU, split_heads};
 use super::config::Config;
 use super::error::Result;
 use super::rotary::{Rotary, Rotations};
@@ -127,7 +127,7 @@ impl Llama {
             head_size,
             windows: windows(config, variant.windows_from)?,
             rotary: Rotary::read(config, head_size, positions)?,
-            activation: config.choice("hidden_act", ACTIVATIONS)?.unwrap_or(silu),
+            activation: config.choice("hidden_act", ACTIVATIONS)?.unwrap_or(SILU),
             epsilon: config.positive("rms_norm_eps")?.unwrap_or(1e-6),
             attention_dropout: config.rate("attention_dropout", 0.0)?,
             deviation: deviation(config)?,

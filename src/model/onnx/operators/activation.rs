@@ -1,16 +1,14 @@
 //! Activation functions and dropout. At a kink, each has the gradient that PyTorch gives it.
 
-use std::f64::consts::{FRAC_1_SQRT_2, PI};
-
 use super::elementwise::{expm1, pair};
 use super::row::{Operator, many, one};
-use crate::graph::{Unary, Value};
+use crate::graph::{Gelu, Value};
 use crate::model::onnx::checks;
 use crate::model::onnx::error::{Result, require};
 use crate::model::onnx::node::Node;
 
 pub const OPERATORS: &[Operator] = &[
-    one("Relu", 6, |node| node.number(0).map(relu)),
+    one("Relu", 6, |node| node.number(0).map(Value::relu)),
     one("LeakyRelu", 6, |node| {
         Ok(leaky(node.float(0)?, node.graph.scalar(node.float_or("alpha", 0.01)?)))
     }),
@@ -33,10 +31,6 @@ pub const OPERATORS: &[Operator] = &[
     many("Dropout", 7, dropout)
         .only("a constant ratio; on in training unless `training_mode` is false"),
 ];
-
-pub fn relu(x: Value) -> Value {
-    x.less_or_equal(0).select(0, x)
-}
 
 pub fn softsign(x: Value) -> Value {
     x / (x.abs() + 1.0)
@@ -81,15 +75,16 @@ fn selu<'g>(node: &Node<'g>) -> Result<Value<'g>> {
 }
 
 fn gelu<'g>(node: &Node<'g>, x: Value<'g>) -> Result<Value<'g>> {
-    let step = match node.choice("approximate", &["none", "tanh"])? {
-        "none" => (x * FRAC_1_SQRT_2).unary(Unary::Erf),
-        _ => ((x + x * x * x * 0.044_715) * (2.0 / PI).sqrt()).tanh(),
-    };
-    Ok(x * 0.5 * (step + 1.0))
+    let is_exact = node.choice("approximate", &["none", "tanh"])? == "none";
+    let form = if is_exact { Gelu::Exact } else { Gelu::Tanh };
+    // This is `Value::gelu` with `erf` built first. The order of the nodes decides the order in
+    // which the gradient of `x` is summed, and so the last bits of a result.
+    let erf = form.erf(x);
+    Ok(x * 0.5 * (erf + 1.0))
 }
 
 fn swish<'g>(node: &Node<'g>, x: Value<'g>) -> Result<Value<'g>> {
-    Ok(x * (x * node.float_or("alpha", 1.0)?).sigmoid())
+    Ok(x.swish(node.float_or("alpha", 1.0)?))
 }
 
 fn hard_sigmoid<'g>(node: &Node<'g>) -> Result<Value<'g>> {

@@ -1,7 +1,7 @@
 //! Recurrent layers, unrolled. The inputs of all steps are projected at once, which leaves each
 //! step one product and one kernel.
 
-use super::activation::{elu, leaky, relu, saturate, softsign};
+use super::activation::{elu, leaky, saturate, softsign};
 use super::row::{Operator, many};
 use crate::graph::{Bounds, Value};
 use crate::model::onnx::checks;
@@ -145,7 +145,7 @@ fn activations<'g>(node: &Node<'g>, usual: &[&str]) -> Result<Vec<Activation<'g>
             match &*name.to_ascii_lowercase() {
                 "sigmoid" => (0.0, 0.0, |x, _, _| x.sigmoid()),
                 "tanh" => (0.0, 0.0, |x, _, _| x.tanh()),
-                "relu" => (0.0, 0.0, |x, _, _| relu(x)),
+                "relu" => (0.0, 0.0, |x, _, _| x.relu()),
                 "softsign" => (0.0, 0.0, |x, _, _| softsign(x)),
                 "softplus" => (0.0, 0.0, |x, _, _| x.softplus()),
                 "elu" => (alpha(1.0), 0.0, |x, a, _| elu(x, a, 1.0)),
