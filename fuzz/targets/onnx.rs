@@ -19,7 +19,7 @@ use std::collections::BTreeMap;
 use std::fs;
 
 use graph::Mode;
-use model::onnx::Model;
+use model::onnx::OnnxModel;
 use signature::{Dimension, Input};
 use tempfile::TempDir;
 use tensor::Shape;
@@ -28,7 +28,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let folder = TempDir::new().unwrap();
     let (path, copy) = (folder.path().join("model.onnx"), folder.path().join("copy.onnx"));
     fs::write(&path, bytes).unwrap();
-    let Ok(model) = Model::open(&path) else { return };
+    let Ok(model) = OnnxModel::open(&path) else { return };
     model.untied();
 
     let shapes = model.inputs().iter().map(|input| (input.name.clone(), shape(input))).collect();
@@ -39,7 +39,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         }
     }
     if model.write(&BTreeMap::new(), &copy).is_ok() {
-        Model::open(&copy).expect("what was written opens");
+        OnnxModel::open(&copy).expect("what was written opens");
     }
 });
 

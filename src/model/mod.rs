@@ -172,7 +172,7 @@ impl Model {
 
     /// Each matrix and its transposed copy, where the exporter stored both and they train apart.
     pub fn untied(&self) -> Vec<(String, String)> {
-        let mut pairs = self.source.as_onnx().map(onnx::Model::untied).unwrap_or_default();
+        let mut pairs = self.source.as_onnx().map(onnx::OnnxModel::untied).unwrap_or_default();
         pairs.retain(|(original, copy)| self.ties.owner(original) != self.ties.owner(copy));
         pairs
     }

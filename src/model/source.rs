@@ -18,7 +18,7 @@ use crate::tensor::file::{Fault, FileError};
 use crate::tensor::{Encoding, Shape, Stored, map_file};
 
 pub(super) enum Source {
-    Onnx(Box<onnx::Model>),
+    Onnx(Box<onnx::OnnxModel>),
     Folder(Box<ModelFolder>),
 }
 
@@ -56,7 +56,7 @@ impl Source {
                 "an ONNX model starts from the weights in its file",
             ));
         }
-        Ok(Self::Onnx(onnx::Model::open(path)?.into()))
+        Ok(Self::Onnx(onnx::OnnxModel::open(path)?.into()))
     }
 
     /// Applies the settings that change how an ONNX file is imported. `output` is the one that the
@@ -110,7 +110,7 @@ impl Source {
         }
     }
 
-    pub(super) fn as_onnx(&self) -> Option<&onnx::Model> {
+    pub(super) fn as_onnx(&self) -> Option<&onnx::OnnxModel> {
         if let Self::Onnx(model) = self { Some(model) } else { None }
     }
 

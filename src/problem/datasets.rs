@@ -176,9 +176,8 @@ impl DataReader<'_> {
         if self.needs.target.as_deref().is_some_and(|x| !["labels", "input_ids"].contains(&x)) {
             return true;
         }
-        let blank = self
-            .needs
-            .blank(&files[0], self.probe.signature.fixed_length().unwrap_or(TRIAL_LENGTH));
+        let length = self.probe.signature.fixed_length().unwrap_or(TRIAL_LENGTH);
+        let blank = self.needs.blank(&files[0], length);
         match self.probe.output_shape(&blank).map(|output| output.len()) {
             Some(1 | 2) => true,
             Some(0) => self.needs.label_rank().is_some(),

@@ -2,7 +2,7 @@
 
 use troupe::device::DeviceId::Cpu;
 use troupe::graph::{Array, Binary, Graph, Mode, Op, Unary, Value, evaluate};
-use troupe::model::onnx::Model;
+use troupe::model::onnx::OnnxModel;
 use troupe::signature::Dimension;
 use troupe::tensor::{DType, Scalar};
 
@@ -120,7 +120,7 @@ fn a_quotient_that_decides_a_step_stays_a_division() {
 fn every_softmax_of_the_exported_transformers_becomes_attention() {
     for case in ["t5", "gpt2_legacy", "bert", "llama_opset23"] {
         let path = format!("{}/tests/zoo/{case}/model.onnx", env!("CARGO_MANIFEST_DIR"));
-        let model = Model::open(path.as_ref()).unwrap();
+        let model = OnnxModel::open(path.as_ref()).unwrap();
         let shapes = model.inputs().iter().map(|input| {
             let size = |axis: &Dimension| if let Dimension::Fixed(n) = *axis { n } else { 6 };
             (input.name.clone(), input.axes.iter().flatten().map(size).collect())

@@ -3,7 +3,7 @@
 use std::fs;
 
 use tempfile::TempDir;
-use troupe::model::onnx::Model;
+use troupe::model::onnx::OnnxModel;
 
 use crate::file::{File, Message, assert_says, header, message, node};
 
@@ -21,7 +21,10 @@ fn reading(location: &str, offset: u64) -> File {
 fn a_missing_file_or_a_folder_is_named() {
     let folder = TempDir::new().unwrap();
     for path in [folder.path().join("absent.onnx"), folder.path().into()] {
-        assert_says(Model::open(&path).err().unwrap(), &format!("cannot read {}", path.display()));
+        assert_says(
+            OnnxModel::open(&path).err().unwrap(),
+            &format!("cannot read {}", path.display()),
+        );
     }
 }
 
@@ -32,7 +35,7 @@ fn a_file_cut_short_anywhere_is_refused() {
     for length in 0..bytes.len() {
         let path = folder.path().join(length.to_string());
         fs::write(&path, &bytes[..length]).unwrap();
-        assert_says(Model::open(&path).err().unwrap(), "is not a usable ONNX file");
+        assert_says(OnnxModel::open(&path).err().unwrap(), "is not a usable ONNX file");
     }
 }
 
@@ -84,7 +87,7 @@ fn external_data_cannot_lie_outside_the_models_folder() {
     #[cfg(unix)]
     locations.extend(std::os::unix::fs::symlink(&outside, folder.join("link")).map(|()| "link"));
     for location in locations {
-        let error = Model::open(&reading(location, 0).save(&folder)).err().unwrap();
+        let error = OnnxModel::open(&reading(location, 0).save(&folder)).err().unwrap();
         assert_says(error, "outside the model's folder");
     }
 }
@@ -101,5 +104,5 @@ fn a_model_and_its_data_may_both_be_links_into_another_folder() {
         fs::write(blobs.join(blob), bytes).unwrap();
         std::os::unix::fs::symlink(format!("../blobs/{blob}"), link).unwrap();
     }
-    assert_eq!(Model::open(&links[0]).unwrap().files(), links);
+    assert_eq!(OnnxModel::open(&links[0]).unwrap().files(), links);
 }

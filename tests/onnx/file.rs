@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use ndarray::ArrayD;
 use tempfile::TempDir;
 use troupe::graph::{Array, Graph, Mode, evaluate};
-use troupe::model::onnx::{Model, OnnxError};
+use troupe::model::onnx::{OnnxError, OnnxModel};
 use troupe::tensor::{DType, Scalar, Stored, Tensor};
 
 #[derive(Clone, Default)]
@@ -204,14 +204,14 @@ impl File {
     }
 
     /// The folder lasts as long as it is held.
-    pub fn open(&self) -> (Model, TempDir) {
+    pub fn open(&self) -> (OnnxModel, TempDir) {
         let folder = TempDir::new().unwrap();
-        (Model::open(&self.save(folder.path())).unwrap(), folder)
+        (OnnxModel::open(&self.save(folder.path())).unwrap(), folder)
     }
 
     pub fn import(&self, mode: Mode) -> Result<Graph, OnnxError> {
         let folder = TempDir::new().unwrap();
-        import(&Model::open(&self.save(folder.path()))?, &self.feed, "y", mode)
+        import(&OnnxModel::open(&self.save(folder.path()))?, &self.feed, "y", mode)
     }
 
     pub fn run(&self) -> Array {
@@ -225,12 +225,17 @@ impl File {
 
 pub type Feed = BTreeMap<String, Array>;
 
-pub fn import(model: &Model, feed: &Feed, output: &str, mode: Mode) -> Result<Graph, OnnxError> {
+pub fn import(
+    model: &OnnxModel,
+    feed: &Feed,
+    output: &str,
+    mode: Mode,
+) -> Result<Graph, OnnxError> {
     let shapes = feed.iter().map(|(name, x)| (name.clone(), x.shape().into())).collect();
     model.graph(&shapes, output, mode)
 }
 
-pub fn run(model: &Model, feed: &Feed, output: &str) -> Result<Array, OnnxError> {
+pub fn run(model: &OnnxModel, feed: &Feed, output: &str) -> Result<Array, OnnxError> {
     let graph = import(model, feed, output, Mode::Evaluation)?;
     let weights = model.weights().iter().map(|(name, x)| (name.clone(), x.decode().to_scalars()));
     Ok(evaluate(&graph, &weights.chain(feed.clone()).collect()).remove(output).unwrap())

@@ -1,7 +1,7 @@
 //! What a model says of itself, and which of its nodes are imported.
 
 use troupe::graph::Mode;
-use troupe::model::onnx::Model;
+use troupe::model::onnx::OnnxModel;
 use troupe::signature::{Dimension, Input};
 use troupe::tensor::DType;
 
@@ -10,7 +10,7 @@ use crate::file::{File, array, assert_says, header, message, node};
 #[test]
 fn a_model_can_be_shared_between_threads() {
     fn shared<T: Send + Sync>() {}
-    shared::<Model>();
+    shared::<OnnxModel>();
 }
 
 #[test]

@@ -8,14 +8,14 @@ use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
 use tempfile::TempDir;
 use troupe::graph::Mode;
-use troupe::model::onnx::{Model, operator_names};
+use troupe::model::onnx::{OnnxModel, operator_names};
 
 use crate::cases::{Case, VALUES, cases};
 use crate::file::{Feed, File, import, run};
 
 /// Imports the file; and if that works, runs it unless it is huge.
 fn exercise(path: &Path, feed: &Feed) {
-    let Ok(model) = Model::open(path) else { return };
+    let Ok(model) = OnnxModel::open(path) else { return };
     model.untied();
     let Ok(graph) = import(&model, feed, "y", Mode::Training) else { return };
     let is_fed = |input: &troupe::signature::Input| {
@@ -133,7 +133,7 @@ proptest! {
         }
         std::fs::write(&path, bytes).unwrap();
         exercise(&path, &file.feed);
-        if let Ok(model) = Model::open(&path) {
+        if let Ok(model) = OnnxModel::open(&path) {
             // The folder is absent, so this stops short of the disk.
             model.write(&BTreeMap::new(), &folder.path().join("absent/out")).unwrap_err();
         }

@@ -15,7 +15,7 @@ use std::path::{Path, PathBuf};
 use half::f16;
 use rayon::prelude::*;
 use troupe::graph::Array;
-use troupe::model::onnx::{Model, OnnxError, operator_names};
+use troupe::model::onnx::{OnnxError, OnnxModel, operator_names};
 use troupe::tensor::{Encoding, Scalar, Stored, file};
 
 use crate::file::{Feed, agree, run};
@@ -55,7 +55,7 @@ fn as_printed(values: &Array) -> Array {
 
 /// Panics unless every output is the expected one, or the file is refused.
 fn check(path: &Path) -> Result<(), OnnxError> {
-    let model = Model::open(path)?;
+    let model = OnnxModel::open(path)?;
     let [inputs, outputs] = ["inputs.safetensors", "outputs.safetensors"]
         .map(|x| file::read(&path.with_file_name(x)).unwrap());
     let feed: Feed = inputs.into_iter().map(|(name, x)| (name, exactly(&x))).collect();

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use troupe::model::onnx::Model;
+use troupe::model::onnx::OnnxModel;
 
 use crate::file::{File, array, message, node, run, stored};
 
-fn names(model: &Model) -> Vec<&str> {
+fn names(model: &OnnxModel) -> Vec<&str> {
     model.weights().keys().map(String::as_str).collect()
 }
 
@@ -66,7 +66,7 @@ fn after_training(file: &File, name: &str) -> troupe::graph::Array {
     let (model, folder) = file.open();
     let path = folder.path().join("trained.onnx");
     model.write(&BTreeMap::from([(name.into(), stored("[5.]"))]), &path).unwrap();
-    let trained = Model::open(&path).unwrap();
+    let trained = OnnxModel::open(&path).unwrap();
     assert_eq!(names(&trained), names(&model));
     run(&trained, &file.feed, "y").unwrap()
 }
@@ -169,7 +169,7 @@ fn a_transposed_copy_of_any_varied_matrix_is_pointed_out() {
 }
 
 /// A legacy export in which nodes of these names read one anonymous matrix.
-fn read_twice(matrix: &str, first: &str, second: &str) -> Model {
+fn read_twice(matrix: &str, first: &str, second: &str) -> OnnxModel {
     let file = File::with_merged_matrices(matrix);
     let file = file.named(first, "t = MatMul x onnx::MatMul_1");
     file.named(second, "y = MatMul t onnx::MatMul_2").open().0

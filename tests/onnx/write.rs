@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 
 use tempfile::TempDir;
-use troupe::model::onnx::Model;
+use troupe::model::onnx::OnnxModel;
 use troupe::tensor::Stored;
 
 use crate::bad_files::external;
@@ -55,9 +55,9 @@ fn external_data_comes_back_beside_the_new_file() {
     let file = File::new(21).with(5, external("w", "values", 0));
     let file = file.with(1, node("c = Constant").field(5, value)).node("y = Add w c");
     let path = target.path().join("out.onnx");
-    Model::open(&file.save(source.path())).unwrap().write(&trained("[3., 4.]"), &path).unwrap();
+    OnnxModel::open(&file.save(source.path())).unwrap().write(&trained("[3., 4.]"), &path).unwrap();
     drop(source);
-    let model = Model::open(&path).unwrap();
+    let model = OnnxModel::open(&path).unwrap();
     assert_eq!(model.files(), [path, target.path().join("out.onnx.data")]);
     assert_eq!(run(&model, &file.feed, "y").unwrap(), array("[13., 24.]"));
 }
@@ -67,7 +67,7 @@ fn the_source_and_its_data_are_never_overwritten() {
     let folder = TempDir::new().unwrap();
     fs::write(folder.path().join("out.data"), [0; 8]).unwrap();
     let file = File::new(21).with(5, external("w", "out.data", 0)).node("y = Neg w");
-    let model = Model::open(&file.save(folder.path())).unwrap();
+    let model = OnnxModel::open(&file.save(folder.path())).unwrap();
     for name in ["./model.onnx", "out.data", "out"] {
         let error = model.write(&trained("[3., 4.]"), &folder.path().join(name)).unwrap_err();
         assert_says(error, "would overwrite the source model");

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use troupe::graph::{Array, Mode, evaluate};
 use troupe::job::{JobSource, Override};
-use troupe::model::onnx::Model;
+use troupe::model::onnx::OnnxModel;
 use troupe::observe::Metrics;
 use troupe::run::{EvalRecord, StepRecord};
 use troupe::runtime::Start;
@@ -81,7 +81,7 @@ impl Project {
         let arrays = |tensors: &file::Tensors| -> Feed {
             tensors.iter().map(|(name, x)| (name.clone(), x.decode().to_scalars())).collect()
         };
-        let model = Model::open(&self.path("model.onnx")).unwrap();
+        let model = OnnxModel::open(&self.path("model.onnx")).unwrap();
         let mut leaves = arrays(&file::read(&self.path("train.safetensors")).unwrap());
         let batch = format!("train.batch_size={}", leaves.values().next().unwrap().shape()[0]);
         let graph = import(&model, &leaves, "y", Mode::Evaluation).unwrap();

@@ -42,7 +42,7 @@ fn settings(kind: &str) -> [String; 3] {
 /// The gradients at these weights, from one step of SGD at a rate that drowns the weights' rounding.
 fn gradients(project: &Project, at: &Weights) -> Weights {
     const LARGE: f64 = 65536.0;
-    let model = troupe::model::onnx::Model::open(&project.path("model.onnx")).unwrap();
+    let model = troupe::model::onnx::OnnxModel::open(&project.path("model.onnx")).unwrap();
     let stored = |(name, values): (&String, &Vec<f64>)| {
         let values = Array1::from_iter(values.iter().map(|&x| x as f32));
         let values = values.into_shape_with_order(model.weights()[name].shape()).unwrap();

@@ -6,7 +6,7 @@ use std::process::{Command, Output, Stdio};
 
 use serde_json::Value;
 use tempfile::TempDir;
-use troupe::model::onnx::Model;
+use troupe::model::onnx::OnnxModel;
 use troupe::run::RunFolder;
 use troupe::tensor::Stored;
 use troupe::tensor::file::{self, Tensors};
@@ -87,7 +87,7 @@ impl Project {
     }
 
     pub fn weights(&self, model: &str) -> Tensors {
-        Model::open(&self.path(model)).unwrap().weights().clone()
+        OnnxModel::open(&self.path(model)).unwrap().weights().clone()
     }
 
     /// Whether a model's metadata has this entry.

@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use ndarray::{ArrayD, arr1};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::Model;
+use super::OnnxModel;
 use super::error::{Result, fault, require};
 use super::proto::{GraphProto, NodeProto, TensorProto, ValueInfoProto};
 use crate::graph::random;
@@ -56,7 +56,12 @@ impl ReplacedHead {
     }
 }
 
-pub fn replace(model: &mut Model, output: &str, classes: usize, seed: u64) -> Result<ReplacedHead> {
+pub fn replace(
+    model: &mut OnnxModel,
+    output: &str,
+    classes: usize,
+    seed: u64,
+) -> Result<ReplacedHead> {
     let OutputLayer { weight, axis, bias, reshapes, mut scores } =
         OutputLayer::find(model, output)?;
     let shape = model.weights[&weight].shape();
@@ -109,7 +114,7 @@ struct OutputLayer {
 }
 
 impl OutputLayer {
-    fn find(model: &Model, output: &str) -> Result<Self> {
+    fn find(model: &OnnxModel, output: &str) -> Result<Self> {
         let mut layer = Self::default();
         let mut value = output;
         for (index, node) in model.main.node.iter().enumerate().rev() {
@@ -141,7 +146,7 @@ impl OutputLayer {
         Err(fault!("no linear layer or convolution leads to `{output}`"))
     }
 
-    fn ending_at(mut self, model: &Model, node: &NodeProto) -> Result<Self> {
+    fn ending_at(mut self, model: &OnnxModel, node: &NodeProto) -> Result<Self> {
         let transposes = node.attribute.iter().any(|x| x.name == "transB" && x.i != 0);
         (self.weight, self.axis) = (node.input[1].clone(), usize::from(!transposes));
         let is_its_transpose = |x: &&NodeProto| x.is("Transpose") && x.output == node.input[1..2];

@@ -11,7 +11,7 @@ use super::node::{Item, Node, Typed};
 use super::operators::{self, Formula};
 use super::proto::{self, AttributeProto, FunctionProto, GraphProto, NodeProto, TensorProto};
 use super::training::TrainingImport;
-use super::{Model, checks, tensors};
+use super::{OnnxModel, checks, tensors};
 use crate::graph::{Graph, Mode, Origin, Unary};
 use crate::tensor::{Shape, Stored};
 
@@ -22,7 +22,7 @@ const DEPTH: usize = 64;
 const WORK: usize = 1 << 21;
 
 pub fn import<'g>(
-    model: &'g Model,
+    model: &'g OnnxModel,
     shapes: &BTreeMap<String, Shape>,
     output: &'g str,
     mode: Mode,
@@ -95,7 +95,7 @@ fn input<'g>(
     Ok(Typed { value: graph.input(&info.name, &shape, encoding.dtype()), encoding })
 }
 
-fn weight<'g>(model: &Model, graph: &'g Graph, name: &str, values: &Stored) -> Typed<'g> {
+fn weight<'g>(model: &OnnxModel, graph: &'g Graph, name: &str, values: &Stored) -> Typed<'g> {
     let encoding = values.encoding();
     let value = graph.weight(name, values.shape());
     let is_buffer = model.mutations.get(name).is_some_and(|mutation| !mutation.is_parameter);
@@ -109,7 +109,7 @@ fn weight<'g>(model: &Model, graph: &'g Graph, name: &str, values: &Stored) -> T
 }
 
 struct Importer<'g> {
-    model: &'g Model,
+    model: &'g OnnxModel,
     graph: &'g Graph,
     /// `None` in an import for evaluation.
     training: Option<TrainingImport<'g>>,

@@ -1,4 +1,4 @@
-//! ONNX files: reading one as a [`Model`], importing its nodes into a [`Graph`], and writing
+//! ONNX files: reading one as an [`OnnxModel`], importing its nodes into a [`Graph`], and writing
 //! trained weights back.
 //!
 //! Operator names and attributes stop here. A file is untrusted: whatever it could get wrong is
@@ -44,7 +44,7 @@ use crate::signature::{Dimension, Input};
 use crate::tensor::{Shape, Stored};
 
 /// An ONNX file, mapped into memory.
-pub struct Model {
+pub struct OnnxModel {
     path: PathBuf,
     bytes: Bytes,
     data: DataFiles,
@@ -77,7 +77,7 @@ pub struct Model {
     metadata: BTreeMap<String, String>,
 }
 
-impl Model {
+impl OnnxModel {
     pub fn open(path: &Path) -> Result<Self, OnnxError> {
         let invalid = |Fault(problem)| OnnxError::Invalid { path: path.into(), problem };
         let bytes = tensors::map(path)?;
@@ -201,7 +201,7 @@ impl Model {
         Ok(())
     }
 
-    /// The weights of the layer that [`Model::replace_head`] made.
+    /// The weights of the layer that [`OnnxModel::replace_head`] made.
     pub fn fresh_weights(&self) -> &BTreeSet<String> {
         &self.head.weights
     }
@@ -238,7 +238,7 @@ impl Model {
         self.graph_in(Graph::new(), shapes, output, mode)
     }
 
-    /// As [`Model::graph`], in an empty graph of the caller's choice.
+    /// As [`OnnxModel::graph`], in an empty graph of the caller's choice.
     pub fn graph_in(
         &self,
         graph: Graph,

@@ -3,7 +3,7 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::Model;
+use super::OnnxModel;
 use super::blocks::Blocks;
 use super::buffers::{self, Mutation};
 use super::error::OnnxError;
@@ -11,7 +11,7 @@ use crate::graph::{Op, Value};
 
 /// What one import has seen so far. A position is a node's place in the main graph.
 pub struct TrainingImport<'g> {
-    model: &'g Model,
+    model: &'g OnnxModel,
     /// The block that computed each value, if one did.
     sources: FxHashMap<&'g str, usize>,
     /// The values that the forward pass stores in a buffer.
@@ -20,7 +20,7 @@ pub struct TrainingImport<'g> {
 }
 
 impl<'g> TrainingImport<'g> {
-    pub fn new(model: &'g Model) -> Self {
+    pub fn new(model: &'g OnnxModel) -> Self {
         let stored = buffers::stored_values(&model.main);
         Self { model, sources: FxHashMap::default(), stored, blocks: Blocks::default() }
     }

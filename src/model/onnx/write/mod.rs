@@ -16,7 +16,7 @@ use tempfile::NamedTempFile;
 use super::error::{Fault, OnnxError, Result, fault, require};
 use super::proto::{AttributeProto, Entry, NodeProto, TensorProto, ValueInfoProto};
 use super::wire::{MessageKind, Rope, fields};
-use super::{Model, tensors};
+use super::{OnnxModel, tensors};
 use crate::tensor::{Encoding, Stored};
 
 /// Protobuf readers refuse a larger message.
@@ -39,8 +39,8 @@ const METADATA: u32 = 14;
 /// What the keys that troupe adds to the metadata start with.
 const OWN_KEYS: &str = "troupe.";
 
-impl Model {
-    /// As [`Model::write`], with its weights in `encoding` if one is given.
+impl OnnxModel {
+    /// As [`OnnxModel::write`], with its weights in `encoding` if one is given.
     pub fn write_as(
         &self,
         trained: &BTreeMap<String, Stored>,
@@ -54,7 +54,7 @@ impl Model {
 }
 
 fn write_retyped(
-    model: &Model,
+    model: &OnnxModel,
     trained: &BTreeMap<String, Stored>,
     retyping: &Retyping,
     to: &Path,
@@ -111,7 +111,7 @@ fn encoded(message: &impl Message) -> Bytes {
 
 /// Copies a file's messages, and changes those that differ in the saved model.
 struct Editor<'a> {
-    model: &'a Model,
+    model: &'a OnnxModel,
     stored: FxHashMap<&'a str, &'a TensorProto>,
     trained: &'a BTreeMap<String, Stored>,
     retyping: &'a Retyping,
@@ -389,7 +389,7 @@ fn push_nodes(graph: &mut Rope, nodes: &[NodeProto]) {
 }
 
 /// Writes and syncs all the files under temporary names, then renames them in order.
-fn save(model: &Model, files: Vec<(PathBuf, Rope)>) -> Result<(), OnnxError> {
+fn save(model: &OnnxModel, files: Vec<(PathBuf, Rope)>) -> Result<(), OnnxError> {
     let sources: Vec<_> = model.files().iter().filter_map(|x| x.canonicalize().ok()).collect();
     let is_source = |path: &Path| path.canonicalize().is_ok_and(|path| sources.contains(&path));
     if let Some((path, _)) = files.iter().find(|(path, _)| is_source(path)) {

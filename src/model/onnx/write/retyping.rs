@@ -6,7 +6,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::model::onnx::Model;
+use crate::model::onnx::OnnxModel;
 use crate::model::onnx::error::{Result, require};
 use crate::model::onnx::proto::{
     AttributeKind, AttributeProto, NodeProto, TensorProto, TensorTypeProto, TypeProto,
@@ -46,7 +46,7 @@ struct Boundary {
 }
 
 impl Retyping {
-    pub fn new(model: &Model, encoding: Encoding) -> Result<Self> {
+    pub fn new(model: &OnnxModel, encoding: Encoding) -> Result<Self> {
         let main = &model.main;
         // A counter is a weight too, and keeps its type.
         let is_float = |values: &Stored| values.encoding().dtype().is_float();
