@@ -9,9 +9,7 @@ use miette::Result;
 use ndarray::{ArrayD, arr0};
 
 use crate::device::DeviceId;
-use crate::graph::{
-    Binary, Graph, Mode, Move, Op, Origin, Port, ReadingId, ReadingPart, StepInput, Value,
-};
+use crate::graph::{Binary, Graph, Mode, Move, Op, Port, ReadingId, ReadingPart, StepInput, Value};
 use crate::model::{Call, Model};
 use crate::objective;
 use crate::observe::Metrics;
@@ -163,16 +161,13 @@ impl Sampler {
         if scores.rank() != 3 || scores.shape()[..2] != shape || !scores.dtype().is_float() {
             return Err(not_a_language_model(model).into());
         }
-        // Named as in training, since a stage may start there.
-        let enter =
-            |graph: &Graph| graph.enter(Origin { layer: "loss".into(), node: "loss".into() });
-        enter(&graph);
+        objective::enter_loss(&graph);
         graph.set_output(output, of_token(scores, graph.step_input(StepInput::LastToken)));
         let graph =
             graph.with_padded_weights().with_attention_recovered().with_cheaper_arithmetic();
         let graph = graph.in_precision(dtype);
 
-        enter(&graph);
+        objective::enter_loss(&graph);
         let scores = graph.take_output(output).expect("it was set").cast(DType::F32);
         // The largest of the scores plus Gumbel noise is a draw from their softmax.
         let uniform = graph.step_input(StepInput::Key).binary(Binary::Random, scores.flat_index());

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::graph::{Port, Value};
+use crate::graph::{Graph, Mode, Origin, Port, StepInput, Value};
 use crate::tensor::DType;
 
 /// The figure that training minimises.
@@ -21,11 +21,41 @@ pub struct Mean {
     pub count: f64,
 }
 
-/// Makes the totals of all elements of `sum` and of `count` the graph's outputs for a figure.
-pub(super) fn publish<'g>(figure: &'static str, sum: Value<'g>, count: Value<'g>) {
-    for (port, part) in [(Port::Sum(figure), sum), (Port::Count(figure), count)] {
-        part.graph().set_output(port, part.cast(DType::F32).total());
+/// What an objective's formula gives. Each is summed over all its elements.
+pub(super) struct Terms<'g> {
+    pub loss: Value<'g>,
+    /// Which targets count, or how many.
+    pub targets: Value<'g>,
+    /// Which targets the model got right, if the loss has an accuracy.
+    pub correct: Option<Value<'g>>,
+}
+
+impl<'g> Terms<'g> {
+    /// For a loss with a term for every element, of which only the real ones count.
+    pub fn of_real(is_real: Value<'g>, losses: Value<'g>, correct: Option<Value<'g>>) -> Self {
+        let correct = correct.map(|correct| correct & is_real);
+        Self { loss: is_real.select(losses, 0.0), targets: is_real, correct }
     }
+
+    /// Makes each figure's sum and count outputs of the graph.
+    pub fn publish(self, mode: Mode) {
+        let accuracy = self.correct.filter(|_| mode == Mode::Evaluation);
+        for (figure, sum) in [(LOSS, Some(self.loss)), (ACCURACY, accuracy)] {
+            let Some(sum) = sum else { continue };
+            for (port, part) in [(Port::Sum(figure), sum), (Port::Count(figure), self.targets)] {
+                part.graph().set_output(port, part.cast(DType::F32).total());
+            }
+        }
+    }
+}
+
+/// The nodes that are added from now on belong to the layer `loss`, at which a stage may start.
+pub fn enter_loss(graph: &Graph) {
+    graph.enter(Origin { layer: "loss".into(), node: "loss".into() });
+}
+
+pub(super) fn real_rows(graph: &Graph) -> Value<'_> {
+    graph.step_input(StepInput::RealRows)
 }
 
 impl Figures {

@@ -8,13 +8,13 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{Totals, enter, real_rows};
+use super::figures::{Terms, enter_loss, real_rows};
 use crate::graph::{Binary, Mode, Op, Port, Reduction, Rows, Unary, Value};
 use crate::tensor::DType;
 
 /// What attaching a loss found out.
 #[derive(Default)]
-pub struct Reading<'g> {
+pub struct Findings<'g> {
     /// The first node that still makes one row's loss depend on another row.
     pub mixer: Option<Value<'g>>,
     /// Whether the rows that fill up a micro-batch count in its loss.
@@ -23,7 +23,7 @@ pub struct Reading<'g> {
     pub counts: Vec<(Port, Value<'g>)>,
 }
 
-/// As [`attach`](super::attach), for an output that is the loss, in a step of `batch_rows`. `whole` is
+/// Publishes the figures of an output that is the loss, in a step of `batch_rows`. `whole` is
 /// the same output for that many rows, if the model takes them. Both graphs must keep their sums.
 pub fn attach_own<'g>(
     output: Value<'g>,
@@ -31,28 +31,28 @@ pub fn attach_own<'g>(
     whole: Option<Value<'g>>,
     batch_rows: usize,
     mode: Mode,
-) -> Reading<'g> {
+) -> Findings<'g> {
     let own = Source::new(output, rows.count);
     let whole = whole.map(|output| Source::new(output, batch_rows));
     let read = |source: &Source<'g>, batch_rows| Reader::new(source, &own, batch_rows).read();
-    let (totals, reading) =
+    let (terms, findings) =
         read(whole.as_ref().unwrap_or(&own), Some(batch_rows)).unwrap_or_else(|| {
             // The micro-batch stands for itself, if possible without the rows that fill it up.
-            let (totals, counts_filler) = match read(&own, None) {
-                Some((totals, _)) => (totals, false),
+            let (terms, counts_filler) = match read(&own, None) {
+                Some((terms, _)) => (terms, false),
                 None => (for_each_row(own.loss, own.loss.full_like(1)), true),
             };
             let mixer = Some(rows.mixers.first().copied().unwrap_or(output));
-            (totals, Reading { mixer, counts_filler, counts: Vec::new() })
+            (terms, Findings { mixer, counts_filler, counts: Vec::new() })
         });
-    totals.publish(mode);
-    reading
+    terms.publish(mode);
+    findings
 }
 
 /// Counts `loss` once for each real row, if `has_target`.
-fn for_each_row<'g>(loss: Value<'g>, has_target: Value<'g>) -> Totals<'g> {
+fn for_each_row<'g>(loss: Value<'g>, has_target: Value<'g>) -> Terms<'g> {
     let rows = real_rows(loss.graph()).cast(DType::F32);
-    Totals { loss: loss * rows, targets: has_target.cast(DType::F32) * rows, correct: None }
+    Terms { loss: loss * rows, targets: has_target.cast(DType::F32) * rows, correct: None }
 }
 
 /// The model's loss, as built for some number of rows.
@@ -64,7 +64,7 @@ struct Source<'g> {
 
 impl<'g> Source<'g> {
     fn new(output: Value<'g>, rows: usize) -> Self {
-        enter(output.graph());
+        enter_loss(output.graph());
         let (output, elements) = (output.cast(DType::F32), output.elements());
         // An output with axes stands for the mean of its elements.
         let mean = output.reshape(&[elements]).total() / elements as f64;
@@ -136,7 +136,7 @@ impl<'a, 'g> Reader<'a, 'g> {
         Self { source, own, batch_rows, copies, terms, counts, has_bare_sum: false }
     }
 
-    fn read(mut self) -> Option<(Totals<'g>, Reading<'g>)> {
+    fn read(mut self) -> Option<(Terms<'g>, Findings<'g>)> {
         let (loss, _) = self.copy(self.source.loss, Place::Bare)?;
         let any_count = self.counts.iter().map(|(input, _)| (!input.equal(0.0)).cast(DType::F32));
         let any_count =
@@ -149,7 +149,7 @@ impl<'a, 'g> Reader<'a, 'g> {
         let mixer = mixer.or_else(|| scaled_by_batch_size(&theirs, &within_rows));
         let named = |(index, (_, part))| (Port::BatchCount(index), part);
         let counts = self.counts.into_iter().enumerate().map(named).collect();
-        Some((for_each_row(loss, has_target), Reading { mixer, counts_filler: false, counts }))
+        Some((for_each_row(loss, has_target), Findings { mixer, counts_filler: false, counts }))
     }
 
     fn copy(&mut self, value: Value<'g>, place: Place) -> Option<(Value<'g>, Reads)> {
