@@ -12,7 +12,7 @@ use super::{Adapters, LoraSettings, Model, Source, peft};
 use crate::data::Dataset;
 use crate::graph::Value;
 use crate::names::any_matches;
-use crate::objective::Kind;
+use crate::objective::{Kind, Target};
 use crate::tensor::file::Tensors;
 
 impl Model {
@@ -38,7 +38,11 @@ impl Model {
 
         // A regression with a few outputs a row has a head too. One that gives an image or a
         // sequence has none.
-        let is_classifier = kind != Kind::CausalLm && (kind != Kind::Mse || output.rank() <= 2);
+        let is_classifier = match kind.target() {
+            Some(Target::NextTokens) => false,
+            Some(Target::Numbers) => output.rank() <= 2,
+            Some(Target::Classes | Target::Probabilities) | None => true,
+        };
         if settings.train_head == Some(true)
             && is_classifier
             && !self.signature().is_language_model()

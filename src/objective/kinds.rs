@@ -47,6 +47,10 @@ impl Kind {
         matches!(self.target(), Some(Target::Classes | Target::Probabilities))
     }
 
+    pub fn takes_smoothing(self) -> bool {
+        matches!(self.target(), Some(Target::Classes | Target::NextTokens))
+    }
+
     /// The loss of each target. A formula needs no gradient and no kernel: both are derived from it.
     pub(super) fn terms(self, pair: Pair, smoothing: f64) -> Result<Terms, Requirement> {
         match self {

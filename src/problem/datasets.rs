@@ -9,7 +9,7 @@ use crate::data::{
     self, Codec, Corpus, Dataset, Evaluation, Files, Labelled, Needs, Overlap, Split, listed_files,
 };
 use crate::names::listed;
-use crate::objective::{self, Kind};
+use crate::objective::{self, Kind, Target};
 use crate::signature::Language;
 
 /// The most tokens in a row: far more than any model takes, but few enough to fit in memory.
@@ -155,9 +155,9 @@ impl DataReader<'_> {
     /// classify.
     fn confirm_target(&mut self, training: &Dataset) -> Result<(), ProblemError> {
         let Some(doubt) = self.needs.unless_classifier.take() else { return Ok(()) };
-        let is_classifier = match self.loss_kind {
-            Some(Kind::CrossEntropy | Kind::BceWithLogits) => true,
-            Some(Kind::Mse) => false,
+        let is_classifier = match self.loss_kind.and_then(Kind::target) {
+            Some(Target::Classes | Target::Probabilities) => true,
+            Some(Target::Numbers) => false,
             // A model that does not take the data is refused later, with the reason.
             _ => self
                 .probe

@@ -148,7 +148,7 @@ fn smoothing(kind: Kind, share: f64) -> Result<f64, ProblemError> {
         _ if !(0.0..=1.0).contains(&share) => {
             Err(unfit("`loss.label_smoothing` must be from 0 to 1", "the usual value is 0.1"))
         }
-        Kind::Mse | Kind::BceWithLogits | Kind::Output if share > 0.0 => Err(unfit(
+        _ if share > 0.0 && !kind.takes_smoothing() => Err(unfit(
             format!("`loss.label_smoothing` has no use with the loss `{kind}`"),
             "remove it: it belongs to `cross_entropy` and `causal_lm`",
         )),

@@ -84,7 +84,7 @@ pub(super) fn lead(
     let steps = start.position.step..planned.setup.steps;
 
     let overview = Overview::new(&planned, basis);
-    let outline = planned.setup.outline(steps.start);
+    let outline = planned.setup.run_info(steps.start);
     leader.require_room(&planned, &beginning)?;
     let metrics = leader.serve_metrics(&planned)?;
     let assign = |cluster| ranks::assign(cluster, &planned, &placement, start, origin);

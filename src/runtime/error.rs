@@ -40,10 +40,10 @@ pub enum TrainError {
     #[diagnostic(help("the same command resumes from the newest checkpoint"))]
     Unresponsive { signal: i32, silence: Duration, waits: String },
     #[error(
-        "the loss or its gradient was not finite for {count} steps in a row, up to step {step}; {culprit}"
+        "the loss or its gradient was not finite for {count} steps in a row, up to step {step}; {cause}"
     )]
     #[diagnostic(help("{AFTER_BAD_NUMBERS}"))]
-    Diverged { count: u32, step: u64, culprit: String },
+    Diverged { count: u32, step: u64, cause: String },
     #[error("`{name}` is not finite after step {step}, so that step was not saved")]
     #[diagnostic(help("{AFTER_BAD_NUMBERS}"))]
     Overflowed { step: u64, name: String },

@@ -4,7 +4,6 @@ use miette::Diagnostic;
 use thiserror::Error;
 
 use crate::names::Unmatched;
-use crate::optimizer;
 use crate::plan::PlanError;
 use crate::problem::ProblemError;
 use crate::runtime::TrainError;
@@ -14,9 +13,6 @@ pub enum SetupError {
     #[error(transparent)]
     #[diagnostic(transparent)]
     Problem(#[from] ProblemError),
-    #[error(transparent)]
-    #[diagnostic(transparent)]
-    Optimizer(#[from] optimizer::SettingsError),
     #[error(transparent)]
     #[diagnostic(transparent)]
     Glob(#[from] Unmatched),

@@ -6,7 +6,7 @@ use super::error::SetupError;
 use super::settings::Precision;
 use crate::data::Dataset;
 use crate::graph::{Mode, Origin, Port};
-use crate::objective::Kind;
+use crate::objective::Target;
 use crate::optimizer::Optimizer;
 use crate::plan::{
     CostModel, Entry, Instrument, MOST_MICRO_BATCHES, Passes, Placement, Plan, PlanError, Planner,
@@ -273,7 +273,7 @@ impl Graphs {
             ));
         }
         problem::check(built, self.rows, data, binding)?;
-        if problem.kind == Kind::BceWithLogits {
+        if problem.kind.target() == Some(Target::Probabilities) {
             problem::check_probabilities(data, binding)?;
         }
         Ok(())

@@ -156,7 +156,7 @@ impl Setup {
     }
 
     /// For those who observe a run that has done `first_step` steps.
-    pub fn outline(&self, first_step: u64) -> RunInfo {
+    pub fn run_info(&self, first_step: u64) -> RunInfo {
         let dtype = self.precision.dtype();
         // Another process's devices count as being like this one's first.
         let like =

@@ -17,8 +17,7 @@ fn gradients_at_kinks_and_extremes_are_pytorchs() {
         let file = case.file();
         let graph = file.import(Mode::Training).unwrap();
         let y = graph.take_output("y").unwrap();
-        let is_first =
-            |x: troupe::graph::Value| matches!(x.op(), Op::Input(x) if x.name() == "x0");
+        let is_first = |x: troupe::graph::Value| matches!(x.op(), Op::Input(x) if x.name() == "x0");
         let (_, gradient) = gradients(&[(y, y.full_like(1.0))], is_first).pop_first().unwrap();
         graph.set_output("dx", gradient);
         let got = &evaluate(&graph, &file.feed)["dx"];

@@ -23,7 +23,7 @@ pub enum Reach {
     Network,
 }
 
-/// The default clock has measured nothing.
+/// The default model has measured nothing.
 #[derive(Default)]
 pub struct CostModel {
     devices: BTreeMap<DeviceId, Measured>,

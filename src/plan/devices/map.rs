@@ -145,14 +145,16 @@ impl<'a> DeviceMap<'a> {
         for (&site, seconds) in self.sites.iter().zip(own.iter().cycle()) {
             *busy.entry(site).or_default() += seconds;
         }
-        let lanes = |site: Site| match site.device {
+        let stages_at_once = |site: Site| match site.device {
             DeviceId::Cpu => self.crowds[&site].min(self.processes[site.rank].cores),
             DeviceId::Cuda(_) => 1,
         };
         let apart =
             simulator.play(passes).step_seconds() + updates.iter().copied().fold(0.0, f64::max);
-        let step =
-            busy.iter().map(|(&site, seconds)| seconds / lanes(site) as f64).fold(apart, f64::max);
+        let step = busy
+            .iter()
+            .map(|(&site, seconds)| seconds / stages_at_once(site) as f64)
+            .fold(apart, f64::max);
         (step, (1.0 - busy.values().sum::<f64>() / (step * self.sites.len() as f64)).max(0.0))
     }
 

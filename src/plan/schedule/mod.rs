@@ -2,8 +2,8 @@
 //! `docs/reference/schedules.md` draws them.
 //!
 //! Each pass of each chunk takes the micro-batches in rising order, so a schedule is only a
-//! sequence of (pass, chunk), and one executor runs them all. Striking the last micro-batches out
-//! of a sound order leaves it sound, which is how each schedule takes any number of them.
+//! sequence of (pass, chunk), and one executor runs them all. Removing the last micro-batches from
+//! a valid order leaves it valid, which is how each schedule takes any number of them.
 
 mod simulator;
 
@@ -74,14 +74,15 @@ pub struct Action {
     pub micro_batch: usize,
 }
 
-type Turn = (Pass, usize);
+/// An action before it has its micro-batch: a pass, and its chunk.
+type Unnumbered = (Pass, usize);
 
 impl Schedule {
     /// Only `interleaved` may have any number of `chunks_per_stage`: `zbv` has two, the others one.
     pub fn new(kind: Kind, stages: usize, chunks_per_stage: usize, micro_batches: usize) -> Self {
         let chunks = stages * chunks_per_stage;
         let actions = |stage: usize| {
-            let turns = match kind {
+            let order = match kind {
                 Kind::Gpipe => alternating(micro_batches, micro_batches, |_| [stage; 2]),
                 Kind::OneFOneB | Kind::Async => one_f_one_b(stage, stages, micro_batches),
                 Kind::Interleaved => interleaved(stage, stages, chunks_per_stage, micro_batches),
@@ -89,7 +90,7 @@ impl Schedule {
                 Kind::Zbv => zbv(stage, stages, micro_batches),
             };
             let mut taken = vec![[0; Pass::ALL.len()]; chunks];
-            let numbered = turns.into_iter().map(|(pass, chunk)| {
+            let numbered = order.into_iter().map(|(pass, chunk)| {
                 taken[chunk][pass as usize] += 1;
                 Action { pass, chunk, micro_batch: taken[chunk][pass as usize] - 1 }
             });
@@ -105,26 +106,33 @@ impl Schedule {
     /// The actions of `stage` up to the end of a step, each with how many steps ahead of that one it
     /// is. Under `async`, a step that is to be `followed` starts the next one's first forward passes
     /// among its own last backward passes, and a step that has been `begun` so leaves them out.
-    pub fn stretch(&self, stage: usize, begun: bool, followed: bool) -> Vec<(u64, Action)> {
+    pub fn actions_to_step_end(
+        &self,
+        stage: usize,
+        begun: bool,
+        followed: bool,
+    ) -> Vec<(u64, Action)> {
         let actions = &self.stages[stage];
         let lead = self.micro_batches.min(self.stages.len() - 1 - stage);
-        let mut stretch = Vec::new();
+        let mut due = Vec::new();
         for (index, &action) in actions.iter().enumerate().skip(if begun { lead } else { 0 }) {
             let early = (index + lead).checked_sub(actions.len()).filter(|_| followed);
-            stretch.extend(early.map(|index| (1, actions[index])));
-            stretch.push((0, action));
+            due.extend(early.map(|index| (1, actions[index])));
+            due.push((0, action));
         }
-        stretch
+        due
     }
 
     /// The most micro-batches whose activations `chunk` holds at once.
     pub fn peak_in_flight(&self, chunk: usize) -> usize {
         let last = if self.kind.splits_backward() { WeightGradient } else { Backward };
-        let (mut slot, mut peak) = (0, 0);
-        for (_, action) in self.stretch(self.stage_of(chunk), false, self.kind == Kind::Async) {
-            slot += usize::from((action.chunk, action.pass) == (chunk, Forward));
-            peak = peak.max(slot);
-            slot -= usize::from((action.chunk, action.pass) == (chunk, last));
+        let (mut in_flight, mut peak) = (0, 0);
+        for (_, action) in
+            self.actions_to_step_end(self.stage_of(chunk), false, self.kind == Kind::Async)
+        {
+            in_flight += usize::from((action.chunk, action.pass) == (chunk, Forward));
+            peak = peak.max(in_flight);
+            in_flight -= usize::from((action.chunk, action.pass) == (chunk, last));
         }
         peak
     }
@@ -132,7 +140,7 @@ impl Schedule {
 
 /// `count` forward and as many backward passes: `lead` forward ones, and then each kind in turn.
 /// `chunks` gives the chunks of the forward and of the backward pass with some number.
-fn alternating(count: usize, lead: usize, chunks: impl Fn(usize) -> [usize; 2]) -> Vec<Turn> {
+fn alternating(count: usize, lead: usize, chunks: impl Fn(usize) -> [usize; 2]) -> Vec<Unnumbered> {
     let lead = lead.min(count);
     let turn = |i: usize| {
         let forward = (i < count).then(|| (Forward, chunks(i)[0]));
@@ -142,37 +150,42 @@ fn alternating(count: usize, lead: usize, chunks: impl Fn(usize) -> [usize; 2]) 
 }
 
 /// Just enough forward passes to fill the pipeline after this stage.
-fn one_f_one_b(stage: usize, stages: usize, micro_batches: usize) -> Vec<Turn> {
+fn one_f_one_b(stage: usize, stages: usize, micro_batches: usize) -> Vec<Unnumbered> {
     alternating(micro_batches, stages - 1 - stage, |_| [stage; 2])
 }
 
 /// Takes its chunks in rounds of `stages` micro-batches: forward in order, and backward in reverse.
-fn interleaved(stage: usize, stages: usize, slot: usize, micro_batches: usize) -> Vec<Turn> {
-    let lead = 2 * (stages - 1 - stage) + (slot - 1) * stages;
-    alternating(micro_batches.next_multiple_of(stages) * slot, lead, |i| {
-        let local = i / stages % slot;
-        [local, slot - 1 - local].map(|local| local * stages + stage)
+fn interleaved(
+    stage: usize,
+    stages: usize,
+    chunks_held: usize,
+    micro_batches: usize,
+) -> Vec<Unnumbered> {
+    let lead = 2 * (stages - 1 - stage) + (chunks_held - 1) * stages;
+    alternating(micro_batches.next_multiple_of(stages) * chunks_held, lead, |i| {
+        let local = i / stages % chunks_held;
+        [local, chunks_held - 1 - local].map(|local| local * stages + stage)
     })
 }
 
 /// 1F1B, with each weight gradient put off by as many micro-batches as there are earlier stages.
-fn zero_bubble(stage: usize, stages: usize, micro_batches: usize) -> Vec<Turn> {
-    let (mut turns, mut backward) = (Vec::new(), 0);
+fn zero_bubble(stage: usize, stages: usize, micro_batches: usize) -> Vec<Unnumbered> {
+    let (mut order, mut backward) = (Vec::new(), 0);
     for turn in one_f_one_b(stage, stages, micro_batches) {
         backward += usize::from(turn.0 == Backward);
-        turns.push(turn);
-        turns.extend((turn.0 == Backward && backward > stage).then_some((WeightGradient, stage)));
+        order.push(turn);
+        order.extend((turn.0 == Backward && backward > stage).then_some((WeightGradient, stage)));
     }
-    turns.extend(repeat_n((WeightGradient, stage), stage));
-    turns
+    order.extend(repeat_n((WeightGradient, stage), stage));
+    order
 }
 
 /// The model goes down the stages and back up, so each holds an early chunk and a late one.
-fn zbv(stage: usize, stages: usize, micro_batches: usize) -> Vec<Turn> {
+fn zbv(stage: usize, stages: usize, micro_batches: usize) -> Vec<Unnumbered> {
     let [f, b, w] = Pass::ALL.map(|pass| (pass, stage));
     let [late_f, late_b, late_w] = Pass::ALL.map(|pass| (pass, 2 * stages - 1 - stage));
     let (before, rest) = (stage, stages - stage);
-    let phases: [(&[Turn], usize); 8] = [
+    let phases: [(&[Unnumbered], usize); 8] = [
         (&[f], 2 * rest - 1),
         (&[late_f, f], before),
         (&[late_f, late_b, late_w], rest),
@@ -182,7 +195,7 @@ fn zbv(stage: usize, stages: usize, micro_batches: usize) -> Vec<Turn> {
         (&[late_w], before),
         (&[w], before),
     ];
-    phases.into_iter().flat_map(|(turns, times)| turns.repeat(times)).collect()
+    phases.into_iter().flat_map(|(order, times)| order.repeat(times)).collect()
 }
 
 /// A prime marks each later chunk of a stage.

@@ -82,7 +82,7 @@ impl<'s> Simulator<'s> {
     fn unrolled(&self, stage: usize) -> impl Iterator<Item = Action> + use<'s> {
         let (schedule, steps) = (self.schedule, self.steps());
         (0..steps).flat_map(move |step| {
-            schedule.stretch(stage, step > 0, step + 1 < steps).into_iter().map(
+            schedule.actions_to_step_end(stage, step > 0, step + 1 < steps).into_iter().map(
                 move |(ahead, action)| {
                     let first = (step + ahead as usize) * schedule.micro_batches;
                     Action { micro_batch: first + action.micro_batch, ..action }

@@ -1,5 +1,5 @@
-//! Sets up the links between processes: a lane for each pair of stages, with NCCL if both are on
-//! GPUs, and a remote link at each end.
+//! Sets up the links between processes: a data connection for each pair of stages, with NCCL if both
+//! are on GPUs, and a [`RemoteLink`] at each end.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{Read, Write};
@@ -21,8 +21,9 @@ use crate::observe::Metrics;
 use crate::plan::{Link, Plan};
 use crate::runtime::error::TrainError;
 
-/// A process that dies breaks its lanes too. So long is left for that better news to arrive.
-const SECOND_OPINION: Duration = Duration::from_millis(500);
+/// A process that dies breaks its connections too. Its death is the better error to report, so a broken
+/// connection waits this long for word of it.
+const WAIT_FOR_CAUSE: Duration = Duration::from_millis(500);
 
 /// How often NCCL is asked whether it has met an error.
 const HEALTH_INTERVAL: Duration = Duration::from_millis(250);
@@ -49,36 +50,38 @@ pub fn connect_remote(
             links.entry(DataConnection { stages, ranks }).or_default().push(link);
         }
     }
-    // Setting NCCL up blocks both ends, so all take their lanes in one order. In this one
+    // Setting NCCL up blocks both ends, so all take their connections in one order. In this one
     // neighbours lie far apart, and a long pipeline or ring takes few rounds.
-    let mut lanes = Vec::from_iter(links.keys().copied());
-    lanes.sort_by_key(|lane| (lane.stages[0].reverse_bits(), lane.stages[1]));
-    let streams = cluster.open_data_connections(&lanes)?;
+    let mut connections = Vec::from_iter(links.keys().copied());
+    connections
+        .sort_by_key(|connection| (connection.stages[0].reverse_bits(), connection.stages[1]));
+    let streams = cluster.open_data_connections(&connections)?;
 
     let builder = Builder { plan, cluster, watchdog: start_watchdog(cluster)? };
-    let wire = |(&lane, stream): (&DataConnection, _)| match may_use_nccl {
-        true => builder.on(lane.stages, || builder.join_wire(lane, stream)),
+    let nccl = |(&connection, stream): (&DataConnection, _)| match may_use_nccl {
+        true => builder.on(connection.stages, || builder.join_nccl(connection, stream)),
         false => Ok(None),
     };
-    let wires = lanes.iter().zip(&streams).map(wire).collect::<device::Result<Vec<_>>>()?;
+    let channels =
+        connections.iter().zip(&streams).map(nccl).collect::<device::Result<Vec<_>>>()?;
     let mut ends = Vec::new();
-    for ((&lane, stream), wire) in lanes.iter().zip(streams).zip(wires) {
-        let open = || builder.open(lane, &links[&lane], stream, wire, metrics);
-        ends.extend(builder.on(lane.stages, open)?);
+    for ((&connection, stream), nccl) in connections.iter().zip(streams).zip(channels) {
+        let open = || builder.open(connection, &links[&connection], stream, nccl, metrics);
+        ends.extend(builder.on(connection.stages, open)?);
     }
     builder.prove(&ends)?;
     Ok(ends)
 }
 
 impl Builder<'_> {
-    /// `None` unless the lane joins two GPUs. Its sender names the wire.
-    fn join_wire(
+    /// `None` unless the connection joins two GPUs. The sender chooses the channel's id.
+    fn join_nccl(
         &self,
-        lane: DataConnection,
+        connection: DataConnection,
         mut stream: &TcpStream,
     ) -> device::Result<Option<NcclChannel>> {
-        let sends = lane.ranks[0] == self.cluster.rank();
-        let [Some(from), Some(to)] = lane.stages.map(|stage| self.device(stage).gpu()) else {
+        let sends = connection.ranks[0] == self.cluster.rank();
+        let [Some(from), Some(to)] = connection.stages.map(|stage| self.device(stage).gpu()) else {
             return Ok(None);
         };
         let mut id = if sends { NcclId::fresh()? } else { NcclId::default() };
@@ -91,43 +94,43 @@ impl Builder<'_> {
         NcclChannel::join(if sends { from } else { to }, id, sends).map(Some)
     }
 
-    /// Starts a lane's remote link.
+    /// Starts a connection's remote link.
     fn open(
         &self,
-        lane: DataConnection,
+        connection: DataConnection,
         links: &[&Link],
         stream: TcpStream,
-        wire: Option<NcclChannel>,
+        nccl: Option<NcclChannel>,
         metrics: &Metrics,
     ) -> device::Result<Vec<LinkEnd>> {
-        let (sends, wire) = (lane.ranks[0] == self.cluster.rank(), wire.map(Arc::new));
-        let own = self.device(lane.stages[usize::from(!sends)]);
-        // The remote link stands in for the far stage: as the same GPU with a wire, and else as a CPU.
-        let stand_in = if wire.is_some() { own } else { DeviceId::Cpu };
+        let (sends, nccl) = (connection.ranks[0] == self.cluster.rank(), nccl.map(Arc::new));
+        let own = self.device(connection.stages[usize::from(!sends)]);
+        // The remote link stands in for the far stage: as the same GPU with NCCL, and else as a CPU.
+        let stand_in = if nccl.is_some() { own } else { DeviceId::Cpu };
         let (from, to) = if sends { (own, stand_in) } else { (stand_in, own) };
-        let (mut remote_link, mut ends) = (RemoteLink::new(sends, wire.clone()), Vec::new());
+        let (mut remote_link, mut ends) = (RemoteLink::new(sends, nccl.clone()), Vec::new());
         for &link in links {
             let transfer_buffer =
                 |_| TransferBuffer::new(Route::between(from, to)[0], from, to, link.bytes());
             let transfer_buffers =
                 (0..link.capacity).map(transfer_buffer).collect::<device::Result<_>>()?;
-            let (take, give) = remote_link.take_on(transfer_buffers, link.bytes());
+            let (take, give) = remote_link.add_link(transfer_buffers, link.bytes());
             ends.push(LinkEnd::new((self.plan, link), sends, take, give, metrics));
         }
 
-        let (cluster, name) = (self.cluster.clone(), self.name(lane.stages));
+        let (cluster, name) = (self.cluster.clone(), self.name(connection.stages));
         let report = move |error: &dyn std::error::Error| {
-            if cluster.ending_within(SECOND_OPINION).is_none() {
+            if cluster.ending_within(WAIT_FOR_CAUSE).is_none() {
                 cluster.fail(&format!("{name} broke: {error}"));
             }
         };
-        if let Some(wire) = wire {
+        if let Some(nccl) = nccl {
             let (cluster, report) = (self.cluster.clone(), report.clone());
             spawn(move || {
                 while cluster.ending_within(HEALTH_INTERVAL).is_none() {
-                    _ = wire.check().inspect_err(|error| report(error));
+                    _ = nccl.check().inspect_err(|error| report(error));
                 }
-                wire.abort();
+                nccl.abort();
             })?;
         }
         spawn(move || report(&remote_link.serve(stream)))?;
@@ -171,7 +174,7 @@ impl Builder<'_> {
         let outcome = work();
         _ = self.watchdog.send(None);
         outcome.map_err(|error| {
-            self.cluster.ending_within(SECOND_OPINION);
+            self.cluster.ending_within(WAIT_FOR_CAUSE);
             DeviceError { cause: format!("{} does not work: {error}", self.name(stages)), ..error }
         })
     }
@@ -204,5 +207,5 @@ fn start_watchdog(cluster: &Cluster) -> device::Result<Sender<Option<String>>> {
 }
 
 fn spawn(work: impl FnOnce() + Send + 'static) -> device::Result<()> {
-    thread::Builder::new().name("lane".into()).spawn(work).map(drop).map_err(DeviceError::new)
+    thread::Builder::new().name("link".into()).spawn(work).map(drop).map_err(DeviceError::new)
 }

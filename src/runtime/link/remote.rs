@@ -1,9 +1,9 @@
-//! Carries transfer buffers between processes. A stage has the same end of such a link as of any other, but
-//! behind it is a remote link: a thread that serves all the links of one lane.
+//! Links between processes. A stage has the same end of such a link as of any other, but behind it
+//! is a thread that serves all the links of one data connection.
 //!
-//! Both sides have a link's full set of transfer buffers. One that the sender has filled stays on its
-//! remote link's shelf until the receiver has emptied its twin, so there is always room for what
-//! arrives, and no link holds up another.
+//! Both sides have a link's full set of transfer buffers. One that the sender has filled is held back
+//! until the receiver has emptied its counterpart, so there is always room for what arrives, and no
+//! link holds up another.
 //!
 //! ```text
 //! stage ─► remote link ── label, and bytes by TCP or NCCL ──► remote link ─► stage
@@ -35,29 +35,29 @@ const LABEL_LIMIT_BYTES: usize = 256;
 /// It goes ahead of a transfer buffer, and comes back when there is room for the next.
 #[derive(rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
 struct Label {
-    /// Among those of the lane.
+    /// Its number among the connection's links.
     link: usize,
     tag: (u64, usize),
     bytes: usize,
 }
 
 pub struct RemoteLink {
-    side: Side,
+    end: ConnectionEnd,
     /// The transfer buffers that the stage gives up, each after the number of its link.
     given: UnboundedReceiver<(usize, LinkMessage)>,
     give: UnboundedSender<(usize, LinkMessage)>,
 }
 
-/// What both directions of a lane's end share.
-struct Side {
+/// What both directions of a connection's end share.
+struct ConnectionEnd {
     sends: bool,
-    /// Without one, the bytes follow their label.
-    wire: Option<Arc<NcclChannel>>,
+    /// Without NCCL, the bytes follow their label.
+    nccl: Option<Arc<NcclChannel>>,
     /// By link.
-    shelves: Vec<Shelf>,
+    pools: Vec<BufferPool>,
 }
 
-struct Shelf {
+struct BufferPool {
     /// The transfer buffers that the stage has given up.
     transfer_buffers: RefCell<VecDeque<LinkMessage>>,
     transfer_buffer_bytes: usize,
@@ -65,41 +65,41 @@ struct Shelf {
 }
 
 impl RemoteLink {
-    pub fn new(sends: bool, wire: Option<Arc<NcclChannel>>) -> Self {
+    pub fn new(sends: bool, nccl: Option<Arc<NcclChannel>>) -> Self {
         let (give, given) = unbounded_channel();
-        Self { side: Side { sends, wire, shelves: Vec::new() }, given, give }
+        Self { end: ConnectionEnd { sends, nccl, pools: Vec::new() }, given, give }
     }
 
     /// Adds a link that has these transfer buffers. Its stage takes from the first result, and gives to the second.
-    pub fn take_on(
+    pub fn add_link(
         &mut self,
         transfer_buffers: Vec<TransferBuffer>,
         transfer_buffer_bytes: usize,
     ) -> (Receiver<LinkMessage>, impl Fn(LinkMessage) -> bool + use<>) {
-        let ((to_stage, take), mut shelved) = (bounded(transfer_buffers.len()), VecDeque::new());
+        let ((to_stage, take), mut held) = (bounded(transfer_buffers.len()), VecDeque::new());
         for message in transfer_buffers.into_iter().map(LinkMessage::from) {
-            match self.side.sends {
+            match self.end.sends {
                 true => to_stage.try_send(message).expect("the channel has room"),
-                false => shelved.push_back(message),
+                false => held.push_back(message),
             }
         }
-        let (link, give) = (self.side.shelves.len(), self.give.clone());
-        self.side.shelves.push(Shelf {
-            transfer_buffers: shelved.into(),
+        let (link, give) = (self.end.pools.len(), self.give.clone());
+        self.end.pools.push(BufferPool {
+            transfer_buffers: held.into(),
             transfer_buffer_bytes,
             to_stage,
         });
         (take, move |message| give.send((link, message)).is_ok())
     }
 
-    /// Until the lane breaks. It outlasts its stage, since the far side would take its going for that.
+    /// Runs until the connection breaks. It outlives its stage, or the far side would see a break.
     pub fn serve(self, stream: net::TcpStream) -> io::Error {
-        let Self { side, given, give: _keeps_it_open } = self;
+        let Self { end, given, give: _keeps_it_open } = self;
         let both_ways = async {
             let mut stream = TcpStream::from_std(stream)?;
             let (from, to) = stream.split();
             let (mut outgoing, mut incoming) =
-                (pin!(side.outgoing(given, to)), pin!(side.incoming(from)));
+                (pin!(end.outgoing(given, to)), pin!(end.incoming(from)));
             poll_fn(|context| match outgoing.as_mut().poll(context) {
                 Poll::Pending => incoming.as_mut().poll(context),
                 failed => failed,
@@ -112,47 +112,47 @@ impl RemoteLink {
     }
 }
 
-impl Side {
-    /// From the stage to the shelf, with word to the far side.
+impl ConnectionEnd {
+    /// Holds each buffer that the stage gives up, and tells the far side.
     async fn outgoing(
         &self,
         mut given: UnboundedReceiver<(usize, LinkMessage)>,
         mut to: WriteHalf<'_>,
     ) -> io::Result<Infallible> {
         loop {
-            let (link, mut message) = given.recv().await.expect("the courier keeps it open");
+            let (link, mut message) = given.recv().await.expect("`serve` keeps it open");
             let LinkMessage { tag, bytes, ref mut transfer_buffer } = message;
-            if let Some(wire) = self.wire.as_ref().filter(|_| self.sends) {
-                wire.start_transfer(transfer_buffer, bytes).map_err(io::Error::other)?;
+            if let Some(nccl) = self.nccl.as_ref().filter(|_| self.sends) {
+                nccl.start_transfer(transfer_buffer, bytes).map_err(io::Error::other)?;
             }
             frame::write(&mut to, &Label { link, tag, bytes }).await?;
-            if self.sends && self.wire.is_none() {
+            if self.sends && self.nccl.is_none() {
                 to.write_all(&transfer_buffer.host_bytes().map_err(io::Error::other)?[..bytes])
                     .await?;
             }
-            self.shelves[link].transfer_buffers.borrow_mut().push_back(message);
+            self.pools[link].transfer_buffers.borrow_mut().push_back(message);
         }
     }
 
-    /// From the shelf to the stage, on word from the far side.
+    /// Gives a held buffer to the stage whenever the far side sends a label.
     async fn incoming(&self, mut from: ReadHalf<'_>) -> io::Result<Infallible> {
         loop {
             let Label { link, tag, bytes } = frame::read(&mut from, LABEL_LIMIT_BYTES).await?;
-            let shelf = self.shelves.get(link).filter(|shelf| bytes <= shelf.transfer_buffer_bytes);
-            let taken = shelf.and_then(|x| Some((x, x.transfer_buffers.borrow_mut().pop_front()?)));
-            let (shelf, LinkMessage { mut transfer_buffer, .. }) =
+            let pool = self.pools.get(link).filter(|pool| bytes <= pool.transfer_buffer_bytes);
+            let taken = pool.and_then(|x| Some((x, x.transfer_buffers.borrow_mut().pop_front()?)));
+            let (pool, LinkMessage { mut transfer_buffer, .. }) =
                 taken.ok_or_else(frame::malformed)?;
-            match &self.wire {
+            match &self.nccl {
                 _ if self.sends => {}
-                Some(wire) => {
-                    wire.start_transfer(&mut transfer_buffer, bytes).map_err(io::Error::other)?
+                Some(nccl) => {
+                    nccl.start_transfer(&mut transfer_buffer, bytes).map_err(io::Error::other)?
                 }
                 None => {
                     let room = transfer_buffer.host_bytes().map_err(io::Error::other)?;
                     from.read_exact(&mut room[..bytes]).await?;
                 }
             }
-            _ = shelf.to_stage.try_send(LinkMessage { tag, bytes, transfer_buffer });
+            _ = pool.to_stage.try_send(LinkMessage { tag, bytes, transfer_buffer });
         }
     }
 }

@@ -165,7 +165,8 @@ impl Loaded {
         let has_begun = self.next_batch.is_some();
         let batch = self.next_batch.take().map_or_else(|| io.next_batch(), Ok)?;
         let next_batch = is_followed.then(|| io.next_batch()).transpose()?;
-        for (ahead, action) in whole_plan.schedule.stretch(plan.name.stage, has_begun, is_followed)
+        for (ahead, action) in
+            whole_plan.schedule.actions_to_step_end(plan.name.stage, has_begun, is_followed)
         {
             let batch = next_batch.as_ref().filter(|_| ahead > 0).unwrap_or(&batch);
             // The update from two steps before makes the weights that a pass runs at.

@@ -95,7 +95,7 @@ impl Coordinator {
             let was_in_vain = step == self.setup.steps && updates == 0;
             if count > before.bad_steps && (count >= MOST_BAD_STEPS || was_in_vain) {
                 recorder.join()?;
-                return Err(TrainError::Diverged { count, step, culprit: self.find_cause(before) });
+                return Err(TrainError::Diverged { count, step, cause: self.find_cause(before) });
             }
         }
     }
