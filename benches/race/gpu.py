@@ -50,8 +50,8 @@ class Test:
         passed = result.returncode == 0
         details = "" if passed else f"\n{result.stdout}{result.stderr}"
         seconds = time.perf_counter() - began
-        verdict = "ok" if passed else "FAILED"
-        print(f"{verdict} {seconds:.0f} s {self.name}{details}", flush=True)
+        outcome = "ok" if passed else "FAILED"
+        print(f"{outcome} {seconds:.0f} s {self.name}{details}", flush=True)
         return passed
 
 
@@ -78,7 +78,8 @@ def gpu_tests(folder: Path) -> list[Test]:
 
 def race(troupe: Path, jobs: dict[str, Path]) -> None:
     for name, job in jobs.items():
-        settings = [f"train.steps={10 * TIMED_STEPS}"]
+        # No checkpoint is written, but a run asks for the disk space of all that it would keep.
+        settings = [f"train.steps={10 * TIMED_STEPS}", "checkpoint.keep=1"]
         settings += ["model.init=random"] if name.startswith("chats") else []
         shown(train(str(troupe), job, settings, TIMED_STEPS) | {"troupe": name})
 
@@ -88,6 +89,8 @@ def check(folder: Path, workloads: list[str]) -> bool:
     tests = gpu_tests(folder)
     alone = [test for test in tests if any(word in test.name for word in ALONE)]
     together = [test for test in tests if test not in alone]
+    # The tests over the whole zoo take longest, so they start first.
+    together.sort(key=lambda test: not test.name.startswith("zoo::"))
     # Exporting takes one core for each model, and hides behind the tests.
     with ThreadPoolExecutor() as exporters, ThreadPoolExecutor(TESTS_AT_ONCE) as pool:
         exports = exporters.map(exported, workloads)

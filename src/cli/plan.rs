@@ -57,13 +57,13 @@ impl PlanCommand {
             setup.plan.drawing()
         ))?;
         print("schedule      idle    a step, at nominal speeds and its own best cuts")?;
-        for (kind, seconds, idle, fits) in setup.schedules()? {
-            let remark = if fits { "" } else { "  would not fit" };
+        for estimate in setup.schedules()? {
+            let remark = if estimate.fits { "" } else { "  would not fit" };
             print(format_args!(
                 "{:<11} {:>5.1}% {:>9}{remark}",
-                kind.to_string(),
-                100.0 * idle,
-                duration(seconds)
+                estimate.kind.to_string(),
+                100.0 * estimate.idle_share,
+                duration(estimate.step_seconds)
             ))?;
         }
 

@@ -100,7 +100,7 @@ impl PlannedJob {
             format!("was {old}, and is now {new}")
         });
         changes.retain(|change| !is_free(&change.key));
-        let [was, is] = [earlier, job].map(|job| job.train.seed_of_share());
+        let [was, is] = [earlier, job].map(|job| job.train.seed_for_holdout());
         if was != is && earlier.held_out_share().and(job.held_out_share()).is_some() {
             let how = format!("was {was}, and is now {is}, which holds out other rows");
             changes.push(Change { key: "train.holdout_seed".into(), how });

@@ -141,7 +141,7 @@ impl Job {
     /// Holds out the rows that `earlier` did, whatever `train.seed` has become.
     pub fn inherit_held_out_rows(&mut self, earlier: &Job) {
         let has_share = earlier.held_out_share().is_some() || earlier.train.holdout_seed.is_some();
-        let seed = earlier.train.seed_of_share();
+        let seed = earlier.train.seed_for_holdout();
         if has_share && seed != self.train.seed {
             self.train.holdout_seed.get_or_insert(seed);
         }

@@ -178,7 +178,7 @@ impl HeldOutShare {
         let is_of_rows = data.overlap == Some(Overlap::Keep);
         Some(Self {
             size: (share * 1e9) as u64,
-            seed: job.train.seed_of_share(),
+            seed: job.train.seed_for_holdout(),
             population: hash(&(
                 content,
                 is_of_rows,

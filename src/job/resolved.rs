@@ -50,7 +50,7 @@ impl Job {
             self.lora.as_ref(),
             &self.data,
             &self.loss,
-            self.train.seed_of_share(),
+            self.train.seed_for_holdout(),
         )?;
         adjust(&mut problem);
         let ResolvedSettings { model, lora, data, loss } = problem.settings().clone();

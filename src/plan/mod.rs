@@ -36,12 +36,12 @@ pub use devices::{
 pub use error::{PlacementError, PlanError};
 pub use instrument::{Probe, Probes, Summary, Taps};
 pub use link::{Crossing, Link, Payload};
-pub use memory::{GRANULE, Role, Store, WeightSlot, overlap};
+pub use memory::{GRANULE, HeldWeight, Role, Store, overlap};
 pub use planner::Planner;
 pub use report::Report;
 pub use result::{Memory, Plan, StageName, StagePlan};
 pub use schedule::{Action, Kind as ScheduleKind, Schedule, Simulator};
-pub use search::{MOST_MICRO_BATCHES, micro_batch_sizes};
+pub use search::{MOST_MICRO_BATCHES, ScheduleEstimate, micro_batch_sizes};
 pub use settings::{Recompute, Reduction, Settings, StageSettings};
 pub use update::{Routine, StepEnd, UpdateAction};
 pub use workload::{Entry, EntryId, Instrument, Passes, Workload};

@@ -7,7 +7,7 @@
 //! | --- | --- |
 //! | meet the other processes, if a launcher started several | `launched`, `ranks` |
 //! | resolve the job and plan it | [`crate::job`] |
-//! | claim the run folder | `leader`, which puts these steps in order |
+//! | claim the run folder; a new one only once the stages are up | `leader`, which puts these steps in order |
 //! | resume its checkpoint, start from another run's, or start afresh | `resume`, `origin` |
 //! | start the stages | `running` |
 //! | write the job and the plan down | `record`, `overview` |

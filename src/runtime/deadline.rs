@@ -5,10 +5,10 @@ use std::time::Duration;
 use crate::device::DeviceId;
 use crate::plan::Plan;
 
-/// Starting a driver and compiling kernels are no waits on another stage, and cannot be estimated.
+/// The silence allowed at start-up, since starting a driver and compiling kernels cannot be estimated.
 const START_UP: Duration = Duration::from_secs(30 * 60);
 
-/// Whoever sent a signal will not wait long: schedulers kill some 30 seconds later.
+/// The silence allowed after a signal. It is short, since schedulers kill some 30 seconds later.
 const AFTER_A_SIGNAL: Duration = Duration::from_secs(5);
 
 /// How many times its estimate a healthy pass may take.
@@ -18,7 +18,7 @@ pub struct Deadline {
     timeout: Duration,
     /// The longest silence that the plan's estimates explain.
     expected: Duration,
-    /// The longest that has come to an end since start-up. `None` until then.
+    /// The longest silence that has ended since start-up. `None` during start-up.
     longest: Option<Duration>,
 }
 

@@ -15,7 +15,7 @@ use crate::tensor::file::Tensors;
 
 type Result<T> = std::result::Result<T, TrainError>;
 
-/// Those of the whole run, as the coordinator holds them. There is only one at a time.
+/// The shares of the whole run, as the coordinator holds them. There is only one set at a time.
 pub struct Shares {
     pub own: OwnShares,
     /// How many there are, in all processes.
@@ -23,7 +23,7 @@ pub struct Shares {
     pub others: Option<Cluster>,
 }
 
-/// Those of one process.
+/// The shares of one process.
 #[derive(Default)]
 pub struct OwnShares {
     /// By stage.
@@ -95,7 +95,7 @@ impl OwnShares {
         tensors.find(|(_, values)| !is_finite(values)).map(|(name, _)| name.clone())
     }
 
-    /// With a thread for each.
+    /// Writes each share on a thread of its own.
     pub fn write(&self, draft: &DraftFolder) -> run::Result<Vec<Share>> {
         thread::scope(|scope| {
             let spawn = |(&stage, tensors)| scope.spawn(move || draft.write(stage, tensors));

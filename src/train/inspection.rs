@@ -17,13 +17,13 @@ pub fn summaries(reports: &[StepReport]) -> BTreeMap<ReadingId, Summary> {
     pooled
 }
 
-/// `weights` are by stage. The step's gradients were `gradient_unit` times those of the mean loss.
+/// `weights` are by stage. The step's gradients were `gradient_divisor` times those of the mean loss.
 pub fn record(
     step: u64,
     taps: &Taps,
     summaries: &BTreeMap<ReadingId, Summary>,
     weights: Vec<BTreeMap<String, WeightSquares>>,
-    gradient_unit: f64,
+    gradient_divisor: f64,
 ) -> Inspection {
     let layers = taps.0.iter().filter_map(|tap| {
         Some(LayerRecord {
@@ -31,7 +31,7 @@ pub fn record(
             shape: tap.shape.clone(),
             dtype: tap.dtype.to_string(),
             output: statistics(summaries.get(&tap.output())?, 1.0),
-            gradient: summaries.get(&tap.gradient()).map(|x| statistics(x, gradient_unit)),
+            gradient: summaries.get(&tap.gradient()).map(|x| statistics(x, gradient_divisor)),
         })
     });
     let mut whole = BTreeMap::<String, WeightSquares>::new();
@@ -44,7 +44,7 @@ pub fn record(
     let weights = whole.into_iter().map(|(name, squares)| WeightRecord {
         name,
         norm: finite(squares.weight.sqrt()),
-        grad_norm: finite(squares.gradient.sqrt() / gradient_unit),
+        grad_norm: finite(squares.gradient.sqrt() / gradient_divisor),
         update_norm: finite(squares.update.sqrt()),
         update_ratio: finite(squares.update.sqrt() / squares.weight.sqrt()),
     });

@@ -28,16 +28,17 @@ pub struct Planning<'a> {
     pub shortened: Option<usize>,
 }
 
+/// What a plan is for, which decides its entries.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Purpose {
     Training,
-    /// Needs no evaluation.
+    /// Only the planner's estimates, which need no entry but training.
     Estimate,
     /// Steps of one micro-batch, with probes.
     Probing,
 }
 
-/// In f32, for micro-batches of `rows`.
+/// A problem's graphs in f32, for micro-batches of `rows`.
 pub struct Graphs {
     pub rows: usize,
     training: ObjectiveGraph,
@@ -62,7 +63,7 @@ impl Planning<'_> {
         }
         let placement = &placement.afresh();
         let (mut rows, may_shrink) = self.rows(asked, placement)?;
-        // Estimates chose the size, and the buffer plans have the last word.
+        // Estimates chose the size, but only a compiled plan shows whether it fits.
         loop {
             let outcome = self.plan(rows, placement);
             if !(may_shrink
@@ -78,7 +79,7 @@ impl Planning<'_> {
         }
     }
 
-    /// `rows`, for a model that takes two. One gives way to two where it fails, as after `squeeze()`.
+    /// `rows`, or 2 if that is 1 and the model cannot take a single row, as after `squeeze()`.
     fn takeable(&self, rows: usize) -> usize {
         let takes_one = || self.build(1, Mode::Training).is_ok_and(|built| built.mixer.is_none());
         if rows > 1 || takes_one() { rows } else { 2 }

@@ -55,7 +55,7 @@ impl Precision {
         }
     }
 
-    /// What it comes to on these devices: never `Auto`.
+    /// The precision that it stands for on these devices: never `Auto`.
     pub(crate) fn on(self, placement: &Placement) -> Result<Self, ProblemError> {
         match (self, placement.without_bf16()) {
             (Self::Bf16, Some(gpu)) => Err(unfit(
@@ -71,7 +71,7 @@ impl Precision {
 
 impl Settings {
     /// The seed that picks the held-out rows.
-    pub fn seed_of_share(&self) -> u64 {
+    pub fn seed_for_holdout(&self) -> u64 {
         self.holdout_seed.unwrap_or(self.seed)
     }
 
@@ -100,7 +100,7 @@ impl Settings {
             }
         };
         match steps.is_finite() && steps > 0.0 {
-            // 1.1 × 100 is a hair over 110.
+            // 1.1 × 100 is slightly over 110.
             true => Ok((steps * (1.0 - 4.0 * f64::EPSILON)).ceil() as u64),
             false => Err(unfit(
                 format!("`train.{key}` must be a positive number"),

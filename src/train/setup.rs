@@ -1,4 +1,4 @@
-//! `[train]`, and all that is settled before a device is opened: the length of the run, the
+//! All that is settled before a device is opened: the length of the run, the
 //! micro-batch size, the precision and the plan.
 
 use std::collections::BTreeSet;
@@ -16,7 +16,7 @@ use crate::format;
 use crate::graph::{Mode, Origin};
 use crate::observe::RunInfo;
 use crate::optimizer::Optimizer;
-use crate::plan::{self, CostModel, Placement, Plan, ScheduleKind, Site};
+use crate::plan::{self, CostModel, Placement, Plan, ScheduleEstimate, Site};
 use crate::problem::{BatchBuilder, CountGraph, Problem, ProblemError, unfit};
 use crate::runtime::{Deployment, Rehearsal, Start, Timing, TrainError, open_device};
 
@@ -146,8 +146,8 @@ impl Setup {
         [offered.difference(&used).count(), offered.len()]
     }
 
-    /// For each schedule: the estimated seconds of a step, the idle share, and whether it fits.
-    pub fn schedules(&self) -> Result<Vec<(ScheduleKind, f64, f64, bool)>, ProblemError> {
+    /// An estimate for each schedule, with the plan's layout.
+    pub fn schedules(&self) -> Result<Vec<ScheduleEstimate>, ProblemError> {
         let (planning, cost_model) = (self.planning(), CostModel::default());
         let graphs = planning.graphs(self.micro_batch_size, Purpose::Estimate)?;
         let placement = self.placement.with_layout(self.plan.choice.layout);

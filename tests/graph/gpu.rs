@@ -381,7 +381,7 @@ fn copies_of_any_size_survive_the_staging_ring() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn a_parcel_is_refilled_only_once_it_has_been_emptied() {
+fn a_transfer_buffer_is_refilled_only_once_it_has_been_emptied() {
     const BYTES: usize = 6_000_001;
     const TRIPS: usize = 12;
     let halves = |whole: Region| {

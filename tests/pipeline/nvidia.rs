@@ -111,7 +111,8 @@ fn a_proof_that_hangs_ends_the_job_and_names_the_way_round() {
         ["pipeline.devices=['cuda:0','cuda:1']", "pipeline.stages=2", "pipeline.timeout=1s"];
     let ended =
         on(&with_stand_in(project), &[("GPUS", 2), ("HUNG", 1)], "train job.toml", &settings);
-    assert_eq!(ended.status, Some(1), "{}", ended.stderr);
+    // The status of a device that is unusable at start-up.
+    assert_eq!(ended.status, Some(2), "{}", ended.stderr);
     assert_has(&ended.stderr, &["cuda:0 to cuda:1", "did not end", "pipeline.peer_copy = false"]);
 }
 

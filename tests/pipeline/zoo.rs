@@ -84,10 +84,24 @@ fn gpu_replicas_follow_pytorch() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn gpu_processes_follow_pytorch_through_nccl() {
-    let layouts = [[2, 1], [1, 2], [2, 2]];
-    let schedules = ["gpipe", "1f1b", "interleaved", "zero_bubble", "zbv"];
-    for ([stages, replicas], schedule) in layouts.iter().flat_map(|&x| schedules.map(|y| (x, y))) {
+fn gpu_processes_with_a_stage_each_follow_pytorch_through_nccl() {
+    follow_pytorch_through_nccl(2, 1);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_processes_with_a_replica_each_follow_pytorch_through_nccl() {
+    follow_pytorch_through_nccl(1, 2);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_processes_with_stages_and_replicas_follow_pytorch_through_nccl() {
+    follow_pytorch_through_nccl(2, 2);
+}
+
+fn follow_pytorch_through_nccl(stages: usize, replicas: usize) {
+    for schedule in ["gpipe", "1f1b", "interleaved", "zero_bubble", "zbv"] {
         let settings = [
             GPU,
             &format!("pipeline.stages={stages}"),

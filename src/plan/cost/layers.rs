@@ -18,19 +18,24 @@ pub struct LayerCosts {
     before: Vec<Load>,
     /// The weights that several points read: those points, and the load of holding the weight.
     repeated: Vec<(Vec<usize>, Load)>,
-    /// The scratch memory for one row, and what recomputing the largest block adds to it.
-    pub scratch_bytes: [f64; 2],
+    /// The scratch memory for one row.
+    pub scratch_row_bytes: f64,
+    /// What recomputing the largest block adds to that.
+    pub recompute_row_bytes: f64,
 }
 
+/// The time and the memory that some points of the model take.
 #[derive(Clone, Copy, Default)]
 pub struct Load {
     /// By pass, as if the weights' gradients were always apart.
     pub fixed_seconds: [f64; 3],
     pub row_seconds: [f64; 3],
-    /// What one row keeps for its backward pass, and the part of it that recomputation would free.
-    pub row_bytes: [f64; 2],
-    /// The bytes of its frozen weights, and the elements of its trained ones.
-    pub weights: [f64; 2],
+    /// What one row keeps for its backward pass.
+    pub kept_row_bytes: f64,
+    /// The part of that which recomputation would free.
+    pub freeable_row_bytes: f64,
+    pub frozen_bytes: f64,
+    pub trained_elements: f64,
 }
 
 impl LayerCosts {
@@ -53,36 +58,37 @@ impl LayerCosts {
             }
         }
         for &(position, bytes) in &compiled.kept {
-            loads[cuts.point_at(position)].row_bytes[0] += bytes as f64 / rows;
+            loads[cuts.point_at(position)].kept_row_bytes += bytes as f64 / rows;
         }
 
         let mut largest_block = 0.0f64;
         for block in cuts.blocks() {
-            let kept: f64 = loads[block.clone()].iter().map(|load| load.row_bytes[0]).sum();
+            let kept: f64 = loads[block.clone()].iter().map(|load| load.kept_row_bytes).sum();
             let freed = (kept
                 - cuts.crossing_bytes.get(block.end).map_or(0.0, |&x| x as f64) / rows)
                 .max(0.0);
             loads[block]
                 .iter_mut()
-                .for_each(|x| x.row_bytes[1] = x.row_bytes[0] * freed / kept.max(1.0));
+                .for_each(|x| x.freeable_row_bytes = x.kept_row_bytes * freed / kept.max(1.0));
             largest_block = largest_block.max(freed);
         }
 
         let mut repeated = Vec::new();
         for (name, points) in readers(whole, cuts) {
-            let weights = match store.block(&name) {
-                block if block.role == Role::Frozen => [block.place().bytes as f64, 0.0],
-                block => [0.0, block.span.len() as f64],
+            let load = match store.block(&name) {
+                block if block.role == Role::Frozen => {
+                    Load { frozen_bytes: block.place().bytes as f64, ..Load::default() }
+                }
+                block => Load { trained_elements: block.span.len() as f64, ..Load::default() },
             };
-            let load = Load { weights, ..Load::default() };
             loads[points[0]] = loads[points[0]].plus(load, 1.0);
             repeated.extend((points.len() > 1).then_some((points, load)));
         }
 
         let mut before = vec![Load::default()];
         loads.into_iter().for_each(|load| before.push(before[before.len() - 1].plus(load, 1.0)));
-        let scratch_bytes = [compiled.bytes_used(Arena::Scratch) as f64 / rows, largest_block];
-        Self { before, repeated, scratch_bytes }
+        let scratch_row_bytes = compiled.bytes_used(Arena::Scratch) as f64 / rows;
+        Self { before, repeated, scratch_row_bytes, recompute_row_bytes: largest_block }
     }
 
     /// The load of these points, and the trained elements that they borrow from earlier ones.
@@ -91,7 +97,7 @@ impl LayerCosts {
             (self.before[points.end].plus(self.before[points.start], -1.0), 0.0);
         for (readers, weight) in &self.repeated {
             if readers[0] < points.start && readers.iter().any(|reader| points.contains(reader)) {
-                (load, borrowed) = (load.plus(*weight, 1.0), borrowed + weight.weights[1]);
+                (load, borrowed) = (load.plus(*weight, 1.0), borrowed + weight.trained_elements);
             }
         }
         (load, borrowed)
@@ -126,8 +132,10 @@ impl Load {
         Self {
             fixed_seconds: add(self.fixed_seconds, other.fixed_seconds, factor),
             row_seconds: add(self.row_seconds, other.row_seconds, factor),
-            row_bytes: add(self.row_bytes, other.row_bytes, factor),
-            weights: add(self.weights, other.weights, factor),
+            kept_row_bytes: self.kept_row_bytes + factor * other.kept_row_bytes,
+            freeable_row_bytes: self.freeable_row_bytes + factor * other.freeable_row_bytes,
+            frozen_bytes: self.frozen_bytes + factor * other.frozen_bytes,
+            trained_elements: self.trained_elements + factor * other.trained_elements,
         }
     }
 }

@@ -50,7 +50,7 @@ impl<'a> DeviceMap<'a> {
     pub fn new(processes: &'a [Resources], layout: Layout, named: &[Option<DeviceId>]) -> Self {
         let Layout { stages, replicas, is_by_stage } = layout;
         let (count, mut all) = (stages * replicas, processes.iter().map(|x| x.devices.len()).sum());
-        // Stages that name their devices would crowd on them.
+        // With more replicas, the stages that name a device would all share it.
         if named.iter().all(Option::is_none) {
             all = count.min(all);
         }
@@ -88,7 +88,7 @@ impl<'a> DeviceMap<'a> {
         self.crowds[&self.sites[index]]
     }
 
-    /// This stage in each replica.
+    /// The number of this stage in each replica.
     pub fn replicas_of(&self, stage: usize) -> impl Iterator<Item = usize> + use<> {
         (stage..self.sites.len()).step_by(self.layout.stages)
     }
@@ -104,7 +104,7 @@ impl<'a> DeviceMap<'a> {
         pairs.map(|pair| self.seconds(cost_model, pair.into())).fold(0.0, f64::max)
     }
 
-    /// The same between a stage's replicas.
+    /// The seconds that a byte takes between a stage's replicas.
     pub fn ring_seconds(&self, cost_model: &CostModel, stage: usize) -> f64 {
         let hop = |index| self.seconds(cost_model, [index, self.next_in_ring(index)]);
         self.replicas_of(stage).map(hop).fold(0.0, f64::max)

@@ -13,7 +13,7 @@ use crate::plan::schedule::{Kind, Schedule};
 use crate::plan::settings::{Recompute, Settings, StageSettings};
 use crate::tensor::DType;
 
-/// The devices, and the job's wishes for the plan.
+/// The devices, and the job's constraints on the plan.
 #[derive(Clone, Debug)]
 pub struct Placement {
     /// By rank.
@@ -39,20 +39,20 @@ pub enum Split {
     /// The second and later chunks start at these names.
     At(Vec<String>),
     Exactly(usize),
-    /// Nobody asked for this many, so a small model may have fewer.
+    /// A count that the job did not ask for, so a small model may have fewer stages.
     AtMost(usize),
     /// Any number that shares the devices out among equal replicas.
     Any,
 }
 
 impl Placement {
-    /// For a job that runs in this process alone.
+    /// The placement of a job that runs in this process alone.
     pub fn new(settings: &Settings, by_hand: &[StageSettings]) -> Result<Self, PlacementError> {
         let here = Resources::here(settings, by_hand, "", Portions::default())?;
         Self::among(vec![here], settings, by_hand)
     }
 
-    /// On these GPUs, in place of the devices that the job names. Its stages and replicas stay if
+    /// A placement on these GPUs, in place of the devices that the job names. Its stages and replicas stay if
     /// there are GPUs enough for them.
     pub fn hypothetical(
         settings: &Settings,
@@ -80,7 +80,7 @@ impl Placement {
         )
     }
 
-    /// For a job whose `processes` have these resources.
+    /// The placement of a job whose `processes` have these resources.
     pub fn among(
         processes: Vec<Resources>,
         settings: &Settings,
@@ -95,7 +95,7 @@ impl Placement {
             chunks => chunks.map_or(usual_chunks(kind), usize::from),
         };
         let sites = sites_of(&processes);
-        // Only a wish for a stage on each explains a list that mixes kinds, or repeats a device.
+        // A list that mixes kinds or repeats a device can only mean one stage on each.
         let kinds = BTreeSet::from_iter(sites.iter().map(|site| site.device.gpu().is_some()));
         let are_peers = kinds.len() == 1 && BTreeSet::from_iter(&sites).len() == sites.len();
         let replicas = settings.replicas.map(usize::from);
@@ -140,13 +140,13 @@ impl Placement {
         Self { kind, chunks_per_stage, split, kept: None, ..self.clone() }
     }
 
-    /// The same, with as much recomputation as it takes, unless that is allowed already.
+    /// This placement with any recomputation allowed. `None` if it is allowed already.
     pub fn recomputing(&self) -> Option<Self> {
         let allowed = Self { recompute: Recompute::Auto, ..self.clone() };
         (self.recompute == Recompute::Never).then_some(allowed)
     }
 
-    /// The same, with its numbers of stages and replicas settled.
+    /// This placement with its numbers of stages and replicas settled.
     pub fn with_layout(&self, Layout { stages, replicas, .. }: Layout) -> Self {
         let is_by_hand = matches!(self.split, Split::At(_));
         let split = if is_by_hand { self.split.clone() } else { Split::Exactly(stages) };
@@ -171,7 +171,7 @@ impl Placement {
         Self { kept: Some(choice.clone()), is_unlimited: true, ..self.clone() }
     }
 
-    /// The same, with no earlier plan to keep.
+    /// This placement with no earlier plan to keep.
     pub fn afresh(&self) -> Self {
         Self { kept: None, ..self.clone() }
     }
@@ -186,12 +186,12 @@ impl Placement {
         self.widest().sites
     }
 
-    /// Whether they are all GPUs that have bf16.
+    /// Whether all the devices are GPUs that have bf16.
     pub fn prefers_bf16(&self) -> bool {
         self.sites().iter().all(|site| site.device.gpu().is_some()) && self.without_bf16().is_none()
     }
 
-    /// A GPU among them that is too old for bf16.
+    /// The name of one of its GPUs that is too old for bf16.
     pub fn without_bf16(&self) -> Option<&str> {
         let offer = |site: Site| self.processes[site.rank].offer(site.device);
         self.sites().into_iter().find_map(|site| offer(site).without_bf16.as_deref())
@@ -218,7 +218,7 @@ impl Placement {
         Ok(counts)
     }
 
-    /// The ways to seat so many stages, for a batch of so many micro-batches. Unless the job says
+    /// The ways to lay out so many stages, for a batch of so many micro-batches. Unless the job says
     /// how many replicas there are, they use up the devices, as far as each gets some work.
     pub(crate) fn device_maps(&self, stages: usize, micro_batches: usize) -> Vec<DeviceMap<'_>> {
         let device_maps = |replicas| {
@@ -237,7 +237,7 @@ impl Placement {
         DeviceMap::new(&self.processes, layout, &self.named)
     }
 
-    /// That of one replica, for a batch of so many micro-batches in all.
+    /// The schedule of one replica, for a batch of so many micro-batches in all.
     pub(crate) fn schedule(&self, layout: Layout, micro_batches: usize) -> Schedule {
         let own = micro_batches.div_ceil(layout.replicas);
         Schedule::new(self.kind, layout.stages, self.chunks_per_stage, own)
@@ -259,7 +259,7 @@ impl Placement {
         self.processes.iter().map(|process| process.devices.len()).sum()
     }
 
-    /// One that takes every device that any would.
+    /// A layout that uses every device that any layout would.
     fn widest(&self) -> DeviceMap<'_> {
         let stages = self.most_stages();
         let uneven = || {

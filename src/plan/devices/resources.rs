@@ -13,16 +13,16 @@ use crate::plan::settings::{Settings, StageSettings};
 /// The share of a device's free memory that a job takes unless told otherwise.
 const USUAL_SHARE: f64 = 0.9;
 
-/// How many imagined GPUs make a machine.
+/// How many hypothetical GPUs make a machine.
 const GPUS_TO_A_MACHINE: usize = 8;
 
 #[derive(Clone, Debug, PartialEq, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
 pub struct Resources {
     pub(crate) host: String,
     pub(crate) cores: usize,
-    /// Dealt to its stages in turn.
+    /// The devices, which are assigned to its stages in turn.
     pub(crate) devices: Vec<DeviceId>,
-    /// For those, and for any that a `[[stage]]` names.
+    /// The capacity of those devices, and of any that a `[[stage]]` names.
     offers: Vec<Offer>,
 }
 
@@ -56,7 +56,7 @@ pub struct HypotheticalGpus {
 }
 
 impl Resources {
-    /// Those of this process. It looks for GPUs only if the job does not keep to the CPU, and then
+    /// The resources of this process. It looks for GPUs only if the job does not keep to the CPU, and then
     /// only at its own.
     pub fn here(
         settings: &Settings,
@@ -123,7 +123,7 @@ fn free_devices<'a>(gpus: impl Iterator<Item = &'a Gpu> + Clone) -> Vec<DeviceId
 }
 
 impl Portion {
-    /// An equal run of the `items`, or one of them in turn if there are too few.
+    /// This process's equal part of `items`. If there are too few, processes share them.
     fn among<T>(self, items: &[T]) -> &[T] {
         match items.len() {
             count if count >= self.of || count == 0 => {
@@ -134,7 +134,7 @@ impl Portion {
     }
 }
 
-/// All of it.
+/// The portion of a process that shares with no other.
 impl Default for Portion {
     fn default() -> Self {
         Self { index: 0, of: 1 }
@@ -142,7 +142,7 @@ impl Default for Portion {
 }
 
 impl HypotheticalGpus {
-    /// What a stage may use of each.
+    /// The bytes that a stage may use of each GPU.
     pub(crate) fn limit_bytes(self, settings: &Settings) -> u64 {
         let usual = (USUAL_SHARE * self.memory.as_u64() as f64) as u64;
         settings.memory_limit.map_or(usual, |limit| limit.min(self.memory).as_u64())

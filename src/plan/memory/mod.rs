@@ -2,4 +2,4 @@
 
 mod store;
 
-pub use store::{GRANULE, Role, STATISTICS, Store, WeightSlot, added_to, at, overlap};
+pub use store::{GRANULE, HeldWeight, Role, STATISTICS, Store, added_to, at, overlap};

@@ -27,12 +27,13 @@ pub const GRANULE: usize = 4096;
 /// The group of the running statistics, which comes after all the optimizer's.
 pub const STATISTICS: usize = usize::MAX;
 
+/// Where one stage's weights, gradients and optimizer state lie.
 #[derive(Clone, Debug)]
 pub struct Store {
     /// The weights, in the order of their places.
-    pub weights: Vec<WeightSlot>,
+    pub weights: Vec<HeldWeight>,
     /// Each of the graph's weights, which may be several siblings end to end.
-    pub(crate) blocks: BTreeMap<String, WeightSlot>,
+    pub(crate) blocks: BTreeMap<String, HeldWeight>,
     /// The owned elements that this replica updates, in whole granules.
     pub shard: Range<usize>,
     /// The names of the optimizer's state.
@@ -45,7 +46,7 @@ pub struct Store {
 }
 
 #[derive(Clone, Debug)]
-pub struct WeightSlot {
+pub struct HeldWeight {
     pub name: String,
     pub role: Role,
     /// Its shape in the model.
@@ -61,7 +62,7 @@ pub struct WeightSlot {
     pub(crate) group: usize,
 }
 
-impl WeightSlot {
+impl HeldWeight {
     /// Whether it is a running statistic that moves. It has sums in place of a gradient.
     pub fn is_statistic(&self) -> bool {
         self.group == STATISTICS
@@ -144,7 +145,7 @@ impl Store {
                         .optimizer
                         .filter(|_| group != STATISTICS)
                         .map_or(0, |x| x.states_in(group));
-                    weights.push(WeightSlot {
+                    weights.push(HeldWeight {
                         name,
                         role,
                         shape,
@@ -156,7 +157,7 @@ impl Store {
                     });
                 }
                 *end_bytes = end * dtype.bytes();
-                blocks.insert(block, WeightSlot { span: start..end, ..weights[first].clone() });
+                blocks.insert(block, HeldWeight { span: start..end, ..weights[first].clone() });
             }
             let owned = weights.iter().filter(|slot| slot.role == Role::Owned);
             Self {
@@ -173,16 +174,16 @@ impl Store {
     }
 
     /// One of the graph's weights, with the span of all its siblings.
-    pub(crate) fn block(&self, name: &str) -> &WeightSlot {
+    pub(crate) fn block(&self, name: &str) -> &HeldWeight {
         &self.blocks[name]
     }
 
-    pub fn with_role(&self, role: Role) -> impl Iterator<Item = &WeightSlot> {
+    pub fn with_role(&self, role: Role) -> impl Iterator<Item = &HeldWeight> {
         self.weights.iter().filter(move |slot| slot.role == role)
     }
 
     /// The owned weights that the optimizer trains.
-    pub fn parameters(&self) -> impl Iterator<Item = &WeightSlot> {
+    pub fn parameters(&self) -> impl Iterator<Item = &HeldWeight> {
         self.with_role(Role::Owned).filter(|slot| !slot.is_statistic())
     }
 
@@ -211,11 +212,11 @@ impl Store {
         let mut blocks = Vec::from_iter(self.blocks.values());
         blocks.retain(|block| block.role == Role::Owned && !block.is_statistic());
         blocks.sort_by_key(|block| block.span.start);
-        let load = |block: &WeightSlot| block.span.len() * block.states.max(1);
+        let load = |block: &HeldWeight| block.span.len() * block.states.max(1);
         let all: usize = blocks.iter().map(|block| load(block)).sum();
         let start = |replica: usize| {
             let mut left = all * replica / replicas;
-            for WeightSlot { span, states, group, .. } in blocks.iter().copied() {
+            for HeldWeight { span, states, group, .. } in blocks.iter().copied() {
                 let elements = left / states.max(&1);
                 if elements < span.len() {
                     let unit = if optimizer.is_some_and(|x| x.finishes(*group)) {
@@ -281,7 +282,7 @@ impl Store {
 
     pub(crate) fn checkpoint_bytes(&self, versions: usize) -> usize {
         let elements =
-            |slot: &WeightSlot| slot.shape.iter().product::<usize>() * (versions + slot.states);
+            |slot: &HeldWeight| slot.shape.iter().product::<usize>() * (versions + slot.states);
         4 * self.with_role(Role::Owned).map(elements).sum::<usize>()
     }
 
@@ -294,7 +295,7 @@ impl Store {
         for (index, total) in self.totals.iter().enumerate() {
             ports.insert(total.clone(), added_to(self.total(index)));
         }
-        for (name, block @ WeightSlot { span, .. }) in &self.blocks {
+        for (name, block @ HeldWeight { span, .. }) in &self.blocks {
             if block.role == Role::Frozen {
                 ports.insert(name.into(), at(block.place()));
                 continue;

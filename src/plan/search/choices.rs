@@ -24,11 +24,20 @@ const MANY_MICRO_BATCHES: usize = 128;
 /// fall and then rise.
 const FAR_OFF: (usize, f64) = (2, 1.1);
 
+/// How a job would run under one schedule.
+pub struct ScheduleEstimate {
+    pub kind: Kind,
+    pub step_seconds: f64,
+    /// The share of a step that stages spend waiting.
+    pub idle_share: f64,
+    pub fits: bool,
+}
+
 impl<'a> Planner<'a> {
     /// The plan for the workload's own micro-batch size.
     pub fn plan(&self, placement: &Placement) -> Result<Plan, PlanError> {
         let mut shortfall = None;
-        // Estimates put the choices in order, and the buffer plans have the last word.
+        // Estimates put the choices in order, but only a compiled plan shows whether one fits.
         for (device_map, starts) in self.choices(placement)? {
             let mut assembly = Assembly::new(self, placement, &device_map, starts);
             let plan = assembly.fitted();
@@ -62,7 +71,7 @@ impl<'a> Planner<'a> {
         Ok(fitting.into_iter().min_by(|a, b| a.1.total_cmp(&b.1)).map_or(1, |x| x.0))
     }
 
-    /// That size for so many stages, if any fits, and its step's seconds.
+    /// The best micro-batch size for so many stages, if any fits, and its step's seconds.
     fn best_rows_on(
         &self,
         placement: &Placement,
@@ -83,17 +92,18 @@ impl<'a> Planner<'a> {
         Ok(fitting.into_iter().rfind(|x| x.1 <= WORTH_THE_MEMORY * best))
     }
 
-    /// For each schedule that the model has layers enough for: the estimated seconds of a step, the
-    /// idle share, and whether it fits. `placement` must have its layout settled.
-    pub fn schedules(&self, placement: &Placement) -> Vec<(Kind, f64, f64, bool)> {
+    /// An estimate for each schedule that the model has layers enough for. `placement` must have its
+    /// layout settled.
+    pub fn schedules(&self, placement: &Placement) -> Vec<ScheduleEstimate> {
         let estimate = |kind| {
-            let x = self.estimate_settled(&placement.with_schedule(kind), self.workload.rows)?;
-            Some((kind, x.step_seconds, x.idle_share, x.fits))
+            let Estimate { step_seconds, idle_share, fits, .. } =
+                self.estimate_settled(&placement.with_schedule(kind), self.workload.rows)?;
+            Some(ScheduleEstimate { kind, step_seconds, idle_share, fits })
         };
         Kind::ALL.into_iter().filter_map(estimate).collect()
     }
 
-    /// Seatings with their chunks' first points: those that seem to fit, fastest first; then the
+    /// Device maps with their chunks' first points: those that seem to fit, fastest first; then the
     /// one with the most stages; and last that one cut so as to need the least memory.
     fn choices<'p>(
         &self,
@@ -133,7 +143,7 @@ impl<'a> Planner<'a> {
         Ok(choices)
     }
 
-    /// Of the ways to seat so many stages, the one in which the fewest bytes leave their machine.
+    /// Of the ways to lay out so many stages, the one in which the fewest bytes leave their machine.
     fn device_map<'p>(
         &self,
         placement: &'p Placement,
@@ -199,7 +209,7 @@ impl<'a> Planner<'a> {
     }
 }
 
-/// As a job file takes it, and no less than `bytes`.
+/// A memory limit of at least `bytes`, as a job file would write it.
 fn rounded_up(bytes: u64) -> String {
     let units = ["B", "KiB", "MiB", "GiB"];
     let power = (bytes.max(1).ilog(1024) as usize).min(units.len() - 1);

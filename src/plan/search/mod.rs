@@ -3,4 +3,4 @@
 mod choices;
 mod partition;
 
-pub use choices::{MOST_MICRO_BATCHES, micro_batch_sizes};
+pub use choices::{MOST_MICRO_BATCHES, ScheduleEstimate, micro_batch_sizes};

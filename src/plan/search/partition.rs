@@ -18,7 +18,7 @@ use crate::plan::update;
 const REACH: isize = 6;
 /// A move must gain more than estimates can tell apart.
 const WORTHWHILE: f64 = 0.998;
-/// So that any split which fits beats any that does not.
+/// The penalty for not fitting: so large that any split which fits beats any that does not.
 const OVERFLOW_PENALTY: f64 = 1e3;
 
 /// The best split for one way of running the job.
@@ -49,7 +49,7 @@ struct ChunkBudget {
     budget_bytes: f64,
     /// The seconds that a byte takes it, from the chunk before and to the chunk after.
     link_seconds: [f64; 2],
-    /// And to the next replica, and in its own memory.
+    /// The seconds that a byte takes to the next replica, and within its own memory.
     ring_seconds: f64,
     byte_seconds: f64,
 }
@@ -191,7 +191,7 @@ impl<'a> Search<'a> {
             [points.start, points.end].map(|at| crossing(at) * self.rows / workload.rows as f64);
 
         // Each link has about two transfer buffers each way, and a borrowed weight has one each way.
-        let [frozen_bytes, trained] = load.weights;
+        let (frozen_bytes, trained) = (load.frozen_bytes, load.trained_elements);
         let (versions, state) = (kind.versions() as f64, workload.optimizer_state().len() as f64);
         let weight_bytes = if workload.dtype.is_narrow() { 6.0 } else { 4.0 };
         let (owned, replicas) = (trained - borrowed, self.device_map.layout.replicas);
@@ -199,8 +199,11 @@ impl<'a> Search<'a> {
             + versions * (weight_bytes + 4.0) * trained
             + 4.0 * (state * owned / replicas as f64 + borrowed)
             + update::estimated_memory_bytes(owned, replicas);
-        let [kept, freeable] = load.row_bytes.map(|bytes| bytes * self.rows * budget.slots);
-        let [scratch, block] = budget.layer_costs.scratch_bytes.map(|bytes| bytes * self.rows);
+        let [kept, freeable] = [load.kept_row_bytes, load.freeable_row_bytes]
+            .map(|bytes| bytes * self.rows * budget.slots);
+        let [scratch, block] =
+            [budget.layer_costs.scratch_row_bytes, budget.layer_costs.recompute_row_bytes]
+                .map(|bytes| bytes * self.rows);
         let over = lasting + kept + budget.slots * received + scratch + 2.0 * (received + sent)
             - budget.budget_bytes;
         let recomputed = match self.placement.recompute {

@@ -8,7 +8,7 @@ use crate::compile::{Arena, Compiled, Place, PortBinding, PortBindings, compile}
 use crate::graph::{Graph, Moments, Port, Value};
 use crate::optimizer::{Optimizer, Update};
 use crate::plan::link::{Link, Payload};
-use crate::plan::memory::{GRANULE, Role, STATISTICS, Store, WeightSlot, added_to, at, overlap};
+use crate::plan::memory::{GRANULE, HeldWeight, Role, STATISTICS, Store, added_to, at, overlap};
 use crate::plan::schedule::Kind;
 use crate::plan::workload::Workload;
 use crate::tensor::DType;
@@ -85,7 +85,7 @@ impl Store {
         }
         for (borrower, store) in stores.iter().enumerate() {
             let merge = routine(|r| {
-                for WeightSlot { name, span, .. } in
+                for HeldWeight { name, span, .. } in
                     store.with_role(Role::Borrowed { owner: stage })
                 {
                     let sent = r.graph.input(name, &[span.len()], DType::F32);
@@ -108,7 +108,7 @@ impl Store {
         routines
     }
 
-    /// A direction takes the place of the gradients.
+    /// The update of one group. For LAMB and Muon, it leaves a direction in place of the gradients.
     fn apply(
         &self,
         r: &mut RoutineBuilder,
@@ -135,12 +135,12 @@ impl Store {
     }
 
     /// Moves each weight of a `block` along its direction. A block starts on a granule, as a port must.
-    fn finish(&self, r: &mut RoutineBuilder, optimizer: &Optimizer, block: &[&WeightSlot]) {
+    fn finish(&self, r: &mut RoutineBuilder, optimizer: &Optimizer, block: &[&HeldWeight]) {
         let span = block[0].span.start..block[block.len() - 1].span.end;
         let wholes = [Arena::LatestWeights, Arena::Gradients].map(|x| r.read(self.place(x, &span)));
         let coefficients = r.read(self.coefficients());
         let dtype = self.narrow.unwrap_or(DType::F32);
-        let moved = |slot: &&WeightSlot| {
+        let moved = |slot: &&HeldWeight| {
             let start = slot.span.start - span.start;
             let own = start..start + slot.padded_shape.iter().product::<usize>();
             let values = wholes.map(|x| x.slice(0, own.clone()).reshape(&slot.padded_shape));
@@ -155,11 +155,11 @@ impl Store {
     /// Moves the shard's running statistics and buffers by what a step of so many micro-batches saw.
     fn follow(&self, r: &mut RoutineBuilder, micro_batches: usize) {
         let is_own =
-            |slot: &&WeightSlot| slot.role == Role::Owned && self.shard.contains(&slot.span.start);
-        let is_buffer = |slot: &&WeightSlot| {
+            |slot: &&HeldWeight| slot.role == Role::Owned && self.shard.contains(&slot.span.start);
+        let is_buffer = |slot: &&HeldWeight| {
             slot.is_statistic() && !self.running.iter().any(|running| running.holds(&slot.name))
         };
-        for WeightSlot { span, .. } in self.weights.iter().filter(is_own).filter(is_buffer) {
+        for HeldWeight { span, .. } in self.weights.iter().filter(is_own).filter(is_buffer) {
             let [latest, gaps] =
                 [Arena::LatestWeights, Arena::Gradients].map(|x| r.read(self.place(x, span)));
             let moved = latest + gaps / micro_batches as f64;
@@ -196,7 +196,7 @@ impl Store {
         }
     }
 
-    fn find(&self, name: &str) -> &WeightSlot {
+    fn find(&self, name: &str) -> &HeldWeight {
         self.weights.iter().find(|slot| slot.name == name).expect("an owner holds its weight")
     }
 }
@@ -212,7 +212,7 @@ pub fn links(
         for (routine, merge) in routines {
             let Routine::Merge(borrower) = *routine else { continue };
             let (ours, theirs) = (&stores[owner], &stores[borrower]);
-            let places = |place: &dyn Fn(&WeightSlot) -> Place| {
+            let places = |place: &dyn Fn(&HeldWeight) -> Place| {
                 theirs.with_role(Role::Borrowed { owner }).map(place).collect()
             };
             links.push(Link {

@@ -145,7 +145,7 @@ impl Loaded {
                 self.executor.span_recorder.start_now();
                 io.reply::<BeginRun>(());
             }
-            // A step records its spans at a better moment.
+            // `run_step` records its own spans, while its passes are queued.
             Command::RunStep(request) => return self.run_step(io, request),
             Command::RunForward(request) => self.run_forward(io, request)?,
             Command::ReportWeights(_) => {
@@ -169,7 +169,8 @@ impl Loaded {
             whole_plan.schedule.actions_to_step_end(plan.name.stage, has_begun, is_followed)
         {
             let batch = next_batch.as_ref().filter(|_| ahead > 0).unwrap_or(&batch);
-            // The update from two steps before makes the weights that a pass runs at.
+            // Under `async`, a pass runs on the weights of the update two steps before it. Under any
+            // other schedule, no update is pending here.
             self.update_through(io, (step + ahead).saturating_sub(2))?;
             self.pass(io, batch, step + ahead, action)?;
         }

@@ -18,7 +18,7 @@ use crate::objective::Figures;
 use crate::observe::{Span, SpanLabel};
 use crate::optimizer::Coefficients;
 use crate::plan::{
-    Action, EntryId, GRANULE, Memory, Passes, Role, Routine, StagePlan, WeightSlot, overlap,
+    Action, EntryId, GRANULE, HeldWeight, Memory, Passes, Role, Routine, StagePlan, overlap,
 };
 use crate::problem::MicroBatch;
 use crate::run::Occupation;
@@ -136,19 +136,19 @@ impl Executor {
             self.versions.set_loss_scale(scale.next, step + 1);
         }
         for kind in StateKind::all(&plan) {
-            for slot in plan.store.weights.iter().filter(|slot| kind.is_held_for(slot)) {
-                let span = kind.held_span(&plan.store, slot);
+            for weight in plan.store.weights.iter().filter(|weight| kind.is_held_for(weight)) {
+                let span = kind.held_span(&plan.store, weight);
                 if span.is_empty() {
                     continue;
                 }
-                let Some(values) = start.tensor(kind.name, slot, model)? else { continue };
-                let place = match slot.role {
-                    Role::Frozen => slot.place(),
+                let Some(values) = start.tensor(kind.name, weight, model)? else { continue };
+                let place = match weight.role {
+                    Role::Frozen => weight.place(),
                     _ => kind.place(&plan.store, &span),
                 };
-                let bytes = padded(&values, slot);
+                let bytes = padded(&values, weight);
                 let [first, end] = [span.start, span.end]
-                    .map(|at| ((at - slot.span.start) * slot.dtype.bytes()).min(bytes.len()));
+                    .map(|at| ((at - weight.span.start) * weight.dtype.bytes()).min(bytes.len()));
                 self.write_shared(&bytes[first..end], place, step + kind.age)?;
                 advanced();
             }
@@ -289,10 +289,10 @@ impl Executor {
     pub fn gradient_squares(&mut self, step: u64) -> device::Result<Vec<(String, f64)>> {
         let squares: Vec<f32> = self.read_shared(self.plan.store.squares(), step)?;
         let store = &self.plan.store;
-        let sum = |slot: &WeightSlot| {
-            let span = Some(overlap(&slot.span, &store.shard)).filter(|span| !span.is_empty())?;
+        let sum = |weight: &HeldWeight| {
+            let span = Some(overlap(&weight.span, &store.shard)).filter(|span| !span.is_empty())?;
             let [first, end] = [span.start, span.end].map(|at| (at - store.shard.start) / GRANULE);
-            Some((slot.name.clone(), squares[first..end].iter().map(|&x| f64::from(x)).sum()))
+            Some((weight.name.clone(), squares[first..end].iter().map(|&x| f64::from(x)).sum()))
         };
         Ok(store.with_role(Role::Owned).filter_map(sum).collect())
     }
@@ -379,13 +379,13 @@ impl Executor {
 }
 
 /// A weight's values, in the type and shape in which the stage holds it. Only a matrix is padded.
-fn padded(values: &Stored, slot: &WeightSlot) -> Bytes {
-    let values = values.converted(slot.dtype.into()).bytes().clone();
-    if slot.shape == slot.padded_shape {
+fn padded(values: &Stored, weight: &HeldWeight) -> Bytes {
+    let values = values.converted(weight.dtype.into()).bytes().clone();
+    if weight.shape == weight.padded_shape {
         return values;
     }
-    let [kept, stride] = [&slot.shape, &slot.padded_shape].map(|x| x[1] * slot.dtype.bytes());
-    let mut wide = vec![0; slot.padded_shape[0] * stride];
+    let [kept, stride] = [&weight.shape, &weight.padded_shape].map(|x| x[1] * weight.dtype.bytes());
+    let mut wide = vec![0; weight.padded_shape[0] * stride];
     for (to, row) in wide.chunks_mut(stride).zip(values.chunks(kept)) {
         to[..kept].copy_from_slice(row);
     }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::executor::Executor;
 use crate::compile::Arena;
 use crate::device::Result;
-use crate::plan::{Store, WeightSlot, overlap};
+use crate::plan::{HeldWeight, Store, overlap};
 use crate::runtime::protocol::WeightSquares;
 
 /// The state before an update, by parameter.
@@ -19,9 +19,9 @@ struct Before {
 impl WeightMeter {
     /// Before the update of `step`, which may overwrite the gradients.
     pub fn start(executor: &mut Executor, store: &Store, step: u64) -> Result<Self> {
-        let before = |slot| {
-            let weight = own_part(executor, store, Arena::LatestWeights, slot, step)?;
-            let gradient = own_part(executor, store, Arena::Gradients, slot, step)?;
+        let before = |held| {
+            let weight = own_part(executor, store, Arena::LatestWeights, held, step)?;
+            let gradient = own_part(executor, store, Arena::Gradients, held, step)?;
             Ok(Before { weight, gradient_squares: squares(&gradient) })
         };
         store.parameters().map(before).collect::<Result<_>>().map(Self)
@@ -34,15 +34,15 @@ impl WeightMeter {
         store: &Store,
         step: u64,
     ) -> Result<BTreeMap<String, WeightSquares>> {
-        let measure = |(slot, before): (&WeightSlot, Before)| {
-            let mut update = own_part(executor, store, Arena::Weights, slot, step)?;
+        let measure = |(held, before): (&HeldWeight, Before)| {
+            let mut update = own_part(executor, store, Arena::Weights, held, step)?;
             update.iter_mut().zip(&before.weight).for_each(|(after, before)| *after -= before);
             let found = WeightSquares {
                 weight: squares(&before.weight),
                 gradient: before.gradient_squares,
                 update: squares(&update),
             };
-            Ok((slot.name.clone(), found))
+            Ok((held.name.clone(), found))
         };
         store.parameters().zip(self.0).map(measure).collect()
     }
@@ -52,13 +52,13 @@ fn squares(values: &[f32]) -> f64 {
     values.iter().map(|&x| f64::from(x).powi(2)).sum()
 }
 
-/// The values of `slot` that lie in the stage's shard.
+/// The values of `held` that lie in the stage's shard.
 fn own_part(
     executor: &mut Executor,
     store: &Store,
     arena: Arena,
-    slot: &WeightSlot,
+    held: &HeldWeight,
     step: u64,
 ) -> Result<Vec<f32>> {
-    executor.read_shared(store.place(arena, &overlap(&slot.span, &store.shard)), step)
+    executor.read_shared(store.place(arena, &overlap(&held.span, &store.shard)), step)
 }

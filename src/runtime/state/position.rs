@@ -21,7 +21,7 @@ pub struct Position {
     pub step: u64,
     /// The updates that the optimizer's state has seen. A skipped step makes none.
     pub updates: u64,
-    /// Those before its state last began at zero, as when the run took up another optimizer.
+    /// The updates before its state last began at zero, as when the run took up another optimizer.
     #[serde(default)]
     pub earlier_updates: u64,
     /// The rows read from the stream of epochs.

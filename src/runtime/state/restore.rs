@@ -3,13 +3,13 @@
 use super::position::{Position, Saved};
 use super::tensors::{EARLIER_WEIGHTS, WEIGHTS, part_name, tensor_name, weight_named};
 use crate::model::Model;
-use crate::plan::WeightSlot;
+use crate::plan::HeldWeight;
 use crate::run::{self, Checkpoint};
 use crate::runtime::error::TrainError;
 use crate::tensor::file::Tensors;
 use crate::tensor::{Encoding, Stored};
 
-/// Where a trainer starts: the model's own weights, under whatever a checkpoint holds.
+/// Where a trainer starts: a checkpoint's tensors if there is one, and otherwise the model's own.
 #[derive(Clone, Default)]
 pub struct Start {
     pub checkpoint: Option<Checkpoint>,
@@ -27,13 +27,13 @@ impl Start {
         })
     }
 
-    /// At step 0, with the checkpoint's weights and nothing else of it.
+    /// A start at step 0, with the checkpoint's weights and nothing else of it.
     pub fn with_weights_of(checkpoint: &Checkpoint) -> Self {
         let checkpoint = checkpoint.only(|name| weight_named(name).is_some());
         Self { checkpoint: Some(checkpoint), ..Self::default() }
     }
 
-    /// With the position that follows from the job's optimizer and precision.
+    /// This start, with the position that follows from the job's optimizer and precision.
     pub(crate) fn fitted_to(self, optimizer_state: &[&str], scales_loss: bool) -> Self {
         let mut position = self.position;
         // Adam's bias corrections count from when its moments were zero.
@@ -54,7 +54,7 @@ impl Start {
     pub(crate) fn tensor(
         &self,
         kind: &str,
-        slot: &WeightSlot,
+        slot: &HeldWeight,
         model: &Model,
     ) -> Result<Option<Stored>, TrainError> {
         let name = tensor_name(kind, &slot.name);
@@ -87,7 +87,7 @@ impl Start {
 }
 
 /// A tensor from its parts, in the weight's shape if they fill that, and otherwise flat.
-fn joined(checkpoint: &Checkpoint, kind: &str, slot: &WeightSlot) -> run::Result<Stored> {
+fn joined(checkpoint: &Checkpoint, kind: &str, slot: &HeldWeight) -> run::Result<Stored> {
     let mut bytes = Vec::new();
     while let name = part_name(kind, bytes.len() / 4, &slot.name)
         && checkpoint.contains(&name)

@@ -13,7 +13,7 @@ use memmap2::MmapMut;
 use super::tensors::{StateKind, part_name, tensor_name};
 use crate::compile::Place;
 use crate::device::{self, DeviceError};
-use crate::plan::{Role, StagePlan, WeightSlot, overlap};
+use crate::plan::{HeldWeight, Role, StagePlan, overlap};
 use crate::tensor::file::Tensors;
 use crate::tensor::{Encoding, Stored};
 
@@ -101,7 +101,7 @@ impl AsRef<[u8]> for Loan {
 
 impl Drop for Loan {
     fn drop(&mut self) {
-        // A vault that has other memory by now, or has gone, lets this be freed.
+        // If the pool has other memory by now, or has been dropped, this memory is freed.
         self.pages.take().map(|pages| self.home.try_send(pages));
     }
 }
@@ -127,7 +127,7 @@ fn parts(plan: &StagePlan) -> impl Iterator<Item = (StateKind, Place)> {
 /// `None` if they are all padding. Only a matrix is ever padded.
 fn unpadded(
     kind: StateKind,
-    slot: &WeightSlot,
+    slot: &HeldWeight,
     first: usize,
     bytes: &Bytes,
 ) -> Option<(String, Stored)> {

@@ -7,7 +7,7 @@
 use std::ops::Range;
 
 use crate::compile::{Arena, Place};
-use crate::plan::{Role, StagePlan, Store, WeightSlot, overlap};
+use crate::plan::{HeldWeight, Role, StagePlan, Store, overlap};
 use crate::run::{Checkpoint, RunError};
 use crate::tensor::file::Tensors;
 
@@ -21,7 +21,7 @@ pub const EARLIER_WEIGHTS: &str = "earlier_weights";
 #[derive(Clone, Copy)]
 pub struct StateKind {
     pub name: &'static str,
-    /// Of the version that holds it, in updates.
+    /// How many updates old the version is that holds it.
     pub age: u64,
     /// Its index among the optimizer's states, if it is one.
     state: Option<usize>,
@@ -38,7 +38,7 @@ impl StateKind {
         versions.map(|(age, name)| Self { name, age, state: None }).chain(states)
     }
 
-    pub fn is_held_for(self, slot: &WeightSlot) -> bool {
+    pub fn is_held_for(self, slot: &HeldWeight) -> bool {
         match slot.role {
             Role::Owned => self.state.is_none_or(|index| index < slot.states),
             Role::Borrowed { .. } => self.state.is_none(),
@@ -47,7 +47,7 @@ impl StateKind {
     }
 
     /// The elements that a stage has of it for one weight: of state, only those in its shard.
-    pub fn held_span(self, store: &Store, slot: &WeightSlot) -> Range<usize> {
+    pub fn held_span(self, store: &Store, slot: &HeldWeight) -> Range<usize> {
         if self.state.is_some() { overlap(&slot.span, &store.shard) } else { slot.span.clone() }
     }
 
@@ -73,7 +73,7 @@ pub fn tensor_name(kind: &str, weight: &str) -> String {
     format!("{kind}/{weight}")
 }
 
-/// That of a flat part of a tensor, which starts at element `first`.
+/// The name of a flat part of a tensor, which starts at element `first`.
 pub fn part_name(kind: &str, first: usize, weight: &str) -> String {
     format!("{kind}+{first}/{weight}")
 }

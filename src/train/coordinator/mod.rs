@@ -50,7 +50,7 @@ pub struct Coordinator {
 #[derive(Default)]
 struct StepDetails {
     /// How many times too large its gradients were, by their sum and the loss scale.
-    gradient_unit: f64,
+    gradient_divisor: f64,
     /// The first weight whose gradient had no finite norm.
     overflowed_weight: Option<String>,
     summaries: BTreeMap<ReadingId, Summary>,

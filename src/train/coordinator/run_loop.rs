@@ -23,9 +23,9 @@ impl Coordinator {
         self.last_step_ended = Instant::now();
         'run: loop {
             let (step, is_last) = (self.position.step, self.position.step >= self.setup.steps);
-            let is_due = step > 0
+            let is_evaluation_due = step > 0
                 && self.setup.eval_every.is_some_and(|every| step.is_multiple_of(every.get()));
-            let is_owed = (is_last || is_due) && !recorder.has_evaluated(step);
+            let is_owed = (is_last || is_evaluation_due) && !recorder.has_evaluated(step);
             if let Some(data) = self.setup.problem.evaluation.clone().filter(|_| is_owed) {
                 let began = Instant::now();
                 let record = match self.evaluate(&data, stop) {
@@ -62,10 +62,11 @@ impl Coordinator {
                 return self.save_and_fail(recorder, error);
             }
             // In a run of bad steps, the newest checkpoint stays the last good one.
-            let is_due = self.position.bad_steps == 0 && recorder.is_checkpoint_due(step);
+            let is_checkpoint_due =
+                self.position.bad_steps == 0 && recorder.is_checkpoint_due(step);
             // A run that starts from another's checkpoint must not depend on that one staying.
             let needs_copy = self.began_at_checkpoint && !recorder.has_checkpoint();
-            if is_due || needs_copy || recorder.is_new_best(step) {
+            if is_checkpoint_due || needs_copy || recorder.is_new_best(step) {
                 let began = Instant::now();
                 recorder.checkpoint(self.position, || self.shares())?;
                 self.metrics.delay(Delay::Checkpoint, began.elapsed());
@@ -84,6 +85,7 @@ impl Coordinator {
                     continue 'run;
                 }
                 recorder.step(&record)?;
+                // Under `async`, steps go on until the stages have drained.
                 if self.fed == self.position.step {
                     break;
                 }
@@ -92,8 +94,8 @@ impl Coordinator {
             if self.setup.entries.inspects(step) {
                 recorder.inspection(&self.inspection(before)?)?;
             }
-            let was_in_vain = step == self.setup.steps && updates == 0;
-            if count > before.bad_steps && (count >= MOST_BAD_STEPS || was_in_vain) {
+            let ended_without_update = step == self.setup.steps && updates == 0;
+            if count > before.bad_steps && (count >= MOST_BAD_STEPS || ended_without_update) {
                 recorder.join()?;
                 return Err(TrainError::Diverged { count, step, cause: self.find_cause(before) });
             }
@@ -132,7 +134,7 @@ impl Coordinator {
         let length = self.setup.length_for(&self.rows(before, step));
         let taps = &self.setup.plan.entries[self.setup.entries.for_step(step, length).0].taps;
         let last = &self.last_step;
-        Ok(inspection::record(step, taps, &last.summaries, weights, last.gradient_unit))
+        Ok(inspection::record(step, taps, &last.summaries, weights, last.gradient_divisor))
     }
 
     /// What spoiled the step that followed `position`. This takes the stages' devices from them.

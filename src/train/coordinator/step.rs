@@ -52,12 +52,14 @@ impl Coordinator {
         // In name order, so that the sum does not depend on the split.
         let mut squares: Vec<_> = reports.iter().flat_map(|x| &x.gradient_squares).collect();
         squares.sort_by_key(|(name, _)| name);
-        let seed = loss_scale.zip(self.setup.scale_divisor());
-        let unit = targets * seed.map_or(1.0, |(scale, divisor)| f64::from(scale.next) / divisor);
-        let grad_norm = squares.iter().map(|(_, sum)| sum).sum::<f64>().sqrt() / unit;
+        // The gradients are those of the losses' sum, times any loss scale.
+        let scaling = loss_scale.zip(self.setup.scale_divisor());
+        let gradient_divisor =
+            targets * scaling.map_or(1.0, |(scale, divisor)| f64::from(scale.next) / divisor);
+        let grad_norm = squares.iter().map(|(_, sum)| sum).sum::<f64>().sqrt() / gradient_divisor;
         let overflowed_weight = squares.iter().find(|(_, sum)| !sum.is_finite());
         self.last_step = StepDetails {
-            gradient_unit: unit,
+            gradient_divisor,
             overflowed_weight: overflowed_weight.map(|(name, _)| name.clone()),
             summaries: summaries(&reports),
         };
@@ -72,8 +74,9 @@ impl Coordinator {
             (self.position.bad_steps, self.position.updates) = (0, updates + 1);
         }
         self.position.loss_scale = loss_scale.map(|scale| scale.after(overflowed, self.is_async()));
-        let coefficients =
-            || self.setup.optimizer.coefficients(updates + 1, lr_factor, unit, grad_norm);
+        let coefficients = || {
+            self.setup.optimizer.coefficients(updates + 1, lr_factor, gradient_divisor, grad_norm)
+        };
         self.stages.announce(UpdateDecision {
             update: (!skipped).then(coefficients),
             loss_scale: self.position.loss_scale.map(|scale| scale.later),
@@ -102,7 +105,7 @@ impl Coordinator {
         real.or(problem.tokens_per_row.map(|length| batch_size * length)).map(|n| n as u64)
     }
 
-    /// Under `async`, tells the stages to run one step ahead of the next, as far as `pause`.
+    /// Feeds and starts the next step. Under `async` it also starts the one after, up to `pause`.
     fn command_steps(&mut self, pause: u64) -> Result<()> {
         let next = self.position.step + 1;
         let last = if self.is_async() { pause } else { next };
