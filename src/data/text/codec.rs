@@ -294,9 +294,12 @@ impl Codec {
         self.tokenizer.get_added_tokens_decoder().into_iter().collect()
     }
 
-    /// The token that ends a document, then the one that ends the assistant's turn.
+    /// The token that ends a document, then those that end the assistant's turns.
     pub fn stop_tokens(&self) -> Vec<u32> {
-        self.ends.first().copied().into_iter().chain(self.turn_end()).collect()
+        [self.ends.first().copied(), self.turn_end(), self.call_end()]
+            .into_iter()
+            .flatten()
+            .collect()
     }
 
     /// The first special token that the template writes after an answer, or else the first added
@@ -307,5 +310,16 @@ impl Codec {
         let is_marker = |id: &&u32| added.get(id).is_some_and(|x| !x.content.trim().is_empty());
         let special = ending.iter().find(|&&id| self.is_special(id));
         special.or_else(|| ending.iter().find(is_marker)).copied()
+    }
+
+    /// The token that ends a turn of tool calls, if that is not [`Self::turn_end`]. It is the last
+    /// special one, apart from what follows any last turn: an earlier one may only close the call.
+    fn call_end(&self) -> Option<u32> {
+        let template = self.template.as_ref()?;
+        let turn_end = self.turn_end()?;
+        let after_answer = self.ids(template.endings()[0]).ok()?;
+        let after_call = self.ids(&template.call_ending()?).ok()?;
+        let is_its_own = |id: &&u32| self.is_special(**id) && !after_answer.contains(id);
+        after_call.iter().rfind(is_its_own).copied().filter(|_| !after_call.contains(&turn_end))
     }
 }

@@ -311,6 +311,63 @@ fn a_template_that_prints_a_list_doubled_64_times_is_stopped() {
     }
 }
 
+/// A template that sets `n.x` to `first`, then `rounds` times to `next`, and then does `last`.
+fn growing(first: &str, rounds: usize, next: &str, last: &str) -> String {
+    format!(
+        "{{% set n = namespace(x={first}) %}}\
+         {{% for i in range({rounds}) %}}{{% set n.x = {next} %}}{{% endfor %}}{last}"
+    )
+}
+
+#[track_caller]
+fn assert_template_refused(template: &str, words: &str) {
+    let project = project([exchange()]);
+    project.write("model/chat_template.jinja", template);
+    project.assert_refused(&[], &["line 1", words]);
+    let error = troupe::Trainer::load(project.path("job.toml")).err().expect("it is refused");
+    assert!(error.to_string().contains(words), "{error}");
+}
+
+#[test]
+fn a_template_that_builds_a_huge_value_is_stopped_before_it_becomes_text() {
+    const WORDS: &str = "chat template passed its limit";
+    for next in
+        ["[n.x, n.x]", "n.x + n.x", "n.x * 2", "n.x, n.x", "{1: n.x, 2: n.x}", "dict(a=n.x, b=n.x)"]
+    {
+        for last in ["{{ n.x ~ '' }}", "{{ n.x | string }}", "{{ n.x | join }}"] {
+            assert_template_refused(&growing("[1]", 64, next, last), WORDS);
+        }
+    }
+    assert_template_refused(&growing("'ab'", 64, "n.x + n.x", ""), WORDS);
+    for template in [
+        "{{ [[[1] * 9999] * 9999] * 9999 ~ '' }}",
+        "{{ [1] | batch(99999, 'x' * 999999) | string }}",
+        "{{ range(99999) | join('x' * 999999) }}",
+        "{% macro f(x, k) %}{{ f([x, x], k - 1) if k else x ~ '' }}{% endmacro %}{{ f(1, 40) }}",
+        "{{ ('{0}' * 99999).format('x' * 999999) }}",
+        "{{ '{:9999999999}'.format(1) }}",
+        "{{ ('%(a)s' * 99999) | format({'a': 'x' * 999999}) }}",
+    ] {
+        assert_template_refused(template, WORDS);
+    }
+}
+
+#[test]
+fn a_template_that_nests_without_end_is_stopped() {
+    for (next, words) in [
+        ("[n.x]", "over 256 deep"),
+        ("{'a': n.x}", "over 256 deep"),
+        ("n.x | batch(1)", "over 256 deep"),
+        ("n", "inside another value"),
+        ("loop", "inside another value"),
+        ("n.x[:]", "passed its limit"),
+        ("n.x | map('reverse')", "passed its limit"),
+    ] {
+        assert_template_refused(&growing("[[1]]", 100_000, next, "{{ n.x }}"), words);
+    }
+    assert_template_refused(&format!("{{{{ 1{} }}}}", " + x".repeat(100_000)), "over 512 terms");
+}
+
 /// A run resumes only on the tokens and targets that it began with. Version 0.1.0 stored this hash.
 #[test]
 fn ordinary_conversations_keep_the_fingerprint_that_released_runs_hold() {

@@ -9,11 +9,12 @@
 use std::ops::Range;
 
 use minijinja::Value;
+use serde_json::json;
 
 use super::coverage::tagged_call;
 use super::render::{RenderRequest, Renderer};
 use crate::data::error::Flaw;
-use crate::data::read::with_field;
+use crate::data::read::{parsed, with_field};
 use crate::data::text::example::Chat;
 use crate::data::text::example::messages::{calls, has_role};
 
@@ -21,7 +22,7 @@ use crate::data::text::example::messages::{calls, has_role};
 const MARKS: std::ops::RangeInclusive<char> = '\u{fdd0}'..='\u{fdef}';
 
 /// The mark for a call's arguments. It is digits, since a template may escape all but ASCII there.
-const CALL_MARK: &str = "71928304655647382910";
+pub const CALL_MARK: &str = "71928304655647382910";
 
 /// The most that the markers around an answer may take, such as those around its reasoning.
 const MARKER_BYTES: usize = 64;
@@ -57,6 +58,18 @@ impl Ending {
     fn stripped_from<'t>(&self, said: &'t str) -> &'t str {
         said.trim_end().strip_suffix(&self.0).unwrap_or(said.trim_end())
     }
+}
+
+/// A conversation that ends in a tool call, whose arguments hold [`CALL_MARK`].
+pub fn call_probe() -> Chat {
+    let function = json!({"name": "probe", "arguments": {"mark": CALL_MARK}});
+    let calls = json!([{"id": "call00001", "type": "function", "function": function}]);
+    let turn = with_field(
+        &Chat::message("assistant", ""),
+        "tool_calls",
+        parsed(&calls.to_string().into()),
+    );
+    Chat { messages: vec![Chat::message("user", "?"), turn], ..Chat::default() }
 }
 
 /// The turns to train on in `text`, which is the whole of `chat`.

@@ -1,10 +1,12 @@
 //! Conversations to text, through a model's chat template, as transformers renders them.
 
 mod answers;
+mod checks;
 mod coverage;
 mod forms;
 mod python;
 mod render;
+mod values;
 
 use std::collections::BTreeMap;
 use std::sync::OnceLock;
@@ -93,6 +95,14 @@ impl Template {
     /// follow the end of the turn with the end of the text.
     pub fn endings(&self) -> [&str; 2] {
         self.ending().forms()
+    }
+
+    /// What the template writes after the arguments of a last turn's tool call, if it writes those.
+    pub fn call_ending(&self) -> Option<String> {
+        let chat = self.with_variables(&answers::call_probe()).ok()?;
+        let renderer = self.engine.renderer(&chat).ok()?;
+        let text = renderer.whole(&best_form(&renderer, chat).0).ok()?;
+        Some(text.rsplit_once(answers::CALL_MARK)?.1.into())
     }
 
     /// Renders `chat`, and finds its answers. Adds what the template leaves out to `remarks`.

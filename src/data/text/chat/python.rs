@@ -4,6 +4,7 @@ use minijinja::value::{Kwargs, ValueKind, from_args};
 use minijinja::{Environment, Error, ErrorKind, State, Value};
 use minijinja_contrib::pycompat;
 
+use super::values::{DEEPEST, pay_for_format};
 use crate::data::read::entries;
 
 pub fn imitate(environment: &mut Environment) {
@@ -52,6 +53,10 @@ fn method(state: &mut State, value: &Value, name: &str, args: &[Value]) -> Resul
         (Some(text), "index") => {
             let at = text.find(word()?).ok_or_else(|| invalid("substring not found"))?;
             Ok(text[..at].chars().count().into())
+        }
+        (Some(pattern), "format") => {
+            pay_for_format(state, pattern, args)?;
+            pycompat::unknown_method_callback(state, value, name, args)
         }
         _ => pycompat::unknown_method_callback(state, value, name, args),
     }
@@ -118,7 +123,6 @@ impl JsonWriter<'_> {
     }
 
     fn write_unpaid(&self, value: &Value, depth: usize) -> Result<String, Error> {
-        const DEEPEST: usize = 256;
         let ([open, close], items): (_, Result<Vec<_>, _>) = match value.kind() {
             _ if depth > DEEPEST => return Err(invalid("the value is nested too deeply")),
             ValueKind::None => return Ok("null".into()),

@@ -1,13 +1,14 @@
 //! Runs a template as transformers does, within limits that suit one conversation.
 
 use std::collections::BTreeMap;
-use std::fmt::{self, Write};
 
 use jiff::civil::Date;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{AutoEscape, Environment, ErrorKind, State, Value};
 
+use super::checks::with_checks;
 use super::python::{self, invalid};
+use super::values::{self, MOST_BYTES};
 use crate::data::error::Flaw;
 use crate::data::text::example::Chat;
 
@@ -19,8 +20,9 @@ pub const WITH_TOOLS: &str = "tool_use";
 /// The variable that holds what to put on both sides of each `generation` block.
 const MARK: &str = "generation_mark";
 
-/// A conversation's text may take this many bytes, plus [`MOST_GROWTH`] times the conversation's
-/// own size. The limit matters since tokenising takes over a hundred bytes of memory for each byte.
+/// A conversation's text, and each list or object on the way, may take this many bytes plus
+/// [`MOST_GROWTH`] times the conversation's own size. The limit matters since tokenising takes over a
+/// hundred bytes of memory for each byte.
 const SPARE_TEXT_BYTES: usize = 1 << 20;
 const MOST_GROWTH: usize = 4;
 
@@ -66,10 +68,12 @@ impl TemplateEngine {
     ) -> Self {
         let mut environment = Environment::new();
         let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build();
-        environment.set_syntax(syntax.expect("the delimiters are the usual ones"));
+        let syntax = syntax.expect("the delimiters are the usual ones");
+        environment.set_syntax(syntax.clone());
         environment.set_auto_escape_callback(|_| AutoEscape::None);
         environment.set_debug(false);
         python::imitate(&mut environment);
+        values::add_checks(&mut environment);
         environment
             .add_function("raise_exception", |message: String| Err::<Value, _>(invalid(message)));
         environment.add_function("strftime_now", move |format: &str| {
@@ -84,7 +88,10 @@ impl TemplateEngine {
             environment.add_global(name.clone(), value.clone());
         }
         let loaded = sources.clone();
-        environment.set_loader(move |name| Ok(loaded.get(name).map(|x| with_blocks_as_filters(x))));
+        environment.set_loader(move |name| {
+            let source = loaded.get(name).map(|source| with_blocks_as_filters(source));
+            source.map(|source| with_checks(&source, name, &syntax)).transpose()
+        });
         Self { environment, sources }
     }
 
@@ -103,10 +110,6 @@ impl TemplateEngine {
         let mut environment = self.environment.clone();
         environment.set_fuel(Some(fuel(bytes, chat.messages.len())));
         let most_text_bytes = SPARE_TEXT_BYTES + source.len() + MOST_GROWTH * bytes;
-        environment.set_formatter(move |output, state, value| {
-            require_printable(value, most_text_bytes)?;
-            minijinja::escape_formatter(output, state, value)
-        });
         Ok(Renderer { environment, name, source, most_text_bytes })
     }
 }
@@ -122,6 +125,7 @@ impl Renderer<'_> {
             ("messages", request.messages.into()),
             ("tools", request.chat.tools.as_deref().into()),
             ("add_generation_prompt", request.awaits_answer.into()),
+            (MOST_BYTES, self.most_text_bytes.into()),
             (MARK, String::from_iter(request.mark).into()),
         ]));
         let template = self.environment.get_template(self.name).map_err(stopped)?;
@@ -140,27 +144,6 @@ fn fuel(bytes: usize, messages: usize) -> u64 {
     const MOST: usize = 1 << 24;
     // Some templates look through all the messages for each of them.
     (LEAST + 4 * bytes + 16 * messages * messages).min(MOST) as u64
-}
-
-/// Refuses a list or an object that would print as more than `most_bytes`. minijinja charges fuel
-/// only after printing, and a small list that holds another many times over prints without end.
-fn require_printable(value: &Value, most_bytes: usize) -> Result<(), minijinja::Error> {
-    struct Room {
-        left_bytes: usize,
-    }
-
-    impl fmt::Write for Room {
-        fn write_str(&mut self, text: &str) -> fmt::Result {
-            self.left_bytes = self.left_bytes.checked_sub(text.len()).ok_or(fmt::Error)?;
-            Ok(())
-        }
-    }
-
-    if value.as_object().is_none() {
-        return Ok(());
-    }
-    let mut room = Room { left_bytes: most_bytes };
-    write!(room, "{value}").map_err(|_| ErrorKind::OutOfFuel.into())
 }
 
 fn stopped(error: minijinja::Error) -> Flaw {
