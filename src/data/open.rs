@@ -9,6 +9,7 @@ use super::dataset::Dataset;
 use super::error::DataError;
 use super::files::{Files, Format, Place};
 use super::images::Images;
+use super::inferred::{Inferred, Opened};
 use super::needs::Needs;
 use super::settings::Settings;
 use super::table::Table;
@@ -26,22 +27,25 @@ impl Dataset {
         Self::new(&[name.into()], Columns::of_tensors(name, columns)?).checked()
     }
 
-    /// Reads arrays, images or a table, for a model with these `needs`. Fills in what `settings`
-    /// leave to the data. Text is read by [`Corpus`](super::Corpus) or
-    /// [`Labelled`](super::Labelled).
+    /// Reads arrays, images or a table, for a model with these `needs`. Text is read by
+    /// [`Corpus`](super::Corpus) or [`Labelled`](super::Labelled).
     pub fn read(
         files: &Files,
-        settings: &mut Settings,
+        settings: &Settings,
         needs: &mut Needs,
-    ) -> Result<Self, DataError> {
-        match Format::shared_by(files)? {
-            Format::Safetensors => Self::open(files),
-            Format::Npy | Format::Npz => {
-                Self::new(files, numpy::read(files, &mut settings.classes, needs)?).checked()
+    ) -> Result<Opened<Self>, DataError> {
+        Ok(match Format::shared_by(files)? {
+            Format::Safetensors => {
+                Opened { data: Self::open(files)?, inferred: Inferred::default() }
             }
-            Format::Images => Ok(Self::new(files, Images::open(files, settings, needs)?)),
-            _ => Ok(Self::new(files, Table::read(files, settings, needs)?)),
-        }
+            Format::Npy | Format::Npz => {
+                let Opened { data, inferred } =
+                    numpy::read(files, settings.classes.as_deref(), needs)?;
+                Opened { data: Self::new(files, data).checked()?, inferred }
+            }
+            Format::Images => Images::open(files, settings, needs)?.map(|x| Self::new(files, x)),
+            _ => Table::read(files, settings, needs)?.map(|table| Self::new(files, table)),
+        })
     }
 
     /// Refuses a value that is not finite.

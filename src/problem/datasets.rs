@@ -6,7 +6,8 @@ use std::num::NonZeroUsize;
 use super::error::{ProblemError, unfit};
 use super::probe::Probe;
 use crate::data::{
-    self, Codec, Corpus, Dataset, Evaluation, Files, Labelled, Needs, Overlap, Split, listed_files,
+    self, Codec, Corpus, Dataset, Evaluation, Files, Labelled, Needs, Opened, Overlap, Split,
+    listed_files,
 };
 use crate::names::listed;
 use crate::objective::{self, Kind, Target};
@@ -124,7 +125,8 @@ impl DataReader<'_> {
                 corpora.next().expect("each text has a corpus").rows(length.get())
             }
             DataKind::Labelled => {
-                let labelled = Labelled::read(files, &mut self.settings, &mut self.needs)?;
+                let opened = Labelled::read(files, &self.settings, &mut self.needs)?;
+                let labelled = self.settle(opened);
                 let blank = |length| self.needs.blank(&files[0], length);
                 let length = self.row_length(labelled.wanted_length(), blank);
                 self.settings.sequence_length = NonZeroUsize::new(length);
@@ -133,9 +135,15 @@ impl DataReader<'_> {
             DataKind::Memory => {
                 Dataset::of_arrays(&files[0], self.settings.arrays.clone().unwrap_or_default())
             }
-            _ => Dataset::read(files, &mut self.settings, &mut self.needs),
+            _ => Dataset::read(files, &self.settings, &mut self.needs).map(|x| self.settle(x)),
         });
         Ok(datasets.collect::<Result<_, _>>()?)
+    }
+
+    /// Keeps what reading some files has inferred, so that later files must agree with it.
+    fn settle<T>(&mut self, Opened { data, inferred }: Opened<T>) -> T {
+        self.settings = self.settings.with_inferred(inferred);
+        data
     }
 
     fn kind_of(&self, files: &Files) -> DataKind {

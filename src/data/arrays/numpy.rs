@@ -16,6 +16,7 @@ use super::columns::{ArrayShard, Columns, ShardColumn};
 use crate::data::classes::Classes;
 use crate::data::error::{DataError, Flaw};
 use crate::data::files::{Files, Format};
+use crate::data::inferred::{Inferred, Opened};
 use crate::data::needs::{Needs, is_label_name};
 use crate::data::phrases::quoted;
 use crate::data::read::{Allowance, FREE_ARRAY_BYTES};
@@ -43,12 +44,12 @@ struct NumpyShard {
     arrays: Arrays,
 }
 
-/// Reads .npy or .npz files as columns. Fills in `classes` if the labels are names.
+/// Reads .npy or .npz files as columns. Infers the classes if the labels are names.
 pub fn read(
     files: &Files,
-    classes: &mut Option<Vec<String>>,
+    classes: Option<&[String]>,
     needs: &mut Needs,
-) -> Result<Columns, DataError> {
+) -> Result<Opened<Columns>, DataError> {
     let mut allowance = Allowance::new(files, FREE_ARRAY_BYTES);
     let mut parts = Vec::new();
     for weighted in files.parts() {
@@ -59,7 +60,7 @@ pub fn read(
         }
     }
 
-    let mut naming = Classes::new(classes.as_deref());
+    let mut naming = Classes::new(classes);
     let mut named_column = None;
     for NumpyShard { path, arrays, .. } in &parts {
         for (column, array) in arrays {
@@ -75,9 +76,7 @@ pub fn read(
         }
     }
     let (names, labels) = naming.finish();
-    if named_column.is_some() {
-        *classes = Some(names);
-    }
+    let inferred = Inferred { classes: named_column.map(|_| names), ..Inferred::default() };
     let mut unused = labels.bytes().clone();
     let mut numbered = |array| match array {
         NumpyArray::Numbers(values) => values,
@@ -90,7 +89,7 @@ pub fn read(
         let columns = arrays.into_iter().map(|(name, array)| (name, numbered(array))).collect();
         ArrayShard { path, first_file, columns }
     });
-    Columns::new(shards.collect())
+    Ok(Opened { data: Columns::new(shards.collect())?, inferred })
 }
 
 /// The sets of columns that join end to end: each .npz file, and the .npy files of each folder.

@@ -21,6 +21,7 @@ use super::content::{AugmentationSeed, Column, Content};
 use super::error::DataError;
 use super::files::Place;
 use super::hash::digest;
+use super::inferred::{Inferred, Opened};
 use super::needs::Needs;
 use super::phrases::{counted, listed_files};
 use super::settings::{Overlap, Settings};
@@ -46,14 +47,14 @@ pub struct Images {
 }
 
 impl Images {
-    /// Lists and checks the images. Fills in the classes, and what `data.image` leaves out.
+    /// Lists and checks the images. Infers the classes, and what `data.image` leaves out.
     pub fn open(
         entries: &[PathBuf],
-        settings: &mut Settings,
+        settings: &Settings,
         needs: &mut Needs,
-    ) -> Result<Self, DataError> {
+    ) -> Result<Opened<Self>, DataError> {
         let input = needs.only_input(&entries[0], "the images")?;
-        let transform = ImageTransform::new(settings.image.get_or_insert_default(), input);
+        let transform = ImageTransform::new(&settings.image.clone().unwrap_or_default(), input);
         let transform = transform.map_err(|flaw| flaw.at("`data.image`"))?;
 
         let is_separated = settings.overlap != Some(Overlap::Keep);
@@ -66,8 +67,9 @@ impl Images {
             return Err(DataError::at(entries[0].display(), "it has no images of its own", advice));
         }
         let found = BTreeSet::from_iter(images.iter().map(|(_, class)| class));
-        let names = settings.classes.get_or_insert_with(|| found.into_iter().cloned().collect());
-        let mut classes = Classes::new(Some(names));
+        let names =
+            settings.classes.clone().unwrap_or_else(|| found.into_iter().cloned().collect());
+        let mut classes = Classes::new(Some(&names));
         for (path, class) in &images {
             classes.push(class).map_err(|flaw| flaw.at(path.display()))?;
         }
@@ -77,7 +79,8 @@ impl Images {
         let target =
             if needs.targets_an_input() { "labels".into() } else { needs.name_target("labels") };
         let hashes = check(&paths, &labels)?;
-        Ok(Self {
+        let image = Some(transform.settings.clone());
+        let data = Self {
             paths,
             labels,
             transform,
@@ -86,7 +89,8 @@ impl Images {
             hashes,
             starts,
             other_files,
-        })
+        };
+        Ok(Opened { data, inferred: Inferred { classes: Some(names), image, features: None } })
     }
 }
 

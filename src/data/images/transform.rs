@@ -24,18 +24,19 @@ const WIDEST_RATIO: f64 = 4.0 / 3.0;
 
 /// Turns a decoded image into a row of the model's input.
 pub struct ImageTransform {
+    /// `data.image`, with all that it left out filled in.
+    pub settings: ImageSettings,
     /// The row's height and width.
     size: [usize; 2],
     /// For each channel, the normalised value of each byte.
     levels: Vec<[f32; 256]>,
-    crop: bool,
-    flip: bool,
     channels_last: bool,
 }
 
 impl ImageTransform {
-    /// The transform that suits the model's `input`. Fills in what `settings` leave out.
-    pub fn new(settings: &mut ImageSettings, input: &Input) -> Result<Self, Flaw> {
+    /// The transform that suits the model's `input`.
+    pub fn new(settings: &ImageSettings, input: &Input) -> Result<Self, Flaw> {
+        let mut settings = settings.clone();
         let [first, middle, last] = row_sizes(input).try_into().unwrap_or_default();
         let is_channels = |size| matches!(size, Some(1 | 3));
         let channels_last =
@@ -76,13 +77,7 @@ impl ImageTransform {
         let levels = mean.iter().zip(&*std).map(|(&mean, &std)| {
             std::array::from_fn(|byte| (byte as f32 / 255.0 - mean as f32) / std as f32)
         });
-        Ok(Self {
-            size,
-            levels: levels.collect(),
-            crop: settings.crop,
-            flip: settings.flip,
-            channels_last,
-        })
+        Ok(Self { size, levels: levels.collect(), channels_last, settings })
     }
 
     pub fn row_shape(&self) -> Shape {
@@ -99,8 +94,8 @@ impl ImageTransform {
     pub fn apply(&self, image: &RgbImage, seed: Option<u64>, row: &mut [f32]) {
         let sides = [image.height(), image.width()].map(|side| side as usize);
         let mut rng = seed.map(AugmentationRng);
-        let is_mirrored = rng.as_mut().is_some_and(|rng| rng.uniform() < 0.5) && self.flip;
-        let resizes = match (self.crop, &mut rng) {
+        let is_mirrored = rng.as_mut().is_some_and(|rng| rng.uniform() < 0.5) && self.settings.flip;
+        let resizes = match (self.settings.crop, &mut rng) {
             (false, _) => [0, 1].map(|axis| AxisResize::new(0..sides[axis], self.size[axis])),
             (true, None) => self.middle(sides),
             (true, Some(rng)) => self.random_part(sides, rng),

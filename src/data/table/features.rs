@@ -7,19 +7,19 @@ use super::heading::Heading;
 use super::rows::Table;
 use super::scan::TableScan;
 use crate::data::error::DataError;
+use crate::data::inferred::{Inferred, Opened};
 use crate::data::needs::Needs;
 use crate::data::read::{hold_text, items};
 use crate::data::settings::Settings;
 
 impl Table {
     /// Reads a table. Each of the model's inputs comes from the column of its name, or else the
-    /// only input comes from the feature columns. Fills in the features and the classes in
-    /// `settings`.
+    /// only input comes from the feature columns. Infers the features and the classes.
     pub fn read(
         files: &[PathBuf],
-        settings: &mut Settings,
+        settings: &Settings,
         needs: &mut Needs,
-    ) -> Result<Self, DataError> {
+    ) -> Result<Opened<Self>, DataError> {
         let heading = Heading::read(&files[0], settings, needs)?;
         let given = settings.features.clone();
         let inputs = Vec::from_iter(needs.inputs.iter().map(|input| input.name.clone()));
@@ -49,10 +49,11 @@ impl Table {
                 );
             }
             let input = needs.only_input(&files[0], "a table's features")?;
-            settings.features = Some(features.clone());
             (vec![ColumnGroup::feeding(input, features.clone())], features)
         };
-        TableScan::new(&heading, groups, &features, target, settings, needs)?
-            .run(files, settings, None)
+        let scan = TableScan::new(&heading, groups, &features, target, settings, needs)?;
+        let Opened { data, inferred } = scan.run(files, None)?;
+        let features = (!is_by_name).then_some(features);
+        Ok(Opened { data, inferred: Inferred { features, ..inferred } })
     }
 }

@@ -15,6 +15,7 @@ use crate::data::arrays::Columns;
 use crate::data::classes::Classes;
 use crate::data::error::{DataError, Flaw};
 use crate::data::files::Place;
+use crate::data::inferred::{Inferred, Opened};
 use crate::data::needs::Needs;
 use crate::data::phrases::quoted;
 use crate::data::read::{
@@ -37,6 +38,8 @@ pub struct TableScan<'a> {
     named: Option<NamedLabels>,
     features: Vec<String>,
     target: Option<String>,
+    /// `data.classes`, which labels that are numbers count.
+    given_classes: Vec<String>,
 }
 
 /// A target whose cells are the names of classes.
@@ -80,17 +83,22 @@ impl<'a> TableScan<'a> {
                 false => groups.push(ColumnGroup::new(name, vec![target.into()], None)),
             }
         }
-        Ok(Self { groups, named, features: features.into(), target: target.map(String::from) })
+        Ok(Self {
+            groups,
+            named,
+            features: features.into(),
+            target: target.map(String::from),
+            given_classes: settings.classes.clone().unwrap_or_default(),
+        })
     }
 
-    /// Reads every row of `files`. Fills in the classes, of which there are none if the targets are
+    /// Reads every row of `files`. Infers the classes, of which there are none if the targets are
     /// numbers.
     pub fn run(
         mut self,
         files: &[PathBuf],
-        settings: &mut Settings,
         mut texts: Option<Texts>,
-    ) -> Result<Table, DataError> {
+    ) -> Result<Opened<Table>, DataError> {
         // The columns that are used, in the order in which a row's cells are taken.
         let mut used = if texts.is_some() { self.features.clone() } else { Vec::new() };
         let text_count = used.len();
@@ -146,7 +154,7 @@ impl<'a> TableScan<'a> {
                 return Err(no_rows(path));
             }
         }
-        self.finish(files, origins, settings)
+        self.finish(files, origins)
     }
 
     /// The memory that one row's numbers take. It is known once a row has been read.
@@ -179,27 +187,28 @@ impl<'a> TableScan<'a> {
         Ok(())
     }
 
-    fn finish(
-        self,
-        files: &[PathBuf],
-        origins: Origins,
-        settings: &mut Settings,
-    ) -> Result<Table, DataError> {
+    fn finish(self, files: &[PathBuf], origins: Origins) -> Result<Opened<Table>, DataError> {
         let mut tensors = Tensors::new();
         for group in self.groups {
             let name = group.name.clone();
             tensors
                 .insert(name, group.finish(origins.rows()).map_err(|x| x.at(files[0].display()))?);
         }
+        let mut class_names = self.given_classes;
         if let Some(NamedLabels { name, classes, .. }) = self.named {
             let (names, labels) = classes.finish();
-            settings.classes = Some(names);
+            class_names = names;
             tensors.insert(name, labels);
         }
-        let classes = self.target.as_ref().map(|_| settings.classes.get_or_insert_default().len());
-        let roles = Table::roles(&self.features, self.target.as_deref(), classes.unwrap_or(0));
+        let classes = self.target.as_ref().map(|_| class_names);
+        let roles = Table::roles(
+            &self.features,
+            self.target.as_deref(),
+            classes.as_ref().map_or(0, Vec::len),
+        );
         let columns = Columns::of_tensors(&files[0], tensors)?;
-        Ok(Table { columns, files: files.into(), origins, roles })
+        let data = Table { columns, files: files.into(), origins, roles };
+        Ok(Opened { data, inferred: Inferred { classes, ..Inferred::default() } })
     }
 }
 

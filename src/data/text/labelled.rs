@@ -12,6 +12,7 @@ use crate::data::content::{AugmentationSeed, Column, Content};
 use crate::data::dataset::Dataset;
 use crate::data::error::DataError;
 use crate::data::files::Place;
+use crate::data::inferred::{Inferred, Opened};
 use crate::data::needs::Needs;
 use crate::data::phrases::counted;
 use crate::data::settings::{Settings, TooLong};
@@ -73,12 +74,12 @@ impl Labelled {
         Heading::read(&files[0], settings, needs).is_ok_and(|heading| heading.labels(&[]).is_some())
     }
 
-    /// Reads and tokenises `files`. Fills in the classes, and the columns of text as the features.
+    /// Reads and tokenises `files`. Infers the classes, and the columns of text as the features.
     pub fn read(
         files: &[PathBuf],
-        settings: &mut Settings,
+        settings: &Settings,
         needs: &mut Needs,
-    ) -> Result<Self, DataError> {
+    ) -> Result<Opened<Self>, DataError> {
         let heading = Heading::read(&files[0], settings, needs)?;
         let spelled = |names: &&[&str]| -> Option<Vec<String>> {
             names.iter().map(|name| heading.find(name).map(String::from)).collect()
@@ -95,7 +96,6 @@ impl Labelled {
         if target.is_none() || !(1..=2).contains(&features.len()) {
             return Err(unclear());
         }
-        settings.features = Some(features.clone());
 
         let framer = Framer::open(settings, features.len())?;
         let mut texts = Vec::new();
@@ -114,9 +114,10 @@ impl Labelled {
             if block.len() == BLOCK_ROWS { tokenise(mem::take(&mut block)) } else { Ok(()) }
         };
         let scan = TableScan::new(&heading, Vec::new(), &features, target, settings, needs)?;
-        let targets = scan.run(files, settings, Some(&mut sink))?;
+        let Opened { data: targets, inferred } = scan.run(files, Some(&mut sink))?;
         tokenise(block)?;
-        Ok(Self { files: files.into(), targets, framer, texts, inputs: inputs(needs) })
+        let data = Self { files: files.into(), targets, framer, texts, inputs: inputs(needs) };
+        Ok(Opened { data, inferred: Inferred { features: Some(features), ..inferred } })
     }
 
     /// The length of row that suits the texts, within the limit that the tokenizer states.
