@@ -39,7 +39,7 @@ pub use evaluate::{Array, evaluate, evaluate_ports};
 pub use gradient::{gradients, needing_gradients};
 pub use id::{Id, Origin};
 pub use ir::{Graph, Value};
-pub use nn::{Attend, Gelu, Mode, Moments};
+pub use nn::{Attend, DropoutSite, Gelu, Mode, Moments, PackedDocuments};
 pub use ops::{
     Attention, Bias, Binary, Bounds, Convolution, Dropout, Leaf, MaskedRow, Move, Op, Pool,
     Pooling, Reduction, Running, Side, Slide, Unary, Windows,

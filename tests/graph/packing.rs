@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 
 use ndarray::Axis;
 use troupe::device::DeviceId::{self, Cpu};
-use troupe::graph::{Array, Attend, Graph, Port, Rows, StepInput, Value, evaluate};
+use troupe::graph::{
+    Array, Attend, DropoutSite, Graph, PackedDocuments, Port, Rows, StepInput, Value, evaluate,
+};
 use troupe::tensor::DType::{Bool, F32, I64};
 use troupe::tensor::Scalar;
 
@@ -79,9 +81,12 @@ impl Case {
         Attend {
             scale: 4.0 / (self.size as f64).sqrt(),
             window: self.window,
-            documents: Some((graph.input("positions", &self.shape(), I64), self.most_documents)),
+            documents: Some(PackedDocuments {
+                positions: graph.input("positions", &self.shape(), I64),
+                most_per_row: self.most_documents,
+            }),
             key_bias: self.hides_keys.then(hiding),
-            dropout: self.dropout.then_some((0.25, 3)),
+            dropout: self.dropout.then_some(DropoutSite { rate: 0.25, site: 3 }),
         }
     }
 

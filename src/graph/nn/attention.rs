@@ -12,13 +12,25 @@ pub struct Attend<'g> {
     pub scale: f64,
     /// How many keys a query sees, its own included.
     pub window: Option<usize>,
-    /// Each token's position in its document, `[rows, length]`, and the most documents in a row.
-    /// Every token is in one, padding too, and each row starts with position 0.
-    pub documents: Option<(Value<'g>, usize)>,
+    pub documents: Option<PackedDocuments<'g>>,
     /// `[rows, length]`: 0 for a key that may be seen, and −∞ for one that may not.
     pub key_bias: Option<Value<'g>>,
-    /// The rate and site, as for [`Value::dropout`].
-    pub dropout: Option<(f64, u32)>,
+    pub dropout: Option<DropoutSite>,
+}
+
+/// The documents that share each row. Every token is in one, padding too.
+#[derive(Clone, Copy, Debug)]
+pub struct PackedDocuments<'g> {
+    /// Each token's position in its document, `[rows, length]`. Each row starts with position 0.
+    pub positions: Value<'g>,
+    pub most_per_row: usize,
+}
+
+/// One dropout of a model, as [`Value::dropout`] takes it.
+#[derive(Clone, Copy, Debug)]
+pub struct DropoutSite {
+    pub rate: f64,
+    pub site: u32,
 }
 
 impl Attention {
@@ -67,21 +79,21 @@ impl<'g> Value<'g> {
         let fits = |x: Self| x.shape()[..3] == [rows, length, k.size(2)];
         assert!(fits(k) && fits(v) && self.size(2).is_multiple_of(k.size(2)), "{self:?} of {k:?}");
         assert_ne!(how.window, Some(0), "a query sees its own key");
-        let documents = how.documents.filter(|&(_, most)| most.min(length) > 1);
-        let dropout = how.dropout.filter(|&(rate, _)| rate > 0.0);
+        let documents = how.documents.filter(|x| x.most_per_row.min(length) > 1);
+        let dropout = how.dropout.filter(|x| x.rate > 0.0);
         let settings = Attention {
             causal: true,
             window: how.window.filter(|&window| window < length),
-            documents: documents.map(|(_, most)| most.min(length)),
+            documents: documents.map(|x| x.most_per_row.min(length)),
             bias: if how.key_bias.is_some() { Bias::Fixed } else { Bias::None },
-            dropout: dropout.map(|(rate, _)| Dropout { rate: rate.into() }),
+            dropout: dropout.map(|x| Dropout { rate: x.rate.into() }),
             ..Attention::plain(how.scale)
         };
         let per_token = |x: Self| x.expand(&[rows, length]);
         let mut inputs = vec![self, k, v];
         inputs.extend(how.key_bias.map(|bias| per_token(bias).reshape(&[rows, 1, 1, length])));
-        inputs.extend(documents.map(|(positions, _)| per_token(positions)));
-        inputs.extend(dropout.map(|(_, site)| self.graph().scalar(i64::from(site))));
+        inputs.extend(documents.map(|x| per_token(x.positions)));
+        inputs.extend(dropout.map(|x| self.graph().scalar(i64::from(x.site))));
         self.graph().apply(Op::Attention(settings), &inputs).then(Op::Part(0))
     }
 

@@ -9,7 +9,7 @@ mod loss;
 mod norm;
 
 pub use activations::Gelu;
-pub use attention::Attend;
+pub use attention::{Attend, DropoutSite, PackedDocuments};
 pub use batch_norm::Moments;
 
 /// Whether dropout is on, and batch norms use and follow their batch.

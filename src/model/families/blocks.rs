@@ -6,7 +6,9 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 
 use super::tokens::{TokenBatch, TokenLayout};
-use crate::graph::{Attend, Bounds, Gelu, Graph, Mode, Origin, Value};
+use crate::graph::{
+    Attend, Bounds, DropoutSite, Gelu, Graph, Mode, Origin, PackedDocuments, Value,
+};
 use crate::signature::{ATTENTION_MASK, INPUT_IDS, LOGITS, POSITION_IDS};
 use crate::tensor::{DType, Shape};
 
@@ -110,9 +112,10 @@ impl<'g> Module<'_, 'g> {
 
     /// The rate and the site of a dropout here, if dropout is on. The site, which keys the mask, is
     /// the current origin's number.
-    fn dropping(&self, rate: f64) -> Option<(f64, u32)> {
+    fn dropping(&self, rate: f64) -> Option<DropoutSite> {
         let site = || self.build.graph.origins().len() as u32 - 1;
-        (self.build.mode == Mode::Training && rate > 0.0).then(|| (rate, site()))
+        (self.build.mode == Mode::Training && rate > 0.0)
+            .then(|| DropoutSite { rate, site: site() })
     }
 }
 
@@ -173,7 +176,7 @@ impl<'g> Module<'_, 'g> {
 
     pub fn dropout(&self, x: Value<'g>, rate: f64) -> Value<'g> {
         self.enter();
-        self.dropping(rate).map_or(x, |(rate, site)| x.dropout(rate, site))
+        self.dropping(rate).map_or(x, |DropoutSite { rate, site }| x.dropout(rate, site))
     }
 
     /// A residual connection.
@@ -198,7 +201,10 @@ impl<'g> Module<'_, 'g> {
             TokenLayout::Padded => {
                 (None, Some(self.input(ATTENTION_MASK).equal(0).select(f64::NEG_INFINITY, 0.0)))
             }
-            TokenLayout::Packed { documents } => (Some((self.positions(), documents)), None),
+            TokenLayout::Packed { documents } => (
+                Some(PackedDocuments { positions: self.positions(), most_per_row: documents }),
+                None,
+            ),
         };
         let window = window.filter(|&keys| keys < length);
         let dropout = self.dropping(dropout);
