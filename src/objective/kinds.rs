@@ -3,6 +3,7 @@
 
 use std::fmt;
 
+use serde::de::{self, IntoDeserializer};
 use serde::{Deserialize, Serialize};
 
 use super::figures::Terms;
@@ -32,6 +33,15 @@ pub enum Target {
 }
 
 impl Kind {
+    /// The names that `loss.kind` takes, as a phrase.
+    pub fn names() -> String {
+        let Err(VariantNames(names)) = Self::deserialize("".into_deserializer()) else {
+            unreachable!("no kind has an empty name")
+        };
+        let (last, others) = names.split_last().expect("there are kinds");
+        format!("{} or {last}", others.join(", "))
+    }
+
     /// `None` if the model computes its own loss.
     pub fn target(self) -> Option<Target> {
         match self {
@@ -85,6 +95,21 @@ impl fmt::Display for Kind {
     }
 }
 
+/// An error that keeps only the list of an enum's variants, which serde gives for an unknown one.
+#[derive(Debug, thiserror::Error)]
+#[error("expected one of {0:?}")]
+struct VariantNames(&'static [&'static str]);
+
+impl de::Error for VariantNames {
+    fn custom<T: fmt::Display>(_: T) -> Self {
+        Self(&[])
+    }
+
+    fn unknown_variant(_: &str, names: &'static [&'static str]) -> Self {
+        Self(names)
+    }
+}
+
 fn cross_entropy<'g>(scores: Value<'g>, labels: Value<'g>, smoothing: f64) -> Terms<'g> {
     let targets = labels.is_counted(Some(IGNORED));
     let loss = scores.smoothed_cross_entropy(labels, Some(IGNORED), smoothing);
@@ -96,4 +121,14 @@ fn next_labels(labels: Value) -> Result<Value, Requirement> {
     let positions = (1..labels.rank()).rfind(|&axis| labels.size(axis) > 1);
     let axis = positions.ok_or("the target must be [rows, positions], with several positions")?;
     Ok(labels.slice(axis, 1..labels.size(axis)).pad(axis, 0, 1, IGNORED))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_names_are_those_of_the_job_file() {
+        assert!(Kind::names().starts_with("cross_entropy, causal_lm, mse, "));
+    }
 }

@@ -144,7 +144,7 @@ fn implied_kind(
         _ if is_no_probability() => Ok(Kind::Mse),
         _ => Err(unfit(
             format!("more than one loss would fit the model and the column `{}`", target.column),
-            "set `loss.kind` to cross_entropy, causal_lm, mse, bce_with_logits or output",
+            format!("set `loss.kind` to {}", Kind::names()),
         )),
     }
 }
