@@ -8,6 +8,7 @@ use ndarray::ArrayD;
 use super::Result;
 use super::batch::Batch;
 use crate::job::JobSource;
+use crate::model::Foreign;
 use crate::run::{EvalRecord, RunFolder, StepRecord};
 use crate::runner::RunningJob;
 
@@ -69,9 +70,16 @@ impl Trainer {
     }
 
     /// Writes the model as it is now, with any adapters merged: an ONNX file or a Hugging Face
-    /// folder, whichever the job began with, and as its `[output]` says. It replaces any model at
-    /// that path. Other files in a folder stay.
+    /// folder, whichever the job began with, and as its `[output]` says.
+    ///
+    /// It replaces only a model that this trainer wrote, or the run that it last saved in or began
+    /// from. Other files in a folder stay.
     pub fn export(&self, to: impl AsRef<Path>) -> Result<()> {
-        self.0.export(to.as_ref())
+        self.0.export(to.as_ref(), Foreign::Refused)
+    }
+
+    /// As [`Trainer::export`], but it replaces any model at that path.
+    pub fn export_overwriting(&self, to: impl AsRef<Path>) -> Result<()> {
+        self.0.export(to.as_ref(), Foreign::Replaced)
     }
 }

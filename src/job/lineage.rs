@@ -49,7 +49,7 @@ struct HeldOutShare {
 }
 
 impl Lineage {
-    /// What the run in `folder` has recorded. troupe 0.1.0 and the library record nothing, so the
+    /// What the run in `folder` has recorded. troupe 0.1.0 recorded nothing, so the
     /// data of such a run's job is opened again, for the model of the `descendant` job.
     pub fn of_run(folder: &RunFolder, descendant: &Job) -> Result<Self> {
         let mut lineage = Self::default();
@@ -78,11 +78,11 @@ impl Lineage {
         recorded.into_diagnostic().wrap_err_with(|| format!("cannot read {}", path.display()))
     }
 
-    /// The lineage once `job` has trained too.
-    pub fn with_data_of(mut self, job: &ResolvedJob) -> Result<Self> {
+    /// Adds the data that `job` trains on.
+    pub fn add_data_of(&mut self, job: &ResolvedJob) -> Result<()> {
         let rows = job.problem().training.sample()?;
         self.merge(Self { trainings: vec![TrainingData::new(job, job.fingerprints()?, rows)] });
-        Ok(self)
+        Ok(())
     }
 
     pub fn merge(&mut self, other: Self) {

@@ -23,11 +23,16 @@ const FORMATS: &str = "onnx safetensors gguf ggml pt pth pt2 ptl pte bin ckpt pk
 const WEIGHT_FORMATS: &str =
     "safetensors bin pt pth pt2 ckpt gguf ggml onnx h5 hdf5 keras msgpack pb tflite nemo";
 
+/// The names of a run's outputs in its folder.
+pub const MODEL_FILE: &str = "model.onnx";
+pub const MODEL_FOLDER: &str = "model";
+pub const ADAPTER_FOLDER: &str = "adapter";
+
 /// Where a model is written.
 pub struct Destination<'a> {
     pub path: &'a Path,
     /// Says which files at `path` the run wrote itself, and records the new ones.
-    pub ledger: Option<&'a Ledger>,
+    pub ledger: &'a Ledger,
     pub foreign: Foreign,
 }
 
@@ -86,7 +91,7 @@ impl Destination<'_> {
         let replaces_all = form != SavedForm::Onnx && self.foreign != Foreign::SetAside;
         foreign.retain(|path| replaces_all || is_written(path) || holds_weights(path));
         self.refuse(foreign.first())?;
-        let recorded = self.ledger.map_or(Ok(()), |ledger| ledger.record(&moves));
+        let recorded = self.ledger.record(&moves);
         // Only a run must update its ledger. An export may have no right to write to the run.
         if self.foreign == Foreign::SetAside {
             recorded.map_err(failed())?;
@@ -109,7 +114,7 @@ impl Destination<'_> {
     }
 
     fn is_own(&self, path: &Path) -> bool {
-        self.ledger.is_some_and(|ledger| ledger.lists(path))
+        self.ledger.lists(path)
     }
 
     /// A file of weights, in any format, that shows the folder to be another model's.
@@ -126,7 +131,7 @@ impl Destination<'_> {
         match foreign.filter(|_| self.foreign == Foreign::Refused) {
             Some(path) => Err(unfit(
                 format!("{} exists, and is not as this run wrote it", path.display()),
-                "choose another path, or replace it with `--overwrite`",
+                "choose another path, or replace it with `--overwrite` (in the library, `export_overwriting`)",
             )),
             None => Ok(()),
         }
@@ -203,8 +208,8 @@ impl SavedForm {
     /// The form of one of a run's own outputs.
     pub fn of_output(path: &Path) -> Self {
         match path.file_name().and_then(|name| name.to_str()) {
-            Some("model") => Self::Folder,
-            Some("adapter") => Self::Adapter,
+            Some(MODEL_FOLDER) => Self::Folder,
+            Some(ADAPTER_FOLDER) => Self::Adapter,
             _ => Self::Onnx,
         }
     }

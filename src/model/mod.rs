@@ -38,7 +38,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
-pub use destination::{Destination, Foreign, sync_folder};
+pub use destination::{
+    ADAPTER_FOLDER, Destination, Foreign, MODEL_FILE, MODEL_FOLDER, sync_folder,
+};
 pub use error::ModelError;
 use folder::ModelFolder;
 pub use kept::Kept;

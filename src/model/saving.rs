@@ -3,7 +3,9 @@
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use super::destination::{Destination, SavedForm};
+use super::destination::{
+    ADAPTER_FOLDER, Destination, Foreign, MODEL_FILE, MODEL_FOLDER, SavedForm,
+};
 use super::error::{ModelError, unfit, unwritable};
 use super::ledger::FileMove;
 use super::{Ledger, Model, OutputSettings, Source, peft};
@@ -29,9 +31,29 @@ impl Model {
         self.adapters.is_some() && self.source.as_folder().is_some()
     }
 
-    /// Whether [`Model::write`] makes a folder, and not a file.
-    pub fn is_written_as_folder(&self) -> bool {
-        self.source.as_folder().is_some()
+    /// Writes what a finished run leaves in its folder `run`: the model, its adapter, or both.
+    pub fn write_outputs(
+        &self,
+        trained: &Tensors,
+        precision: DType,
+        run: &Path,
+    ) -> Result<(), ModelError> {
+        let ledger = &Ledger::of(run);
+        let to = |path| Destination { path, ledger, foreign: Foreign::SetAside };
+        let adapter = run.join(ADAPTER_FOLDER);
+        let whole =
+            run.join(if self.saved_form() == SavedForm::Onnx { MODEL_FILE } else { MODEL_FOLDER });
+        if self.has_peft_adapter() {
+            self.write_adapter(trained, &to(&adapter))?;
+        }
+        if self.is_merged() {
+            self.write(trained, precision, &to(&whole))?;
+        }
+        Ok(())
+    }
+
+    fn saved_form(&self) -> SavedForm {
+        if self.source.as_folder().is_some() { SavedForm::Folder } else { SavedForm::Onnx }
     }
 
     /// Whether the run's output is the whole model, and not only an adapter.
@@ -91,8 +113,7 @@ impl Model {
             let values = self.ties.view(name, value).unwrap_or_else(|| value(name));
             overflow.watch(name, values, encoding)
         };
-        let form = if self.is_written_as_folder() { SavedForm::Folder } else { SavedForm::Onnx };
-        to.fill(form, |draft| {
+        to.fill(self.saved_form(), |draft| {
             let written = match &self.source {
                 Source::Folder(model) => {
                     model.write(&saved, encoding, draft).map_err(ModelError::from)

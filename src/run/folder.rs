@@ -9,7 +9,7 @@ use super::error::{Result, RunError, cannot};
 use super::lock;
 use super::status::Status;
 use crate::hub;
-use crate::model::ADAPTER_CONFIG;
+use crate::model::{ADAPTER_CONFIG, ADAPTER_FOLDER, MODEL_FILE, MODEL_FOLDER};
 
 /// A run folder, which need not exist.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -99,15 +99,15 @@ impl RunFolder {
     }
 
     pub fn model_file(&self) -> PathBuf {
-        self.0.join("model.onnx")
+        self.0.join(MODEL_FILE)
     }
 
     pub fn model_folder(&self) -> PathBuf {
-        self.0.join("model")
+        self.0.join(MODEL_FOLDER)
     }
 
     pub fn adapter(&self) -> PathBuf {
-        self.0.join("adapter")
+        self.0.join(ADAPTER_FOLDER)
     }
 
     pub fn checkpoints(&self) -> PathBuf {

@@ -102,7 +102,7 @@ pub(super) fn lead(
     let Controls { stop, is_loading, observer } = controls;
     is_loading.store(false, Ordering::SeqCst);
     let watcher = Watcher::start(&metrics, run.clone(), outline, request.traces);
-    leader.finish(watcher, || running.train_to_end(run, &metrics, stop, observer))
+    leader.finish(watcher, || running.train_to_end(run, stop, observer))
 }
 
 impl<'a> Leader<'a> {
@@ -202,11 +202,13 @@ impl<'a> Leader<'a> {
         let origin = self.request.origin.as_ref().filter(|_| !is_resumed);
         let start = candidate.starting_point(checkpoint, origin)?;
         candidate.require_work_after(&start, is_resumed)?;
-        let earlier_data = match is_resumed {
+        let mut lineage = match is_resumed {
             true => candidate.own_lineage(folder, changed)?,
             false => Some(candidate.inherited_lineage(origin)?),
         };
-        let lineage = earlier_data.map(|x| x.with_data_of(&candidate.planned.job)).transpose()?;
+        if let Some(lineage) = &mut lineage {
+            lineage.add_data_of(&candidate.planned.job)?;
+        }
 
         let step = start.position.step;
         match &start.checkpoint {

@@ -9,7 +9,7 @@ use crate::device::cpu;
 use crate::format;
 use crate::names::listed;
 use crate::plan::Report;
-use crate::train::Setup;
+use crate::train::{DeviceCounts, Setup};
 
 /// Says where the stages are and what is trained, and then the [`notes`].
 pub(super) fn describe(setup: &Setup) {
@@ -73,9 +73,9 @@ pub fn notes(setup: &Setup) -> Vec<String> {
             "the batch has micro-batches for only {count} of the {replicas} replicas"
         ));
     }
-    let [idle, devices] = setup.idle_devices();
+    let DeviceCounts { offered, idle } = setup.device_counts();
     if idle > 0 {
-        notes.push(format!("no stage runs on {idle} of the {devices} devices"));
+        notes.push(format!("no stage runs on {idle} of the {offered} devices"));
     }
     notes.iter().map(|note| format!("note: {note}")).collect()
 }

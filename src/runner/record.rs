@@ -38,13 +38,18 @@ impl<'a> JobRecord<'a> {
 }
 
 /// The list of the files that the run in `folder` has written, which alone it may replace.
-pub(super) fn open_ledger(folder: &RunFolder, model: &Model) -> Result<Ledger> {
+fn open_ledger(folder: &RunFolder, model: &Model) -> Result<Ledger> {
     let ledger = Ledger::of(folder.path());
     let opened = model.open_ledger(&ledger, &folder.outputs());
     opened
         .into_diagnostic()
         .wrap_err_with(|| format!("cannot write in {}", folder.path().display()))?;
     Ok(ledger)
+}
+
+/// The same for an export, which a run that cannot be written to still allows.
+pub(super) fn ledger_for_exports(folder: &RunFolder, model: &Model) -> Ledger {
+    open_ledger(folder, model).unwrap_or_else(|_| Ledger::of(folder.path()))
 }
 
 /// Fails if the path `to` export to is, or lies in, a folder that some run keeps for itself.

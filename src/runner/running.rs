@@ -5,31 +5,40 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use miette::miette;
+use miette::{IntoDiagnostic, WrapErr, miette};
 use ndarray::ArrayD;
 
 use super::error::Result;
-use super::record::{JobRecord, require_outside_private_folders};
+use super::record::{JobRecord, ledger_for_exports, require_outside_private_folders};
 use super::resume::{CandidateJob, ExistingRun, OnChange};
 use crate::data::Dataset;
 use crate::graph::Mode;
-use crate::job::{Job, PlannedJob};
-use crate::model::{Destination, Foreign};
-use crate::observe::Metrics;
-use crate::run::{Claim, EvalRecord, Run, RunFolder, Standings, StepRecord};
+use crate::job::{Job, Lineage, PlannedJob};
+use crate::model::{Destination, Foreign, Ledger};
+use crate::observe::{Metrics, RunMetrics};
+use crate::run::{Claim, EvalRecord, Run, RunFolder, StepRecord};
 use crate::runtime::{Start, Stop, TrainError};
 use crate::tensor::file::Tensors;
-use crate::train::{BatchValidator, Engine, Outcome, Recorder, Setup, StepObserver};
+use crate::train::{
+    BatchValidator, CheckpointWriter, Engine, Outcome, Recorder, Setup, StepObserver,
+};
 
 /// A planned job and its stages. Dropping it stops them.
 pub struct RunningJob {
     planned: PlannedJob,
     engine: Engine,
+    metrics: RunMetrics,
     steps_done: u64,
     /// The checkpoint that the job last saved or began from.
     last_checkpoint: Option<PathBuf>,
     /// The steps since that checkpoint, which the next one logs.
     unsaved_steps: Vec<StepRecord>,
+    /// The files that an export may replace.
+    ledger: Ledger,
+    /// The data that the weights have been trained on. The job's own is added at a checkpoint.
+    lineage: Lineage,
+    /// The folder that has been given the ledger and the lineage.
+    recorded_in: Option<RunFolder>,
     /// Made for the first batch from outside, since that takes time and many programs bring none.
     validator: OnceLock<BatchValidator>,
 }
@@ -55,11 +64,14 @@ impl RunningJob {
         let help = "put the job back as it was, or use another folder";
         let candidate = CandidateJob { planned: &planned, on_change: OnChange::Refuse { help } };
         candidate.admit(resumed.map(|folder| ExistingRun { folder, checkpoint }))?;
-        if resumed.is_none() {
-            candidate.inherited_lineage(None)?;
-        }
+        let lineage = match resumed {
+            Some(folder) => Lineage::of_run(folder, &planned.job)?,
+            None => candidate.inherited_lineage(None)?,
+        };
         let start = candidate.starting_point(checkpoint, None)?;
-        Self::unobserved(planned, start)
+        let model = &planned.setup.problem.model;
+        let ledger = resumed.map(|folder| ledger_for_exports(folder, model)).unwrap_or_default();
+        Ok(Self { ledger, lineage, ..Self::unobserved(planned, start)? })
     }
 
     /// Starts the stages, and serves no metrics.
@@ -79,7 +91,11 @@ impl RunningJob {
             steps_done: start.position.step,
             engine: Engine::start(planned.setup.clone(), start, metrics)?,
             planned,
+            metrics: metrics.run(),
             unsaved_steps: Vec::new(),
+            ledger: Ledger::default(),
+            lineage: Lineage::default(),
+            recorded_in: None,
             validator: OnceLock::new(),
         })
     }
@@ -114,19 +130,10 @@ impl RunningJob {
     pub(super) fn train_to_end(
         &self,
         run: Run,
-        metrics: &Metrics,
         stop: Stop,
         observer: Option<StepObserver>,
     ) -> Result<Outcome> {
-        let PlannedJob { job, setup } = &self.planned;
-        let recorder = Recorder::new(
-            run,
-            job.checkpoint.clone(),
-            job.fingerprints()?.clone(),
-            self.steps_done..setup.steps,
-            job.train.patience,
-            metrics.run(),
-        )?;
+        let recorder = Recorder::new(self.checkpoint_writer(run)?, self.planned.job.train.patience);
         Ok(self.engine.train(recorder.observed_by(observer), stop)?)
     }
 
@@ -149,30 +156,56 @@ impl RunningJob {
 
     /// Saves a checkpoint in `folder`, with the job and the steps' log, and retires old ones.
     pub fn checkpoint(&mut self, folder: &RunFolder) -> Result<()> {
-        let PlannedJob { job, setup } = &self.planned;
         let step = self.steps_done;
         let run = self.claim(folder)?.begin()?;
         if run.newest_checkpoint() == Some(step) {
             return Ok(());
         }
-        JobRecord::new(job)?.write(&run, self.steps_left() == 0)?;
+        JobRecord::new(&self.planned.job)?.write(&run, self.steps_left() == 0)?;
         self.unsaved_steps.iter().try_for_each(|record| run.log_step(record))?;
-        let is_sound = self.engine.save(run.clone(), job.fingerprints()?.clone())?;
-        self.last_checkpoint = folder.checkpoint(step).canonicalize().ok();
-        self.unsaved_steps.clear();
-        if is_sound {
-            let standings = Standings::read(folder, job.checkpoint.best, step)?;
-            run.prune(&job.checkpoint, setup.steps, &standings)?;
+        let saved = self.engine.save(self.checkpoint_writer(run.clone())?);
+        // The checkpoint may be there although retiring the old ones has failed.
+        if let Ok(written) = folder.checkpoint(step).canonicalize() {
+            self.last_checkpoint = Some(written);
+            self.unsaved_steps.clear();
         }
-        Ok(())
+        saved?;
+        self.record_in(&run)
     }
 
-    /// Writes the model as it is now, in place of any model at `path`.
-    pub fn export(&self, path: &Path) -> Result<()> {
+    /// Writes the model as it is now. `foreign` decides the fate of a model at `path` that neither this
+    /// job nor its run wrote.
+    pub fn export(&self, path: &Path, foreign: Foreign) -> Result<()> {
         require_outside_private_folders(path)?;
-        let to = Destination { path, ledger: None, foreign: Foreign::Replaced };
+        let to = Destination { path, ledger: &self.ledger, foreign };
         let Setup { problem, precision, .. } = &self.planned.setup;
         Ok(problem.model.write(&self.engine.weights()?, precision.dtype(), &to)?)
+    }
+
+    fn checkpoint_writer(&self, run: Run) -> Result<CheckpointWriter> {
+        let PlannedJob { job, setup } = &self.planned;
+        let steps = self.steps_done..setup.steps;
+        let fingerprints = job.fingerprints()?.clone();
+        Ok(CheckpointWriter::new(
+            run,
+            job.checkpoint.clone(),
+            fingerprints,
+            steps,
+            self.metrics.clone(),
+        )?)
+    }
+
+    /// Gives `run` the lineage and the list of what has been exported, unless it has them.
+    fn record_in(&mut self, run: &Run) -> Result<()> {
+        let folder = run.folder();
+        if self.recorded_in.as_ref() != Some(folder) {
+            self.lineage.add_data_of(&self.planned.job)?;
+            run.write_lineage(&self.lineage.to_json())?;
+            let moved = self.ledger.move_to(folder.path()).into_diagnostic();
+            moved.wrap_err_with(|| format!("cannot write in {}", folder.path().display()))?;
+            self.recorded_in = Some(folder.clone());
+        }
+        Ok(())
     }
 
     fn require_left(&self, steps: u64) -> Result<()> {

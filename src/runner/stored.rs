@@ -6,12 +6,12 @@ use miette::miette;
 
 use super::error::Result;
 use super::overview::stored_precision;
-use super::record::{open_ledger, require_outside_private_folders};
+use super::record::{ledger_for_exports, require_outside_private_folders};
 use super::running::RunningJob;
 use crate::console::say;
 use crate::data::{Dataset, Evaluation, Files};
 use crate::job::{Job, JobSource, Override, adopt_adapters, require_same_model};
-use crate::model::{Destination, Foreign, Ledger, Model};
+use crate::model::{Destination, Foreign, Model};
 use crate::run::{Checkpoint, RunAt, RunFolder};
 use crate::runtime::{Start, weights_of};
 use crate::tensor::file::Tensors;
@@ -78,9 +78,8 @@ impl StoredRun {
         require_outside_private_folders(path)?;
         let TrainedModel { model, trained } = self.trained_model()?;
         let folder = &self.folder;
-        // A run that cannot be written to can still be exported.
-        let ledger = open_ledger(folder, &model).unwrap_or_else(|_| Ledger::of(folder.path()));
-        let to = Destination { path, ledger: Some(&ledger), foreign };
+        let ledger = ledger_for_exports(folder, &model);
+        let to = Destination { path, ledger: &ledger, foreign };
         match form {
             ExportForm::Adapter => model.write_adapter(&trained, &to)?,
             ExportForm::Model => {

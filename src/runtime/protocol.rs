@@ -20,7 +20,7 @@ use rkyv::with::Skip;
 use rkyv::{Archive, Deserialize, Serialize};
 
 use super::error::TrainError;
-use super::state::{Fingerprints, Snapshot};
+use super::state::Snapshot;
 use super::stop::Stop;
 use crate::compile::Pass;
 use crate::data::Dataset;
@@ -30,7 +30,7 @@ use crate::observe::{Span, SpanLabel};
 use crate::optimizer::Coefficients;
 use crate::plan::{Action, EntryId, Memory, StageName};
 use crate::problem::{BatchCounts, MicroBatch};
-use crate::run::{EvalRecord, Run, Share, StepRecord};
+use crate::run::{EvalRecord, Share, StepRecord};
 use crate::tensor::file::Tensors;
 
 // To the coordinator.
@@ -56,8 +56,8 @@ messages! {
 
     Evaluate(pub Dataset) -> EvalRecord;
 
-    /// Writes a checkpoint. The reply says whether it is sound enough to replace older ones.
-    Save(pub Run, pub Fingerprints) -> bool;
+    /// Gives the state as it stands to a writer of checkpoints.
+    Save<Writer>(pub Writer) -> ();
 
     /// Asks for the weights that have been trained.
     Weights() -> Tensors;

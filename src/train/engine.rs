@@ -10,14 +10,15 @@ use actix::{Actor, Addr, ArbiterHandle, Handler, Message, System};
 use crossbeam::channel::{Sender, bounded};
 use tokio::sync::oneshot;
 
+use super::checkpoint_writer::CheckpointWriter;
 use super::coordinator::Coordinator;
 use super::recorder::Recorder;
 use super::setup::Setup;
 use crate::data::Dataset;
 use crate::observe::Metrics;
 use crate::panics::catch_panic;
-use crate::run::{EvalRecord, Run, StepRecord};
-use crate::runtime::{self, Fingerprints, Outcome, Start, Stop, TrainError};
+use crate::run::{EvalRecord, StepRecord};
+use crate::runtime::{self, Outcome, Start, Stop, TrainError};
 use crate::tensor::file::Tensors;
 
 /// As much stack as a main thread has: the coordinator plans again when it searches for a NaN.
@@ -77,9 +78,9 @@ impl Engine {
         self.ask(runtime::Evaluate(data.clone()))
     }
 
-    /// Writes a checkpoint, and says whether it is sound enough to take the place of older ones.
-    pub fn save(&self, run: Run, fingerprints: Fingerprints) -> Result<bool> {
-        self.ask(runtime::Save(run, fingerprints))
+    /// Writes a checkpoint, and retires old ones.
+    pub fn save(&self, writer: CheckpointWriter) -> Result<()> {
+        self.ask(runtime::Save(writer))
     }
 
     /// The values of the weights that have been trained.

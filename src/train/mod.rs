@@ -6,6 +6,7 @@
 
 mod batch_validator;
 mod batches;
+mod checkpoint_writer;
 mod coordinator;
 mod engine;
 mod entries;
@@ -19,12 +20,13 @@ mod settings;
 mod setup;
 
 pub use batch_validator::BatchValidator;
+pub use checkpoint_writer::CheckpointWriter;
 pub use engine::Engine;
 pub use error::SetupError;
 pub use follower::follow;
 pub use recorder::{Recorder, StepObserver};
 pub use settings::{Precision, Settings, check_figure};
-pub use setup::Setup;
+pub use setup::{DeviceCounts, Setup};
 
 pub use crate::panics::{catch_panic, quieten_caught_panics};
 pub use crate::runtime::{Outcome, Timing};

@@ -10,15 +10,15 @@ use crate::plan::{EntryId, Probe};
 use crate::runtime::{Batch, BatchSpec, RunStep, Start, Stop, Supervisor, UpdateDecision};
 
 /// A clause that names the layer at fault, if any layer's values are not finite. `start` holds the
-/// weights at `step`, and `spec` is that step's batch. The devices must be free.
+/// weights at `step`, and `batch` is that step's, as `spec` describes it. The devices must be free.
 pub fn find(
     setup: &Setup,
     start: Start,
     step: u64,
     spec: &BatchSpec,
+    batch: Batch,
     stop: &Stop,
 ) -> Result<Option<String>> {
-    let batch = setup.batch(&setup.problem.training, spec)?;
     let (setup, entry) = (setup.probed(spec.tokens)?, EntryId::MAIN);
     let metrics = Metrics::unobserved(&setup.plan)?;
     let mut stages = Supervisor::start(&setup.deployment(), &setup.pipeline, start, &metrics)?;

@@ -1,19 +1,18 @@
 //! All that a run leaves behind as it goes: log lines, metrics, progress, checkpoints and the model.
 
-use std::cell::LazyCell;
 use std::num::NonZeroU64;
-use std::ops::Range;
 use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
-use crossbeam::channel::{Receiver, Sender, bounded};
+use crossbeam::channel::{Sender, bounded};
 
+use super::checkpoint_writer::CheckpointWriter;
 use crate::cluster::ClusterError;
 use crate::console::say;
-use crate::model::{Destination, Foreign, Ledger, Model};
-use crate::observe::{Progress, RunMetrics, TensorBoard};
-use crate::run::{self, EvalRecord, Every, Run, Standings, StepRecord};
-use crate::runtime::{Fingerprints, Position, Saved, Shares, TrainError, weights_of};
+use crate::model::Model;
+use crate::observe::{Progress, TensorBoard};
+use crate::run::{self, EvalRecord, Every, StepRecord};
+use crate::runtime::{Position, Shares, TrainError, weights_of};
 use crate::tensor::DType;
 
 type Result<T = ()> = std::result::Result<T, TrainError>;
@@ -42,44 +41,25 @@ struct BackgroundSave {
     proof: Sender<()>,
 }
 
-/// What a thread needs to write a checkpoint.
-#[derive(Clone)]
-struct CheckpointWriter {
-    run: Run,
-    settings: run::Settings,
-    fingerprints: Fingerprints,
-    steps: Range<u64>,
-    standings: Standings,
-    metrics: RunMetrics,
-}
-
 impl Recorder {
-    /// A recorder for a run that has done `steps.start` of `steps.end` steps.
-    pub fn new(
-        run: Run,
-        settings: run::Settings,
-        fingerprints: Fingerprints,
-        steps: Range<u64>,
-        patience: Option<NonZeroU64>,
-        metrics: RunMetrics,
-    ) -> Result<Self> {
-        let standings = Standings::read(run.folder(), settings.best, steps.start)?;
+    pub fn new(writer: CheckpointWriter, patience: Option<NonZeroU64>) -> Self {
+        let CheckpointWriter { run, steps, metrics, .. } = &writer;
         metrics.resumed(steps.start);
         if let Some(step) = run.newest_checkpoint()
             && let Ok(saved) = run.folder().checkpoint(step).metadata().and_then(|x| x.modified())
         {
             metrics.newest_checkpoint(step, saved);
         }
-        Ok(Self {
+        Self {
             patience,
             observer: None,
             tensorboard: TensorBoard::start(run.folder()),
             progress: Progress::new(steps.start, steps.end),
             saved: run.newest_checkpoint(),
             saved_at: Instant::now(),
-            writer: CheckpointWriter { run, settings, fingerprints, steps, standings, metrics },
+            writer,
             background: None,
-        })
+        }
     }
 
     pub fn observed_by(mut self, observer: Option<StepObserver>) -> Self {
@@ -185,17 +165,11 @@ impl Recorder {
     pub(crate) fn last_checkpoint(&mut self, position: Position, shares: &Shares) -> Result {
         self.join()?;
         self.tensorboard.catch_up();
-        let step = position.step;
-        if self.saved != Some(step) {
-            shares.require_finite(step)?;
-            if step >= self.writer.steps.end {
-                // A model beside the last checkpoint would pass for the final one.
-                self.writer.run.remove_model()?;
-            }
-            self.writer.standings.note_checkpoint(step);
-            self.writer.write(position, shares)?;
+        if self.saved == Some(position.step) {
+            self.writer.prune_if_sound(position)
+        } else {
+            self.writer.write_at_rest(position, shares)
         }
-        Ok(if position.is_in_doubt() { Ok(()) } else { self.writer.prune() }?)
     }
 
     /// Writes the trained model, with the weights of the `last` step's checkpoint or of the best. It
@@ -216,17 +190,7 @@ impl Recorder {
             say(format_args!("step {x} has the best {figure}, and becomes the model"))
         });
         let weights = &weights_of(&folder.open(best.or(Some(last)))?)?;
-        let ledger = Ledger::of(folder.path());
-        let to = |path| Destination { path, ledger: Some(&ledger), foreign: Foreign::SetAside };
-        let [file, merged, adapter] = &folder.outputs();
-        if model.has_peft_adapter() {
-            model.write_adapter(weights, &to(adapter))?;
-        }
-        if model.is_merged() {
-            let path = if model.is_written_as_folder() { merged } else { file };
-            model.write(weights, precision, &to(path))?;
-        }
-        Ok(())
+        Ok(model.write_outputs(weights, precision, folder.path())?)
     }
 
     /// Waits for the checkpoint that is being written, if any.
@@ -245,39 +209,5 @@ impl Drop for Recorder {
             Ok(()) | Err(TrainError::Cluster(ClusterError::Ended)) => {}
             Err(error) => say(format_args!("warning: {error}")),
         }
-    }
-}
-
-impl CheckpointWriter {
-    /// Writes a checkpoint that the next step has yet to prove good.
-    ///
-    /// An update that wrecks the weights shows only in the step after it. So until a sound step
-    /// has followed, a checkpoint replaces no other, and one that is not finite is not written.
-    fn write_on_trial(&self, position: Position, shares: &Shares, proven: Receiver<()>) -> Result {
-        let is_proven = LazyCell::new(|| proven.recv().is_ok());
-        if shares.first_not_finite()?.is_none() || *is_proven {
-            self.write(position, shares)?;
-        }
-        Ok(if *is_proven { self.prune() } else { Ok(()) }?)
-    }
-
-    fn write(&self, position: Position, shares: &Shares) -> Result {
-        let began = Instant::now();
-        let saved = Saved { position, fingerprints: self.fingerprints.clone() };
-        shares.write(&self.run, &saved, self.standings.latest())?;
-        self.metrics.checkpoint(position.step, began.elapsed());
-        Ok(())
-    }
-
-    /// The standings, if the job keeps the best checkpoint.
-    fn ranking(&self) -> Option<&Standings> {
-        self.settings.best.map(|_| &self.standings)
-    }
-
-    fn prune(&self) -> run::Result<()> {
-        for damage in self.run.prune(&self.settings, self.steps.end, &self.standings)? {
-            say(format_args!("warning: {damage}; it was set aside"));
-        }
-        Ok(())
     }
 }

@@ -52,6 +52,12 @@ pub struct Setup {
     placement: Placement,
 }
 
+/// How many devices a job offers, and how many of those have no stage.
+pub struct DeviceCounts {
+    pub offered: usize,
+    pub idle: usize,
+}
+
 impl Setup {
     /// A plan that trains, and evaluates if there is data for that.
     pub fn new(
@@ -139,11 +145,10 @@ impl Setup {
         Self { cluster: cluster.cloned(), ..self }
     }
 
-    /// How many of the job's devices have no stage, and how many there are.
-    pub fn idle_devices(&self) -> [usize; 2] {
+    pub fn device_counts(&self) -> DeviceCounts {
         let offered = BTreeSet::from_iter(self.placement.offered());
         let used = BTreeSet::from_iter(self.plan.stages.iter().map(|stage| stage.site()));
-        [offered.difference(&used).count(), offered.len()]
+        DeviceCounts { offered: offered.len(), idle: offered.difference(&used).count() }
     }
 
     /// An estimate for each schedule, with the plan's layout.

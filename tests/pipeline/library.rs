@@ -197,3 +197,30 @@ fn a_runner_on_another_thread_shows_each_step_and_stops_when_it_is_told_to() {
     assert!(project.checkpoint("run") == project.checkpoint("straight"));
     assert!(project.weights("run/model.onnx") == project.weights("straight/model.onnx"));
 }
+
+#[test]
+fn a_trainer_replaces_only_what_it_or_its_run_wrote_unless_told_to() {
+    let project = project();
+    let load =
+        || Options::new().resume(project.path("run")).load(project.path("job.toml")).unwrap();
+    let [mine, theirs] = ["mine.onnx", "theirs.onnx"].map(|name| project.path(name));
+    std::fs::copy(project.path("model.onnx"), &theirs).unwrap();
+    let mut trainer = load();
+    trainer.export(&mine).unwrap();
+    trainer.train(1).unwrap();
+    trainer.export(&mine).unwrap();
+    assert_says(trainer.export(&theirs), "theirs.onnx exists");
+    assert!(project.weights("theirs.onnx") == project.weights("model.onnx"));
+    assert_says(load().export(&mine), "mine.onnx exists");
+
+    trainer.checkpoint(project.path("run")).unwrap();
+    let mut resumed = load();
+    resumed.train(1).unwrap();
+    resumed.export(&mine).unwrap();
+    resumed.export_overwriting(&theirs).unwrap();
+    assert!(project.weights("theirs.onnx") == project.weights("mine.onnx"));
+    project.troupe("export run --to mine.onnx", &[]);
+
+    project.write("mine.onnx", "the user's own");
+    assert_says(resumed.export(&mine), "mine.onnx exists");
+}

@@ -3,6 +3,8 @@
 use std::fs;
 use std::ops::Range;
 
+use troupe::Options;
+
 use crate::holdout::{table, table_project, text_project, texts};
 use crate::project::Project;
 
@@ -156,4 +158,19 @@ fn a_file_that_is_named_for_training_and_for_evaluation_is_not_trained_on() {
     project.write("old/job.toml", project.read("old/job.toml").replace("overlap = \"keep\"\n", ""));
     train(&project, "old", &[]);
     assert_eq!(project.weights("old/model.onnx"), project.weights("whole/model.onnx"));
+}
+
+#[test]
+fn a_trainer_records_its_data_and_that_of_the_run_that_it_resumed() {
+    let project = tables().with(&["data.train=other"]);
+    let load = |options: Options| options.load(project.path("job.toml")).unwrap();
+    let mut trainer = load(Options::new().set("data.train=data"));
+    trainer.train(1).unwrap();
+    trainer.checkpoint(project.path("root")).unwrap();
+    fs::remove_dir_all(project.path("data")).unwrap();
+    assert_leaks(&project, "--weights-from root", &HALVES, "10 of the 10 rows");
+
+    train(&project, "next --weights-from root", &[]);
+    load(Options::new().resume(project.path("next"))).checkpoint(project.path("copy")).unwrap();
+    assert_leaks(&project, "--weights-from copy", &HALVES, "10 of the 10 rows");
 }

@@ -10,6 +10,7 @@ use std::time::Instant;
 
 use actix::{Actor, Context, Handler};
 
+use super::checkpoint_writer::CheckpointWriter;
 use super::recorder::Recorder;
 use super::setup::Setup;
 use crate::data::{self, Dataset};
@@ -17,11 +18,11 @@ use crate::graph::ReadingId;
 use crate::objective::{ACCURACY, Figures, Kind, LOSS};
 use crate::observe::{Metrics, RunMetrics};
 use crate::plan::Summary;
-use crate::run::{EvalRecord, Standings, StepRecord};
+use crate::run::{EvalRecord, StepRecord};
 use crate::runtime::{
     Batch, BatchSpec, Evaluate, Outcome, OwnShares, Position, ProcessCommand, RunForward, Save,
-    Saved, Shares, Start, StepOn, Steps, Stop, Supervisor, TakeSnapshot, Train, TrainError,
-    Weights, weight_named,
+    Shares, Start, StepOn, Steps, Stop, Supervisor, TakeSnapshot, Train, TrainError, Weights,
+    weight_named,
 };
 use crate::tensor::file::Tensors;
 
@@ -156,15 +157,12 @@ impl Handler<Evaluate> for Coordinator {
     }
 }
 
-impl Handler<Save> for Coordinator {
-    type Result = Result<bool>;
+impl Handler<Save<CheckpointWriter>> for Coordinator {
+    type Result = Result<()>;
 
-    fn handle(&mut self, Save(run, fingerprints): Save, _: &mut Self::Context) -> Self::Result {
-        let (position, shares) = (self.position, self.shares()?);
-        shares.require_finite(position.step)?;
-        let standing = Standings::read(run.folder(), None, position.step)?.latest();
-        shares.write(&run, &Saved { position, fingerprints }, standing)?;
-        Ok(!position.is_in_doubt())
+    fn handle(&mut self, message: Save<CheckpointWriter>, _: &mut Self::Context) -> Self::Result {
+        let Save(mut writer) = message;
+        writer.write_at_rest(self.position, &self.shares()?)
     }
 }
 
