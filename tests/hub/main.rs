@@ -15,6 +15,7 @@ mod tolerance;
 
 mod adapters;
 mod download;
+mod download_commands;
 mod folders;
 mod graphs;
 mod saving;

@@ -1,6 +1,8 @@
 //! The saved model is the one that was reported, whatever becomes of the files that it came from.
 
-use std::fs;
+use std::process::Stdio;
+use std::time::Duration;
+use std::{fs, thread};
 
 use serde_json::json;
 use troupe::Trainer;
@@ -11,7 +13,7 @@ use crate::chat::{
     self, TEXT_END, TRAIN, TURN_END, assert_same_loss, edit_json, edit_weights, loss_of, read_json,
     reported_loss,
 };
-use crate::project::Project;
+use crate::project::{Finished, Project};
 
 const LORA: &str = "lora.rank=4";
 const TEMPLATE: &str = "model/chat_template.jinja";
@@ -120,6 +122,62 @@ fn a_turn_may_end_in_an_added_token_that_is_not_special() {
     assert_eq!(project.troupe("sample run When?", &[]).stdout, "At six.\n");
     let saved = read_json(&project, "run/model/generation_config.json");
     assert_eq!(saved["eos_token_id"], json!([TEXT_END, TURN_END]));
+}
+
+#[test]
+fn a_token_that_ends_only_a_turn_of_calls_is_a_stop_token_too() {
+    const CALL_END: u32 = 261;
+    let project = chat::base();
+    let template = "{% for m in messages %}{{ m.role }}:{{ m.content }}{% for c in m.tool_calls %}\
+        <tool_call>{{ c.function | tojson }}</tool_call><|turn|>{% else %}<|end|>{% endfor %}{% endfor %}";
+    project.write(TEMPLATE, template);
+    project.troupe(TRAIN, &[]);
+    let saved = read_json(&project, "run/model/generation_config.json");
+    assert_eq!(saved["eos_token_id"], json!([TEXT_END, TURN_END, CALL_END]));
+}
+
+/// Runs the job, and holds it still for `change` once it has taken a step.
+fn train_through(project: &Project, change: impl FnOnce()) -> Finished {
+    let mut command = project.command(TRAIN, &["train.steps=400"]);
+    let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    while project.path("run/metrics.jsonl").metadata().map_or(0, |log| log.len()) == 0 {
+        assert!(child.try_wait().unwrap().is_none(), "the run ended before its first step");
+        thread::sleep(Duration::from_millis(1));
+    }
+    // SAFETY: the child has not been waited for, so the id is still its own.
+    let signal = |number| unsafe { libc::kill(child.id() as i32, number) };
+    signal(libc::SIGSTOP);
+    let is_in_time = !project.path("run/model").exists();
+    change();
+    signal(libc::SIGCONT);
+    let finished = child.wait_with_output().unwrap().into();
+    assert!(is_in_time, "the run ended before the change");
+    finished
+}
+
+#[test]
+fn the_command_ships_the_template_that_it_began_with() {
+    let project = chat::base();
+    let before = project.read(TEMPLATE);
+    let finished = train_through(&project, || project.write(TEMPLATE, "edited"));
+    assert_eq!(finished.status, Some(0), "{}", finished.stderr);
+    assert_eq!(project.read("run/model/chat_template.jinja"), before);
+}
+
+#[test]
+fn the_command_merges_no_base_weights_that_were_overwritten() {
+    let project = chat::base().with(&[LORA]);
+    let other = other_weights(&project);
+    let finished = train_through(&project, || project.write(WEIGHTS, other));
+    assert!(!project.path("run/model").exists(), "{}", finished.stderr);
+    assert!(finished.stderr.contains(WEIGHTS), "{}", finished.stderr);
+}
+
+#[test]
+fn the_command_outlives_base_weights_that_are_truncated() {
+    let project = chat::base().with(&[LORA]);
+    let finished = train_through(&project, || project.write(WEIGHTS, ""));
+    assert!(finished.status.is_some() && finished.stderr.contains(WEIGHTS), "{}", finished.stderr);
 }
 
 #[test]

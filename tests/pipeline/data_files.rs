@@ -13,7 +13,7 @@ use crate::net::{classified, tower};
 use crate::project::Project;
 
 /// Runs an endless job, changes its data once it has taken a step, and gives its last words.
-fn failure_after(project: &Project, change: impl FnOnce()) -> String {
+pub fn failure_after(project: &Project, change: impl FnOnce()) -> String {
     let stderr = File::create(project.path("stderr")).unwrap();
     let mut command = project.command("train job.toml --out run", &["train.steps=200000"]);
     let mut child = command.stdout(Stdio::null()).stderr(stderr).spawn().unwrap();

@@ -5,6 +5,7 @@ use std::io::Cursor;
 use image::{DynamicImage, GrayImage, ImageBuffer, ImageFormat, Luma, Rgb, RgbImage};
 use troupe::data::AugmentationSeed;
 
+use crate::data_files::failure_after;
 use crate::learn::assert_close;
 use crate::net::Net;
 use crate::project::Project;
@@ -147,6 +148,16 @@ fn an_image_that_is_replaced_is_named_and_not_read() {
     project.write("photos/dog/4.png", encoded(noise(9), ImageFormat::Png));
     let error = setup.problem.training.gather("x", &[5], None).unwrap_err();
     assert!(error.to_string().contains("dog/4.png has changed"), "{error}");
+}
+
+#[test]
+fn an_image_that_is_replaced_stops_the_run_with_a_checkpoint() {
+    let project = project();
+    let said = failure_after(&project, || {
+        project.write("other.png", encoded(noise(9), ImageFormat::Png));
+        std::fs::rename(project.path("other.png"), project.path("photos/dog/4.png")).unwrap();
+    });
+    assert!(said.contains("dog/4.png has changed"), "{said}");
 }
 
 #[test]
