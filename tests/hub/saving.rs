@@ -125,15 +125,24 @@ fn a_turn_may_end_in_an_added_token_that_is_not_special() {
 }
 
 #[test]
-fn a_token_that_ends_only_a_turn_of_calls_is_a_stop_token_too() {
-    const CALL_END: u32 = 261;
-    let project = chat::base();
-    let template = "{% for m in messages %}{{ m.role }}:{{ m.content }}{% for c in m.tool_calls %}\
-        <tool_call>{{ c.function | tojson }}</tool_call><|turn|>{% else %}<|end|>{% endfor %}{% endfor %}";
-    project.write(TEMPLATE, template);
-    project.troupe(TRAIN, &[]);
-    let saved = read_json(&project, "run/model/generation_config.json");
-    assert_eq!(saved["eos_token_id"], json!([TEXT_END, TURN_END, CALL_END]));
+fn a_token_that_ends_a_turn_of_calls_is_a_stop_token_but_not_one_that_ends_a_call() {
+    const CALLS_END: u32 = 261;
+    for (after_call, stops) in [
+        ("<|turn|>", &[TEXT_END, TURN_END, CALLS_END][..]),
+        ("{{ '<|end|>' if not loop.first }}", &[TEXT_END, TURN_END]),
+    ] {
+        let project = chat::base();
+        let template = [
+            "{% for m in messages %}{{ m.role }}:{{ m.content }}{% for c in m.tool_calls %}\
+             <tool_call>{{ c.function | tojson }}</tool_call>",
+            after_call,
+            "{% else %}<|end|>{% endfor %}{% endfor %}",
+        ];
+        project.write(TEMPLATE, template.concat());
+        project.troupe(TRAIN, &[]);
+        let saved = read_json(&project, "run/model/generation_config.json");
+        assert_eq!(saved["eos_token_id"], json!(stops));
+    }
 }
 
 /// Runs the job, and holds it still for `change` once it has taken a step.

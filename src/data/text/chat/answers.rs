@@ -60,10 +60,11 @@ impl Ending {
     }
 }
 
-/// A conversation that ends in a tool call, whose arguments hold [`CALL_MARK`].
-pub fn call_probe() -> Chat {
+/// A conversation that ends in `count` tool calls, whose arguments hold [`CALL_MARK`].
+pub fn call_probe(count: usize) -> Chat {
     let function = json!({"name": "probe", "arguments": {"mark": CALL_MARK}});
-    let calls = json!([{"id": "call00001", "type": "function", "function": function}]);
+    let call = |n| json!({"id": format!("call{n:05}"), "type": "function", "function": function});
+    let calls = serde_json::Value::from_iter((0..count).map(call));
     let turn = with_field(
         &Chat::message("assistant", ""),
         "tool_calls",

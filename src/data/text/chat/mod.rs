@@ -97,12 +97,15 @@ impl Template {
         self.ending().forms()
     }
 
-    /// What the template writes after the arguments of a last turn's tool call, if it writes those.
+    /// What the template writes after the arguments of a turn's last tool call, if it writes those.
     pub fn call_ending(&self) -> Option<String> {
-        let chat = self.with_variables(&answers::call_probe()).ok()?;
-        let renderer = self.engine.renderer(&chat).ok()?;
-        let text = renderer.whole(&best_form(&renderer, chat).0).ok()?;
-        Some(text.rsplit_once(answers::CALL_MARK)?.1.into())
+        // Some templates end the turn only if it has several calls, and others refuse a second one.
+        [2, 1].into_iter().find_map(|calls| {
+            let chat = self.with_variables(&answers::call_probe(calls)).ok()?;
+            let renderer = self.engine.renderer(&chat).ok()?;
+            let text = renderer.whole(&best_form(&renderer, chat).0).ok()?;
+            Some(text.rsplit_once(answers::CALL_MARK)?.1.into())
+        })
     }
 
     /// Renders `chat`, and finds its answers. Adds what the template leaves out to `remarks`.
