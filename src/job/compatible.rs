@@ -7,7 +7,7 @@ use super::settings::Job;
 use crate::model::{Adapters, Model};
 use crate::names::listed;
 use crate::run::Checkpoint;
-use crate::runtime::{Saved, model_fingerprint};
+use crate::runtime::{Saved, model_fingerprint, weight_named};
 use crate::tensor::file::Tensors;
 
 impl ResolvedJob {
@@ -58,15 +58,30 @@ fn cut_rows_alike(a: &Job, b: &Job) -> bool {
 /// only what training changed, so it is of no use with another model.
 pub fn require_same_model(checkpoint: &Checkpoint, model: &Model) -> Result<()> {
     if adapters_of(checkpoint, model)?.as_ref() == model.adapters() {
-        return Ok(());
+        return require_untrained_where_quantized(checkpoint, model);
     }
     let help =
         "put `[lora]` back as it was, or `troupe export` the run and train that model in a new one";
     let path = checkpoint.path().display();
     Err(miette!(
         help = help,
-        "`[lora]` does not give the rank, alpha and layers that {path} has, or its tokens"
+        "`[lora]` does not give the rank, alpha and layers that {path} has, or its tokens, `rslora` \
+         or `dora`"
     ))
+}
+
+/// A quantised weight's codes come from the model's files, so they cannot stand for trained values.
+fn require_untrained_where_quantized(checkpoint: &Checkpoint, model: &Model) -> Result<()> {
+    let mut trained = checkpoint.names().filter_map(weight_named);
+    let Some(name) = trained.find(|name| model.quantized().contains_key(*name)) else {
+        return Ok(());
+    };
+    bail!(
+        help =
+            "let it train as before, or `troupe export` the run and train that model in a new one",
+        "the job holds `{name}` frozen and quantised, but {} has trained it",
+        checkpoint.path().display()
+    )
 }
 
 /// Gives the `job`'s model the adapters that a checkpoint has for it, among its `trained` weights.

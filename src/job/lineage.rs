@@ -156,6 +156,7 @@ impl TrainingData {
             let mut job = JobSource::file(folder.job()).load()?;
             // The run's own base model may be gone, or take a download, and reads data as this does.
             job.model = descendant.model.clone();
+            job.model.quantize = None;
             job.lora = None;
             job.output = OutputSettings::default();
             let job = job.resolve()?;

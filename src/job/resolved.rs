@@ -84,6 +84,7 @@ impl ResolvedJob {
             data: self.data_fingerprints()?,
             model: model_fingerprint(&self.problem.model)?,
             adapters: self.problem.model.adapters().cloned(),
+            quantized: self.problem.model.quantized().clone(),
         };
         Ok(self.fingerprints.get_or_init(|| fingerprints))
     }

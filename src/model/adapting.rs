@@ -60,6 +60,15 @@ impl Model {
             // The final norm bounds every score, and no adapter before it can lift that bound.
             self.trained_whole.extend(model.final_norm());
         }
+        let mut adapted = adapters.layers.keys().filter(|_| adapters.dora);
+        if let Some(weight) = adapted.find(|weight| self.trains_whole(weight)) {
+            return Err(unfit(
+                format!(
+                    "`lora.dora` needs a frozen weight under each adapter, and `{weight}` trains"
+                ),
+                "leave it out of `model.unfreeze`, or its layer out of `lora.targets`",
+            ));
+        }
         self.install(adapters, &settings)?;
         Ok(settings)
     }
@@ -72,7 +81,8 @@ impl Model {
         settings: &LoraSettings,
         trained: &Tensors,
     ) -> Result<(), ModelError> {
-        let has_all = adapters.shapes(&self.shapes).all(|(name, _)| trained.contains_key(&name));
+        let is_known = |name: &str| trained.contains_key(name) || adapters.derives(name);
+        let has_all = adapters.shapes(&self.shapes).all(|(name, _)| is_known(&name));
         let is_needed = self.settings.kept.adapter.is_some() || !has_all;
         let from = settings.from.as_deref().filter(|_| is_needed);
         self.starting_adapter = from.map(|from| self.read_adapter(from)).transpose()?;

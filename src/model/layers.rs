@@ -1,6 +1,6 @@
 //! Layers that are recognised in a model's graph by their structure.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use crate::graph::{Binary, Linear, Op, Value, weight_of_layer};
 
@@ -11,6 +11,51 @@ const MOST_SEGMENTS: usize = 16;
 /// multiplies data by a weight as it is stored.
 pub(super) fn adaptable(value: Value) -> Option<Linear> {
     Linear::of_product(value).filter(|layer| !layer.is_cast && value.input(0).reads_input())
+}
+
+/// A linear layer of the model.
+pub(super) struct LinearLayer {
+    pub name: String,
+    pub weight: String,
+    /// Whether the layer's weight is stored as `[in, out]`, as GPT-2's are.
+    pub is_transposed: bool,
+    /// Whether every other linear layer reaches the output only through this one.
+    pub is_head: bool,
+    /// Whether the layer's weight is also read in some other way, as by an embedding.
+    pub is_tied: bool,
+}
+
+/// The [`adaptable`] layers that `output` depends on, one for each weight.
+pub(super) fn linear_layers(output: Value) -> Vec<LinearLayer> {
+    let values = Value::ancestors([output]);
+    let mut products = BTreeMap::<_, Vec<Linear>>::new();
+    let mut readers = BTreeMap::<_, usize>::new();
+    for &value in values.iter().filter(|value| value.as_move().is_none()) {
+        value.inputs().into_iter().for_each(|x| *readers.entry(x.unmoved()).or_default() += 1);
+        if let Some(layer) = adaptable(value) {
+            products.entry(layer.weight).or_default().push(layer);
+        }
+    }
+    let is_linear = |x: &Value| adaptable(*x).is_some();
+    let last = Vec::from_iter(
+        Value::ancestors_until([output], |x| is_linear(&x)).into_iter().filter(is_linear),
+    );
+    let mut layers = BTreeMap::<_, usize>::new();
+    products
+        .values()
+        .for_each(|uses| *layers.entry(uses[0].matmul.origin().layer).or_default() += 1);
+
+    let layer = |(&leaf, uses): (&Value, &Vec<Linear>)| {
+        let weight = leaf.weight_name()?;
+        let Linear { matmul: product, is_transposed, .. } = uses[0];
+        // A module with several linear layers of its own cannot name them all.
+        let own = Some(product.origin().layer).filter(|x| !x.is_empty() && layers[x] == 1);
+        let name = own.unwrap_or_else(|| weight.trim_end_matches(".weight").into());
+        let alike = uses.iter().filter(|other| other.is_transposed == is_transposed).count();
+        let is_head = last.iter().map(|x| x.id()).eq([product.id()]);
+        Some(LinearLayer { name, weight, is_transposed, is_head, is_tied: readers[&leaf] > alike })
+    };
+    products.iter().filter_map(layer).collect()
 }
 
 /// A linear layer or a convolution, by the names of its weights.

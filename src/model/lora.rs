@@ -1,10 +1,12 @@
 //! Low-rank adapters (Hu et al., 2021), as a rewrite of any model's graph.
 //!
 //! A linear layer `x·Wᵀ` becomes `x·Wᵀ + (α/r)·dropout(x)·Aᵀ·Bᵀ`, where `A` is `[r, in]` and `B` is
-//! `[out, r]`. Names, shapes and first values are peft's.
+//! `[out, r]`. Names, shapes and first values are peft's. rsLoRA (Kalajdzievski, 2023) has
+//! `α/√r` in place of `α/r`, and [`super::dora`] also learns the length of each row.
 
 use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
+use std::ops::Not;
 use std::path::PathBuf;
 
 use ndarray::linalg::general_mat_mul;
@@ -13,10 +15,11 @@ use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use super::dora::{self, BASE_SQUARES, DoraLayer, MAGNITUDE};
 use super::error::{ModelError, unfit};
-use super::layers::adaptable;
+use super::layers::{LinearLayer, adaptable, linear_layers};
 use super::token_rows::TokenRows;
-use crate::graph::{Graph, Linear, Value, random};
+use crate::graph::{Graph, Value, random};
 use crate::names::{any_matches, listed, nearest};
 use crate::tensor::{Shape, Stored, Tensor};
 
@@ -37,6 +40,10 @@ pub struct Settings {
     pub alpha: Option<f64>,
     /// By default that of the adapter to start from, or else 0.
     pub dropout: Option<f64>,
+    /// Whether the scale is `alpha / √rank`. By default as in the adapter to start from, or else not.
+    pub rslora: Option<bool>,
+    /// Whether each output's length is learned too. Its default is found as that of `rslora` is.
+    pub dora: Option<bool>,
     /// Layers' names, their dotted endings, or globs. By default, all but the output head.
     pub targets: Option<Vec<String>>,
     /// A peft adapter to start from.
@@ -53,6 +60,10 @@ pub struct Settings {
 pub struct Adapters {
     pub rank: usize,
     pub alpha: f64,
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub rslora: bool,
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub dora: bool,
     /// The adapted layers, by the name of their weight.
     pub(super) layers: BTreeMap<String, AdaptedLayer>,
     #[serde(default, skip_serializing_if = "TokenRows::is_empty")]
@@ -73,6 +84,9 @@ impl Settings {
             rank: self.rank.or(Some(DEFAULT_RANK)),
             alpha: self.alpha.or(Some(DEFAULT_ALPHA)),
             dropout: self.dropout.or(Some(0.0)),
+            // A stored job names a variant only if it is on, so `false` is no change to one.
+            rslora: self.rslora.filter(|&is_on| is_on),
+            dora: self.dora.filter(|&is_on| is_on),
             train_head: self.train_head.or(Some(true)),
             ..self
         }
@@ -110,17 +124,17 @@ impl Adapters {
                 .ok_or_else(|| unfit(format!("`lora.{key}` must be {range}"), advice))?;
         }
 
-        let found = candidates(output);
+        let found = linear_layers(output);
         let targets = settings.targets.as_deref();
-        let is_target = |x: &&Candidate| match targets {
-            Some(targets) => targets.iter().any(|target| x.is_called(target)),
+        let is_target = |x: &&LinearLayer| match targets {
+            Some(targets) => targets.iter().any(|target| names(target, x)),
             None => !x.is_head && !x.is_tied,
         };
         let chosen: Vec<_> = found.iter().filter(is_target).collect();
-        let endings = found.iter().filter_map(|x| x.layer.name.rsplit('.').next());
+        let endings = found.iter().filter_map(|x| x.name.rsplit('.').next());
         let endings = std::collections::BTreeSet::from_iter(endings);
         if let Some(target) =
-            targets.into_iter().flatten().find(|t| !found.iter().any(|x| x.is_called(t)))
+            targets.into_iter().flatten().find(|t| !found.iter().any(|x| names(t, x)))
         {
             let nearest = nearest(target, &endings).unwrap_or_default();
             return Err(unfit(
@@ -131,12 +145,9 @@ impl Adapters {
                 ),
             ));
         }
-        if let Some(Candidate { layer, weight, .. }) = chosen.iter().find(|x| x.is_tied) {
+        if let Some(LinearLayer { name, weight, .. }) = chosen.iter().find(|x| x.is_tied) {
             return Err(unfit(
-                format!(
-                    "`lora.targets`: `{}` shares `{weight}` with another kind of layer",
-                    layer.name
-                ),
+                format!("`lora.targets`: `{name}` shares `{weight}` with another kind of layer"),
                 "merging an adapter into it would change both, so leave it out",
             ));
         }
@@ -144,31 +155,68 @@ impl Adapters {
             let advice = format!("name some in `lora.targets`, from: {}", listed(&endings));
             return Err(unfit("`[lora]` has no linear layer to adapt", advice));
         }
-        let layers = chosen.into_iter().map(|x| (x.weight.clone(), x.layer.clone())).collect();
-        Ok(Self { rank, alpha, layers, tokens: TokenRows::default() })
+        let adapted = |x: &LinearLayer| {
+            (
+                x.weight.clone(),
+                AdaptedLayer { name: x.name.clone(), is_transposed: x.is_transposed },
+            )
+        };
+        Ok(Self {
+            rank,
+            alpha,
+            rslora: settings.rslora.unwrap_or_default(),
+            dora: settings.dora.unwrap_or_default(),
+            layers: chosen.into_iter().map(adapted).collect(),
+            tokens: TokenRows::default(),
+        })
     }
 
-    /// Whether the weight called `name` belongs to the adapters, and not to the source.
+    /// Whether the weight called `name` is one that the adapters train.
     pub(super) fn owns(&self, name: &str) -> bool {
         let layer = FACTORS.iter().find_map(|factor| name.strip_suffix(factor));
-        layer.is_some_and(|name| self.adapts_layer(name)) || self.tokens.table_of(name).is_some()
+        layer.is_some_and(|name| self.adapts_layer(name))
+            || self.dora_layer_of(name, MAGNITUDE).is_some()
+            || self.tokens.table_of(name).is_some()
+    }
+
+    /// Whether the weight called `name` is one that is worked out from the base, and never trains.
+    pub(super) fn derives(&self, name: &str) -> bool {
+        self.dora_layer_of(name, BASE_SQUARES).is_some()
+    }
+
+    /// The layer, and its weight's name, whose vector of DoRA's with this `ending` is called `name`.
+    fn dora_layer_of(&self, name: &str, ending: &str) -> Option<(&String, &AdaptedLayer)> {
+        let name = name.strip_suffix(ending).filter(|_| self.dora)?;
+        self.layers.iter().find(|(_, layer)| layer.name == name)
+    }
+
+    /// The first values of `name`, if it is one of DoRA's vectors, given those of the `base`.
+    pub(super) fn dora_vector(&self, name: &str, base: impl Fn(&str) -> Stored) -> Option<Stored> {
+        let magnitude = self.dora_layer_of(name, MAGNITUDE);
+        let (weight, layer) = magnitude.or_else(|| self.dora_layer_of(name, BASE_SQUARES))?;
+        let rows = if layer.is_transposed { base(weight).transposed() } else { base(weight) };
+        let squares = dora::row_squares(&rows);
+        let values = if magnitude.is_some() { squares.mapv(f32::sqrt) } else { squares };
+        Some(Stored::encode(&Tensor::F32(values)))
     }
 
     pub(super) fn adapts_layer(&self, name: &str) -> bool {
         self.layers.values().any(|layer| layer.name == name)
     }
 
-    /// The names and shapes of the adapters' weights, given those of the model's.
+    /// The names and shapes of the weights that the adapters add, given those of the model's.
     pub(super) fn shapes(
         &self,
         base: &BTreeMap<String, Shape>,
     ) -> impl Iterator<Item = (String, Shape)> {
-        let factors = self.layers.iter().flat_map(|(weight, layer)| {
+        let of_layers = self.layers.iter().flat_map(|(weight, layer)| {
             let [outputs, inputs] =
                 [0, 1].map(|axis| base[weight][axis ^ usize::from(layer.is_transposed)]);
-            layer.factors().into_iter().zip([vec![self.rank, inputs], vec![outputs, self.rank]])
+            let shapes = [vec![self.rank, inputs], vec![outputs, self.rank]];
+            let vectors = layer.dora_vectors().into_iter().filter(|_| self.dora);
+            layer.factors().into_iter().zip(shapes).chain(vectors.map(move |x| (x, vec![outputs])))
         });
-        factors.chain(self.tokens.shapes(base))
+        of_layers.chain(self.tokens.shapes(base))
     }
 
     /// The graph with an adapter beside each use of each adapted layer.
@@ -179,7 +227,8 @@ impl Adapters {
                 return Some(replaced);
             }
             let weight = adaptable(y)?.weight;
-            let [a, b] = self.layers.get(&weight.weight_name()?)?.factors();
+            let layer = self.layers.get(&weight.weight_name()?)?;
+            let [a, b] = layer.factors();
             let graph = y.graph();
             let x = y.input(0);
             let (a, b) = (
@@ -187,9 +236,17 @@ impl Adapters {
                 graph.weight(&b, &[y.size(1), self.rank]),
             );
             site += 1;
-            let x = if dropout > 0.0 { x.dropout(dropout, site) } else { x };
+            let dropped = (dropout > 0.0).then(|| x.dropout(dropout, site));
+            let scale = self.scale();
             // The scale is applied at the rank's width, where it costs least.
-            Some(y + (x.matmul(a.transpose()) * self.scale()).matmul(b.transpose()))
+            let change = (dropped.unwrap_or(x).matmul(a.transpose()) * scale).matmul(b.transpose());
+            if !self.dora {
+                return Some(y + change);
+            }
+            let [magnitude, base_squares] =
+                layer.dora_vectors().map(|name| graph.weight(&name, &[y.size(1)]));
+            let dora = DoraLayer { base: y.input(1), a, b, scale, magnitude, base_squares };
+            Some(dora.output(y, change, dropped))
         })
     }
 
@@ -211,11 +268,17 @@ impl Adapters {
         bands.par_bridge().for_each(|(mut sum, left)| {
             general_mat_mul(self.scale() as f32, &left, &right, 1.0, &mut sum);
         });
+        if self.dora {
+            let [magnitude, _] = layer.dora_vectors();
+            let inputs = Axis(usize::from(!layer.is_transposed));
+            dora::rescale(&mut sum, inputs, &values(&magnitude).floats());
+        }
         Some(Stored::encode(&Tensor::F32(sum.into_dyn())))
     }
 
     fn scale(&self) -> f64 {
-        self.alpha / self.rank as f64
+        let rank = self.rank as f64;
+        self.alpha / if self.rslora { rank.sqrt() } else { rank }
     }
 }
 
@@ -224,6 +287,16 @@ impl AdaptedLayer {
     fn factors(&self) -> [String; 2] {
         FACTORS.map(|factor| format!("{}{factor}", self.name))
     }
+
+    /// The names of DoRA's magnitude, and of the squared norms of the base's rows.
+    fn dora_vectors(&self) -> [String; 2] {
+        [MAGNITUDE, BASE_SQUARES].map(|ending| format!("{}{ending}", self.name))
+    }
+}
+
+/// Whether an entry of `lora.targets` names this layer.
+fn names(target: &str, layer: &LinearLayer) -> bool {
+    any_matches(&[target, &format!("*.{target}")], &layer.name)
 }
 
 /// A factor's first values. `A` is uniform in ±1/√in, and `B` is zero, so an adapter starts by
@@ -235,57 +308,4 @@ pub(super) fn initial(name: &str, shape: &[usize], seed: u64) -> Stored {
         2.0 * reach * random(key, (index[0] * shape[1] + index[1]) as i64) - reach
     };
     Stored::encode(&Tensor::F32(ArrayD::from_shape_fn(shape, draw)))
-}
-
-/// A linear layer of the model.
-struct Candidate {
-    weight: String,
-    layer: AdaptedLayer,
-    /// Whether every other linear layer reaches the output only through this one.
-    is_head: bool,
-    /// Whether the layer's weight is also read in some other way, as by an embedding.
-    is_tied: bool,
-}
-
-impl Candidate {
-    fn is_called(&self, target: &str) -> bool {
-        any_matches(&[target, &format!("*.{target}")], &self.layer.name)
-    }
-}
-
-fn candidates(output: Value) -> Vec<Candidate> {
-    let values = Value::ancestors([output]);
-    let mut products = BTreeMap::<_, Vec<Linear>>::new();
-    let mut readers = BTreeMap::<_, usize>::new();
-    for &value in values.iter().filter(|value| value.as_move().is_none()) {
-        value.inputs().into_iter().for_each(|x| *readers.entry(x.unmoved()).or_default() += 1);
-        if let Some(layer) = adaptable(value) {
-            products.entry(layer.weight).or_default().push(layer);
-        }
-    }
-    let is_linear = |x: &Value| adaptable(*x).is_some();
-    let last = Vec::from_iter(
-        Value::ancestors_until([output], |x| is_linear(&x)).into_iter().filter(is_linear),
-    );
-    let mut layers = BTreeMap::<_, usize>::new();
-    products
-        .values()
-        .for_each(|uses| *layers.entry(uses[0].matmul.origin().layer).or_default() += 1);
-
-    let candidate = |(&leaf, uses): (&Value, &Vec<Linear>)| {
-        let weight = leaf.weight_name()?;
-        let Linear { matmul: product, is_transposed, .. } = uses[0];
-        // A module with several linear layers of its own cannot name them all.
-        let own = Some(product.origin().layer).filter(|x| !x.is_empty() && layers[x] == 1);
-        let name = own.unwrap_or_else(|| weight.trim_end_matches(".weight").into());
-        let alike = uses.iter().filter(|other| other.is_transposed == is_transposed).count();
-        let is_head = last.iter().map(|x| x.id()).eq([product.id()]);
-        Some(Candidate {
-            weight,
-            layer: AdaptedLayer { name, is_transposed },
-            is_head,
-            is_tied: readers[&leaf] > alike,
-        })
-    };
-    products.iter().filter_map(candidate).collect()
 }

@@ -8,13 +8,14 @@
 //! | `onnx/` | an ONNX file, as a graph and back |
 //! | `families/`, `folder/` | a Hugging Face model's mathematics, and its files |
 //! | `source` | those two formats behind one type |
-//! | `ties`, `lora`, `token_rows` | rewrites of any source's graph |
+//! | `ties`, `lora`, `dora`, `token_rows` | rewrites of any source's graph |
 //! | `peft/` | adapters in peft's folder format |
 //! | `destination`, `ledger` | publishing files without harming the user's |
-//! | `adapting`, `serving`, `saving`, `keeping` | the methods of [`Model`], by topic |
+//! | `adapting`, `quantizing`, `serving`, `saving`, `keeping` | the methods of [`Model`], by topic |
 
 mod adapting;
 mod destination;
+mod dora;
 mod error;
 pub mod families;
 pub mod folder;
@@ -26,6 +27,7 @@ mod lora;
 pub mod onnx;
 mod output;
 mod peft;
+mod quantizing;
 mod saving;
 mod serving;
 mod settings;
@@ -58,7 +60,7 @@ use vocabulary::Vocabulary;
 use crate::graph::{Graph, Mode};
 use crate::names::{any_matches, require_matches};
 use crate::signature::Signature;
-use crate::tensor::{Shape, Stored, require_unchanged};
+use crate::tensor::{QuantizedWeight, Shape, Stored, require_unchanged};
 
 pub struct Model {
     source: Source,
@@ -73,6 +75,7 @@ pub struct Model {
     starting_adapter: Option<peft::PeftAdapter>,
     /// The weights of the source that train beside the adapters, whatever `model.unfreeze` says.
     trained_whole: BTreeSet<String>,
+    quantized: BTreeMap<String, QuantizedWeight>,
     vocabulary: Vocabulary,
     /// The bytes of each of the source's files, as it was opened.
     contents: Vec<Bytes>,
@@ -94,6 +97,9 @@ impl Model {
         let names = Vec::from_iter(shapes.keys().chain(&tied_head));
         require_matches("model.unfreeze", &settings.unfreeze, &names)?;
         shapes.retain(|name, _| ties.owner(name) == name);
+        let mut quantized = settings.quantized_in_checkpoint.clone().unwrap_or_default();
+        // The files may be another model's, which is found out only once they are open.
+        quantized.retain(|name, _| shapes.get(name).is_some_and(|shape| shape.len() == 2));
         Ok(Self {
             source,
             settings: Settings { commit, tie: Some(tied_groups), ..settings.clone() },
@@ -104,6 +110,7 @@ impl Model {
             adapter_dropout: 0.0,
             starting_adapter: None,
             trained_whole: BTreeSet::new(),
+            quantized,
             vocabulary: Vocabulary::default(),
             contents,
             output: OutputSettings::default(),
@@ -198,6 +205,9 @@ impl Model {
 
     /// Whether a weight of the source trains although there are adapters.
     fn trains_whole(&self, name: &str) -> bool {
+        if self.adapters.as_ref().is_some_and(|adapters| adapters.derives(name)) {
+            return false;
+        }
         let unfreeze = &self.settings.unfreeze;
         let is_implied = match &self.source {
             Source::Onnx(model) => model.fresh_weights().contains(name),
@@ -208,8 +218,12 @@ impl Model {
         is_implied || any_matches(unfreeze, name) || self.trained_whole.contains(name)
     }
 
-    /// A weight's first value. It is mapped from its file, or else made anew by each call.
+    /// A weight's first value. It is mapped from its file, or else made anew by each call. That of a
+    /// quantised weight is what its codes stand for.
     pub fn weight(&self, name: &str) -> Stored {
+        if let Some(format) = self.quantized.get(name) {
+            return format.unpack(&self.packed_weight(name));
+        }
         let given = self.starting_adapter.as_ref().and_then(|adapter| adapter.tensor(name));
         let adapters = self.adapters.as_ref().filter(|adapters| adapters.owns(name));
         if let Some(rows) = adapters.map(|adapters| &adapters.tokens)
@@ -217,8 +231,9 @@ impl Model {
         {
             return rows.initial(table, &self.weight(table), given);
         }
-        match given {
-            Some(given) => given.clone(),
+        let of_dora = || self.adapters.as_ref()?.dora_vector(name, |base| self.weight(base));
+        match given.cloned().or_else(of_dora) {
+            Some(values) => values,
             None if adapters.is_some() => lora::initial(name, &self.shapes[name], self.seed),
             None => self.source.weight(name),
         }

@@ -1,15 +1,17 @@
 //! The job file's `[model]` table, and the source that it names.
 
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, de};
 
 use super::error::{ModelError, unfit};
 use super::folder::{self, FolderError};
 use super::kept::Kept;
 use crate::hub::Hub;
+use crate::tensor::{Quantization, QuantizedWeight};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -29,6 +31,9 @@ pub struct Settings {
     /// Globs over the tensors to train that would otherwise stay constant.
     #[serde(default)]
     pub unfreeze: Vec<String>,
+    /// How the frozen weights of linear layers are held, but for the output head and tied weights.
+    #[serde(default, deserialize_with = "quantization", skip_serializing_if = "Option::is_none")]
+    pub quantize: Option<Quantization>,
     /// Groups of weights that train as one, from the values of the first. By default, the groups
     /// that an exporter untied.
     pub tie: Option<Vec<Vec<String>>>,
@@ -45,6 +50,10 @@ pub struct Settings {
     /// What the job's run has kept of the files that it began with.
     #[serde(skip)]
     pub kept: Kept,
+    /// For a job that only reads a checkpoint, the weights that were quantised as it was trained.
+    /// Such a job freezes every weight or has no data, so it could not choose them again.
+    #[serde(skip)]
+    pub quantized_in_checkpoint: Option<BTreeMap<String, QuantizedWeight>>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -111,6 +120,16 @@ impl Settings {
                  `model.hub`, to a name such as \"openai-community/gpt2\"",
             )),
         }
+    }
+}
+
+/// Reads `model.quantize`. FP4 is no choice: it is as large as NF4 and less exact.
+fn quantization<'de, D: Deserializer<'de>>(value: D) -> Result<Option<Quantization>, D::Error> {
+    match Option::<String>::deserialize(value)?.as_deref() {
+        None => Ok(None),
+        Some("nf4") => Ok(Some(Quantization::Nf4)),
+        Some("int8") => Ok(Some(Quantization::Int8)),
+        Some(other) => Err(de::Error::unknown_variant(other, &["nf4", "int8"])),
     }
 }
 

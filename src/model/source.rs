@@ -15,7 +15,7 @@ use crate::hub;
 use crate::names::any_matches;
 use crate::signature::{ATTENTION_MASK, INPUT_IDS, LOGITS, Language, Signature};
 use crate::tensor::file::{Fault, FileError};
-use crate::tensor::{Encoding, Shape, Stored, map_file};
+use crate::tensor::{Encoding, Quantization, QuantizedWeight, Shape, Stored, map_file};
 
 pub(super) enum Source {
     Onnx(Box<onnx::OnnxModel>),
@@ -153,6 +153,16 @@ impl Source {
             Self::Onnx(model) => model.weights()[name].clone(),
             Self::Folder(model) => model.weight(name),
         }
+    }
+
+    /// The format of the weights that the model's files hold quantised, if there are any.
+    pub(super) fn quantization(&self) -> Option<Quantization> {
+        self.as_folder()?.quantization()
+    }
+
+    /// How the model's files hold a weight, if they hold it quantised.
+    pub(super) fn quantized(&self, name: &str) -> Option<QuantizedWeight> {
+        self.as_folder()?.quantized(name)
     }
 
     pub(super) fn graph_in(&self, graph: Graph, call: &Call) -> Result<Graph, ModelError> {

@@ -53,6 +53,11 @@ impl Ties {
         self.0.get(name).map_or(name, |tie| &tie.to)
     }
 
+    /// Whether another weight has become a view of `name`.
+    pub fn is_shared(&self, name: &str) -> bool {
+        self.0.values().any(|tie| tie.to == name)
+    }
+
     pub fn insert(&self, graph: Graph) -> Graph {
         if self.0.is_empty() {
             return graph;

@@ -87,13 +87,16 @@ impl Problem {
         loss.output = Some(output.clone());
         let signature = probe.signature;
 
-        // Give the model its adapters, which depend on both the data and the loss.
+        // Give the model its adapters, which depend on both the data and the loss, and decide what
+        // stays frozen and so can be quantised.
         let adapt = |lora| model.adapt(lora, graph.output(&output), &training, kind);
         let lora = lora.map(adapt).transpose()?;
+        let frozen = model.frozen()?;
+        model.quantize(graph.output(&output), &frozen)?;
         model.set_metadata(data.metadata());
 
         Ok(Self {
-            frozen: model.frozen()?,
+            frozen,
             training,
             evaluation,
             always_evaluates: false,

@@ -102,7 +102,8 @@ pub(super) fn lead(
     let Controls { stop, is_loading, observer } = controls;
     is_loading.store(false, Ordering::SeqCst);
     let watcher = Watcher::start(&metrics, run.clone(), outline, request.traces);
-    leader.finish(watcher, || running.train_to_end(run, stop, observer))
+    let base_advice = planned.setup.problem.model.base_advice();
+    leader.finish(watcher, base_advice, || running.train_to_end(run, stop, observer))
 }
 
 impl<'a> Leader<'a> {
@@ -266,6 +267,7 @@ impl<'a> Leader<'a> {
     fn finish(
         &self,
         watcher: Watcher,
+        base_advice: Option<String>,
         train: impl FnOnce() -> Result<Outcome>,
     ) -> Result<Outcome, Failure> {
         let outcome = catch_panic(train).unwrap_or_else(|message| {
@@ -286,7 +288,7 @@ impl<'a> Leader<'a> {
                 if self.folder.has_adapter() && model != adapter {
                     say(format_args!("its adapter alone is {}", adapter.display()));
                 }
-                peft_advice(&adapter).iter().for_each(say);
+                base_advice.iter().chain(&peft_advice(&adapter)).for_each(say);
             }
             Outcome::Stopped => {
                 say("stopped with a checkpoint; the same command without `--stop-after` carries on")

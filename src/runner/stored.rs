@@ -13,7 +13,7 @@ use crate::data::{Dataset, Evaluation, Files};
 use crate::job::{Job, JobSource, Override, adopt_adapters, require_same_model};
 use crate::model::{Destination, Foreign, Model};
 use crate::run::{Checkpoint, RunAt, RunFolder};
-use crate::runtime::{Start, weights_of};
+use crate::runtime::{Saved, Start, weights_of};
 use crate::tensor::file::Tensors;
 
 /// A checkpoint and its run's job. It takes no lock, so the run may still be training.
@@ -51,18 +51,31 @@ impl StoredRun {
         let checkpoint = run.open()?;
         let mut job = JobSource::file(folder.job()).with(overrides.to_vec()).read()?;
         if !overrides.is_empty() {
-            job.inherit_held_out_rows(&Job::of_run(&folder)?);
+            let stored = Job::of_run(&folder)?;
+            if job.model.quantize != stored.model.quantize {
+                let help = "a checkpoint is read on the base that it was trained on";
+                return Err(miette!(help = help, "`--set` cannot change `model.quantize`").into());
+            }
+            job.inherit_held_out_rows(&stored);
         }
+        Self::at(folder, job, checkpoint)
+    }
+
+    /// Has `job` open its model as the one that `checkpoint` was trained on.
+    fn at(folder: RunFolder, mut job: Job, checkpoint: Checkpoint) -> Result<Self> {
+        let Saved { fingerprints, .. } = checkpoint.state()?;
+        job.model.quantized_in_checkpoint = Some(fingerprints.quantized);
         Ok(Self { folder, job, checkpoint })
     }
 
     /// As [`Self::open`], but with no step given it takes the job's `checkpoint.best`, if it has one.
     pub fn open_best(run: &RunAt, overrides: &[Override]) -> Result<Self> {
-        let mut stored = Self::open(run, overrides)?;
-        if let (None, Some(figure)) = (run.step, stored.job.checkpoint.best) {
-            stored.checkpoint = run.folder.open(run.folder.best_step(figure)?)?;
-        }
-        Ok(stored)
+        let stored = Self::open(run, overrides)?;
+        let (None, Some(figure)) = (run.step, stored.job.checkpoint.best) else {
+            return Ok(stored);
+        };
+        let best = run.folder.open(run.folder.best_step(figure)?)?;
+        Self::at(stored.folder, stored.job, best)
     }
 
     pub fn trained_model(&self) -> Result<TrainedModel> {
@@ -86,6 +99,9 @@ impl StoredRun {
                 let precision = stored_precision(folder).unwrap_or(self.job.train.precision);
                 model.write(&trained, precision.dtype(), &to)?
             }
+        }
+        if form == ExportForm::Adapter || !model.is_merged() {
+            model.base_advice().iter().for_each(say);
         }
         Ok(())
     }

@@ -11,6 +11,7 @@ mod scalar;
 mod shape;
 mod stamp;
 mod stored;
+mod transpose;
 mod view;
 
 pub use dtype::DType;

@@ -155,6 +155,21 @@ impl Quantized {
     }
 }
 
+impl QuantizedWeight {
+    /// The codes of a weight that has these `values`.
+    pub fn pack(self, values: &Stored) -> Quantized {
+        match self.is_transposed {
+            true => Quantized::new(self.quantization, &values.transposed()),
+            false => Quantized::new(self.quantization, values),
+        }
+    }
+
+    /// The values of a weight that has these codes, in f32 and in the model's order of axes.
+    pub fn unpack(self, packed: &Quantized) -> Stored {
+        if self.is_transposed { packed.values().transposed() } else { packed.values() }
+    }
+}
+
 impl Quantization {
     /// The number of consecutive elements that share a scale.
     pub const BLOCK: usize = 64;

@@ -23,7 +23,16 @@ pub const FAMILIES: [&str; 10] = [
     "gpt2",
     "gpt2_scaled",
 ];
-pub const ADAPTED: [&str; 3] = ["lora_llama", "lora_qwen2", "lora_gpt2"];
+pub const ADAPTED: [&str; 8] = [
+    "lora_llama",
+    "lora_qwen2",
+    "lora_gpt2",
+    "dora_qwen2",
+    "nf4_llama",
+    "nf4_dora_gpt2",
+    "saved_nf4_llama",
+    "saved_fp4_gpt2",
+];
 
 pub fn folder(case: &str) -> PathBuf {
     Path::new("tests/hub/cases").join(case)

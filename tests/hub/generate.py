@@ -5,7 +5,9 @@
 A case holds a model folder, perhaps an adapter to start from, 40 rows of tokens and a
 job. Its answers come from five steps of 8 rows in float64: expected.json has each step's
 loss and gradient norm and the final loss on all rows, and expected.safetensors has the
-tensors that changed.
+tensors that changed. A 4-bit base is trained on as the floats that bitsandbytes makes of it.
+
+The name `codes` writes tests/hub/codes.safetensors, with bitsandbytes' codes of some tensors.
 """
 
 import json
@@ -18,11 +20,12 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
+from bitsandbytes.functional import dequantize_4bit, get_4bit_type, quantize_4bit
 from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
 from safetensors.torch import save_file
 from torch import Tensor
 from torch.nn import functional
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
 STEPS, BATCH_SIZE, LENGTH, VOCABULARY, IGNORE = 5, 8, 16, 40, -100
 LOSS_TOLERANCE = 1e-4
@@ -52,6 +55,10 @@ class Case:
     legacy: bool = False
     shard_size: str = "1GB"
     lora: Json | None = None
+    # Options of BitsAndBytesConfig, for a base in 4 bits.
+    four_bit: Json | None = None
+    # Whether the folder holds those 4 bits, and the job does not ask for them.
+    is_saved_quantized: bool = False
     optimizer: Json = field(default_factory=SGD.copy)
 
 
@@ -95,6 +102,8 @@ LLAMA3_ROPE = {
 GROUPS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}
 FULL = {"layer_types": ["full_attention"] * 2}
 SLIDING = {"layer_types": ["sliding_attention"] * 2}
+NF4 = {"bnb_4bit_quant_type": "nf4"}
+ALL_LINEAR = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear"}
 
 CASES = {
     "llama2": Case(
@@ -217,6 +226,36 @@ CASES = {
         },
         legacy=True,
     ),
+    "dora_qwen2": Case(decoder("qwen2"), lora=ALL_LINEAR | {"use_dora": True}),
+    "nf4_llama": Case(
+        decoder("llama"), lora=ALL_LINEAR, four_bit=NF4, dtype=torch.bfloat16
+    ),
+    "nf4_dora_gpt2": Case(
+        gpt2(n_inner=24),
+        lora=ALL_LINEAR
+        | {"use_dora": True, "use_rslora": True, "fan_in_fan_out": True},
+        four_bit=NF4,
+        optimizer=SGD | {"lr": 0.01},
+    ),
+    "saved_nf4_llama": Case(
+        decoder("llama"),
+        lora=ALL_LINEAR | {"use_rslora": True},
+        four_bit={
+            **NF4,
+            "bnb_4bit_use_double_quant": True,
+            "llm_int8_skip_modules": ["lm_head", "model.layers.1.mlp"],
+        },
+        is_saved_quantized=True,
+        shard_size="12KB",
+        optimizer=SGD | {"lr": 0.01},
+    ),
+    "saved_fp4_gpt2": Case(
+        gpt2(n_inner=24),
+        lora={"r": 2, "target_modules": ["c_attn"], "fan_in_fan_out": True},
+        four_bit={"bnb_4bit_quant_type": "fp4", "bnb_4bit_quant_storage": "bfloat16"},
+        is_saved_quantized=True,
+        optimizer=SGD | {"lr": 0.01},
+    ),
 }
 
 
@@ -225,7 +264,9 @@ def randomise(model: Any) -> None:
     for name, weight in model.named_parameters():
         if not weight.requires_grad:
             continue
-        if "lora_" in name:
+        if "lora_magnitude_vector" in name:
+            weight.data *= torch.empty_like(weight).uniform_(0.7, 1.3)
+        elif "lora_" in name:
             weight.data.normal_(0.0, 0.1)
         elif weight.ndim > 1:
             weight.data.normal_(0.0, 0.25)
@@ -254,6 +295,33 @@ def write_model(case: Case, folder: Path) -> None:
         else:
             tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(4)
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+def in_four_bits(case: Case, folder: Path) -> Any:
+    """The model in `folder`, as transformers quantises it."""
+    options = BitsAndBytesConfig(load_in_4bit=True, **case.four_bit or {})
+    return AutoModelForCausalLM.from_pretrained(
+        folder, quantization_config=options, dtype=torch.float32, device_map="cpu"
+    )
+
+
+def dequantize(case: Case, model: Any, folder: Path) -> None:
+    """Gives `model` the values that its weights in `folder` have in 4 bits."""
+    for name, packed in in_four_bits(case, folder).named_parameters():
+        if hasattr(packed, "quant_state"):
+            values = dequantize_4bit(packed.data, packed.quant_state)
+            is_transposed = case.config["model_type"] == "gpt2"
+            model.get_parameter(name).data = values.T if is_transposed else values
+
+
+def replace_with_four_bits(case: Case, folder: Path) -> None:
+    """Saves the model in `folder` again, quantised."""
+    with TemporaryDirectory() as scratch:
+        model = in_four_bits(case, folder)
+        model.save_pretrained(scratch, max_shard_size=case.shard_size)
+        shutil.rmtree(folder)
+        shutil.copytree(scratch, folder)
+    (folder / "generation_config.json").unlink()
 
 
 def write_adapter(lora: Json, folder: Path) -> None:
@@ -295,6 +363,8 @@ def train(
         Path(scratch, "config.json").write_text(json.dumps(case.config | change))
         config = AutoConfig.from_pretrained(scratch)
     model = AutoModelForCausalLM.from_pretrained(folder / "model", config=config)
+    if case.four_bit:
+        dequantize(case, model.float(), folder / "model")
     if case.lora:
         model = PeftModel.from_pretrained(
             model.float(), folder / "adapter", is_trainable=True
@@ -345,6 +415,8 @@ def job(case: Case) -> str:
     }
     if case.lora:
         tables["lora"] = {"from": "adapter"}
+    if case.four_bit and not case.is_saved_quantized:
+        tables["model"]["quantize"] = case.four_bit["bnb_4bit_quant_type"]
     return "\n".join(
         f"[{table}]\n" + "".join(f"{k} = {json.dumps(v)}\n" for k, v in keys.items())
         for table, keys in tables.items()
@@ -383,8 +455,36 @@ def generate(name: str, case: Case) -> None:
     )
     (folder / "expected.json").write_text(json.dumps(figures, indent=2) + "\n")
     (folder / "job.toml").write_text(job(case))
+    if case.is_saved_quantized:
+        replace_with_four_bits(case, folder / "model")
+
+
+def write_codes() -> None:
+    """Writes tensors that are awkward to quantise, each with its NF4 codes and scales."""
+    torch.manual_seed(0)
+    codebook = get_4bit_type("nf4", "cpu")
+    midpoints = (codebook[1:] + codebook[:-1]) / 2
+    beside = [midpoints.nextafter(torch.tensor(end)) for end in (-1.0, 1.0)]
+    edges = torch.cat([codebook, midpoints, *beside, torch.zeros(3)])
+    samples = {
+        "bf16": torch.randn(24, 40).bfloat16(),
+        "f16": torch.randn(5, 30).half(),
+        "odd": torch.randn(7, 19),
+        "edges": edges * torch.tensor([[1.0], [0.0], [0.37], [3e-30], [7e20]]),
+        "short_edges": edges[:61] * 0.37,
+    }
+    tensors = {}
+    for name, values in samples.items():
+        codes, state = quantize_4bit(values, blocksize=64, quant_type="nf4")
+        tensors[f"{name}.values"] = values
+        tensors[f"{name}.codes"] = codes
+        tensors[f"{name}.scales"] = state.absmax
+    save_file(tensors, Path(__file__).with_name("codes.safetensors"))
 
 
 if __name__ == "__main__":
-    for chosen in sys.argv[1:] or CASES:
-        generate(chosen, CASES[chosen])
+    for chosen in sys.argv[1:] or [*CASES, "codes"]:
+        if chosen == "codes":
+            write_codes()
+        else:
+            generate(chosen, CASES[chosen])

@@ -18,6 +18,7 @@ mod download;
 mod download_commands;
 mod folders;
 mod graphs;
+mod quantized;
 mod saving;
 mod training;
 mod users_files;

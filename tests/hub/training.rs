@@ -59,7 +59,7 @@ fn the_merged_model_the_adapter_and_eval_agree_with_peft_on_the_loss() {
             &[&all_rows[..], &["lora.from=run/adapter"]].concat(),
         );
         let job = project.read("job.toml").replace("[lora]\nfrom = \"adapter\"\n", "");
-        project.write("merged.toml", job);
+        project.write("merged.toml", job.replace("quantize = \"nf4\"\n", ""));
         project.troupe(
             "train merged.toml --out merged",
             &[&all_rows[..], &["model.path=run/model"]].concat(),
@@ -143,11 +143,12 @@ fn all_follow(cases: &[&str], variants: &[&[&str]]) {
         let tolerance = Tolerance::of(&project, settings.contains(&BF16));
         let steps = tolerance.of_steps(&project, &expected(&project));
         assert_within([steps, weight_shares(&tolerance, &project)].concat());
-        let [source, saved] = ["model", "run/model"].map(|folder| {
+        let [mut source, saved] = ["model", "run/model"].map(|folder| {
             let mut config: Value = project.read(&format!("{folder}/config.json")).parse().unwrap();
             config.as_object_mut().unwrap().retain(|key, _| !key.ends_with("dtype"));
             config
         });
+        source.as_object_mut().unwrap().remove("quantization_config");
         assert_eq!(saved, source);
     });
 }

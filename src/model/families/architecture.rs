@@ -1,12 +1,12 @@
 //! What all families share: a vocabulary, and a head on a decoder.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::blocks::{Module, Parameter};
 use super::config::Config;
 use super::error::Result;
 use super::tokens::{TokenBatch, TokenLayout};
-use crate::graph::{Graph, Mode, Value};
+use crate::graph::{Graph, Linear, Mode, Value};
 
 /// The most layers: far more than any real model has, and few enough to build at once.
 pub const LAYER_LIMIT: usize = 1024;
@@ -55,8 +55,20 @@ impl Architecture {
     /// The model's weights. They are found by building it, so that no list can disagree with the
     /// graph.
     pub fn parameters(&self) -> BTreeMap<String, Parameter> {
+        self.build_for_one_token(&Graph::new())
+    }
+
+    /// The weights of the linear layers that hold theirs as `[in, out]`.
+    pub fn transposed_weights(&self) -> BTreeSet<String> {
+        let graph = Graph::new();
+        self.build_for_one_token(&graph);
+        let layers = graph.live().into_iter().filter_map(Linear::of_product);
+        layers.filter(|x| x.is_transposed).filter_map(|x| x.weight.weight_name()).collect()
+    }
+
+    fn build_for_one_token(&self, graph: &Graph) -> BTreeMap<String, Parameter> {
         let tokens = TokenBatch { rows: 1, length: 1, layout: TokenLayout::Plain };
-        Module::build(&Graph::new(), tokens, Mode::Evaluation, |root| self.logits(root))
+        Module::build(graph, tokens, Mode::Evaluation, |root| self.logits(root))
     }
 }
 

@@ -77,6 +77,8 @@ const INERT_KEYS: &[&str] = &[
     "torchscript",
     "use_bfloat16",
     "use_flash_att*",
+    // How the weights were quantised, which their own tensors say too.
+    "quantization_config.*",
     // What a family reads only in some cases, and transformers ignores in the same others.
     "attention_bias",
     "mlp_bias",

@@ -23,5 +23,5 @@ pub use error::ConfigError;
 pub(super) use error::unreadable;
 pub(super) use known_keys::{GENERATION_KEYS, require_known};
 pub(super) use random::draw;
-pub(super) use registry::architecture;
+pub(super) use registry::{QUANTIZATION, architecture};
 pub use tokens::{TokenBatch, TokenLayout};

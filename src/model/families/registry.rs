@@ -16,9 +16,11 @@ const FAMILIES: &[(&str, Reader)] = &[
     ("qwen3", llama::qwen3),
 ];
 
+/// The key that says how a model's weights have been quantised.
+pub const QUANTIZATION: &str = "quantization_config";
+
 /// Keys that would change the mathematics of any family, and what to do about each.
 const UNSUPPORTED: &[(&str, &str)] = &[
-    ("quantization_config", "start from the unquantised model"),
     ("compression_config", "start from the uncompressed model"),
     ("transformers_weights", "save the model again, with its weights under their usual names"),
     ("add_cross_attention", "troupe trains decoders that have no encoder"),
@@ -34,6 +36,7 @@ pub fn architecture(config: &Config) -> Result<Architecture> {
     if let Some((key, help)) = UNSUPPORTED.iter().find(|(key, _)| config.is_set(key)) {
         return Err(config.unsupported(key, help));
     }
+    require_readable_weights(config)?;
     let classes = config.texts("architectures")?.unwrap_or_default();
     if classes.iter().any(|class| class.contains("For") && !class.ends_with("ForCausalLM")) {
         let help = "it trains causal language models; export a model with another head to ONNX";
@@ -49,4 +52,24 @@ pub fn architecture(config: &Config) -> Result<Architecture> {
         return Err(config.unsupported("auto_map", help));
     }
     read(config)
+}
+
+/// Fails if the weights have been quantised in any way but to bitsandbytes' 4 bits.
+fn require_readable_weights(config: &Config) -> Result<()> {
+    if !config.is_set(QUANTIZATION) {
+        return Ok(());
+    }
+    let help = "it reads bitsandbytes' 4-bit models; otherwise start from the unquantised model, and \
+                set `model.quantize`";
+    let quantization = config.table(QUANTIZATION)?;
+    // Early configs of bitsandbytes name no method.
+    if quantization.text("quant_method")?.is_some_and(|method| method != "bitsandbytes") {
+        Err(quantization.unsupported("quant_method", help))
+    } else if quantization.flag("load_in_8bit", false)? {
+        Err(quantization.unsupported("load_in_8bit", help))
+    } else if !quantization.flag("load_in_4bit", false)? {
+        Err(config.unsupported(QUANTIZATION, help))
+    } else {
+        Ok(())
+    }
 }

@@ -61,8 +61,12 @@ pub enum FolderError {
     Twice { folder: PathBuf, name: String },
 
     #[error("`{name}` in {folder} is {found}, but the config needs floats of shape {needed:?}")]
-    #[diagnostic(help("config.json and the weights must come from the same unquantised model"))]
+    #[diagnostic(help("config.json and the weights must come from the same model"))]
     Misshapen { folder: PathBuf, name: String, found: String, needed: Shape },
+
+    #[error("cannot read the 4-bit weight `{name}` in {folder}: {problem}")]
+    #[diagnostic(help("download the model again, or set `model.quantize` on the unquantised one"))]
+    Packed { folder: PathBuf, name: String, problem: String },
 
     #[error("the config in {folder} ties `lm_head.weight` to `{embedding}`, but the two differ")]
     #[diagnostic(help("to train them apart, set `tie_word_embeddings` to false in config.json"))]

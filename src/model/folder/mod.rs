@@ -4,6 +4,7 @@
 //! A folder is untrusted: whatever it could get wrong is checked when it is opened. Weights stay
 //! in their mapped files. The mathematics is in [`super::families`].
 
+mod bitsandbytes;
 mod error;
 mod fetch;
 mod side_files;
@@ -13,6 +14,7 @@ mod write;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use bitsandbytes::PackedMatrix;
 pub use error::FolderError;
 pub use fetch::fetch;
 use ndarray::Axis;
@@ -24,7 +26,7 @@ pub use weights::is_weights_file;
 use super::families::{self, Architecture, Config, HEAD, Module, Parameter, TokenBatch};
 use crate::graph::{Graph, Mode};
 use crate::hub::{CONFIG, GENERATION_CONFIG, NoConfig};
-use crate::tensor::{Encoding, Shape, Stored, Tensor};
+use crate::tensor::{Encoding, Quantization, Quantized, QuantizedWeight, Shape, Stored, Tensor};
 
 /// A model in a folder, as `save_pretrained` writes it.
 pub struct ModelFolder {
@@ -172,7 +174,7 @@ impl ModelFolder {
         self.architecture.is_tied
     }
 
-    /// The types of the tensors in the weight files.
+    /// The types of the tensors in the weight files, but for those that are quantised.
     pub fn stored_encodings(&self) -> Vec<Encoding> {
         let WeightSource::Pretrained(weights) = &self.values else { return Vec::new() };
         weights.tensors.values().map(Stored::encoding).collect()
@@ -212,13 +214,35 @@ impl ModelFolder {
     }
 
     /// The starting value of one of [`ModelFolder::weight_shapes`]: mapped and in its file's type,
-    /// or drawn in f32.
+    /// or else drawn or dequantised, in f32.
     pub fn weight(&self, name: &str) -> Stored {
         let parameter = &self.parameters[name];
         match &self.values {
-            WeightSource::Pretrained(weights) => grown(&weights.tensors[name], parameter.shape[0]),
+            WeightSource::Pretrained(weights) => grown(&weights.values(name), parameter.shape[0]),
             WeightSource::Random { seed } => families::draw(*seed, name, parameter),
         }
+    }
+
+    /// The format of the weights that the files hold quantised, if there are any.
+    pub fn quantization(&self) -> Option<Quantization> {
+        let WeightSource::Pretrained(weights) = &self.values else { return None };
+        Some(weights.packed.values().next()?.format.quantization)
+    }
+
+    /// How the files hold a weight, if they hold all of it quantised.
+    pub fn quantized(&self, name: &str) -> Option<QuantizedWeight> {
+        Some(self.packed(name)?.format)
+    }
+
+    /// The codes that the files hold for such a weight, as `[out, in]`.
+    pub fn packed_weight(&self, name: &str) -> Option<Quantized> {
+        Some(self.packed(name)?.quantized())
+    }
+
+    fn packed(&self, name: &str) -> Option<&PackedMatrix> {
+        let WeightSource::Pretrained(weights) = &self.values else { return None };
+        // A head that has grown has rows for which the files have no codes.
+        weights.packed.get(name).filter(|matrix| self.parameters[name].shape == matrix.shape())
     }
 
     /// Builds the model in an empty `graph`, with the output `logits`: `[rows, length,
@@ -239,6 +263,7 @@ impl ModelFolder {
         write::weights(&self.parameters, weight, encoding, to, write::SHARD_BYTES)?;
         let mut files = self.served_files()?;
         files.set_encoding(encoding)?;
+        files.set_unquantized()?;
         files.iter().try_for_each(|(name, file)| write::file(&to.join(name), &file.bytes))
     }
 

@@ -15,7 +15,7 @@ use crate::hub::{
     ADDED_TOKENS, COMPANIONS, CONFIG, GENERATION_CONFIG, TEMPLATE, TOKENIZER, TOKENIZER_CONFIG,
     TOOL_TEMPLATE,
 };
-use crate::model::families::{Config, DTYPES, GENERATION_KEYS, unreadable};
+use crate::model::families::{Config, DTYPES, GENERATION_KEYS, QUANTIZATION, unreadable};
 use crate::tensor::Encoding;
 
 /// A model's side files, by their names in its folder.
@@ -76,6 +76,11 @@ impl SideFiles {
                 }
             }
         })
+    }
+
+    /// Has config.json say nothing of quantisation, since saved weights are floats.
+    pub(super) fn set_unquantized(&mut self) -> Result<()> {
+        self.edit(CONFIG, |config| config.retain(|key, x| key != QUANTIZATION || x.is_null()))
     }
 
     pub(super) fn set_vocabulary(&mut self, size: usize) -> Result<()> {

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
+use super::bitsandbytes::{PackedMatrix, take_packed};
 use super::error::{FolderError, Result};
 use crate::model::families::{Architecture, Config, HEAD, Parameter};
 use crate::names::any_matches;
@@ -19,8 +20,10 @@ const BUFFERS: [&str; 3] = [".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_
 pub struct WeightFiles {
     /// The index, if there is one, and then the safetensors files.
     pub files: Vec<PathBuf>,
-    /// A tensor for each parameter, under the parameter's name.
+    /// The parameters that are stored as floats, by name.
     pub tensors: Tensors,
+    /// The others, which are stored in 4 bits.
+    pub packed: BTreeMap<String, PackedMatrix>,
 }
 
 impl WeightFiles {
@@ -33,12 +36,18 @@ impl WeightFiles {
         let mut tensors = Tensors::new();
         for shard in &shards {
             for (stored_as, tensor) in file::read(shard)? {
-                let prefixed = format!("{}.{stored_as}", architecture.prefix);
-                let name = if parameters.contains_key(&prefixed) { prefixed } else { stored_as };
+                let name = full_name(stored_as, architecture.prefix, parameters);
                 let is_buffer = BUFFERS.iter().any(|end| name.ends_with(end));
                 if !is_buffer && tensors.insert(name.clone(), tensor).is_some() {
                     return Err(FolderError::Twice { folder: folder.into(), name });
                 }
+            }
+        }
+        let mut packed = take_packed(&mut tensors, folder)?;
+        if !packed.is_empty() {
+            let transposed = architecture.transposed_weights();
+            for (name, matrix) in &mut packed {
+                matrix.format.is_transposed = transposed.contains(name);
             }
         }
         // A tied pair may be stored under either name, or under both.
@@ -50,9 +59,53 @@ impl WeightFiles {
                 return Err(FolderError::Untied { folder: folder.into(), embedding });
             }
         }
-        check(folder.into(), &tensors, parameters)?;
-        Ok(Self { files: index.into_iter().chain(shards).collect(), tensors })
+        let weights = Self { files: index.into_iter().chain(shards).collect(), tensors, packed };
+        weights.check(folder.into(), parameters)?;
+        Ok(weights)
     }
+
+    /// A parameter's values: mapped, or else dequantised.
+    pub fn values(&self, name: &str) -> Stored {
+        match self.packed.get(name) {
+            Some(matrix) => matrix.format.unpack(&matrix.quantized()),
+            None => self.tensors[name].clone(),
+        }
+    }
+
+    /// Fails unless the weights are exactly the `parameters`, as floats or codes of the right shapes.
+    fn check(&self, folder: PathBuf, parameters: &BTreeMap<String, Parameter>) -> Result<()> {
+        let held = BTreeSet::from_iter(self.tensors.keys().chain(self.packed.keys()));
+        let spare = held.iter().copied().filter(|x| !parameters.contains_key(*x));
+        let spare = Vec::from_iter(spare.cloned());
+        let names = Vec::from_iter(parameters.keys().filter(|x| !held.contains(x)).cloned());
+        if !names.is_empty() {
+            return Err(FolderError::Missing { folder, names, spare });
+        } else if !spare.is_empty() {
+            return Err(FolderError::Spare { folder, names: spare });
+        }
+        for (name, Parameter { shape, .. }) in parameters {
+            let found = match (self.packed.get(name), self.tensors.get(name)) {
+                (Some(x), _) if x.shape() != shape[..] => {
+                    format!("{}{:?}", x.format.quantization, x.shape())
+                }
+                (_, Some(x)) if x.shape() != shape || x.encoding().dtype() != DType::F32 => {
+                    format!("{x:?}")
+                }
+                _ => continue,
+            };
+            let needed = shape.clone();
+            return Err(FolderError::Misshapen { folder, name: name.clone(), found, needed });
+        }
+        Ok(())
+    }
+}
+
+/// A tensor's name with the decoder's `prefix`, if it is a parameter, or a part of a quantised one,
+/// that was saved without.
+fn full_name(stored_as: String, prefix: &str, parameters: &BTreeMap<String, Parameter>) -> String {
+    let prefixed = format!("{prefix}.{stored_as}");
+    let mut ends = prefixed.match_indices('.').map(|(at, _)| at).chain([prefixed.len()]);
+    if ends.any(|end| parameters.contains_key(&prefixed[..end])) { prefixed } else { stored_as }
 }
 
 /// Whether `save_pretrained` gives this name to a file of weights, or to their index.
@@ -93,31 +146,4 @@ pub fn shards(index: &Path) -> Result<BTreeSet<String>> {
 
 fn are_equal(a: &Stored, b: &Stored) -> bool {
     if a.encoding() == b.encoding() { a == b } else { a.decode() == b.decode() }
-}
-
-/// Fails unless the `tensors` are exactly the `parameters`, as floats of the right shapes.
-fn check(
-    folder: PathBuf,
-    tensors: &Tensors,
-    parameters: &BTreeMap<String, Parameter>,
-) -> Result<()> {
-    let spare = Vec::from_iter(tensors.keys().filter(|x| !parameters.contains_key(*x)).cloned());
-    let names = Vec::from_iter(parameters.keys().filter(|x| !tensors.contains_key(*x)).cloned());
-    if !names.is_empty() {
-        return Err(FolderError::Missing { folder, names, spare });
-    } else if !spare.is_empty() {
-        return Err(FolderError::Spare { folder, names: spare });
-    }
-    for (name, Parameter { shape, .. }) in parameters {
-        let tensor = &tensors[name];
-        if tensor.shape() != shape || tensor.encoding().dtype() != DType::F32 {
-            return Err(FolderError::Misshapen {
-                folder,
-                name: name.clone(),
-                found: format!("{tensor:?}"),
-                needed: shape.clone(),
-            });
-        }
-    }
-    Ok(())
 }

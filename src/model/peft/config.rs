@@ -8,6 +8,8 @@ const IMPLEMENTED: &[&str] = &[
     "r",
     "lora_alpha",
     "lora_dropout",
+    "use_rslora",
+    "use_dora",
     "bias",
     "modules_to_save",
     "modules_to_tie",
@@ -76,7 +78,8 @@ pub fn ends_in(module: &str, ending: &str) -> bool {
     module.strip_suffix(ending).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
 }
 
-fn is_set(value: &Value) -> bool {
+/// Whether a value switches something on.
+pub fn is_set(value: &Value) -> bool {
     match value {
         Value::Null | Value::Bool(false) => false,
         Value::Array(items) => !items.is_empty(),

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::config::{ends_in, excluding, unimplemented};
+use super::config::{ends_in, excluding, is_set, unimplemented};
 use super::names::{CONFIG, PREFIX, TENSORS, UNDER_LORA, UNDER_TOKENS, module_of};
 use crate::hub;
 use crate::model::error::{ModelError, unfit};
@@ -76,8 +76,8 @@ impl PeftAdapter {
         }
     }
 
-    /// Gives `settings` this adapter's rank, alpha, dropout and layers. Fails if they state another
-    /// rank or alpha.
+    /// Gives `settings` this adapter's rank, alpha, variant, dropout and layers. Fails if they state
+    /// another rank, alpha or variant.
     pub fn complete(&self, mut settings: Settings) -> Result<Settings, ModelError> {
         let number = |key| self.config.get(key).and_then(Value::as_f64);
         let rank = number("r").and_then(|rank| NonZeroUsize::new(rank as usize));
@@ -90,12 +90,18 @@ impl PeftAdapter {
             let problem = format!("it has rank {rank} and alpha {alpha}, unlike `[lora]`");
             return Err(self.misfit(problem));
         }
+        for (key, setting) in [("rslora", &mut settings.rslora), ("dora", &mut settings.dora)] {
+            let is_on = self.config.get(&format!("use_{key}")).is_some_and(is_set);
+            if *setting.get_or_insert(is_on) != is_on {
+                return Err(self.misfit(format!("its `use_{key}` is {is_on}, unlike `lora.{key}`")));
+            }
+        }
         settings.dropout = settings.dropout.or(number("lora_dropout"));
         settings.targets.get_or_insert_with(|| self.layers().map(String::from).collect());
         Ok(settings)
     }
 
-    /// Fails unless the adapter has both factors of all the `adapters`, and only floats of the
+    /// Fails unless the adapter has every weight of all the `adapters`, and only floats of the
     /// model's `shapes`.
     pub fn require_fit(
         &self,
@@ -103,7 +109,8 @@ impl PeftAdapter {
         shapes: &BTreeMap<String, Shape>,
     ) -> Result<(), ModelError> {
         for (name, values) in &self.tensors {
-            let Some(mut shape) = shapes.get(name).cloned() else {
+            let Some(mut shape) = shapes.get(name).filter(|_| !adapters.derives(name)).cloned()
+            else {
                 return Err(
                     self.misfit(format!("its `{name}` belongs to no layer that is adapted"))
                 );
@@ -213,8 +220,9 @@ impl PeftAdapter {
     fn misfit(&self, problem: String) -> ModelError {
         unfit(
             format!("`lora.from`: cannot start from {}: {problem}", self.path.display()),
-            "it must be a plain LoRA adapter for this model; leave `rank`, `alpha` and `targets` out \
-             to take its own, or else merge it with peft and train the merged model",
+            "it must be a LoRA, rsLoRA or DoRA adapter for this model; leave `rank`, `alpha`, \
+             `rslora`, `dora` and `targets` out to take its own, or else merge it with peft and \
+             train the merged model",
         )
     }
 }

@@ -71,6 +71,12 @@ impl AdapterContents<'_> {
             "target_modules": Vec::from_iter(layers().map(|layer| &layer.name)),
         });
         // Older readers refuse keys that they do not know, so these are there only if needed.
+        if adapters.rslora {
+            config["use_rslora"] = json!(true);
+        }
+        if adapters.dora {
+            config["use_dora"] = json!(true);
+        }
         if !modules_to_save.is_empty() {
             config["modules_to_save"] = json!(modules_to_save);
         }

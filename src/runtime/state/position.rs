@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::loss_scale::LossScale;
 use crate::model::{Adapters, Model, ModelError};
 use crate::run;
+use crate::tensor::QuantizedWeight;
 
 /// A checkpoint's `state`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -52,6 +53,9 @@ pub struct Fingerprints {
     pub model: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub adapters: Option<Adapters>,
+    /// The frozen weights that were quantised, which every reader of the checkpoint quantises again.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub quantized: BTreeMap<String, QuantizedWeight>,
     /// By the job's key, such as `data.train`.
     pub data: BTreeMap<String, String>,
 }
