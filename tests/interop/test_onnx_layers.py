@@ -113,20 +113,30 @@ def test_a_layer_trains_as_in_pytorch(tmp_path, layer, exporter):
     twins.export(**EXPORTERS[exporter]).assert_agree(tolerance=1e-4)
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_narrow_weights_train_in_f32_and_keep_their_type(tmp_path, dtype):
+@pytest.mark.parametrize(
+    ("dtype", "output", "saved"),
+    [
+        (torch.float16, "f16", torch.float16),
+        (torch.bfloat16, "bf16", torch.bfloat16),
+        (torch.float16, "auto", torch.float32),
+        (torch.bfloat16, "auto", torch.float32),
+    ],
+)
+def test_narrow_weights_train_in_f32_and_are_saved_as_the_job_says(
+    tmp_path, dtype, output, saved
+):
     twins = sandwich(tmp_path, nn.Tanh, SEQUENCE)
     twins.module.to(dtype)
     twins.inputs["x"] = twins.inputs["x"].to(dtype)
-    ours = twins.export().troupe_losses()
+    ours = twins.export().troupe_losses(output_dtype=output)
     assert ours == pytest.approx(twins.pytorch_losses(), abs=1e-4)
 
     stored = onnx.load(tmp_path / "run/model.onnx").graph.initializer
     assert len(stored) == 4
     for tensor in stored:
-        got = torch.frombuffer(bytearray(tensor.raw_data), dtype=dtype)
+        got = torch.frombuffer(bytearray(tensor.raw_data), dtype=saved)
         expected = twins.module.get_parameter(tensor.name).flatten()
-        assert got.float().allclose(expected, torch.finfo(dtype).eps, atol=1e-5)
+        assert got.float().allclose(expected, torch.finfo(saved).eps, atol=1e-5)
 
 
 @pytest.mark.parametrize(

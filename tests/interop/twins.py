@@ -62,7 +62,7 @@ class Twins:
         self.module.load_state_dict(state)
         return self
 
-    def troupe_losses(self, data=None):
+    def troupe_losses(self, data=None, output_dtype="auto"):
         """`data` is the job's table of that name; by default, the tensors in a file."""
         if data is None:
             columns = self.inputs | {"labels": self.labels}
@@ -80,6 +80,8 @@ class Twins:
             steps = {STEPS}
             batch_size = {len(self.labels)}
             micro_batch_size = {self.micro_batch_size}
+            [output]
+            dtype = "{output_dtype}"
             [data]
             shuffle = false
             {data}
