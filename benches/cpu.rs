@@ -4,9 +4,9 @@
 
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
 use troupe::compile::{
-    Arena, MatMul, Operand, Place, PortBindings, Program, Task, Work, Write, compile,
+    Arena, MatMul, Operand, Place, PortBindings, Program, Residence, Task, Work, Write, compile,
 };
-use troupe::device::{DeviceId, Region};
+use troupe::device::{Arenas, DeviceId, Region};
 use troupe::graph::{Graph, Value};
 use troupe::tensor::{DType, View};
 
@@ -64,7 +64,7 @@ fn norm(x: Value) -> Value {
 }
 
 fn product(views: [View; 3], write: Write) -> Program {
-    let place = |(view, arena): (&View, _)| Place { arena, offset_bytes: 0, bytes: 4 * view.end() };
+    let place = |(view, arena): (&View, _)| Place::on_device(arena, 0, 4 * view.end());
     let arguments = views.iter().zip([Arena::Slot, Arena::Weights, Arena::Scratch]).map(place);
     let [a, b, out] = [0, 1, 2].map(|argument| Operand {
         argument,
@@ -85,14 +85,14 @@ fn product(views: [View; 3], write: Write) -> Program {
 /// Runs `program` over memory that starts out full of halves.
 fn runner(program: &Program, constants: &[u8]) -> impl FnMut() + use<> {
     let mut device = DeviceId::Cpu.open(1).unwrap();
-    let mut arenas = [None; Arena::COUNT];
+    let mut arenas = Arenas::default();
     for arena in [Arena::Slot, Arena::Scratch, Arena::Weights, Arena::Constants] {
-        let halves = vec![0.5f32; program.bytes_used(arena).div_ceil(4)];
+        let halves = vec![0.5f32; program.bytes_used(arena, Residence::Device).div_ceil(4)];
         let bytes =
             if arena == Arena::Constants { constants } else { bytemuck::cast_slice(&halves) };
         let buffer = device.allocate(bytes.len()).unwrap();
         device.upload(bytes, Region { buffer, offset_bytes: 0, bytes: bytes.len() }).unwrap();
-        arenas[arena as usize] = Some(buffer);
+        arenas[(arena, Residence::Device)] = Some(buffer);
     }
     let loaded = device.load(&[program]).unwrap();
     let bound = device.bind(loaded[0], &arenas).unwrap();

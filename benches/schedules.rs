@@ -145,6 +145,11 @@ impl Device for StandIn {
         self.cpu.download(from, bytes)
     }
 
+    unsafe fn lend(&mut self, region: Region) -> Result<bytes::Bytes> {
+        // SAFETY: it asks what the caller promises.
+        unsafe { self.cpu.lend(region) }
+    }
+
     fn pack(&mut self, from: &[Region], transfer_buffer: &mut TransferBuffer) -> Result<()> {
         self.cpu.pack(from, transfer_buffer)
     }

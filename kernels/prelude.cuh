@@ -5,6 +5,7 @@
 #define UNROLL _Pragma("unroll")
 #define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
 
+typedef signed char i8;
 typedef unsigned int u32;
 typedef long long i64;
 typedef unsigned long long u64;
@@ -45,6 +46,16 @@ template <> struct Format<bf16> {
     }
     template <int N> static INLINE u32 word(const float* x, int w) {
         return round_pair(x[2 * w], x[N > 1 ? 2 * w + 1 : 0]);
+    }
+};
+
+template <> struct Format<i8> {
+    typedef float Wide;
+    static INLINE float get(const u32* words, int i) { return i8(words[i / 4] >> i % 4 * 8); }
+    template <int N> static INLINE u32 word(const float* x, int w) {
+        u32 word = 0;
+        UNROLL for (int i = 0; i < 4 && i < N; ++i) word |= (int(x[4 * w + i]) & 0xffu) << 8 * i;
+        return word;
     }
 };
 

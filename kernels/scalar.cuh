@@ -28,6 +28,10 @@ INLINE i64 truncated(float x) { return x != x ? 0 : __float2ll_rz(x); }
 
 INLINE float rounded_to_bf16(float x) { return __uint_as_float(round_pair(0, x)); }
 
+INLINE float rounded_to_bf16(float x, float draw) {
+    return x != x ? x : __uint_as_float((__float_as_uint(x) + u32(draw * 65536)) & 0xffff0000);
+}
+
 INLINE float add(float a, float b) { return a + b; }
 
 // NaN wins.

@@ -111,7 +111,7 @@ impl Sampler {
         let numbers = numbers
             .map(|(input, x)| (input.into(), Stored::encode(&Tensor::I64(arr0(x).into_dyn()))));
         let inputs = self.sampling.inputs.dtypes.iter().map(column).chain(numbers).collect();
-        pipeline.feed(Batch { entry: EntryId::MAIN, micro_batches: vec![inputs] });
+        pipeline.feed(Batch { entries: vec![EntryId::MAIN], micro_batches: vec![inputs] });
         let outputs = pipeline.ask(RunForward { step: 0 })?;
         let mut readings = outputs.iter().flat_map(|outputs| &outputs.readings);
         Ok(readings.next().expect("one stage reads the token").integers[0] as u32)
@@ -139,6 +139,7 @@ impl Sampler {
             batch_rows: rows,
             weights: model.weight_shapes(),
             frozen: &BTreeSet::from_iter(model.weight_shapes().keys().cloned()),
+            quantized: model.quantized(),
             optimizer: None,
             dtype,
             scale_divisor: None,

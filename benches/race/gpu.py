@@ -4,6 +4,7 @@
     python benches/race/gpu.py --pack FOLDER    # only builds, for a GPU machine with no Rust
     python benches/race/gpu.py --from FOLDER    # runs what was packed
 
+Tests of many cases in many splits run only enough pairs to use each; `--thorough` runs all pairs.
 It exits 1 if a test fails or a race does not train. The step times are for comparing with
 docs/performance.md. Exporting the races' models needs PyTorch and transformers.
 """
@@ -28,8 +29,10 @@ SUITES = ["graph", "hub", "pipeline", "stress"]
 WORKLOADS = ["gpt2", "bert", "resnet50", "llama_1b"]
 # These measure time or free memory, so they need the GPU to themselves.
 ALONE = ("wall_time", "out_of_memory")
-TESTS_AT_ONCE = 6
-TIMED_STEPS = 12
+# These take longest, so they start first.
+LONGEST = ("operators", "bad_numbers", "memory::", "random_programs")
+TESTS_AT_ONCE = 8
+TIMED_STEPS = 8
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,7 @@ def gpu_tests(folder: Path) -> list[Test]:
     tests = []
     for suite in (folder / name for name in SUITES):
         command = [str(suite), "--ignored", "--list", "--format=terse", "gpu"]
+        command += ["--skip", "nvrtc"]  # It needs no GPU, so CI runs it.
         lines = subprocess.check_output(command, text=True).splitlines()
         tests += [Test(suite, line.removesuffix(": test")) for line in lines]
     return tests
@@ -89,8 +93,7 @@ def check(folder: Path, workloads: list[str]) -> bool:
     tests = gpu_tests(folder)
     alone = [test for test in tests if any(word in test.name for word in ALONE)]
     together = [test for test in tests if test not in alone]
-    # The tests over the whole zoo take longest, so they start first.
-    together.sort(key=lambda test: not test.name.startswith("zoo::"))
+    together.sort(key=lambda test: not any(word in test.name for word in LONGEST))
     # Exporting takes one core for each model, and hides behind the tests.
     with ThreadPoolExecutor() as exporters, ThreadPoolExecutor(TESTS_AT_ONCE) as pool:
         exports = exporters.map(exported, workloads)
@@ -113,7 +116,10 @@ def main() -> None:
     binaries.add_argument("--pack", type=Path, metavar="FOLDER")
     binaries.add_argument("--from", type=Path, metavar="FOLDER", dest="packed")
     parser.add_argument("--workloads", nargs="*", default=WORKLOADS)
+    parser.add_argument("--thorough", action="store_true")
     args = parser.parse_args()
+    if not args.thorough:
+        os.environ["TROUPE_QUICK"] = "1"
     folder = (args.pack or args.packed or ROOT / "target/gpu").absolute()
     if not args.packed:
         pack(folder)

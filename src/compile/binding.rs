@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use super::{Place, Write};
 use crate::graph::Port;
+use crate::tensor::Format;
 
 pub type PortBindings = BTreeMap<Port, PortBinding>;
 
@@ -14,6 +15,10 @@ pub struct PortBinding {
     pub pass: Pass,
     /// Where the value lies. `None` lets the compiler choose.
     pub place: Option<Place>,
+    /// The format that a weight has there, if that may differ from the graph's type for it.
+    pub format: Option<Format>,
+    /// Where the scales of that format lie.
+    pub scales: Option<Place>,
     /// A weight's narrow copy, if it has one.
     pub narrow_place: Option<Place>,
     pub write: Write,

@@ -1,10 +1,61 @@
 //! Buffers before they have places, and the tasks and writes that refer to them.
 
-use super::{Pass, Work, Write};
-use crate::graph::Value;
-use crate::tensor::{DType, View};
+use std::ops::{Deref, DerefMut};
+
+use super::{Pass, Place, Work, Write};
+use crate::graph::{Port, Value};
+use crate::tensor::{DType, Format, View};
 
 pub(super) type BufferId = usize;
+
+/// All the buffers of a graph, by [`BufferId`].
+#[derive(Default)]
+pub(super) struct Buffers(Vec<UnplacedBuffer>);
+
+pub(super) struct UnplacedBuffer {
+    pub bytes: usize,
+    pub role: BufferRole,
+}
+
+pub(super) enum BufferRole {
+    Temporary,
+    /// A saved activation that waits in the host's memory.
+    Offloaded,
+    Fixed(Place),
+    /// A weight that tasks read as `dtype`, and that must first be decoded from another format.
+    Derived {
+        values: Place,
+        scales: Option<Place>,
+        format: Format,
+        dtype: DType,
+    },
+    Input(Port, Pass),
+    Output(Port, Pass),
+}
+
+impl Buffers {
+    pub fn add(&mut self, bytes: usize, role: BufferRole) -> BufferId {
+        if let BufferRole::Fixed(place) = role {
+            assert!(bytes <= place.bytes, "{bytes} bytes do not fit {place:?}");
+        }
+        self.0.push(UnplacedBuffer { bytes, role });
+        self.0.len() - 1
+    }
+}
+
+impl Deref for Buffers {
+    type Target = [UnplacedBuffer];
+
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
+}
+
+impl DerefMut for Buffers {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut self.0
+    }
+}
 
 /// A task whose buffers have no places yet.
 pub(super) struct UnplacedTask {
@@ -22,6 +73,11 @@ impl UnplacedTask {
             layer: computes.origin().name().to_owned(),
             position: computes.position(),
         }
+    }
+
+    /// A task that serves this one, and so counts as part of its layer.
+    pub fn beside(&self, work: Work, buffers: Vec<BufferId>) -> Self {
+        Self { work, buffers, layer: self.layer.clone(), position: self.position }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Arena, Pass, Place, Program};
+use super::{Arena, Pass, Place, Program, Residence};
 use crate::graph::Port;
 
 #[derive(Clone, Debug, Default)]
@@ -10,12 +10,20 @@ pub struct Compiled {
     pub forward: Program,
     pub backward: Program,
     pub weight_gradient: Program,
-    /// For each buffer in the slot: the position of the work that fills it, and its size.
-    pub kept: Vec<(usize, usize)>,
+    /// The buffers in the slot.
+    pub saved: Vec<SavedBuffer>,
     /// The places that the compiler chose for ports. Each value is contiguous.
     pub places: BTreeMap<Port, Place>,
     /// The contents of [`Arena::Constants`].
     pub constants: Vec<u8>,
+}
+
+/// Something that a forward pass saves for a later one.
+#[derive(Clone, Copy, Debug)]
+pub struct SavedBuffer {
+    /// The position of the work that fills it.
+    pub position: usize,
+    pub bytes: usize,
 }
 
 impl Compiled {
@@ -23,10 +31,10 @@ impl Compiled {
         [&self.forward, &self.backward, &self.weight_gradient][pass as usize]
     }
 
-    /// How large `arena` must be, for all its programs and their ports.
-    pub fn bytes_used(&self, arena: Arena) -> usize {
-        let ports = self.places.values().filter(|place| place.arena == arena);
-        let programs = Pass::ALL.map(|pass| self.program(pass).bytes_used(arena));
+    /// How large one part of `arena` must be, for all its programs and their ports.
+    pub fn bytes_used(&self, arena: Arena, residence: Residence) -> usize {
+        let ports = self.places.values().filter(|x| (x.arena, x.residence) == (arena, residence));
+        let programs = Pass::ALL.map(|pass| self.program(pass).bytes_used(arena, residence));
         ports.map(|place| place.end()).chain(programs).max().unwrap_or(0)
     }
 }

@@ -1,8 +1,8 @@
 //! How much arithmetic and memory traffic a task's work is, for cost estimates and profiles.
 
-use super::{Access, Instruction, Kernel, Operand, Work, Write};
+use super::{Access, Decode, Instruction, Kernel, Operand, Work, Write};
 use crate::graph::Side;
-use crate::tensor::DType;
+use crate::tensor::{DType, Format};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Effort {
@@ -52,6 +52,13 @@ impl Work {
             Self::Gather { out, .. } | Self::CumulativeSum { out, .. } => {
                 (0, out.dtype, 2 * bytes(out))
             }
+            &Self::Decode(Decode { quantization, elements, dtype }) => (
+                0,
+                dtype,
+                Format::Quantized(quantization).bytes(elements) + elements * dtype.bytes(),
+            ),
+            // A transfer runs beside the other tasks.
+            Self::Transfer(_) => (0, DType::F32, 0),
             Self::ScatterAdd { table, updates, .. } => {
                 (0, table.dtype, bytes(updates) + 2 * updates.view.elements() * table.dtype.bytes())
             }

@@ -3,30 +3,18 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use super::buffer::{BufferId, Destination, UnplacedTask};
+use super::buffer::{BufferId, BufferRole, Buffers, Destination, UnplacedBuffer, UnplacedTask};
 use super::{
-    ALIGNMENT_BYTES, Access, Arena, Compiled, Extent, Instruction, Kernel, Pass, Place,
-    PortBinding, PortBindings, Program, Store, Task, Work, Write,
+    ALIGNMENT_BYTES, Access, Arena, Compiled, Extent, Instruction, Kernel, Place, PortBinding,
+    PortBindings, Program, Residence, SavedBuffer, Store, Task, Work, Write,
 };
 use crate::graph::{Op, Port, Value};
-use crate::tensor::DType;
+use crate::tensor::{DType, Format};
 
 #[derive(Default)]
 pub(super) struct MemoryPlanner {
-    buffers: Vec<UnplacedBuffer>,
+    pub buffers: Buffers,
     constants: Vec<u8>,
-}
-
-struct UnplacedBuffer {
-    bytes: usize,
-    role: BufferRole,
-}
-
-enum BufferRole {
-    Temporary,
-    Fixed(Place),
-    Input(Port, Pass),
-    Output(Port, Pass),
 }
 
 /// Buffers that use one piece of memory one after another, and the ticks during which it is in use.
@@ -39,15 +27,22 @@ struct LiveRange {
 
 impl MemoryPlanner {
     pub fn temporary(&mut self, value: Value) -> BufferId {
-        self.add(value.bytes(), BufferRole::Temporary)
+        self.buffers.add(value.bytes(), BufferRole::Temporary)
     }
 
     /// The buffer of a value that the programs are given, rather than compute.
     pub fn leaf(&mut self, value: Value, ports: &PortBindings) -> Option<BufferId> {
         let role = match value.op() {
             Op::Input(leaf) | Op::Weight(leaf) => {
-                let PortBinding { pass, place, .. } = binding(ports, &leaf.port);
-                place.map_or_else(|| BufferRole::Input(leaf.port, pass), BufferRole::Fixed)
+                let PortBinding { pass, place, format, scales, .. } = binding(ports, &leaf.port);
+                let dtype = leaf.dtype;
+                match (place, format.filter(|&format| format != Format::Plain(dtype))) {
+                    (Some(values), Some(format)) => {
+                        BufferRole::Derived { values, scales, format, dtype }
+                    }
+                    (Some(place), None) => BufferRole::Fixed(place),
+                    (None, _) => BufferRole::Input(leaf.port, pass),
+                }
             }
             Op::Cast(dtype) if dtype.is_narrow() => {
                 let Op::Weight(leaf) = value.input(0).op() else { return None };
@@ -57,31 +52,19 @@ impl MemoryPlanner {
                 let offset_bytes = self.constants.len().next_multiple_of(ALIGNMENT_BYTES);
                 self.constants.resize(offset_bytes, 0);
                 self.constants.extend_from_slice(stored.bytes());
-                BufferRole::Fixed(Place {
-                    arena: Arena::Constants,
-                    offset_bytes,
-                    bytes: value.bytes(),
-                })
+                BufferRole::Fixed(Place::on_device(Arena::Constants, offset_bytes, value.bytes()))
             }
             _ => return None,
         };
-        Some(self.add(value.bytes(), role))
+        Some(self.buffers.add(value.bytes(), role))
     }
 
     pub fn output(&mut self, port: Port, value: Value, ports: &PortBindings) -> Destination {
         let PortBinding { pass, place, write, .. } = binding(ports, &port);
         let role = place.map_or_else(|| BufferRole::Output(port, pass), BufferRole::Fixed);
         let dtype = if write == Write::Add { DType::F32 } else { value.dtype() };
-        let buffer = self.add(value.elements() * dtype.bytes(), role);
+        let buffer = self.buffers.add(value.elements() * dtype.bytes(), role);
         Destination { dtype, write, pass, ..Destination::whole(buffer, value) }
-    }
-
-    fn add(&mut self, bytes: usize, role: BufferRole) -> BufferId {
-        if let BufferRole::Fixed(place) = role {
-            assert!(bytes <= place.bytes, "{bytes} bytes do not fit {place:?}");
-        }
-        self.buffers.push(UnplacedBuffer { bytes, role });
-        self.buffers.len() - 1
     }
 
     pub fn plan(self, passes: [Vec<UnplacedTask>; 3]) -> Compiled {
@@ -98,17 +81,26 @@ impl MemoryPlanner {
         };
         let (kept, passing): (Vec<_>, _) =
             self.live_ranges(timed(), &lifetimes).into_iter().partition(outlives_a_pass);
-        let position_and_size =
-            |x: &LiveRange| Some((passes[0].get(x.ticks.start.checked_sub(1)?)?.position, x.bytes));
-        let kept_sizes = kept.iter().filter_map(position_and_size).collect();
+        let saved = |x: &LiveRange| {
+            let position = passes[0].get(x.ticks.start.checked_sub(1)?)?.position;
+            Some(SavedBuffer { position, bytes: x.bytes })
+        };
+        let saved = kept.iter().filter_map(saved).collect();
+        let is_offloaded =
+            |x: &LiveRange| matches!(self.buffers[x.buffers[0]].role, BufferRole::Offloaded);
+        let (offloaded, kept) = kept.into_iter().partition(is_offloaded);
 
         let fixed = |buffer: &UnplacedBuffer| {
             if let BufferRole::Fixed(at) = buffer.role { Some(at) } else { None }
         };
         let mut places: Vec<_> = self.buffers.iter().map(fixed).collect();
-        for (arena, live_ranges) in [(Arena::Slot, kept), (Arena::Scratch, passing)] {
+        for (arena, residence, live_ranges) in [
+            (Arena::Slot, Residence::Device, kept),
+            (Arena::Slot, Residence::Host, offloaded),
+            (Arena::Scratch, Residence::Device, passing),
+        ] {
             for (offset_bytes, LiveRange { buffers, bytes, .. }) in pack(live_ranges) {
-                let place = Place { arena, offset_bytes, bytes };
+                let place = Place { arena, residence, offset_bytes, bytes };
                 buffers.into_iter().for_each(|buffer| places[buffer] = Some(place));
             }
         }
@@ -123,19 +115,14 @@ impl MemoryPlanner {
         };
         let [forward, backward, weight_gradient] =
             passes.map(|tasks| Program { tasks: tasks.into_iter().map(task).collect() });
-        let named = |(id, buffer): (_, UnplacedBuffer)| match buffer.role {
-            BufferRole::Input(name, _) | BufferRole::Output(name, _) => Some((name, place(id))),
-            BufferRole::Temporary | BufferRole::Fixed(_) => None,
+        let named = |(id, buffer): (_, &UnplacedBuffer)| match &buffer.role {
+            BufferRole::Input(port, _) | BufferRole::Output(port, _) => {
+                Some((port.clone(), place(id)))
+            }
+            _ => None,
         };
-        let places = self.buffers.into_iter().enumerate().filter_map(named).collect();
-        Compiled {
-            forward,
-            backward,
-            weight_gradient,
-            kept: kept_sizes,
-            places,
-            constants: self.constants,
-        }
+        let places = self.buffers.iter().enumerate().filter_map(named).collect();
+        Compiled { forward, backward, weight_gradient, saved, places, constants: self.constants }
     }
 
     /// The ticks from each buffer's first use to its last, given the ticks of each pass.
@@ -147,7 +134,7 @@ impl MemoryPlanner {
         let handed_over = |(id, buffer): (_, &UnplacedBuffer)| match buffer.role {
             BufferRole::Input(_, pass) => Some((id, passes[pass as usize].start)),
             BufferRole::Output(_, pass) => Some((id, passes[pass as usize].end - 1)),
-            BufferRole::Temporary | BufferRole::Fixed(_) => None,
+            _ => None,
         };
         let used = tasks.flat_map(|(tick, task)| task.buffers.iter().map(move |&id| (id, tick)));
         let mut lifetimes = vec![None; self.buffers.len()];

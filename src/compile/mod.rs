@@ -12,12 +12,15 @@
 //! | `fuse`, `group` | which of those values share a kernel |
 //! | `emit` | each kernel's instructions |
 //! | `calls`, `forms` | the work that is not fused, such as a matmul, and the strides that it accepts |
+//! | `derive` | where weights that are held in another format are decoded |
+//! | `stream` | when buffers in the host's memory are fetched and evicted |
 //! | `memory` | each buffer's place |
 
 mod binding;
 mod buffer;
 mod calls;
 mod compiled;
+mod derive;
 mod effort;
 mod emit;
 mod forms;
@@ -30,23 +33,39 @@ mod memory;
 mod order;
 mod print;
 mod program;
+mod stream;
 
 pub use binding::{Pass, PortBinding, PortBindings};
-pub use compiled::Compiled;
+pub use compiled::{Compiled, SavedBuffer};
 pub use effort::Effort;
 pub use kernel::{Access, Extent, Instruction, Kernel, Register, Store, Varies, Write};
 pub use program::{
-    ALIGNMENT_BYTES, Arena, AttentionGradients, AttentionWork, ConvolutionWork, MatMul, Operand,
-    Place, PoolWork, Program, Task, Work,
+    ALIGNMENT_BYTES, Arena, AttentionGradients, AttentionWork, ConvolutionWork, Decode, Direction,
+    MatMul, Operand, Phase, Place, PoolWork, Program, Residence, Task, Transfer, Work,
 };
+pub use stream::Streaming;
 
 use crate::graph::Graph;
 
 /// Compiles the outputs of `graph`. A leaf or output that `ports` omits has the default binding.
+/// Tasks work on each port where it lies, which suits the host's memory only if they pass over it once.
 pub fn compile(graph: &Graph, ports: &PortBindings) -> Compiled {
+    compile_with(graph, ports, None)
+}
+
+/// As [`compile`], but what lies in the host's memory is brought to the device for its tasks.
+pub fn compile_streaming(graph: &Graph, ports: &PortBindings, streaming: Streaming) -> Compiled {
+    compile_with(graph, ports, Some(streaming))
+}
+
+fn compile_with(graph: &Graph, ports: &PortBindings, streaming: Option<Streaming>) -> Compiled {
     let graph = lower::lower(graph);
     let mut memory = memory::MemoryPlanner::default();
     let layout = layout::ValueLayout::new(&graph, ports, &mut memory);
     let passes = order::tasks(&graph, ports, &layout, &mut memory);
+    let mut passes = passes.map(|tasks| derive::with_decoding(tasks, &mut memory.buffers));
+    if let Some(streaming) = streaming {
+        passes = stream::stream(passes, &mut memory.buffers, streaming);
+    }
     memory.plan(passes)
 }

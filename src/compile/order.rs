@@ -46,7 +46,13 @@ fn order<'g>(
 ) -> [Vec<Value<'g>>; 3] {
     let mut outputs = graph.outputs();
     outputs.retain(|port, _| ports.get(port).is_none_or(|binding| binding.pass == Pass::Forward));
-    let needed: FxHashSet<_> = Value::ancestors(outputs.into_values()).into_iter().collect();
+    // What follows a barrier is never in the forward pass, not even a tiled loss.
+    let mut needed = FxHashSet::default();
+    for value in Value::ancestors(outputs.into_values()) {
+        if value.op() != Op::RecomputeBarrier && value.inputs().iter().all(|x| needed.contains(x)) {
+            needed.insert(value);
+        }
+    }
     let mut forward = Vec::new();
     let mut activations = FxHashSet::default();
     let mut rest = Vec::new();

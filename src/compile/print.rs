@@ -2,7 +2,9 @@
 
 use std::fmt;
 
-use super::{Extent, Instruction, Kernel, MatMul, Program, Work, Write};
+use super::{
+    Direction, Extent, Instruction, Kernel, MatMul, Phase, Program, Transfer, Work, Write,
+};
 use crate::graph::{Pooling, Side};
 
 /// A line for each task.
@@ -43,6 +45,12 @@ impl fmt::Display for Work {
             Self::Gather { out, .. } => write!(f, "gather {:?}", out.view.shape()),
             Self::ScatterAdd { updates, .. } => write!(f, "scatter {:?}", updates.view.shape()),
             Self::CumulativeSum { out, .. } => write!(f, "cumulative sum {:?}", out.view.shape()),
+            Self::Decode(work) => write!(f, "decode [{}]", work.elements),
+            &Self::Transfer(Transfer { direction, phase, bytes }) => {
+                let phase = if phase == Phase::Start { "start" } else { "finish" };
+                let direction = if direction == Direction::Fetch { "fetching" } else { "evicting" };
+                write!(f, "{phase} {direction} {bytes} bytes")
+            }
             Self::Attention(work) => {
                 let direction = if work.gradients.is_some() { " gradient" } else { "" };
                 write!(f, "attention{direction} {:?}", work.q.view.shape())

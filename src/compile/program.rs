@@ -2,7 +2,7 @@
 
 use super::{Kernel, Write};
 use crate::graph::{Attention, Convolution, Pool};
-use crate::tensor::{DType, View};
+use crate::tensor::{DType, Quantization, View};
 
 /// Every [`Place`] starts at a multiple of this, within an arena that does too.
 pub const ALIGNMENT_BYTES: usize = 256;
@@ -39,14 +39,36 @@ impl Task {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Place {
     pub arena: Arena,
+    pub residence: Residence,
     pub offset_bytes: usize,
     pub bytes: usize,
 }
 
 impl Place {
+    pub fn on_device(arena: Arena, offset_bytes: usize, bytes: usize) -> Self {
+        Self { arena, residence: Residence::Device, offset_bytes, bytes }
+    }
+
+    pub fn part(self, offset_bytes: usize, bytes: usize) -> Self {
+        assert!(offset_bytes + bytes <= self.bytes, "{offset_bytes} + {bytes} lies past {self:?}");
+        Self { offset_bytes: self.offset_bytes + offset_bytes, bytes, ..self }
+    }
+
     pub fn end(self) -> usize {
         self.offset_bytes + self.bytes
     }
+}
+
+/// Whose memory a buffer is in. Each arena has a part in both, with offsets of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Residence {
+    Device,
+    /// A task can reach it too, but on a GPU only at the speed of the bus.
+    Host,
+}
+
+impl Residence {
+    pub const ALL: [Self; 2] = [Self::Device, Self::Host];
 }
 
 /// The blocks of memory that a program is bound to when it runs.
@@ -57,7 +79,7 @@ pub enum Arena {
     /// Holds nothing from one action to the next.
     Scratch,
     Constants,
-    /// The weights that never change, each in the one type in which it is read.
+    /// The weights that never change, each in one format.
     FrozenWeights,
     Weights,
     /// The weights, rounded to the narrow type.
@@ -98,6 +120,71 @@ pub enum Work {
     Attention(Box<AttentionWork>),
     Convolution(ConvolutionWork),
     Pool(PoolWork),
+    Decode(Decode),
+    Transfer(Transfer),
+}
+
+impl Work {
+    /// Whether the work changes this one of its task's arguments.
+    pub fn writes(&self, argument: usize) -> bool {
+        let is = |operand: &Operand| operand.argument == argument;
+        match self {
+            Self::Kernel(kernel) => kernel.stores.iter().any(|store| store.argument == argument),
+            Self::MatMul(MatMul { out, .. })
+            | Self::Gather { out, .. }
+            | Self::ScatterAdd { table: out, .. }
+            | Self::CumulativeSum { out, .. }
+            | Self::Pool(PoolWork { out, .. }) => is(out),
+            Self::Attention(work) => match &work.gradients {
+                Some(AttentionGradients { q, k, v, bias, .. }) => {
+                    [q, k, v].into_iter().chain(bias).any(is)
+                }
+                None => is(&work.out) || is(&work.statistics),
+            },
+            Self::Convolution(work) => is(&work.sides[work.settings.result as usize]),
+            Self::Decode(_) => argument == 2,
+            Self::Transfer(_) => argument == 1,
+        }
+    }
+
+    /// The argument of which the work touches only the rows that its indices name.
+    pub fn table(&self) -> Option<usize> {
+        let (Self::Gather { table, .. } | Self::ScatterAdd { table, .. }) = self else {
+            return None;
+        };
+        Some(table.argument)
+    }
+}
+
+/// A quantised weight's values. The arguments are its codes, its scales and the result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Decode {
+    pub quantization: Quantization,
+    /// A whole number of blocks.
+    pub elements: usize,
+    pub dtype: DType,
+}
+
+/// One phase of a copy from the first argument to the second. The copy may happen at any time
+/// between the two. A program finishes all that it starts, each direction's in order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Transfer {
+    pub direction: Direction,
+    pub phase: Phase,
+    pub bytes: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Direction {
+    /// From the host's memory to the device's.
+    Fetch,
+    Evict,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Phase {
+    Start,
+    Finish,
 }
 
 /// One of a task's arguments, seen as a tensor. Unless its work says otherwise, it is contiguous
@@ -178,10 +265,10 @@ pub struct AttentionGradients {
 }
 
 impl Program {
-    /// How large `arena` must be.
-    pub fn bytes_used(&self, arena: Arena) -> usize {
+    /// How large one part of `arena` must be.
+    pub fn bytes_used(&self, arena: Arena, residence: Residence) -> usize {
         let places = self.tasks.iter().flat_map(|task| &task.arguments);
-        let ends = places.filter(|place| place.arena == arena).map(|place| place.end());
-        ends.max().unwrap_or(0)
+        let within = places.filter(|place| (place.arena, place.residence) == (arena, residence));
+        within.map(|place| place.end()).max().unwrap_or(0)
     }
 }

@@ -34,6 +34,17 @@ impl DeviceId {
         }
     }
 
+    /// What a process holds on this device before it has any work: on a GPU, the context and the code
+    /// of NVIDIA's libraries.
+    pub fn context_bytes(self) -> u64 {
+        if self == Self::Cpu { 0 } else { cuda::CONTEXT_BYTES }
+    }
+
+    /// The memory that this kind of device would hold for a task, each time that it is bound.
+    pub fn bound_task_bytes(self) -> usize {
+        if self == Self::Cpu { 0 } else { cuda::GRAPH_NODE_BYTES }
+    }
+
     /// The memory that this kind of device would hold for [`Device::expect_inputs`].
     pub fn prefetch_bytes(self, input_bytes: usize) -> usize {
         if self == Self::Cpu { 0 } else { cuda::prefetch_bytes(input_bytes) }

@@ -1,11 +1,13 @@
 //! The trait that every kind of device implements, and the handles that it gives out.
 
-use std::ops::Range;
+use std::ops::{Index, IndexMut, Range};
 use std::time::Instant;
 use std::vec;
 
+use bytes::Bytes;
+
 use super::{Result, TransferBuffer};
-use crate::compile::{Arena, Program};
+use crate::compile::{Arena, Place, Program, Residence};
 
 /// One stage's share of a processor: its memory, and a queue of work that runs in order.
 ///
@@ -14,6 +16,11 @@ use crate::compile::{Arena, Program};
 pub trait Device {
     /// Allocates zeroed memory, aligned to `ALIGNMENT_BYTES`. `bytes` may be zero.
     fn allocate(&mut self, bytes: usize) -> Result<Buffer>;
+
+    /// As `allocate`, in the host's memory.
+    fn allocate_on_host(&mut self, bytes: usize) -> Result<Buffer> {
+        self.allocate(bytes)
+    }
 
     /// Does all that can be done for `programs` before they are bound: compiling, choosing
     /// algorithms, reserving workspace. Equal work is prepared once.
@@ -43,6 +50,13 @@ pub trait Device {
 
     /// Copies a region to the host, once all earlier work has ended.
     fn download(&mut self, from: Region, bytes: &mut [u8]) -> Result<()>;
+
+    /// The bytes of a region that lies in the host's memory, with no copy, once all earlier work
+    /// has ended. Panics if it lies elsewhere.
+    ///
+    /// # Safety
+    /// Nothing may write to the region until the result and all its clones have been dropped.
+    unsafe fn lend(&mut self, region: Region) -> Result<Bytes>;
 
     /// Copies the regions, end to end, into a transfer buffer that was made for this device to
     /// send.
@@ -94,8 +108,31 @@ pub struct Loaded(pub(super) usize);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Bound(pub(super) usize);
 
-/// A buffer for each arena that a program uses, indexed by `Arena as usize`.
-pub type Arenas = [Option<Buffer>; Arena::COUNT];
+/// A buffer for each part of an arena that a program uses.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Arenas([[Option<Buffer>; Residence::ALL.len()]; Arena::COUNT]);
+
+impl Arenas {
+    /// Where `place` lies. Panics if its arena has no buffer.
+    pub fn region(&self, Place { arena, residence, offset_bytes, bytes }: Place) -> Region {
+        let buffer = self[(arena, residence)].unwrap_or_else(|| panic!("{arena:?} is not bound"));
+        Region { buffer, offset_bytes, bytes }
+    }
+}
+
+impl Index<(Arena, Residence)> for Arenas {
+    type Output = Option<Buffer>;
+
+    fn index(&self, (arena, residence): (Arena, Residence)) -> &Self::Output {
+        &self.0[arena as usize][residence as usize]
+    }
+}
+
+impl IndexMut<(Arena, Residence)> for Arenas {
+    fn index_mut(&mut self, (arena, residence): (Arena, Residence)) -> &mut Self::Output {
+        &mut self.0[arena as usize][residence as usize]
+    }
+}
 
 /// Part of a buffer. Devices panic if it is out of range.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -245,7 +245,8 @@ fn binary<'g>(
         | Binary::And
         | Binary::Or
         | Binary::Xor
-        | Binary::Random => unreachable!("no gradient arrives here"),
+        | Binary::Random
+        | Binary::RoundToBf16 => unreachable!("no gradient arrives here"),
     }
 }
 

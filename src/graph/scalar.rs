@@ -57,6 +57,7 @@ impl Binary {
             Self::Pow => Float(a.powf(b)),
             Self::Max => Float(if a > b || a.is_nan() { a } else { b }),
             Self::Min => Float(if a < b || a.is_nan() { a } else { b }),
+            Self::RoundToBf16 => Float(round_to_bf16(a as f32, b as f32).into()),
             Self::Less => Bool(a < b),
             Self::LessOrEqual => Bool(a <= b),
             Self::Equal => Bool(a == b),
@@ -84,6 +85,7 @@ impl Binary {
             Self::Or => Int(a | b),
             Self::Xor => Int(a ^ b),
             Self::Random => Float(random(a, b).into()),
+            Self::RoundToBf16 => panic!("{self:?} of integers"),
         }
     }
 }
@@ -104,6 +106,13 @@ impl Reduction {
             Self::Max => Float(f64::NEG_INFINITY).cast(dtype),
         }
     }
+}
+
+/// [`Binary::RoundToBf16`]: adds `draw` of a bf16's last place to the magnitude, and truncates.
+#[inline(always)]
+pub fn round_to_bf16(x: f32, draw: f32) -> f32 {
+    let rounded = f32::from_bits(x.to_bits().wrapping_add((draw * 65536.0) as u32) & 0xffff_0000);
+    if x.is_nan() { x } else { rounded }
 }
 
 /// [`Binary::Random`]: two keyed rounds of MurmurHash3's finaliser. It uses only 32-bit

@@ -4,12 +4,19 @@
 use std::collections::BTreeSet;
 use std::num::NonZeroUsize;
 
+use bytesize::ByteSize;
+
 use super::resolved::ResolvedJob;
-use crate::plan::{Placement, PlanError, ScheduleKind, micro_batch_sizes};
+use super::settings::Job;
+use crate::model::LoraSettings;
+use crate::optimizer::{MasterFormat, StateFormat};
+use crate::plan::{Placement, PlanError, ScheduleKind, Shortfall, micro_batch_sizes};
+use crate::tensor::Quantization;
 use crate::train::SetupError;
 
 /// Rows shorter than this are no use to anyone.
 const LEAST_TOKENS: usize = 16;
+const LIMITS_TRIED: usize = 4;
 
 /// Adds advice to an error that says that `job` does not fit. Any other error stays as it is.
 pub(super) fn with_advice(
@@ -17,18 +24,25 @@ pub(super) fn with_advice(
     job: &ResolvedJob,
     placement: &Placement,
 ) -> SetupError {
-    if let SetupError::Plan(PlanError::DoesNotFit { micro_batch_size, changes, .. }) = &mut error {
+    if let SetupError::Plan(PlanError::DoesNotFit {
+        shortfall, micro_batch_size, changes, ..
+    }) = &mut error
+    {
         let mut job = job.clone();
         job.settings.pipeline.measure = false;
         let trial = Trial { job, placement: placement.afresh() };
         let found = [
             trial.recomputation(),
+            trial.offloading(),
             trial.smaller_micro_batch(*micro_batch_size),
             trial.leaner_schedule(),
             trial.shorter_rows(),
+            trial.compact_state(),
+            trial.adapters(),
             trial.more_gpus(),
+            trial.higher_limit(*shortfall),
         ];
-        changes.splice(..0, found.into_iter().flatten());
+        changes.extend(found.into_iter().flatten());
     }
     error
 }
@@ -47,6 +61,68 @@ impl Trial {
     fn recomputation(&self) -> Option<String> {
         let placement = self.placement.recomputing()?;
         self.fits_on(&placement).then(|| "`pipeline.recompute = \"auto\"`".into())
+    }
+
+    fn offloading(&self) -> Option<String> {
+        self.fits_on(&self.placement.offloading()?).then(|| "`pipeline.offload = \"auto\"`".into())
+    }
+
+    fn fits_with(&self, change: impl FnOnce(&mut Job)) -> bool {
+        let mut job = self.job.settings.clone();
+        change(&mut job);
+        job.resolve().is_ok_and(|job| job.setup(&self.placement).is_ok())
+    }
+
+    fn compact_state(&self) -> Option<String> {
+        let compact = (StateFormat::EightBit, MasterFormat::Bf16);
+        let fits = (self.job.optimizer.state, self.job.optimizer.master) != compact
+            && self.fits_with(|job| (job.optimizer.state, job.optimizer.master) = compact);
+        fits.then(|| "`optimizer.state = \"8bit\"` with `optimizer.master = \"bf16\"`".into())
+    }
+
+    /// LoRA, a quantised base, or else both.
+    fn adapters(&self) -> Option<String> {
+        const LORA: &str = "a `[lora]` table";
+        const NF4: &str = "`model.quantize = \"nf4\"`";
+        let has_lora = self.job.lora.is_some();
+        let adapt = |job: &mut Job| _ = job.lora.get_or_insert_with(LoraSettings::default);
+        if !has_lora && self.fits_with(adapt) {
+            return Some(LORA.into());
+        }
+        let fits = self.job.model.quantize != Some(Quantization::Nf4)
+            && self.fits_with(|job| {
+                adapt(job);
+                job.model.quantize = Some(Quantization::Nf4);
+            });
+        fits.then(|| if has_lora { NF4.into() } else { format!("{LORA} with {NF4}") })
+    }
+
+    /// What the plan needed is not always enough: the planner may choose otherwise under a higher limit.
+    fn higher_limit(
+        &self,
+        Shortfall { rank, device, needed_bytes, .. }: Shortfall,
+    ) -> Option<String> {
+        let limits =
+            std::iter::successors(Some(needed_bytes), |bytes| bytes.checked_add(bytes / 8));
+        let sharers =
+            if device.is_some() { 1 } else { self.placement.processes_beside(rank) as u64 };
+        let fits = |limit: &String| {
+            let bytes = limit.parse::<ByteSize>().expect("it is a size").as_u64() / sharers;
+            self.fits_on(&match device {
+                Some(_) => self.placement.with_memory_limit(bytes),
+                None => self.placement.with_host_memory_limit(bytes),
+            })
+        };
+        let limit =
+            limits.take(LIMITS_TRIED).map(|bytes| rounded_up(bytes * sharers)).find(fits)?;
+        Some(match device {
+            Some(_) => {
+                format!("`pipeline.memory_limit = \"{limit}\"`, if the device has that much")
+            }
+            None => {
+                format!("`pipeline.host_memory_limit = \"{limit}\"`, if the machine has that much")
+            }
+        })
     }
 
     fn smaller_micro_batch(&self, tried: usize) -> Option<String> {
@@ -90,4 +166,12 @@ impl Trial {
         let count = counts.find(|&count| self.fits_on(&self.placement.with_gpus(count)))?;
         Some(format!("{count} GPUs with that much memory, and a stage on each"))
     }
+}
+
+/// A memory limit of at least `bytes`, as a job file would write it.
+fn rounded_up(bytes: u64) -> String {
+    let units = ["B", "KiB", "MiB", "GiB"];
+    let power = (bytes.max(1).ilog(1024) as usize).min(units.len() - 1);
+    let hundredths = (100 * u128::from(bytes) + 1).div_ceil(1 << (10 * power));
+    format!("{}.{:02} {}", hundredths / 100, hundredths % 100, units[power])
 }

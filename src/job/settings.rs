@@ -57,10 +57,11 @@ impl Job {
             "{:?}",
             (
                 &model.freeze,
-                lora,
+                // The keys that a resumed run inherits are left out, or it would never match.
+                lora.as_ref().map(|x| (x.rank, &x.targets, x.dora, &x.from)),
                 self.metrics.inspect_every.is_some(),
                 sizes,
-                optimizer.kind,
+                (optimizer.kind, optimizer.state, optimizer.master, model.quantize),
                 pipeline,
                 stages,
                 placement.sites(),

@@ -126,6 +126,9 @@ impl Model {
         let added = self.vocabulary.added.range(..model.vocabulary() as u32).copied();
         let added = Vec::from_iter(added);
         let used = occurring(&added, data).map_err(Box::new)?;
+        if used.is_empty() {
+            return Ok(Vec::new());
+        }
         let mut untrained = BTreeSet::from_iter(self.vocabulary.unknown_stops.iter().copied());
         for table in self.token_tables() {
             untrained.extend(untrained_rows(&self.weight(&table), &used, &added));

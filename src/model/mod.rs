@@ -60,6 +60,7 @@ use vocabulary::Vocabulary;
 use crate::graph::{Graph, Mode};
 use crate::names::{any_matches, require_matches};
 use crate::signature::Signature;
+use crate::tensor::release_pages;
 use crate::tensor::{QuantizedWeight, Shape, Stored, require_unchanged};
 
 pub struct Model {
@@ -152,6 +153,11 @@ impl Model {
     /// them.
     pub fn require_unchanged(&self) -> Result<(), ModelError> {
         Ok(require_unchanged(&self.contents)?)
+    }
+
+    /// Takes what has been read of the model's files out of the process's resident memory.
+    pub fn release_pages(&self) {
+        self.contents.iter().for_each(release_pages);
     }
 
     pub fn adapters(&self) -> Option<&Adapters> {

@@ -110,6 +110,7 @@ impl Model {
         let value = |name: &str| changed(name).unwrap_or_else(|| self.weight(name));
         let overflow = Overflow::default();
         let saved = |name: &str| {
+            self.release_pages();
             let values = self.ties.view(name, value).unwrap_or_else(|| value(name));
             overflow.watch(name, values, encoding)
         };

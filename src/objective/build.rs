@@ -20,6 +20,8 @@ pub struct Objective<'a> {
     pub batch_rows: usize,
     /// Whether the model may be called for the whole batch too.
     pub takes_any_rows: bool,
+    /// The most targets that a micro-batch has, if the head is to score no other token.
+    pub capacity: Option<usize>,
 }
 
 /// A graph whose outputs are the figures' sums and counts, and its parts of the batch's counts.
@@ -61,7 +63,10 @@ impl Objective<'_> {
         enter_loss(&graph);
         // Evaluation's loss stays comparable between runs, and its perplexity true.
         let smoothing = if self.mode == Mode::Training { self.label_smoothing } else { 0.0 };
-        let terms = Pair::new(output, target, &rows).and_then(|x| self.kind.terms(x, smoothing));
+        let terms = Pair::new(output, target, &rows).and_then(|mut pair| {
+            pair.capacity = self.capacity;
+            self.kind.terms(pair, smoothing)
+        });
         let mismatch = |requirement| {
             let [output, target] =
                 [output, target].map(|x| format!("{} {:?}", x.dtype(), x.shape()));

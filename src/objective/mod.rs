@@ -12,6 +12,7 @@ mod own;
 mod pair;
 mod probabilities;
 mod settings;
+mod targets_only;
 
 pub use build::{BuildError, Built, Objective};
 pub use figures::{ACCURACY, Figures, LOSS, Mean, enter_loss};

@@ -2,6 +2,7 @@
 
 use super::figures::real_rows;
 use super::probabilities::logits;
+use super::targets_only::targets_only;
 use crate::graph::{Rows, Value};
 use crate::tensor::{DType, Shape};
 
@@ -18,6 +19,8 @@ pub struct Pair<'g> {
     target: Value<'g>,
     /// Whether the output is known to be its rows, one after another.
     has_rows: bool,
+    /// The most targets that the head must score, if it is to score no other token.
+    pub capacity: Option<usize>,
 }
 
 /// The classes' scores in `output`, a row for each element of `target`, if it has such scores.
@@ -37,7 +40,12 @@ impl<'g> Pair<'g> {
                 "the output must be floating point: use the model's scores, not its argmax",
             );
         }
-        Ok(Self { output: rows.moved_first(output), target, has_rows: rows.has(output) })
+        Ok(Self {
+            output: rows.moved_first(output),
+            target,
+            has_rows: rows.has(output),
+            capacity: None,
+        })
     }
 
     /// The output and the target in one shape, for a loss that compares them element by element.
@@ -60,7 +68,10 @@ impl<'g> Pair<'g> {
         let scores = self.class_scores()?;
         let labels = relabel(self.target.cast(DType::I64))?;
         let shape = &scores.shape()[..scores.rank() - 1];
-        Ok((scores, self.is_real().select(labels, IGNORED).reshape(shape)))
+        let labels = self.is_real().select(labels, IGNORED).reshape(shape);
+        let Some(capacity) = self.capacity else { return Ok((scores, labels)) };
+        targets_only(scores, labels, IGNORED, capacity)
+            .ok_or("the scores must come from a wide head")
     }
 
     /// The output's scores, with the classes on the last axis.

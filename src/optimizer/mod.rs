@@ -4,6 +4,7 @@
 //! An update works element by element, and is one kernel. LAMB and Muon get only as far as a
 //! *direction* that way, and finish tensor by tensor.
 
+mod compact;
 mod muon;
 mod schedule;
 mod settings;
@@ -11,15 +12,18 @@ mod settings;
 use std::collections::BTreeSet;
 
 use bytemuck::{Pod, Zeroable};
+pub use compact::Companded;
 pub use muon::Adjustment;
 use muon::norm;
 pub use schedule::RateSchedule;
 use settings::{AdamMoments, Momentum, require};
-pub use settings::{GroupSettings, OptimizerKind, RateCurve, Settings, SettingsError};
+pub use settings::{
+    GroupSettings, MasterFormat, OptimizerKind, RateCurve, Settings, SettingsError, StateFormat,
+};
 
 use crate::graph::{Graph, Value};
 use crate::names::{Unmatched, any_matches, require_matches};
-use crate::tensor::DType;
+use crate::tensor::{DType, Format};
 
 /// A job's update rule, with its settings checked. It builds formulas, and holds no state.
 #[derive(Clone, Debug, PartialEq)]
@@ -29,6 +33,8 @@ pub struct Optimizer {
     pub schedule: RateSchedule,
     clip_norm: f64,
     kind: OptimizerKind,
+    state: StateFormat,
+    master: MasterFormat,
     /// The job's groups, and then one for all other weights. Under Muon these are AdamW's, and a copy
     /// of each follows them, for the weights in `matrices`.
     groups: Vec<WeightGroup>,
@@ -75,6 +81,22 @@ pub struct Coefficients {
     pace: f32,
     /// Adam's bias corrections of its first and second moments; 1 for other rules.
     bias_corrections: [f32; 2],
+    /// What stochastic rounding draws from.
+    rounding_key: i64,
+}
+
+impl Coefficients {
+    /// The index of the rounding key, if the coefficients are read as a vector of i64.
+    pub const ROUNDING_KEY: usize = std::mem::offset_of!(Self, rounding_key) / size_of::<i64>();
+}
+
+/// The direction in which one weight is to move.
+pub struct Direction<'g, 'a> {
+    pub values: Value<'g>,
+    /// The weight's shape in the model. `values` may be padded with zeros.
+    pub shape: &'a [usize],
+    /// The type in which products of matrices are taken.
+    pub product_dtype: DType,
 }
 
 impl Optimizer {
@@ -116,7 +138,16 @@ impl Optimizer {
             groups.extend(groups.clone().into_iter().map(|group| WeightGroup { rule, ..group }));
         }
         let schedule = RateSchedule::new(settings, lr)?;
-        Ok(Self { lr, schedule, clip_norm, kind: settings.kind, groups, matrices: BTreeSet::new() })
+        Ok(Self {
+            lr,
+            schedule,
+            clip_norm,
+            kind: settings.kind,
+            state: settings.state,
+            master: settings.master,
+            groups,
+            matrices: BTreeSet::new(),
+        })
     }
 
     /// The optimizer, once it has seen what part each weight plays in the `model`.
@@ -143,16 +174,38 @@ impl Optimizer {
 
     /// The names of the tensors of state that the optimizer keeps for a weight. All start at zero.
     pub fn state(&self) -> &'static [&'static str] {
-        let names: &[_] = match self.kind {
-            OptimizerKind::AdamW | OptimizerKind::Adam | OptimizerKind::Lamb => {
-                &["first_moment", "second_moment"]
-            }
+        use OptimizerKind::{Muon, Sgd};
+        use StateFormat::{EightBit, F32};
+        let names: &[_] = match (self.kind, self.state) {
             // Muon's state has names of its own, since its matrices have no second moment for another
             // optimizer to go on from.
-            OptimizerKind::Muon => &["muon_first_moment", "muon_second_moment"],
-            OptimizerKind::Sgd => &["momentum"],
+            (Muon, F32) => &["muon_first_moment", "muon_second_moment"],
+            (Muon, EightBit) => &["muon_first_moment_8bit", "muon_second_moment_8bit"],
+            (Sgd, F32) => &["momentum"],
+            (Sgd, EightBit) => &["momentum_8bit"],
+            (_, F32) => &["first_moment", "second_moment"],
+            (_, EightBit) => &["first_moment_8bit", "second_moment_8bit"],
         };
         &names[..self.states_in(0)]
+    }
+
+    pub fn state_format(&self) -> Format {
+        match self.state {
+            StateFormat::F32 => Format::Plain(DType::F32),
+            StateFormat::EightBit => Format::Companded,
+        }
+    }
+
+    pub fn master_dtype(&self) -> DType {
+        match self.master {
+            MasterFormat::F32 => DType::F32,
+            MasterFormat::Bf16 => DType::Bf16,
+        }
+    }
+
+    /// Whether an update rounds its results stochastically, to fit a compact format.
+    pub fn is_stochastic(&self) -> bool {
+        (self.state, self.master) != (StateFormat::F32, MasterFormat::F32)
     }
 
     /// How many of the tensors of [`Self::state`] the weights of one group have.
@@ -179,6 +232,7 @@ impl Optimizer {
             gradient_factor: (clip / targets) as f32,
             pace: pace as f32,
             bias_corrections: corrections.map(|x| x as f32),
+            rounding_key: xxhash_rust::xxh3::xxh3_64(&update.to_le_bytes()) as i64,
         }
     }
 
@@ -227,19 +281,19 @@ impl Optimizer {
         matches!(self.groups[group].rule, Rule::Lamb(_) | Rule::Muon(..))
     }
 
-    /// The new values of one weight, which the model has in this `shape`, though here it may be
-    /// padded with zeros. Products of matrices are taken in `dtype`.
+    /// The new values of one weight.
     pub fn finish<'g>(
         &self,
         group: usize,
-        [weights, direction]: [Value<'g>; 2],
-        (shape, dtype): (&[usize], DType),
+        weights: Value<'g>,
+        Direction { values: direction, shape, product_dtype }: Direction<'g, '_>,
         coefficients: Value<'g>,
     ) -> Value<'g> {
         let WeightGroup { lr, weight_decay, rule, .. } = self.groups[group];
         let rate = coefficients.slice(0, 1..2).reshape(&[]) * lr;
         if let Rule::Muon(_, adjustment) = rule {
-            let direction = muon::orthogonalised(direction, dtype) * adjustment.factor(shape);
+            let direction =
+                muon::orthogonalised(direction, product_dtype) * adjustment.factor(shape);
             return weights - (direction + weight_decay * weights) * rate;
         }
         let [weight_norm, direction_norm] = [weights, direction].map(norm);
@@ -286,7 +340,9 @@ mod tests {
                 weights = match update {
                     Update::Weights(weights) => weights,
                     Update::Direction(direction) => {
-                        optimizer.finish(0, [weights, direction], (&[2], DType::F32), coefficients)
+                        let direction =
+                            Direction { values: direction, shape: &[2], product_dtype: DType::F32 };
+                        optimizer.finish(0, weights, direction, coefficients)
                     }
                 };
             }

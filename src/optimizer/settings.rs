@@ -27,6 +27,8 @@ pub struct Settings {
     pub decay_steps: Option<f64>,
     pub power: Option<f64>,
     pub min_lr: f64,
+    pub state: StateFormat,
+    pub master: MasterFormat,
     #[serde(rename = "group", skip_serializing_if = "Vec::is_empty")]
     pub groups: Vec<GroupSettings>,
 }
@@ -50,6 +52,25 @@ pub enum OptimizerKind {
     Lamb,
     Muon,
     Sgd,
+}
+
+/// How the moments are held.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum StateFormat {
+    #[default]
+    #[serde(rename = "f32")]
+    F32,
+    #[serde(rename = "8bit")]
+    EightBit,
+}
+
+/// The type of the weights that the optimizer updates.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum MasterFormat {
+    #[default]
+    F32,
+    Bf16,
 }
 
 /// The shape of the learning rate's schedule after the warm-up.

@@ -1,37 +1,46 @@
-//! Compiles the chunks of a chosen split into a [`Plan`], recomputing as little as it takes to fit.
+//! Compiles the chunks of a chosen split into a [`Plan`].
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
 use super::devices::{Choice, DeviceMap, Layout, Placement};
 use super::instrument::{Probes, Taps};
 use super::link::{Link, Payload};
-use super::memory::Store;
+use super::memory::{OffloadKind, Offloaded, Savings, Store};
 use super::planner::Planner;
 use super::result::{ChunkPlan, EntryPlan, Plan, StageName, StagePlan};
 use super::schedule::{Schedule, Simulator};
-use super::settings::Recompute;
 use super::split::Chunks;
 use super::update::{self, Exchange, Ring, Routine, StepEnd};
 use super::workload::{Entry, EntryId, Instrument, Passes};
-use crate::compile::{Compiled, Pass, compile};
+use crate::compile::{Compiled, Pass, Streaming, compile_streaming};
 use crate::device::{DeviceId, Priority};
 use crate::graph::Graph;
 use rayon::prelude::*;
 
 pub struct Assembly<'a> {
-    planner: &'a Planner<'a>,
-    placement: &'a Placement,
-    device_map: &'a DeviceMap<'a>,
-    schedule: Schedule,
+    pub(super) planner: &'a Planner<'a>,
+    pub(super) placement: &'a Placement,
+    pub(super) device_map: &'a DeviceMap<'a>,
+    pub(super) schedule: Schedule,
     /// Each chunk's first point.
     starts: Vec<usize>,
     /// The runs of points that each chunk could recompute.
-    blocks: Vec<Vec<Range<usize>>>,
+    pub(super) blocks: Vec<Vec<Range<usize>>>,
     /// By [`EntryId`].
     entries: Vec<CutEntry>,
     compiled: BTreeMap<ProgramKey, Arc<Compiled>>,
+    /// By stage, as one replica would have them with nothing offloaded.
+    whole_stores: Vec<Store>,
+    replicas: Replicas,
+}
+
+/// What the stages of all replicas hold, and do between steps.
+#[derive(Default)]
+struct Replicas {
+    /// By stage of one replica: what the rest was made for.
+    offloaded: Vec<Offloaded>,
     /// This and the next two are by stage, for every replica.
     stores: Vec<Store>,
     routines: Vec<BTreeMap<Routine, Arc<Compiled>>>,
@@ -53,6 +62,7 @@ struct ProgramKey {
     chunk: usize,
     /// How many of the chunk's blocks its backward pass recomputes.
     recomputed: usize,
+    savings: Savings,
 }
 
 impl CutEntry {
@@ -105,7 +115,7 @@ impl<'a> Assembly<'a> {
         let devices: Vec<_> = stages.iter().map(|&stage| device_map.sites[stage].device).collect();
         let positions: Vec<_> = starts.iter().map(|&point| cuts.positions[point]).collect();
         let cut = |entry, graph: &Graph| CutEntry::new(planner, entry, graph, &positions, &devices);
-        let others = workload.entries[1..].iter().map(|x| cut(x, &planner.as_held(&x.graph)));
+        let others = workload.entries[1..].iter().map(|x| cut(x, &weights.apply(&x.graph)));
         let entries = Vec::from_iter([cut(workload.main(), whole)].into_iter().chain(others));
         let all_chunks = Vec::from_iter(entries.iter().map(|entry| &entry.chunks));
         let stores = Store::for_stages(&all_chunks, &stages, &weights.siblings, workload);
@@ -116,7 +126,7 @@ impl<'a> Assembly<'a> {
             let clipped = all_blocks.iter().map(|block| block.start.max(first)..block.end.min(end));
             clipped.filter(|block| !block.is_empty()).collect()
         };
-        let mut assembly = Self {
+        Self {
             planner,
             placement,
             device_map,
@@ -125,115 +135,49 @@ impl<'a> Assembly<'a> {
             schedule,
             starts,
             entries,
-            stores: Vec::new(),
-            routines: Vec::new(),
-            exchanges: Vec::new(),
-            ring_links: Vec::new(),
-        };
-        assembly.replicate(&stores);
-        assembly
+            whole_stores: stores,
+            replicas: Replicas::default(),
+        }
     }
 
-    /// Gives each replica of these stages its shard, and its part in the ring.
-    fn replicate(&mut self, stores: &[Store]) {
-        let (workload, replicas) = (self.planner.workload, self.device_map.layout.replicas);
-        let shards = Vec::from_iter(stores.iter().map(|x| x.shards(replicas, workload.optimizer)));
+    /// Gives each replica of each stage its shard, and its part in the ring.
+    fn replicate(&self, offloaded: Vec<Offloaded>) -> Replicas {
+        let (workload, count) = (self.planner.workload, self.device_map.layout.replicas);
+        let wholes = &self.whole_stores;
+        let shards = Vec::from_iter(wholes.iter().map(|x| x.shards(count, workload.optimizer)));
+        let store = |index: usize| {
+            let (replica, stage) = (index / wholes.len(), index % wholes.len());
+            wholes[stage].laid_out(shards[stage][replica].clone(), offloaded[stage])
+        };
+        let stores = Vec::from_iter((0..count * wholes.len()).map(store));
         let ring =
             |stage: usize| Ring::new(&stores[stage], &shards[stage], self.placement.reduction);
-        let rings = Vec::from_iter((0..stores.len()).map(ring));
-        for index in 0..replicas * stores.len() {
-            let (replica, stage) = (index / stores.len(), index % stores.len());
-            let store = Store { shard: shards[stage][replica].clone(), ..stores[stage].clone() };
+        let rings = Vec::from_iter((0..wholes.len()).map(ring));
+        let mut replicas = Replicas::default();
+        for (index, store) in stores.iter().enumerate() {
+            let (replica, stage) = (index / wholes.len(), index % wholes.len());
             let (exchange, mut routines) = rings[stage].exchange(replica);
-            routines.extend(store.routines(workload, stage, stores, self.schedule.kind));
-            self.ring_links.extend(rings[stage].largest().map(|largest| Link {
+            routines.extend(store.routines(workload, stage, wholes, self.schedule.kind));
+            replicas.ring_links.extend(rings[stage].largest().map(|largest| Link {
                 stages: [index, self.device_map.next_in_ring(index)],
                 payload: Payload::Shards,
                 sources: vec![largest],
                 targets: vec![largest],
                 capacity: update::CAPACITY,
             }));
-            self.stores.push(store);
-            self.routines.push(routines);
-            self.exchanges.push(exchange);
+            replicas.routines.push(routines);
+            replicas.exchanges.push(exchange);
         }
+        Replicas { offloaded, stores, ..replicas }
     }
 
-    /// The plan with the least recomputation that fits, or else with all that the job allows.
-    pub fn fitted(&mut self) -> Plan {
-        let all: Vec<_> = self.blocks.iter().map(Vec::len).collect();
-        let first = match (&self.placement.kept, self.placement.recompute) {
-            (Some(kept), _) => {
-                kept.recomputed.iter().zip(&all).map(|(&kept, &all)| kept.min(all)).collect()
-            }
-            (None, Recompute::Always) => all,
-            (None, _) => vec![0; all.len()],
-        };
-        let plan = self.plan(&first);
-        if self.placement.kept.is_some() || self.placement.recompute != Recompute::Auto {
-            return plan;
+    /// With the first `recomputed[chunk]` blocks of each chunk recomputed, and each stage's `savings`.
+    pub(super) fn plan(&mut self, recomputed: &[usize], savings: &[Savings]) -> Plan {
+        let offloaded = Vec::from_iter(savings.iter().map(|savings| savings.offloaded));
+        if offloaded != self.replicas.offloaded {
+            self.replicas = self.replicate(offloaded);
         }
-
-        // On each device that is overfull: the blocks in the order in which they are given up,
-        // and the range of counts in which the least that fits must lie. All are bisected at once.
-        // Replicas share their programs, so the first one's devices stand for the others'.
-        let device_map = self.device_map;
-        let site = |stage: usize| device_map.sites[stage % device_map.layout.stages];
-        let queue = |device| {
-            let on_device = |chunk: &usize| site(self.schedule.stage_of(*chunk)) == device;
-            let mut chunks: Vec<_> = (0..self.starts.len()).filter(on_device).collect();
-            chunks.sort_by_key(|&chunk| std::cmp::Reverse(self.schedule.peak_in_flight(chunk)));
-            let queue: Vec<_> = chunks
-                .into_iter()
-                .flat_map(|chunk| vec![chunk; self.blocks[chunk].len()])
-                .collect();
-            (device, (1..queue.len(), queue))
-        };
-        let mut searches: BTreeMap<_, _> =
-            self.overfull(&plan).map(|(stage, _)| queue(site(stage))).collect();
-        let mut plan = plan;
-        while !searches.is_empty() {
-            let mut counts = first.clone();
-            for (range, queue) in searches.values() {
-                queue
-                    .iter()
-                    .take(range.start.midpoint(range.end))
-                    .for_each(|&chunk| counts[chunk] += 1);
-            }
-            plan = self.plan(&counts);
-            if searches.values().all(|(range, _)| range.is_empty()) {
-                break;
-            }
-            let overfull = BTreeSet::from_iter(self.overfull(&plan).map(|(stage, _)| site(stage)));
-            for (device, (range, _)) in
-                searches.iter_mut().filter(|(_, (range, _))| !range.is_empty())
-            {
-                let tried = range.start.midpoint(range.end);
-                *range = if overfull.contains(device) {
-                    tried + 1..range.end
-                } else {
-                    range.start..tried
-                };
-            }
-        }
-        plan
-    }
-
-    /// The stages on whose devices `plan` needs more than it may use, and what it needs there.
-    pub fn overfull(&self, plan: &Plan) -> impl Iterator<Item = (usize, u64)> + use<'a> {
-        let (mut needs, placement) = (BTreeMap::<_, u64>::new(), self.placement);
-        for stage in &plan.stages {
-            *needs.entry(stage.site()).or_default() += stage.memory().total();
-        }
-        let sites = self.device_map.sites.iter().enumerate();
-        sites.filter_map(move |(stage, &site)| {
-            (needs[&site] > placement.limit_bytes(site)).then_some((stage, needs[&site]))
-        })
-    }
-
-    /// With the first `recomputed[chunk]` blocks of each chunk recomputed.
-    fn plan(&mut self, recomputed: &[usize]) -> Plan {
-        self.compile_missing(recomputed);
+        self.compile_missing(recomputed, savings);
         let (Planner { workload, cost_model, cuts, .. }, schedule) = (self.planner, &self.schedule);
         let simulator = Simulator::new(schedule, &[]).expect("no schedule deadlocks");
         let chunk = |chunk: usize| ChunkPlan {
@@ -242,7 +186,10 @@ impl<'a> Assembly<'a> {
                 .iter()
                 .map(|block| cuts.name_of(block.start))
                 .collect(),
-            entries: self.keys(chunk, recomputed).map(|key| self.compiled[&key].clone()).collect(),
+            entries: self
+                .keys(chunk, recomputed, savings)
+                .map(|key| self.compiled[&key].clone())
+                .collect(),
             slots: schedule.peak_in_flight(chunk),
             pass_seconds: [0.0; 3],
         };
@@ -252,7 +199,8 @@ impl<'a> Assembly<'a> {
         let (device_map, layout @ Layout { stages: count, replicas, .. }) =
             (self.device_map, self.device_map.layout);
         let around = |stage: usize| {
-            self.exchanges[stage].bytes() as f64 * device_map.ring_seconds(cost_model, stage)
+            self.replicas.exchanges[stage].bytes() as f64
+                * device_map.ring_seconds(cost_model, stage)
         };
         let mut updates = Vec::from_iter((0..count).map(around));
         for link in &links {
@@ -274,7 +222,7 @@ impl<'a> Assembly<'a> {
                     cost_model.program(on, chunk.compiled(EntryId::MAIN).program(pass))
             });
         }
-        for (stage, routines) in self.routines[..count].iter().enumerate() {
+        for (stage, routines) in self.replicas.routines[..count].iter().enumerate() {
             let each_step = routines.iter().filter(|(routine, _)| routine.runs_each_step());
             updates[stage] += each_step
                 .map(|(_, x)| cost_model.program(device_map.processor(stage), &x.forward))
@@ -287,8 +235,9 @@ impl<'a> Assembly<'a> {
             let moved = move |link: &Link| link.stages.map(|stage| replica * count + stage);
             links.iter().map(move |link| Link { stages: moved(link), ..link.clone() })
         };
-        let links =
-            Vec::from_iter((0..replicas).flat_map(in_replica).chain(self.ring_links.clone()));
+        let links = Vec::from_iter(
+            (0..replicas).flat_map(in_replica).chain(self.replicas.ring_links.clone()),
+        );
         let mut transfer_buffer_bytes = vec![0; device_map.sites.len()];
         for link @ Link { stages: [from, to], capacity, .. } in &links {
             let leaves = device_map.sites[*from].rank != device_map.sites[*to].rank;
@@ -299,34 +248,44 @@ impl<'a> Assembly<'a> {
             let stage = index % count;
             let own =
                 chunks.iter().enumerate().filter(|(chunk, _)| schedule.stage_of(*chunk) == stage);
-            Arc::new(StagePlan {
+            StagePlan {
                 name: StageName { stage, replica: (replicas > 1).then_some(index / count) },
                 rank: device_map.sites[index].rank,
                 processor: device_map.processor(index),
                 deterministic: workload.deterministic,
-                store: self.stores[index].clone(),
+                store: self.replicas.stores[index].clone(),
                 versions: schedule.kind.versions(),
                 chunks: own.map(|(index, chunk)| (index, chunk.clone())).collect(),
-                routines: self.routines[index].clone(),
+                routines: self.replicas.routines[index].clone(),
                 update_seconds: updates[stage],
                 step_end: StepEnd::new(
                     index,
                     count,
                     &links,
-                    &self.routines[index],
-                    &self.exchanges[index],
+                    &self.replicas.routines[index],
+                    &self.replicas.exchanges[index],
                 ),
                 transfer_buffer_bytes: transfer_buffer_bytes[index],
-            })
+                tile_bytes: self.tile_bytes(savings[stage]),
+                is_first_on_device: device_map
+                    .sites
+                    .iter()
+                    .position(|x| *x == device_map.sites[index])
+                    == Some(index),
+                lends_snapshots: false,
+            }
         };
+        let mut stages = Vec::from_iter((0..self.replicas.stores.len()).map(stage));
+        self.choose_lenders(&mut stages);
         let starts = self.starts.iter().map(|&point| cuts.positions[point]).collect();
         Plan {
-            stages: (0..self.stores.len()).map(stage).collect(),
+            stages: stages.into_iter().map(Arc::new).collect(),
             choice: Choice {
                 layout,
                 micro_batch_size: workload.rows,
                 starts,
                 recomputed: recomputed.into(),
+                savings: savings.into(),
             },
             schedule: schedule.clone(),
             micro_batches: workload.micro_batches(),
@@ -340,34 +299,68 @@ impl<'a> Assembly<'a> {
         }
     }
 
+    /// A CPU stage copies its state for a checkpoint, and trains on while that is written, unless the
+    /// copies would not fit.
+    fn choose_lenders(&self, stages: &mut [StagePlan]) {
+        let mut needs = BTreeMap::<_, u64>::new();
+        for stage in stages.iter().filter(|stage| stage.processor.device == DeviceId::Cpu) {
+            *needs.entry(stage.site()).or_default() += stage.memory().total() + stage.host_bytes();
+        }
+        for stage in stages {
+            let site = stage.site();
+            stage.lends_snapshots = needs.get(&site) > Some(&self.placement.limit_bytes(site));
+        }
+    }
+
+    fn tile_bytes(&self, Savings { tile_halvings, .. }: Savings) -> Option<usize> {
+        let halvings = tile_halvings.min(self.planner.halvings.most);
+        (halvings > 0).then(|| self.planner.widest.bytes.div_ceil(1 << halvings))
+    }
+
     /// The programs of one chunk, an entry at a time. Only a backward pass recomputes anything.
-    fn keys(&self, chunk: usize, recomputed: &[usize]) -> impl Iterator<Item = ProgramKey> {
+    fn keys(
+        &self,
+        chunk: usize,
+        recomputed: &[usize],
+        savings: &[Savings],
+    ) -> impl Iterator<Item = ProgramKey> {
         let count = recomputed[chunk];
+        let savings = savings[self.schedule.stage_of(chunk)];
         self.entries.iter().enumerate().map(move |(index, entry)| ProgramKey {
             entry: EntryId(index),
             chunk,
             recomputed: if entry.plan.passes == Passes::Training { count } else { 0 },
+            savings,
         })
     }
 
-    fn compile_missing(&mut self, recomputed: &[usize]) {
-        let wanted = (0..self.starts.len()).flat_map(|chunk| self.keys(chunk, recomputed));
+    fn compile_missing(&mut self, recomputed: &[usize], savings: &[Savings]) {
+        let wanted = (0..self.starts.len()).flat_map(|chunk| self.keys(chunk, recomputed, savings));
         let missing: Vec<_> = wanted.filter(|key| !self.compiled.contains_key(key)).collect();
         let position =
             |point: usize| self.planner.cuts.positions.get(point).map_or(usize::MAX, |&at| at);
-        let work = missing.iter().map(|&ProgramKey { entry, chunk, recomputed }| {
+        let work = missing.iter().map(|&ProgramKey { entry, chunk, recomputed, savings }| {
             let blocks = self.blocks[chunk][..recomputed].iter();
             let blocks = Vec::from_iter(blocks.map(|x| position(x.start)..position(x.end)));
-            let graph = &self.entries[entry.0].chunks.graphs[chunk];
-            let graph = if recomputed == 0 { graph.clone() } else { graph.recomputing(&blocks) };
-            (graph, &self.stores[self.schedule.stage_of(chunk)])
+            ChunkWork {
+                graph: self.entries[entry.0].chunks.graphs[chunk].clone(),
+                store: &self.replicas.stores[self.schedule.stage_of(chunk)],
+                recomputed: blocks,
+                keeps_attention: savings.keeps_attention,
+                tile_bytes: self.tile_bytes(savings),
+                streaming: Streaming {
+                    activation_share: savings.offloaded.share(OffloadKind::Activations),
+                    layers: self.blocks[chunk].len(),
+                },
+            }
         });
         let last_pass = if self.schedule.kind.splits_backward() {
             Pass::WeightGradient
         } else {
             Pass::Backward
         };
-        let compiled = compile_all(work.collect(), last_pass);
+        let compiled: Vec<_> =
+            Vec::from_iter(work).into_par_iter().map(|x| x.compile(last_pass)).collect();
         self.compiled.extend(missing.into_iter().zip(compiled));
     }
 
@@ -400,18 +393,35 @@ impl<'a> Assembly<'a> {
         assert!(Simulator::new(schedule, &rooms).is_some(), "{} would deadlock", schedule.kind);
         let pipeline = ..self.device_map.layout.stages;
         links.extend(update::links(
-            &self.stores[pipeline],
-            &self.routines[pipeline],
+            &self.replicas.stores[pipeline],
+            &self.replicas.routines[pipeline],
             schedule.kind,
         ));
         links
     }
 }
 
-/// `last_pass` is the one that adds the products to the weights' gradients.
-fn compile_all(chunks: Vec<(Graph, &Store)>, last_pass: Pass) -> Vec<Arc<Compiled>> {
-    chunks
-        .into_par_iter()
-        .map(|(graph, store)| Arc::new(compile(&graph, &store.ports(&graph, last_pass))))
-        .collect()
+/// All that one chunk's programs for one entry are made from.
+struct ChunkWork<'a> {
+    graph: Graph,
+    store: &'a Store,
+    /// Ranges of positions.
+    recomputed: Vec<Range<usize>>,
+    keeps_attention: bool,
+    tile_bytes: Option<usize>,
+    streaming: Streaming,
+}
+
+impl ChunkWork<'_> {
+    /// `last_pass` is the one that adds the products to the weights' gradients.
+    fn compile(self, last_pass: Pass) -> Arc<Compiled> {
+        let mut graph = self.graph;
+        if !self.recomputed.is_empty() {
+            graph = graph.recomputing(&self.recomputed, self.keeps_attention);
+        }
+        if let Some(bytes) = self.tile_bytes {
+            graph = graph.tiled(bytes);
+        }
+        Arc::new(compile_streaming(&graph, &self.store.ports(&graph, last_pass), self.streaming))
+    }
 }

@@ -22,12 +22,11 @@ pub enum PlanError {
         "list the stages in the order of the model's layers, as `troupe plan --json` does"
     ))]
     OutOfOrder { name: String },
-    #[error("the job needs {} on {place}, and may use {} there", BinaryBytes(*needed_bytes), BinaryBytes(*limit_bytes))]
-    #[diagnostic(help("any one of these would fit:\n    {}", changes.join("\n    ")))]
+    #[error("the job needs {} {place}, and may use {} there", BinaryBytes(shortfall.needed_bytes), BinaryBytes(shortfall.limit_bytes))]
+    #[diagnostic(help("{}", fitting_changes(changes)))]
     DoesNotFit {
         place: String,
-        needed_bytes: u64,
-        limit_bytes: u64,
+        shortfall: Shortfall,
         micro_batch_size: usize,
         changes: Vec<String>,
     },
@@ -36,6 +35,24 @@ pub enum PlanError {
     Uneven,
     #[error("the run's earlier plan does not suit this model")]
     Outdated,
+}
+
+/// Memory of which a plan needs more than it may use.
+#[derive(Clone, Copy, Debug)]
+pub struct Shortfall {
+    pub rank: usize,
+    /// `None` for the memory of the process's host.
+    pub device: Option<DeviceId>,
+    pub needed_bytes: u64,
+    pub limit_bytes: u64,
+}
+
+fn fitting_changes(changes: &[String]) -> String {
+    match changes {
+        [] => "no single change was found that fits; `troupe plan --set …` tries several together"
+            .into(),
+        _ => format!("any one of these would fit:\n    {}", changes.join("\n    ")),
+    }
 }
 
 /// Over all replicas. Each stage is a thread; a larger number is a slip of the keyboard.

@@ -9,13 +9,14 @@
 //! | what is to be run, and what the job and the machines fix | `workload`, `settings`, `devices` |
 //! | where the graph can be cut, and what each part would cost | `planner`, `split`, `cost`, `schedule` |
 //! | the choice of layout, micro-batch size and cuts | `search` |
-//! | the programs, and the least recomputation that fits | `assembly`, `memory`, `update`, `instrument` |
+//! | the programs, and the least tiling, recomputation and offloading that fits | `assembly`, `fitting`, `memory`, `update`, `instrument` |
 //! | the [`Plan`] | `result`, `link`, `report` |
 
 mod assembly;
 mod cost;
 mod devices;
 mod error;
+mod fitting;
 mod instrument;
 mod link;
 mod memory;
@@ -33,15 +34,15 @@ pub use cost::{CostModel, Processor};
 pub use devices::{
     Choice, HypotheticalGpus, Layout, Placement, Portion, Portions, Resources, Site,
 };
-pub use error::{PlacementError, PlanError};
+pub use error::{PlacementError, PlanError, Shortfall};
 pub use instrument::{Probe, Probes, Summary, Taps};
 pub use link::{Crossing, Link, Payload};
-pub use memory::{GRANULE, HeldWeight, Role, Store, overlap};
+pub use memory::{Content, GRANULE, HeldWeight, Role, Segment, Store, overlap};
 pub use planner::Planner;
 pub use report::Report;
 pub use result::{Memory, Plan, StageName, StagePlan};
 pub use schedule::{Action, Kind as ScheduleKind, Schedule, Simulator};
 pub use search::{MOST_MICRO_BATCHES, ScheduleEstimate, micro_batch_sizes};
-pub use settings::{Recompute, Reduction, Settings, StageSettings};
+pub use settings::{Offload, Recompute, Reduction, Settings, StageSettings};
 pub use update::{Routine, StepEnd, UpdateAction};
 pub use workload::{Entry, EntryId, Instrument, Passes, Workload};

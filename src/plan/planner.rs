@@ -4,13 +4,13 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use super::cost::{CostModel, LayerCosts, Processor};
+use super::cost::{CostModel, LayerCosts, Processor, WholeModel};
 use super::memory::Store;
 use super::split::{Chunks, Cuts};
 use super::workload::Workload;
 use crate::compile::{Pass, compile};
 use crate::device::Priority;
-use crate::graph::{Graph, Siblings, WeightLayout};
+use crate::graph::{Graph, Siblings, WeightLayout, Widest};
 
 pub struct Planner<'a> {
     pub(crate) workload: &'a Workload<'a>,
@@ -19,29 +19,67 @@ pub struct Planner<'a> {
     /// The main entry's graph, with its weights as the stages hold them.
     pub(crate) whole: Graph,
     pub(crate) cuts: Cuts,
+    pub(crate) widest: Widest,
+    pub(crate) halvings: Halvings,
     known_layer_costs: RefCell<BTreeMap<Processor, Rc<LayerCosts>>>,
+}
+
+/// How often the widest value may be halved, to give the size of a tile.
+#[derive(Clone, Copy)]
+pub struct Halvings {
+    /// At no cost that can be measured. Every plan goes this far.
+    pub free: u32,
+    /// At less cost than recomputation.
+    pub cheap: u32,
+    pub most: u32,
+}
+
+impl Halvings {
+    const MOST: u32 = 6;
+    const FREE_ROWS: usize = 8192;
+    /// Smaller values are not worth tiling unless they must be.
+    const FREE_BYTES: usize = 1 << 30;
+    /// A head's weight gradient takes twice as long in tiles of 512 rows as in tiles of this many.
+    const CHEAP_ROWS: usize = 2048;
+    const LEAST_ROWS: usize = 16;
+
+    fn of(Widest { rows, bytes, .. }: Widest) -> Self {
+        let until = |size: usize, least: usize| (size / least).max(1).ilog2().min(Self::MOST);
+        Self {
+            free: until(rows, Self::FREE_ROWS).min(until(bytes, Self::FREE_BYTES)),
+            cheap: until(rows, Self::CHEAP_ROWS),
+            most: until(rows, Self::LEAST_ROWS),
+        }
+    }
 }
 
 impl<'a> Planner<'a> {
     pub fn new(workload: &'a Workload<'a>, cost_model: &'a CostModel) -> Self {
         let main = workload.main();
-        let siblings =
-            Siblings::find(&main.graph, main.loss(), workload.frozen, |x| workload.group_of(x));
-        let (weights, whole) =
-            WeightLayout::choose(&main.graph, siblings, workload.frozen, workload.dtype);
+        let siblings = Siblings::find(&main.graph, main.loss(), workload.frozen, |x| {
+            workload.sibling_class(x)
+        });
+        let is_transposed =
+            |name: &&String| workload.packing(name).is_some_and(|x| x.is_transposed);
+        let transposed = workload.quantized.keys().filter(is_transposed).cloned().collect();
+        let (weights, whole) = WeightLayout::choose(
+            &main.graph,
+            siblings,
+            workload.frozen,
+            transposed,
+            workload.dtype,
+        );
+        let widest = whole.widest();
         Self {
             workload,
             cost_model,
             weights,
             cuts: Cuts::of(&whole),
+            widest,
+            halvings: Halvings::of(widest),
             whole,
             known_layer_costs: RefCell::default(),
         }
-    }
-
-    /// Another of the workload's graphs, with its weights as the stages hold them.
-    pub(crate) fn as_held(&self, graph: &Graph) -> Graph {
-        self.weights.apply(graph)
     }
 
     pub(crate) fn layer_costs(&self, on: Processor) -> Rc<LayerCosts> {
@@ -53,12 +91,16 @@ impl<'a> Planner<'a> {
                 Store::for_stages(&[&whole], &[0], &self.weights.siblings, self.workload).remove(0);
             let compiled =
                 compile(&whole.graphs[0], &store.ports(&whole.graphs[0], Pass::Backward));
-            Rc::new(LayerCosts::new(
-                (&self.whole, &compiled, &store),
-                self.workload.rows,
-                &self.cuts,
-                (self.cost_model, on),
-            ))
+            let model = WholeModel {
+                graph: &self.whole,
+                compiled: &compiled,
+                store: &store,
+                cuts: &self.cuts,
+                rows: self.workload.rows,
+                widest: self.widest,
+                cheapest_tile_rows: Halvings::CHEAP_ROWS,
+            };
+            Rc::new(LayerCosts::new(&model, self.cost_model, on))
         };
         self.known_layer_costs
             .borrow_mut()

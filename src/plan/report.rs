@@ -8,9 +8,10 @@ use indicatif::{BinaryBytes, HumanCount};
 use serde::Serialize;
 
 use super::devices::{Choice, Site};
-use super::memory::Role;
+use super::memory::{OffloadKind, Role};
 use super::result::{Memory, Plan, StagePlan};
 use super::schedule::{Kind, Simulator};
+use crate::compile::Residence;
 use crate::device::DeviceId;
 use crate::format::duration;
 use crate::names::listed;
@@ -32,6 +33,8 @@ pub struct Report {
     pub step_seconds: f64,
     pub idle_share: f64,
     pub checkpoint_bytes: u64,
+    /// What the process that needs most takes of its host's memory.
+    pub host_memory_bytes: u64,
     pub stages: Vec<Stage>,
     pub choice: Choice,
 }
@@ -54,6 +57,11 @@ pub struct Stage {
     pub chunks: Vec<String>,
     /// The blocks that its backward passes compute again.
     pub recomputed: Vec<String>,
+    /// The size to which it tiles wide values, if it does.
+    pub tile_bytes: Option<usize>,
+    /// What it keeps in the host's memory, wholly or in part, and the size of that.
+    pub offloaded: Vec<&'static str>,
+    pub offloaded_bytes: u64,
     pub weights: BTreeSet<String>,
     pub parameters: u64,
     /// Its busy time in one step.
@@ -83,6 +91,9 @@ impl Plan {
                     .values()
                     .flat_map(|chunk| chunk.recomputed.clone())
                     .collect(),
+                tile_bytes: plan.tile_bytes,
+                offloaded: plan.offloaded(),
+                offloaded_bytes: plan.memory_in(Residence::Host).total(),
                 weights: weights.iter().map(|slot| slot.name.clone()).collect(),
                 parameters: weights
                     .iter()
@@ -97,6 +108,11 @@ impl Plan {
         let mut seen = BTreeSet::new();
         let slot = stages.iter().flat_map(|stage| &stage.weights);
         let frozen = self.pipeline().iter().flat_map(|stage| stage.store.with_role(Role::Frozen));
+        let on_host = |rank: usize| {
+            let stages = self.stages_of(rank).map(|index| &self.stages[index]);
+            let on_cpu = stages.filter(|stage| stage.processor.device == DeviceId::Cpu);
+            self.host_bytes(rank) + on_cpu.map(|x| x.memory().total() + x.host_bytes()).sum::<u64>()
+        };
         Report {
             trained: self.trained().into_iter().map(String::from).collect(),
             frozen: frozen.map(|slot| slot.name.clone()).collect(),
@@ -114,6 +130,7 @@ impl Plan {
             step_seconds: self.step_seconds,
             idle_share: self.idle_share,
             checkpoint_bytes: self.checkpoint_bytes(),
+            host_memory_bytes: (0..self.processes).map(on_host).max().unwrap_or(0),
             stages,
             choice: self.choice.clone(),
         }
@@ -125,6 +142,23 @@ impl Plan {
             (0..self.schedule.chunks).map(|chunk| self.chunk(chunk).pass_seconds).collect();
         let simulator = Simulator::new(&self.schedule, &[]).expect("no schedule deadlocks");
         simulator.play(&seconds).drawing(DRAWING_WIDTH)
+    }
+}
+
+impl StagePlan {
+    fn offloaded(&self) -> Vec<&'static str> {
+        let has = |kind| {
+            let mut on_host =
+                self.store.segments.iter().filter(|x| x.place.residence == Residence::Host);
+            on_host.any(|segment| self.store.offload_kind(segment.content) == kind)
+        };
+        let kinds = [
+            ("weights", has(OffloadKind::Weights)),
+            ("gradients", has(OffloadKind::Gradients)),
+            ("optimizer", has(OffloadKind::Optimizer)),
+            ("activations", self.memory_in(Residence::Host).activations > 0),
+        ];
+        kinds.into_iter().filter_map(|(name, is_offloaded)| is_offloaded.then_some(name)).collect()
     }
 }
 
@@ -158,6 +192,22 @@ impl fmt::Display for Report {
             if !names.is_empty() {
                 writeln!(f, "{label:<10} {}", listed(names))?;
             }
+        }
+        for (index, stage) in self.stages.iter().enumerate() {
+            if let Some(bytes) = stage.tile_bytes {
+                writeln!(
+                    f,
+                    "tiled      stage {index}: wide values, to {}",
+                    BinaryBytes(bytes as u64)
+                )?;
+            }
+            if !stage.offloaded.is_empty() {
+                let bytes = BinaryBytes(stage.offloaded_bytes);
+                writeln!(f, "offloaded  stage {index}: {bytes} of {}", stage.offloaded.join(", "))?;
+            }
+        }
+        if self.stages.iter().any(|stage| !stage.offloaded.is_empty()) {
+            writeln!(f, "host       {} of memory in all", BinaryBytes(self.host_memory_bytes))?;
         }
         let mut reasons = BTreeMap::<_, Vec<_>>::new();
         self.unfused.iter().for_each(|x| reasons.entry(&x.why).or_default().push(&x.layer));

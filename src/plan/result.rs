@@ -8,13 +8,21 @@ use super::cost::Processor;
 use super::devices::{Choice, Site};
 use super::instrument::{Probes, Taps};
 use super::link::Link;
-use super::memory::{Role, Store};
+use super::memory::{Content, Role, Segment, Store, overlap};
 use super::schedule::Schedule;
 use super::update::{Routine, StepEnd};
 use super::workload::{EntryId, Passes};
-use crate::compile::{Arena, Compiled, Pass, Program, Work};
+use crate::compile::{Arena, Compiled, Pass, Program, Residence, Work};
+use crate::device::DeviceId;
 use crate::graph::Port;
 use serde::{Deserialize, Serialize};
+
+/// What a process holds beside its tensors: its code, its plan and its batches.
+const PROCESS_BYTES: usize = 64 << 20;
+/// What NVIDIA's libraries add to that.
+const CUDA_PROCESS_BYTES: usize = 2 << 30;
+/// Weights are loaded and saved one at a time, each with a few copies in other types.
+const LOADING_BYTES_PER_ELEMENT: usize = 8;
 
 pub struct Plan {
     /// The stages of every replica, one replica after another. An index here is a stage's number.
@@ -74,6 +82,12 @@ pub struct StagePlan {
     pub step_end: StepEnd,
     /// The memory of the transfer buffers that travel to it, and of those that leave its process.
     pub(crate) transfer_buffer_bytes: usize,
+    /// The size to which it tiles wide values, if it does.
+    pub tile_bytes: Option<usize>,
+    /// Whether it is the stage that is charged for what its process holds on the device anyway.
+    pub(crate) is_first_on_device: bool,
+    /// Whether a checkpoint is written straight from the device's memory, which must be a CPU's.
+    pub(crate) lends_snapshots: bool,
 }
 
 #[derive(Clone)]
@@ -90,7 +104,8 @@ pub struct ChunkPlan {
     pub pass_seconds: [f64; 3],
 }
 
-/// A stage's bytes, by kind. All but the libraries' workspace is read from the buffer plans.
+/// A stage's bytes on its device, by kind. All are read from the buffer plans but the workspace, which
+/// is what the libraries and the process itself take.
 #[derive(
     Clone,
     Copy,
@@ -165,6 +180,38 @@ impl Plan {
             .sum()
     }
 
+    /// Whether any stage lends its own memory to a checkpoint.
+    pub fn lends_snapshots(&self) -> bool {
+        let lends = |stage: &Arc<StagePlan>| {
+            let mut saved = stage
+                .store
+                .segments
+                .iter()
+                .filter(|x| !stage.store.saved_span(x.content).is_empty());
+            saved.any(|segment| stage.lends(segment))
+        };
+        self.stages.iter().any(lends)
+    }
+
+    /// What the plan needs of each device's memory. On a CPU, that includes what is offloaded.
+    pub fn device_bytes(&self) -> BTreeMap<Site, u64> {
+        let mut needs = BTreeMap::new();
+        for stage in &self.stages {
+            let on_cpu = stage.processor.device == DeviceId::Cpu;
+            let offloaded = if on_cpu { stage.memory_in(Residence::Host).total() } else { 0 };
+            *needs.entry(stage.site()).or_default() += stage.memory().total() + offloaded;
+        }
+        needs
+    }
+
+    /// What one process needs of its host's memory for its stages on GPUs.
+    pub fn host_bytes(&self, rank: usize) -> u64 {
+        let stages = self.stages_of(rank).map(|index| &self.stages[index]);
+        let on_gpus = Vec::from_iter(stages.filter(|x| x.processor.device != DeviceId::Cpu));
+        let own = on_gpus.iter().map(|x| x.host_bytes() + x.loading_bytes() as u64).sum::<u64>();
+        if on_gpus.is_empty() { 0 } else { own + CUDA_PROCESS_BYTES as u64 }
+    }
+
     /// The FLOPs of an average step's matrix products, with those that are recomputed.
     pub fn step_flops(&self) -> f64 {
         let of_entry = |(index, entry): (usize, &EntryPlan)| {
@@ -206,11 +253,36 @@ impl StagePlan {
         Vec::from_iter(self.chunks.values().map(|chunk| &*chunk.starts_at)).join(" and ")
     }
 
-    /// The size of each buffer for an arena that its chunks share.
-    pub fn arena_bytes(&self, arena: Arena) -> usize {
+    /// The size of each buffer for one part of an arena that its chunks share.
+    pub fn arena_bytes(&self, arena: Arena, residence: Residence) -> usize {
         self.all_compiled()
-            .map(|compiled| compiled.bytes_used(arena))
-            .fold(self.store.bytes(arena), usize::max)
+            .map(|compiled| compiled.bytes_used(arena, residence))
+            .fold(self.store.segments.arena_bytes(arena, residence), usize::max)
+    }
+
+    /// Whether a checkpoint is written from a segment itself, and not from a copy.
+    pub fn lends(&self, segment: &Segment) -> bool {
+        self.lends_snapshots || segment.place.residence == Residence::Host
+    }
+
+    /// The size of the copy that a checkpoint is written from.
+    pub fn snapshot_bytes(&self) -> usize {
+        let copied = self.store.segments.iter().filter(|segment| !self.lends(segment));
+        let bytes = |Segment { content, span, format, .. }: &Segment| {
+            let versions = if *content == Content::Master { self.versions } else { 1 };
+            versions * format.bytes(overlap(span, &self.store.saved_span(*content)).len())
+        };
+        copied.map(bytes).sum()
+    }
+
+    /// What it offloads, and its copy for checkpoints.
+    pub fn host_bytes(&self) -> u64 {
+        self.memory_in(Residence::Host).total() + self.snapshot_bytes() as u64
+    }
+
+    fn loading_bytes(&self) -> usize {
+        let largest = self.store.weights.iter().map(|weight| weight.span.len()).max();
+        LOADING_BYTES_PER_ELEMENT * largest.unwrap_or(0)
     }
 
     /// The most data that one of its convolutional passes is fed. Such passes do little work for each byte.
@@ -238,20 +310,52 @@ impl StagePlan {
     }
 
     pub fn memory(&self) -> Memory {
-        let slots = self.chunks.values().map(|chunk| chunk.slots * chunk.slot_bytes());
-        let constants = self.all_compiled().map(|compiled| compiled.constants.len());
         let Processor { device, cpu_threads } = self.processor;
+        let of_libraries =
+            device.workspace_bytes(&self.programs(), cpu_threads, self.deterministic)
+                + device.prefetch_bytes(self.image_bytes());
         Memory {
-            weights: self.versions
-                * (self.store.bytes(Arena::Weights) + self.store.bytes(Arena::NarrowWeights))
-                + self.store.bytes(Arena::FrozenWeights),
-            gradients: self.versions * self.store.bytes(Arena::Gradients),
-            optimizer: self.store.bytes(Arena::State),
-            activations: slots.chain(constants).sum::<usize>()
-                + self.arena_bytes(Arena::Scratch)
-                + self.transfer_buffer_bytes,
-            workspace: device.workspace_bytes(&self.programs(), cpu_threads, self.deterministic)
-                + device.prefetch_bytes(self.image_bytes()),
+            workspace: of_libraries + self.overhead_bytes(),
+            ..self.memory_in(Residence::Device)
+        }
+    }
+
+    /// What its process holds on the device, beside tensors and the libraries' workspace.
+    pub fn overhead_bytes(&self) -> usize {
+        let device = self.processor.device;
+        let first = usize::from(self.is_first_on_device);
+        if device == DeviceId::Cpu {
+            // No limit can bound a process that is larger than its tensors, so a small job is not
+            // refused for the process's sake.
+            let tensors = self.memory_in(Residence::Device).total() as usize;
+            return (first * PROCESS_BYTES + self.loading_bytes()).min(tensors / 2);
+        }
+        let tasks = |chunk: &ChunkPlan| {
+            let programs = chunk.entries.iter().flat_map(|x| Pass::ALL.map(|pass| x.program(pass)));
+            chunk.slots * programs.map(|program| program.tasks.len()).sum::<usize>()
+        };
+        let bound = self.versions * self.chunks.values().map(tasks).sum::<usize>();
+        first * device.context_bytes() as usize + bound * device.bound_task_bytes()
+    }
+
+    /// Its tensors in one kind of memory.
+    pub(crate) fn memory_in(&self, residence: Residence) -> Memory {
+        let bytes = |arena| self.store.segments.arena_bytes(arena, residence);
+        let slots = self.chunks.values().map(|chunk| chunk.slots * chunk.slot_bytes(residence));
+        let constants = self.all_compiled().map(|compiled| compiled.constants.len());
+        let others = match residence {
+            Residence::Device => constants.sum::<usize>() + self.transfer_buffer_bytes,
+            Residence::Host => 0,
+        };
+        Memory {
+            weights: self.versions * (bytes(Arena::Weights) + bytes(Arena::NarrowWeights))
+                + bytes(Arena::FrozenWeights),
+            gradients: self.versions * bytes(Arena::Gradients),
+            optimizer: bytes(Arena::State),
+            activations: slots.sum::<usize>()
+                + self.arena_bytes(Arena::Scratch, residence)
+                + others,
+            workspace: 0,
         }
     }
 }
@@ -261,8 +365,12 @@ impl ChunkPlan {
         &self.entries[entry.0]
     }
 
-    pub fn slot_bytes(&self) -> usize {
-        self.entries.iter().map(|compiled| compiled.bytes_used(Arena::Slot)).max().unwrap_or(0)
+    pub fn slot_bytes(&self, residence: Residence) -> usize {
+        self.entries
+            .iter()
+            .map(|compiled| compiled.bytes_used(Arena::Slot, residence))
+            .max()
+            .unwrap_or(0)
     }
 }
 

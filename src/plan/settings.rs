@@ -26,10 +26,13 @@ pub struct Settings {
     /// For `interleaved`.
     pub chunks_per_stage: Option<NonZeroUsize>,
     pub recompute: Recompute,
+    pub offload: Offload,
     /// Plan from timed work, rather than from nominal rates.
     pub measure: bool,
     /// For each device, over all the stages on it.
     pub memory_limit: Option<ByteSize>,
+    /// For each machine, over all the processes on it.
+    pub host_memory_limit: Option<ByteSize>,
     /// Off, tensors go between GPUs through pinned host memory even where a peer copy or NCCL works.
     pub peer_copy: bool,
     /// How long the whole pipeline may go without any stage getting further.
@@ -47,8 +50,10 @@ impl Default for Settings {
             schedule: Kind::default(),
             chunks_per_stage: None,
             recompute: Recompute::Auto,
+            offload: Offload::Auto,
             measure: false,
             memory_limit: None,
+            host_memory_limit: None,
             peer_copy: true,
             timeout: Duration::from_secs(600),
         }
@@ -87,6 +92,16 @@ impl Reduction {
 #[serde(rename_all = "lowercase")]
 pub enum Recompute {
     /// Only as many layers as it takes to fit.
+    Auto,
+    Never,
+    Always,
+}
+
+/// Whether weights, gradients, optimizer state and saved activations live in the host's memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Offload {
+    /// Only as much as it takes to fit a GPU.
     Auto,
     Never,
     Always,

@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::graph::{Graph, Port, Value};
+use crate::graph::{Graph, Port, Value, padded_shape};
 use crate::objective::LOSS;
 use crate::optimizer::Optimizer;
-use crate::tensor::{DType, Shape};
+use crate::tensor::{DType, Quantization, QuantizedWeight, Shape};
 
 pub struct Workload<'a> {
     /// The first decides the cuts and the estimates, and the others are cut at the same places.
@@ -16,6 +16,7 @@ pub struct Workload<'a> {
     /// Every weight's shape, as the model has it.
     pub weights: &'a BTreeMap<String, Shape>,
     pub frozen: &'a BTreeSet<String>,
+    pub quantized: &'a BTreeMap<String, QuantizedWeight>,
     /// `None` if no entry trains.
     pub optimizer: Option<&'a Optimizer>,
     /// The type that the graphs store activations in.
@@ -87,6 +88,24 @@ impl Workload<'_> {
     /// The optimizer's group for a weight.
     pub(crate) fn group_of(&self, weight: &str) -> usize {
         self.optimizer.map_or(0, |optimizer| optimizer.group_of(weight))
+    }
+
+    /// How a stage packs a weight, if it does. One that is not a whole number of blocks is held plain,
+    /// with the same values.
+    pub(crate) fn packing(&self, weight: &str) -> Option<&QuantizedWeight> {
+        let shape = &self.weights[weight];
+        let is_whole = shape.iter().product::<usize>().is_multiple_of(Quantization::BLOCK);
+        self.quantized.get(weight).filter(|_| is_whole && padded_shape(shape) == *shape)
+    }
+
+    /// A number that weights must share if they are to lie end to end, as siblings.
+    pub(crate) fn sibling_class(&self, weight: &str) -> usize {
+        // A checkpoint holds each weight's moments apart, so no block of them may span two weights.
+        let block = self.optimizer.and_then(|x| x.state_format().block()).unwrap_or(1);
+        match self.weights[weight].iter().product::<usize>().is_multiple_of(block) {
+            true => self.group_of(weight),
+            false => xxhash_rust::xxh3::xxh3_64(weight.as_bytes()) as usize,
+        }
     }
 
     /// The names of the optimizer's states.

@@ -1,11 +1,13 @@
 //! Builds the graph of a problem's objective, for one micro-batch.
 
-use super::batches::CountGraph;
+use super::batches::{Capacity, CountGraph, capacities, key};
 use super::definition::Problem;
 use super::error::{ProblemError, unfit};
+use crate::data::{DataError, Dataset};
 use crate::graph::{Graph, Mode, Origin, Port};
 use crate::model::Call;
-use crate::objective::{BuildError, Built, Objective};
+use crate::objective::{BuildError, Built, IGNORED, Objective, Target};
+use crate::tensor::Tensor;
 
 /// A graph for one micro-batch.
 pub struct ObjectiveGraph {
@@ -17,15 +19,49 @@ pub struct ObjectiveGraph {
     pub counts: CountGraph,
 }
 
+/// How a graph does less than the data's widest rows would need.
+#[derive(Clone, Copy, Default)]
+pub struct Narrowing {
+    /// The tokens that rows are cut to.
+    pub shortened: Option<usize>,
+    /// The most targets that a micro-batch has, if the head is to score no other token.
+    pub capacity: Option<usize>,
+}
+
 impl Problem {
+    /// The capacities that suit micro-batches of `rows`, judging by a sample of them.
+    pub(crate) fn capacities(&self, rows: usize) -> Vec<Capacity> {
+        const SAMPLES: usize = 32;
+        let (data, binding) = self.data(Mode::Training).expect("there is training data");
+        let has_classes = matches!(self.kind.target(), Some(Target::Classes | Target::NextTokens));
+        if !has_classes || data.is_decoded() {
+            return Vec::new();
+        }
+        let tokens = rows * binding.target().row_shape.iter().product::<usize>();
+        let drawn = |index: usize| key(0, index as u64) as usize % data.rows();
+        let sample = |index: usize| Vec::from_iter((index * rows..(index + 1) * rows).map(drawn));
+        // Rows that cannot be read are reported when the data is checked.
+        let samples = (0..SAMPLES).filter(|_| tokens > rows);
+        let counts = samples.filter_map(|index| self.count_targets(data, &sample(index)).ok());
+        capacities(&Vec::from_iter(counts), tokens)
+    }
+
+    /// How many labels of these `rows` are not ignored.
+    pub(crate) fn count_targets(&self, data: &Dataset, rows: &[usize]) -> Result<usize, DataError> {
+        let (_, binding) = self.data(Mode::Training).expect("there is training data");
+        Ok(match binding.target().gather(data, rows, None)? {
+            Tensor::I64(labels) => labels.iter().filter(|&&label| label != IGNORED).count(),
+            other => other.shape().iter().product(),
+        })
+    }
+
     /// The model and its loss for `rows` of a batch of `batch_rows`, in f32, and ready to be cut.
-    /// The rows may be `shortened` to so many tokens.
     pub(crate) fn build(
         &self,
         rows: usize,
         batch_rows: usize,
         mode: Mode,
-        shortened: Option<usize>,
+        Narrowing { shortened, capacity }: Narrowing,
     ) -> Result<ObjectiveGraph, ProblemError> {
         let (data, binding) = self.data(mode).expect("the mode has data");
         let binding =
@@ -43,6 +79,7 @@ impl Problem {
             target: target.map(|source| (&source.row_shape[..], source.dtype)),
             rows,
             batch_rows,
+            capacity,
             takes_any_rows: self.fixed_rows.is_none(),
         };
         let explain = |error| match error {

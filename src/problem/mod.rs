@@ -15,9 +15,9 @@ mod settings;
 mod standalone;
 mod validate;
 
-pub use batches::{BatchBuilder, BatchCounts, CountGraph, Length, MicroBatch, key};
+pub use batches::{BatchBuilder, BatchCounts, Capacity, CountGraph, Length, MicroBatch, key};
 pub use definition::Problem;
 pub use error::{ProblemError, unfit};
-pub use graphs::ObjectiveGraph;
+pub use graphs::{Narrowing, ObjectiveGraph};
 pub use settings::ResolvedSettings;
 pub use validate::{check, check_probabilities};

@@ -1,6 +1,6 @@
 //! Computes a graph's output on the CPU, outside any plan, for checks that come before training.
 
-use crate::compile::{Arena, Compiled, Place, PortBindings, compile};
+use crate::compile::{Arena, Compiled, Place, PortBindings, Residence, compile};
 use crate::device::{Arenas, Bound, Device, DeviceId, Region, Result};
 use crate::graph::Graph;
 use crate::tensor::{DType, Stored};
@@ -20,13 +20,13 @@ impl Standalone {
         let mut arenas = Arenas::default();
         for arena in [Arena::Slot, Arena::Scratch, Arena::Constants] {
             let constants = if arena == Arena::Constants { compiled.constants.len() } else { 0 };
-            let bytes = compiled.bytes_used(arena).max(constants);
-            arenas[arena as usize] = Some(device.allocate(bytes)?);
+            let bytes = compiled.bytes_used(arena, Residence::Device).max(constants);
+            arenas[(arena, Residence::Device)] = Some(device.allocate(bytes)?);
         }
         let loaded = device.load(&[&compiled.forward])?[0];
         let program = device.bind(loaded, &arenas)?;
         let bytes = compiled.constants.len();
-        let constants = Place { arena: Arena::Constants, offset_bytes: 0, bytes };
+        let constants = Place::on_device(Arena::Constants, 0, bytes);
         device.upload(&compiled.constants, region(&arenas, constants, bytes))?;
         Ok(Self { device, compiled, arenas, program })
     }
@@ -48,6 +48,5 @@ impl Standalone {
 }
 
 fn region(arenas: &Arenas, place: Place, bytes: usize) -> Region {
-    let buffer = arenas[place.arena as usize].expect("the compiler chose one of the three arenas");
-    Region { buffer, offset_bytes: place.offset_bytes, bytes }
+    arenas.region(Place { bytes, ..place })
 }

@@ -9,6 +9,7 @@ use rayon::prelude::*;
 use xxhash_rust::xxh3::{Xxh3, xxh3_128};
 
 use super::error::{Result, cannot};
+use crate::tensor::release_pages;
 
 /// Files are hashed in blocks of this size. Checkpoints hold fingerprints, so it is part of their
 /// format.
@@ -36,7 +37,14 @@ pub fn fingerprint(files: &[PathBuf]) -> Result<String> {
 
 /// The [`fingerprint`] of files with these contents.
 pub fn fingerprint_of(contents: &[Bytes]) -> String {
-    let of_file = |x: &Bytes| combine(x.par_chunks(BLOCK_BYTES as usize).map(xxh3_128).collect());
+    let of_block = |content: &Bytes, block: &[u8]| {
+        let hash = xxh3_128(block);
+        release_pages(&content.slice_ref(block));
+        hash
+    };
+    let of_file = |content: &Bytes| {
+        combine(content.par_chunks(BLOCK_BYTES as usize).map(|x| of_block(content, x)).collect())
+    };
     format!("{:032x}", combine(contents.par_iter().map(of_file).collect()))
 }
 

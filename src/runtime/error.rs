@@ -49,6 +49,11 @@ pub enum TrainError {
     Overflowed { step: u64, name: String },
     #[error("{} holds `{name}` as {found}, but the model needs {needed}", checkpoint.display())]
     Misfit { checkpoint: PathBuf, name: String, found: String, needed: String },
+    #[error("`model.quantize` would round `{name}`, which the checkpoint has trained")]
+    #[diagnostic(help(
+        "export that checkpoint with `troupe export`, and name the result in `model.path`"
+    ))]
+    QuantizesTrained { name: String },
     #[error("the pipeline was stopped by an earlier failure")]
     Cancelled,
     #[error(transparent)]

@@ -154,8 +154,8 @@ impl Message for Command {
 
 /// The inputs of a step, or of one round of forward passes.
 pub struct Batch {
-    /// The programs that take them.
-    pub entry: EntryId,
+    /// The programs that take each micro-batch.
+    pub entries: Vec<EntryId>,
     /// Every stage takes the inputs that it reads.
     pub micro_batches: Vec<MicroBatch>,
 }
@@ -276,7 +276,8 @@ pub enum ProcessCommand {
 /// What any process needs to build its own part of a [`Batch`], so that no data passes between them.
 #[derive(Clone, PartialEq, Archive, Serialize, Deserialize)]
 pub struct BatchSpec {
-    pub entry: EntryId,
+    /// By micro-batch.
+    pub entries: Vec<EntryId>,
     /// Which of the job's datasets the rows are from.
     pub mode: Mode,
     pub rows: Vec<usize>,

@@ -5,13 +5,16 @@ use std::collections::BTreeMap;
 use std::sync::OnceLock;
 use std::thread;
 
+use bytes::Bytes;
+use half::bf16;
+
 use super::error::TrainError;
 use super::protocol::{Examined, ProcessCommand, Written};
 use super::state::{Saved, Snapshot, weight_named};
 use crate::cluster::Cluster;
 use crate::run::{self, DraftFolder, Run, Share, Standing};
-use crate::tensor::Stored;
 use crate::tensor::file::Tensors;
+use crate::tensor::{Encoding, Stored};
 
 type Result<T> = std::result::Result<T, TrainError>;
 
@@ -21,6 +24,8 @@ pub struct Shares {
     /// How many there are, in all processes.
     pub count: usize,
     pub others: Option<Cluster>,
+    /// Whether some are lent by their stages, whose next update waits until these are dropped.
+    pub are_lent: bool,
 }
 
 /// The shares of one process.
@@ -77,19 +82,25 @@ impl OwnShares {
         Self { snapshots, inherited, tensors: OnceLock::new() }
     }
 
-    /// The trained weights, by their names in the model.
+    /// A copy of the trained weights, by their names in the model. It may outlive any loan.
     pub fn weights(&self) -> Tensors {
         let weight = |(name, values): (&String, &Stored)| {
-            Some((weight_named(name)?.to_owned(), values.clone()))
+            let name = weight_named(name)?.to_owned();
+            let bytes = Bytes::copy_from_slice(values.bytes());
+            Some((name, Stored::new(values.encoding(), values.shape().into(), bytes)?))
         };
         self.tensors().values().flatten().filter_map(weight).collect()
     }
 
     pub fn first_not_finite(&self) -> Option<String> {
-        let is_finite = |values: &Stored| {
+        fn all_finite<const N: usize>(bytes: &[u8], is_finite: impl Fn([u8; N]) -> bool) -> bool {
             // With no early exit, the loop is vectorised.
-            let floats = values.bytes().as_chunks().0.iter().map(|&x| f32::from_le_bytes(x));
-            floats.fold(true, |all, x| all & x.is_finite())
+            bytes.as_chunks().0.iter().fold(true, |all, &x| all & is_finite(x))
+        }
+        let is_finite = |values: &Stored| match values.encoding() {
+            Encoding::F32 => all_finite(values.bytes(), |x| f32::from_le_bytes(x).is_finite()),
+            Encoding::Bf16 => all_finite(values.bytes(), |x| bf16::from_le_bytes(x).is_finite()),
+            _ => true,
         };
         let mut tensors = self.tensors().values().flatten();
         tensors.find(|(_, values)| !is_finite(values)).map(|(name, _)| name.clone())

@@ -10,6 +10,8 @@ pub enum DType {
     /// f32.
     Bf16,
     F16,
+    /// A storage format for floats that are whole numbers from −127 to 127.
+    I8,
     I64,
     /// One byte, 0 or 1.
     Bool,
@@ -21,7 +23,7 @@ impl DType {
             Self::F32 => 4,
             Self::Bf16 | Self::F16 => 2,
             Self::I64 => 8,
-            Self::Bool => 1,
+            Self::I8 | Self::Bool => 1,
         }
     }
 
@@ -35,7 +37,7 @@ impl DType {
 
     /// The type that arithmetic on this one is done in.
     pub fn widened(self) -> Self {
-        if self.is_narrow() { Self::F32 } else { self }
+        if self.is_narrow() || self == Self::I8 { Self::F32 } else { self }
     }
 }
 

@@ -55,6 +55,22 @@ pub fn require_unchanged<'a>(
     files.values().try_for_each(|file| file.require_unchanged())
 }
 
+/// If `bytes` lie in a mapped file, takes their pages out of the process's resident memory. They
+/// stay in the system's cache, and come back if they are read again.
+pub fn release_pages(bytes: &Bytes) {
+    /// Reading one page maps its neighbours too, up to a huge page.
+    const UNIT: usize = 2 << 20;
+    let range = bytes.as_ptr_range();
+    let Some(file) = file_at(range.start.addr()) else { return };
+    let start = (range.start.addr() / UNIT * UNIT).max(file.addresses.start);
+    let end = range.end.addr().next_multiple_of(UNIT).min(file.addresses.end);
+    // SAFETY: `bytes` keeps the whole file mapped, and a read-only mapping has no changes to lose.
+    #[cfg(unix)]
+    unsafe {
+        libc::madvise(std::ptr::without_provenance_mut(start), end - start, libc::MADV_DONTNEED)
+    };
+}
+
 /// A range of a file, or of memory, that is read again and again. A process may hold any number of
 /// extents: if too many files are mapped already, an extent's file is mapped only during each read,
 /// and so must keep its name.

@@ -4,6 +4,7 @@
 
 mod dtype;
 pub mod file;
+mod format;
 mod host;
 mod mapping;
 mod quantized;
@@ -15,8 +16,9 @@ mod transpose;
 mod view;
 
 pub use dtype::DType;
+pub use format::Format;
 pub use host::Tensor;
-pub use mapping::{Extent, FileChanged, map_file, require_unchanged};
+pub use mapping::{Extent, FileChanged, map_file, release_pages, require_unchanged};
 pub use quantized::{Quantization, Quantized, QuantizedWeight};
 pub use scalar::Scalar;
 pub use shape::{Shape, broadcast_shapes, inverse_permutation};

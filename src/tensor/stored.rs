@@ -162,6 +162,7 @@ impl From<DType> for Encoding {
             DType::F32 => Self::F32,
             DType::Bf16 => Self::Bf16,
             DType::F16 => Self::F16,
+            DType::I8 => Self::I8,
             DType::I64 => Self::I64,
             DType::Bool => Self::Bool,
         }

@@ -23,8 +23,14 @@ impl Setup {
         let builder = self.builder(data, mode, key);
         let counts = self.training_counts.for_batch(builder, &rows, rows.len())?;
         let tokens = length.checked_sub(1).map(|index| self.shorter_lengths[index]);
+        let entry = |rows: &[usize]| {
+            let count =
+                self.entries.counts_targets(step).then(|| self.problem.count_targets(data, rows));
+            let for_few = count.transpose()?.and_then(|count| self.entries.for_targets(count));
+            Ok(for_few.unwrap_or(self.entries.for_step(step, length)))
+        };
         Ok(BatchSpec {
-            entry: self.entries.for_step(step, length),
+            entries: rows.chunks(self.micro_batch_size).map(entry).collect::<Result<_>>()?,
             mode,
             rows,
             tokens,
@@ -43,9 +49,10 @@ impl Setup {
         let (entry, counts) = evaluation.expect("the plan evaluates");
         let builder = self.builder(data, mode, 0);
         let counts = counts.for_batch(builder, &Vec::from_iter(0..count), self.batch_size)?;
-        let round = self.micro_batch_size * self.plan.micro_batches;
+        let micro_batches = self.plan.micro_batches;
+        let round = self.micro_batch_size * micro_batches;
         Ok((0..count).step_by(round).map(move |first| BatchSpec {
-            entry,
+            entries: vec![entry; micro_batches],
             mode,
             rows: (first..count.min(first + round)).collect(),
             tokens: None,
@@ -66,6 +73,6 @@ impl Setup {
         };
         let builder = BatchBuilder { binding, ..builder };
         let micro_batches = builder.micro_batches(&spec.rows, &spec.counts, is_read)?;
-        Ok(Batch { entry: spec.entry, micro_batches })
+        Ok(Batch { entries: spec.entries.clone(), micro_batches })
     }
 }

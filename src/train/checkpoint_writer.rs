@@ -44,13 +44,15 @@ impl CheckpointWriter {
     pub(super) fn write_on_trial(
         &self,
         position: Position,
-        shares: &Shares,
+        shares: Shares,
         proven: Receiver<()>,
     ) -> Result {
         let is_proven = LazyCell::new(|| proven.recv().is_ok());
-        if shares.first_not_finite()?.is_none() || *is_proven {
-            self.write(position, shares)?;
+        // Lent shares hold up the stages, so they cannot wait for a proof.
+        if shares.first_not_finite()?.is_none() || (!shares.are_lent && *is_proven) {
+            self.write(position, &shares)?;
         }
+        drop(shares);
         if *is_proven { self.prune() } else { Ok(()) }
     }
 

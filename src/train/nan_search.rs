@@ -24,7 +24,7 @@ pub fn find(
     let mut stages = Supervisor::start(&setup.deployment(), &setup.pipeline, start, &metrics)?;
     stages.stop = stop.clone();
     for micro_batch in batch.micro_batches {
-        stages.feed(Batch { entry, micro_batches: vec![micro_batch] });
+        stages.feed(Batch { entries: vec![entry], micro_batches: vec![micro_batch] });
         let reports = stages.ask(RunStep { step, is_followed: false })?;
         stages.announce(UpdateDecision::default());
         if let Some(probe) =

@@ -2,6 +2,7 @@
 
 use std::num::NonZeroUsize;
 
+use super::entries::EntryKind;
 use super::error::SetupError;
 use super::settings::Precision;
 use crate::data::Dataset;
@@ -12,7 +13,9 @@ use crate::plan::{
     CostModel, Entry, Instrument, MOST_MICRO_BATCHES, Passes, Placement, Plan, PlanError, Planner,
     Workload, micro_batch_sizes,
 };
-use crate::problem::{self, CountGraph, Length, ObjectiveGraph, Problem, ProblemError, unfit};
+use crate::problem::{
+    self, Capacity, CountGraph, Length, Narrowing, ObjectiveGraph, Problem, ProblemError, unfit,
+};
 
 type Result<T, E = ProblemError> = std::result::Result<T, E>;
 
@@ -44,6 +47,8 @@ pub struct Graphs {
     training: ObjectiveGraph,
     /// The same for shorter rows, longest first.
     shorter: Vec<(Length, ObjectiveGraph)>,
+    /// The same with heads for few targets, smallest first.
+    few_targets: Vec<(Capacity, ObjectiveGraph)>,
     evaluation: Option<ObjectiveGraph>,
 }
 
@@ -124,7 +129,13 @@ impl Planning<'_> {
             (None, None) => match self.build(2, Mode::Training) {
                 Ok(ObjectiveGraph { mixer: Some(_), .. }) => Ok((batch, false)),
                 Ok(training) => {
-                    let probe = Graphs { rows: 2, training, shorter: Vec::new(), evaluation: None };
+                    let probe = Graphs {
+                        rows: 2,
+                        training,
+                        shorter: Vec::new(),
+                        few_targets: Vec::new(),
+                        evaluation: None,
+                    };
                     let best = |planner: &Planner| planner.best_rows(placement);
                     let best =
                         self.with_planner(&probe, &CostModel::default(), Purpose::Estimate, best)?;
@@ -158,15 +169,22 @@ impl Planning<'_> {
             purpose == Purpose::Training && self.problem.data(Mode::Evaluation).is_some();
         let evaluation = evaluates.then(|| self.build(rows, Mode::Evaluation)).transpose()?;
         // An export may have kept its example's length somewhere, and then takes no other.
-        let build = |length: Length| {
+        let narrowed = |narrowing| self.problem.build(rows, batch, Mode::Training, narrowing).ok();
+        let at_length = |length: Length| {
+            Some((length, narrowed(Narrowing { shortened: Some(length.tokens), capacity: None })?))
+        };
+        let at_capacity = |capacity: Capacity| {
             Some((
-                length,
-                self.problem.build(rows, batch, Mode::Training, Some(length.tokens)).ok()?,
+                capacity,
+                narrowed(Narrowing { shortened: None, capacity: Some(capacity.targets) })?,
             ))
         };
-        let lengths = (purpose == Purpose::Training).then(|| self.problem.shorter_lengths(batch));
-        let shorter = lengths.into_iter().flatten().filter_map(build).collect();
-        Ok(Graphs { rows, training, shorter, evaluation })
+        let trains = purpose == Purpose::Training;
+        let lengths = trains.then(|| self.problem.shorter_lengths(batch));
+        let shorter = Vec::from_iter(lengths.into_iter().flatten().filter_map(at_length));
+        let capacities = (trains && shorter.is_empty()).then(|| self.problem.capacities(rows));
+        let few_targets = capacities.into_iter().flatten().filter_map(at_capacity).collect();
+        Ok(Graphs { rows, training, shorter, few_targets, evaluation })
     }
 
     pub fn with_planner<T>(
@@ -178,12 +196,16 @@ impl Planning<'_> {
     ) -> T {
         let dtype = self.precision.dtype();
         let optimizer = self.optimizer.fitted_to(&graphs.training.graph);
+        let kinds = graphs.entry_kinds(self.inspects && purpose == Purpose::Training);
         let workload = Workload {
-            entries: &self.entries(graphs, purpose),
+            entries: &Vec::from_iter(
+                kinds.into_iter().map(|kind| self.entry(graphs, kind, purpose)),
+            ),
             rows: graphs.rows,
             batch_rows: if purpose == Purpose::Probing { graphs.rows } else { self.batch_size },
             weights: self.problem.model.weight_shapes(),
             frozen: &self.problem.frozen,
+            quantized: self.problem.model.quantized(),
             optimizer: Some(&optimizer),
             dtype,
             scale_divisor: self.scale_divisor(),
@@ -192,29 +214,38 @@ impl Planning<'_> {
         ask(&Planner::new(&workload, cost_model))
     }
 
-    /// In the order that [`Entries`](super::entries::Entries) states.
-    fn entries(&self, graphs: &Graphs, purpose: Purpose) -> Vec<Entry> {
+    fn entry(&self, graphs: &Graphs, kind: EntryKind, purpose: Purpose) -> Entry {
         let entry = |built: &ObjectiveGraph, passes| {
             Entry::new(built.graph.in_precision(self.precision.dtype()), passes)
         };
-        let shorter = graphs.shorter.iter().map(|(length, built)| (built, length.fits));
-        let lengths = Vec::from_iter([(&graphs.training, 1.0)].into_iter().chain(shorter));
-        let training = |(index, &(built, fits)): (usize, &(_, f64))| Entry {
-            instrument: (purpose == Purpose::Probing).then_some(Instrument::Probes),
-            // A batch takes the shortest length that it fits.
-            share_of_steps: fits - lengths.get(index + 1).map_or(0.0, |&(_, fits)| fits),
-            ..entry(built, Passes::Training)
-        };
-        let inspection = |&(built, _): &(_, f64)| Entry {
-            instrument: Some(Instrument::Taps),
-            ..entry(built, Passes::Training)
-        };
-        let mut entries = Vec::from_iter(lengths.iter().enumerate().map(training));
-        entries.extend(graphs.evaluation.iter().map(|built| entry(built, Passes::Forward)));
-        if self.inspects && purpose == Purpose::Training {
-            entries.extend(lengths.iter().map(inspection));
+        let shorter = |length: usize| length.checked_sub(1).map(|index| graphs.shorter.get(index));
+        let at_length =
+            |length| shorter(length).flatten().map_or(&graphs.training, |(_, built)| built);
+        let fits =
+            |length| shorter(length).map_or(1.0, |x| x.map_or(0.0, |(length, _)| length.fits));
+        match kind {
+            EntryKind::Training { length } => {
+                let with_few_targets: f64 = graphs.few_targets.iter().map(|(x, _)| x.share).sum();
+                Entry {
+                    instrument: (purpose == Purpose::Probing).then_some(Instrument::Probes),
+                    // A batch takes the shortest length that it fits.
+                    share_of_steps: fits(length) - fits(length + 1) - with_few_targets,
+                    ..entry(at_length(length), Passes::Training)
+                }
+            }
+            EntryKind::FewTargets { capacity } => {
+                let found = graphs.few_targets.iter().find(|(x, _)| x.targets == capacity);
+                let (capacity, built) = found.expect("it was built");
+                Entry { share_of_steps: capacity.share, ..entry(built, Passes::Training) }
+            }
+            EntryKind::Evaluation => {
+                entry(graphs.evaluation.as_ref().expect("it was built"), Passes::Forward)
+            }
+            EntryKind::Inspection { length } => Entry {
+                instrument: Some(Instrument::Taps),
+                ..entry(at_length(length), Passes::Training)
+            },
         }
-        entries
     }
 
     /// A graph gives the sum of its losses, and the loss scale is meant for their mean. So in f16 it
@@ -228,11 +259,29 @@ impl Planning<'_> {
     }
 
     fn build(&self, rows: usize, mode: Mode) -> Result<ObjectiveGraph> {
-        self.problem.build(rows, self.batch_size, mode, self.shortened)
+        self.problem.build(
+            rows,
+            self.batch_size,
+            mode,
+            Narrowing { shortened: self.shortened, capacity: None },
+        )
     }
 }
 
 impl Graphs {
+    /// The entries of a plan for these graphs, in order.
+    pub fn entry_kinds(&self, inspects: bool) -> Vec<EntryKind> {
+        let lengths = 0..=self.shorter.len();
+        let mut kinds =
+            Vec::from_iter(lengths.clone().map(|length| EntryKind::Training { length }));
+        kinds.extend(
+            self.few_targets.iter().map(|(x, _)| EntryKind::FewTargets { capacity: x.targets }),
+        );
+        kinds.extend(self.evaluation.as_ref().map(|_| EntryKind::Evaluation));
+        kinds.extend(lengths.filter(|_| inspects).map(|length| EntryKind::Inspection { length }));
+        kinds
+    }
+
     /// The node that makes one row's loss depend on another row.
     pub fn mixer(&self) -> Option<Origin> {
         self.training.mixer.clone()

@@ -156,7 +156,7 @@ impl Recorder {
         self.saved_at = Instant::now();
         let writer = self.writer.clone();
         let (proof, proven) = bounded(1);
-        let write = move || writer.write_on_trial(position, &shares, proven);
+        let write = move || writer.write_on_trial(position, shares, proven);
         self.background = Some(BackgroundSave { thread: thread::spawn(write), proof });
         Ok(())
     }

@@ -120,8 +120,7 @@ impl Setup {
             mixer: graphs.mixer(),
             shorter_lengths: graphs.shorter_lengths(),
             entries: Entries {
-                lengths: 1 + graphs.shorter_lengths().len(),
-                evaluates: problem.data(Mode::Evaluation).is_some(),
+                kinds: graphs.entry_kinds(inspect_every.is_some()).into(),
                 inspect_every,
             },
             training_counts: graphs.counts(Mode::Training).expect("there is training data"),

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use insta::assert_snapshot;
-use troupe::compile::{Arena, Pass, PortBinding, PortBindings, Work, compile};
+use troupe::compile::{Arena, Pass, PortBinding, PortBindings, Residence, Work, compile};
 use troupe::device::DeviceId::Cpu;
 use troupe::graph::{Graph, Origin, Siblings, Unary, Value, evaluate, gradients};
 use troupe::tensor::DType;
@@ -85,7 +85,8 @@ fn logits_turn_into_their_gradient_in_place() {
     --
     matmul [1, 4, 32]·[1, 32, 1000]
     ");
-    let bytes = compiled.bytes_used(Arena::Slot) + compiled.bytes_used(Arena::Scratch);
+    let bytes = compiled.bytes_used(Arena::Slot, Residence::Device)
+        + compiled.bytes_used(Arena::Scratch, Residence::Device);
     assert!(bytes < 32 * 1000 * 4 * 5 / 4, "{bytes} bytes is more than one set of logits");
     assert_agrees(Cpu, &classifier(32, 4, 1000), Precision::F32);
 }

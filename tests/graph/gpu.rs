@@ -5,9 +5,9 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Mutex, mpsc};
 use std::{iter, thread};
 
-use troupe::compile::{Arena, Place, PortBindings, Program, compile};
+use troupe::compile::{Arena, PortBindings, Program, Residence, compile};
 use troupe::device::DeviceId::{self, Cpu};
-use troupe::device::{Device, Priority, Region, Route, TransferBuffer, cuda};
+use troupe::device::{Arenas, Device, Priority, Region, Route, TransferBuffer, cuda};
 use troupe::graph::{Array, Binary, Graph, Op, Unary, Value, evaluate};
 use troupe::tensor::DType::{Bf16, Bool, F32, I64};
 use troupe::tensor::Scalar;
@@ -431,14 +431,13 @@ fn a_run_reaches_past_32_bits_and_is_timed() {
     let (graph, [rows, columns]) = vast_sum();
     let compiled = compile(&graph, &PortBindings::new());
     let mut device = GPU.open(1).unwrap();
-    let mut arenas = [None; Arena::COUNT];
+    let mut arenas = Arenas::default();
     for arena in [Arena::Slot, Arena::Scratch] {
-        arenas[arena as usize] = Some(device.allocate(compiled.bytes_used(arena)).unwrap());
+        arenas[(arena, Residence::Device)] =
+            Some(device.allocate(compiled.bytes_used(arena, Residence::Device)).unwrap());
     }
     let tail = |name: &str, total: usize, bytes| {
-        let Place { arena, offset_bytes, .. } = compiled.places[&name.into()];
-        let buffer = arenas[arena as usize].unwrap();
-        Region { buffer, offset_bytes: offset_bytes + total - bytes, bytes }
+        arenas.region(compiled.places[&name.into()].part(total - bytes, bytes))
     };
     let programs = device.load(&[&compiled.forward, &Program::default()]).unwrap();
     let bound = [0, 1].map(|index| device.bind(programs[index], &arenas).unwrap());

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use troupe::compile::{
-    ALIGNMENT_BYTES, Arena, Compiled, Pass, Place, PortBinding, PortBindings, Write, compile,
+    ALIGNMENT_BYTES, Arena, Compiled, Pass, Place, PortBinding, PortBindings, Residence, Write,
+    compile,
 };
 use troupe::device::{Arenas, Device, DeviceId, Region};
 use troupe::graph::{Array, Graph, Op, Port, Value, evaluate, gradients};
@@ -84,7 +85,7 @@ pub fn compile_with_gradients(
     }
     for value in graph.live() {
         let Op::Weight(weight) = value.op() else { continue };
-        let at = |arena, bytes| Some(Place { arena, offset_bytes, bytes });
+        let at = |arena, bytes| Some(Place::on_device(arena, offset_bytes, bytes));
         let place = at(Arena::Weights, value.bytes());
         let narrow_place = at(Arena::NarrowWeights, value.bytes() / 2);
         ports.insert(
@@ -128,8 +129,8 @@ pub fn run_on(
     let mut results = Arrays::new();
     for pass in [Pass::Forward, Pass::Backward].repeat(2) {
         // Scratch holds nothing from one pass to the next; NaN shows any task that thinks so.
-        let bytes = compiled.bytes_used(Arena::Scratch);
-        machine.upload(Place { arena: Arena::Scratch, offset_bytes: 0, bytes }, &vec![0xff; bytes]);
+        let bytes = compiled.bytes_used(Arena::Scratch, Residence::Device);
+        machine.upload(Place::on_device(Arena::Scratch, 0, bytes), &vec![0xff; bytes]);
         for value in graph.live() {
             let Some(port) = leaf_port(value).filter(|port| binding(port).pass == pass) else {
                 continue;
@@ -168,7 +169,8 @@ impl Machine {
         use Arena::*;
         let fixed = ports.values().filter_map(|port| port.place).map(|p| p.offset_bytes + p.bytes);
         let least = fixed.max().unwrap_or(0).max(compiled.constants.len());
-        let arenas = [
+        let mut arenas = Arenas::default();
+        for arena in [
             Slot,
             Scratch,
             Constants,
@@ -178,16 +180,18 @@ impl Machine {
             LatestWeights,
             Gradients,
             State,
-        ]
-        .map(|arena| Some(device.allocate(compiled.bytes_used(arena).max(least)).unwrap()));
+        ] {
+            let bytes = compiled.bytes_used(arena, Residence::Device).max(least);
+            arenas[(arena, Residence::Device)] = Some(device.allocate(bytes).unwrap());
+        }
         let mut machine = Self { device, arenas };
         let bytes = compiled.constants.len();
-        machine.upload(Place { arena: Constants, offset_bytes: 0, bytes }, &compiled.constants);
+        machine.upload(Place::on_device(Constants, 0, bytes), &compiled.constants);
         machine
     }
 
-    fn region(&self, Place { arena, offset_bytes, .. }: Place, bytes: usize) -> Region {
-        Region { buffer: self.arenas[arena as usize].unwrap(), offset_bytes, bytes }
+    fn region(&self, place: Place, bytes: usize) -> Region {
+        self.arenas.region(Place { bytes, ..place })
     }
 
     fn upload(&mut self, place: Place, bytes: &[u8]) {

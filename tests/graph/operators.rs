@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeSet, HashSet};
 
-use troupe::compile::Arena;
+use troupe::compile::{Arena, Residence};
 use troupe::device::DeviceId::{self, Cpu};
 use troupe::graph::{Graph, Mode, Op, Rows, evaluate};
 use troupe::model::onnx::operator_names;
@@ -207,7 +207,7 @@ fn lstm_costs(steps: usize) -> (usize, usize) {
     let tasks = compiled.forward.tasks.iter().chain(&compiled.backward.tasks);
     (
         HashSet::<_>::from_iter(tasks.map(|task| &task.work)).len(),
-        compiled.bytes_used(Arena::Scratch),
+        compiled.bytes_used(Arena::Scratch, Residence::Device),
     )
 }
 

@@ -7,7 +7,7 @@ use troupe::tensor::file::{self, Tensors};
 
 use crate::case::{ADAPTED, FAMILIES, configured, copy, floats, open, tensors};
 use crate::project::Project;
-use crate::tolerance::{Shares, Tolerance, assert_within, distance, for_all};
+use crate::tolerance::{Shares, Tolerance, assert_within, distance, for_all, pairs};
 
 const GPU: &str = "pipeline.devices=['cuda:0']";
 const BF16: &str = "train.precision=bf16";
@@ -40,6 +40,23 @@ fn lora_follows_peft() {
 fn gpu_follows_transformers_and_peft() {
     let cases = [&FAMILIES[..], &ADAPTED].concat();
     all_follow(&cases, &[&[GPU, SPLIT], &[GPU, UNSPLIT, BF16], &[GPU, SPLIT, BF16]]);
+}
+
+#[test]
+fn offloading_follows_transformers_and_peft() {
+    offloading_follows_on("pipeline.devices=['cpu']");
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_offloading_follows_transformers_and_peft() {
+    offloading_follows_on(GPU);
+}
+
+fn offloading_follows_on(device: &str) {
+    let cases = [&FAMILIES[..], &ADAPTED].concat();
+    let always = "pipeline.offload=always";
+    all_follow(&cases, &[&[device, always, UNSPLIT], &[device, always, SPLIT, BF16]]);
 }
 
 #[test]
@@ -135,9 +152,7 @@ fn expected(project: &Project) -> Value {
 }
 
 fn all_follow(cases: &[&str], variants: &[&[&str]]) {
-    let runs =
-        Vec::from_iter(variants.iter().flat_map(|&x| cases.iter().map(move |case| (*case, x))));
-    for_all(&runs, |(case, settings)| {
+    for_all(&pairs(cases, variants), |(case, settings)| {
         let project = copy(case);
         project.troupe(TRAIN, settings);
         let tolerance = Tolerance::of(&project, settings.contains(&BF16));

@@ -193,8 +193,11 @@ fn every_change_that_is_offered_fits() {
          data = { train = 'data.jsonl', sequence_length = 32768 }\n\
          train = { steps = 1, batch_size = 16 }",
     );
+    project.plan_on("2x24GiB", &[]);
+
+    let project = project.with(&["pipeline.offload=never"]);
     let refusal = project.attempt("plan job.toml --devices 2x24GiB", &[]);
-    refusal.assert_refusal(&["`data.sequence_length = 16384`", "memory_limit", "GPUs"]);
+    refusal.assert_refusal(&["`data.sequence_length = ", "memory_limit", "GPUs", "offload"]);
     for change in refusal.stderr.lines().skip_while(|x| !x.contains("would fit")).skip(1) {
         match change.trim().split_once(" GPUs") {
             Some((count, _)) => project.plan_on(&format!("{count}x24GiB"), &[]),

@@ -68,6 +68,16 @@ pub fn assert_within(mut shares: Shares) {
     assert!(shares.is_empty(), "these use more than their tolerance: {shares:.2?}");
 }
 
+/// Each case with each variant. With `TROUPE_QUICK` set, only enough pairs to use every case and
+/// every variant, since a GPU is slow to start many processes.
+pub fn pairs<C: Copy, V: Copy>(cases: &[C], variants: &[V]) -> Vec<(C, V)> {
+    if std::env::var_os("TROUPE_QUICK").is_some() {
+        let pair = |index: usize| (cases[index % cases.len()], variants[index % variants.len()]);
+        return (0..cases.len().max(variants.len())).map(pair).collect();
+    }
+    variants.iter().flat_map(|&x| cases.iter().map(move |&case| (case, x))).collect()
+}
+
 /// Checks every item, in parallel, and fails with all those that failed.
 pub fn for_all<T>(items: &[T], check: impl Fn(&T) + Sync + RefUnwindSafe)
 where

@@ -10,7 +10,7 @@ use serde_json::Value;
 use troupe::tensor::file;
 
 use crate::project::{Project, as_rank};
-use crate::tolerance::{Shares, Tolerance, assert_within, distance, for_all};
+use crate::tolerance::{Shares, Tolerance, assert_within, distance, for_all, pairs};
 
 pub const CASES: [&str; 14] = [
     "mlp",
@@ -69,6 +69,26 @@ fn replicas_follow_pytorch() {
 }
 
 #[test]
+fn offloading_follows_pytorch() {
+    offloading_follows_pytorch_on(CPU);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_offloading_follows_pytorch() {
+    offloading_follows_pytorch_on(GPU);
+}
+
+fn offloading_follows_pytorch_on(device: &str) {
+    let always = "pipeline.offload=always";
+    all_follow_pytorch(&[
+        &[device, always, "pipeline.stages=1"],
+        &[device, always, BF16, "pipeline.stages=3", "pipeline.recompute=always"],
+    ]);
+    follow_pytorch(&["gpt2"], &[&[device, always, "pipeline.stages=2", "pipeline.replicas=2"]], 2);
+}
+
+#[test]
 fn two_processes_follow_pytorch() {
     follow_pytorch(&CASES, &[&[CPU, "pipeline.stages=2", "pipeline.replicas=2"]], 2);
 }
@@ -101,15 +121,11 @@ fn gpu_processes_with_stages_and_replicas_follow_pytorch_through_nccl() {
 }
 
 fn follow_pytorch_through_nccl(stages: usize, replicas: usize) {
-    for schedule in ["gpipe", "1f1b", "interleaved", "zero_bubble", "zbv"] {
-        let settings = [
-            GPU,
-            &format!("pipeline.stages={stages}"),
-            &format!("pipeline.replicas={replicas}"),
-            &format!("pipeline.schedule='{schedule}'"),
-        ];
-        follow_pytorch(&["gpt2", "t5", "unet"], &[&settings], 2);
-    }
+    let layout = [format!("pipeline.stages={stages}"), format!("pipeline.replicas={replicas}")];
+    let schedules = ["gpipe", "1f1b", "interleaved", "zero_bubble", "zbv"];
+    let schedules = schedules.map(|schedule| format!("pipeline.schedule='{schedule}'"));
+    let variants = schedules.each_ref().map(|schedule| [GPU, &layout[0], &layout[1], schedule]);
+    follow_pytorch(&["gpt2", "t5", "unet"], &variants.each_ref().map(|x| &x[..]), 2);
 }
 
 #[test]
@@ -209,9 +225,7 @@ fn all_follow_pytorch(variants: &[&[&str]]) {
 }
 
 fn follow_pytorch(cases: &[&str], variants: &[&[&str]], processes: usize) {
-    let runs: Vec<_> =
-        variants.iter().flat_map(|&x| cases.iter().map(move |&case| (case, x))).collect();
-    for_all(&runs, |(case, settings)| {
+    for_all(&pairs(cases, variants), |(case, settings)| {
         let project = project(case).with(&["metrics.listen=off"]);
         let mut command = project.command("train job.toml --out run", settings);
         command.stderr(Stdio::piped());

@@ -98,6 +98,7 @@ succeeding! {
     }
     cuMemcpyHtoDAsync_v2(to: *mut u8, from: *const u8, bytes: usize) { copy(to, from, bytes) }
     cuMemcpyDtoHAsync_v2(to: *mut u8, from: *const u8, bytes: usize) { copy(to, from, bytes) }
+    cuMemcpyAsync(to: *mut u8, from: *const u8, bytes: usize) { copy(to, from, bytes) }
     cuMemcpyPeerAsync(to: *mut u8, receiver: usize, from: *const u8, sender: usize, bytes: usize) {
         let route = 10 * (sender - 1) + (receiver - 1);
         while route == setting("HUNG", usize::MAX) {

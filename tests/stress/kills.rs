@@ -12,13 +12,30 @@ use crate::short_or_long;
 
 #[test]
 fn a_run_killed_at_random_moments_ends_bit_identical() {
-    let (killed, undisturbed) = kill_repeatedly(|_| Vec::new());
+    let (killed, undisturbed) = kill_repeatedly(&[], |_| Vec::new());
     killed.assert_identical(&undisturbed, ());
 }
 
 #[test]
+fn so_does_one_that_offloads_in_every_other_attempt() {
+    let (killed, undisturbed) = kill_repeatedly(&[], offloading_by_turns);
+    killed.assert_identical(&undisturbed, ());
+}
+
+#[test]
+fn so_does_one_with_compact_state() {
+    let compact = ["optimizer.state='8bit'", "optimizer.master=bf16"];
+    let (killed, undisturbed) = kill_repeatedly(&compact, offloading_by_turns);
+    killed.assert_identical(&undisturbed, ());
+}
+
+fn offloading_by_turns(kill: usize) -> Vec<String> {
+    vec![format!("pipeline.offload={}", ["always", "never"][kill % 2])]
+}
+
+#[test]
 fn a_run_killed_and_resumed_on_other_splits_agrees_to_rounding() {
-    let (killed, undisturbed) = kill_repeatedly(|kill| {
+    let (killed, undisturbed) = kill_repeatedly(&[], |kill| {
         let (stages, rows) = (1 + kill % 4, [1, 2, 3, 4, 8][kill % 5]);
         vec![format!("pipeline.stages={stages}"), format!("train.micro_batch_size={rows}")]
     });
@@ -27,11 +44,11 @@ fn a_run_killed_and_resumed_on_other_splits_agrees_to_rounding() {
 
 /// The results of a run that was killed again and again, and of one that was not. `split` gives
 /// the settings of each attempt.
-fn kill_repeatedly(split: impl Fn(usize) -> Vec<String>) -> (Results, Results) {
+fn kill_repeatedly(job: &[&str], split: impl Fn(usize) -> Vec<String>) -> (Results, Results) {
     let (kills, mut random, mut torn_writes) = (short_or_long(15, 100), Random(3), 0);
     let steps = format!("train.steps={}", 100 + 5 * kills);
     let project = training(&network(4, 16), 16);
-    let project = project.with(&[&steps, "train.eval_every=7", "optimizer.lr=0.0003"]);
+    let project = project.with(&[&steps, "train.eval_every=7", "optimizer.lr=0.0003"]).with(job);
     project.write("run/troupe.lock", "");
     for kill in 0..kills {
         let settings = split(kill);

@@ -15,7 +15,7 @@ const SHORT: usize = 16;
 vectorized! {
     /// Copies between grids of any strides, converting as [`Scalar::cast`] does.
     pub fn copy<S>(simd, from: Grid, to: Grid, write: Write) {
-        use DType::{Bf16, Bool, F16, F32, I64};
+        use DType::{Bf16, Bool, F16, F32, I8, I64};
         use Write::{Add, Overwrite};
         let from = from.stretched(to.shape());
         let dense = (0..2).any(|axis| from.strides()[axis] == 1 && to.strides()[axis] == 1)
@@ -33,6 +33,7 @@ vectorized! {
             (F32, F32, Add) => update(from, to, |x: f32, old: f32| old + x),
             (F32, Bf16, Overwrite) => update(from, to, |x, _| bf16::from_f32(x)),
             (F32, F16, Overwrite) => update(from, to, |x, _| f16::from_f32(x)),
+            (F32, I8, Overwrite) => update(from, to, |x: f32, _| x as i8),
             (F32, I64, Overwrite) => update(from, to, |x: f32, _| x as i64),
             (F32, Bool, Overwrite) => update(from, to, |x: f32, _| u8::from(x != 0.0)),
             (Bf16, F32, Overwrite) => update(from, to, |x: bf16, _| x.to_f32()),
@@ -41,6 +42,7 @@ vectorized! {
             (F16, F32, Overwrite) => update(from, to, |x: f16, _| x.to_f32()),
             (F16, F32, Add) => update(from, to, |x: f16, old: f32| old + x.to_f32()),
             (F16, F16, Overwrite) => update(from, to, |x: f16, _| x),
+            (I8, F32, Overwrite) => update(from, to, |x: i8, _| f32::from(x)),
             (I64, F32, Overwrite) => update(from, to, |x: i64, _| x as f32),
             (I64, I64, Overwrite) => update(from, to, |x: i64, _| x),
             (I64, I64, Add) => update(from, to, i64::wrapping_add),
@@ -105,6 +107,7 @@ pub fn fill(grid: Grid, value: Scalar) {
         DType::F32 => fill_with(grid, value.as_f64() as f32),
         DType::Bf16 => fill_with(grid, bf16::from_f64(value.as_f64())),
         DType::F16 => fill_with(grid, f16::from_f64(value.as_f64())),
+        DType::I8 => fill_with(grid, value.as_i64() as i8),
         DType::I64 => fill_with(grid, value.as_i64()),
         DType::Bool => fill_with(grid, u8::from(value.as_bool())),
     }

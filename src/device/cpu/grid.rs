@@ -37,6 +37,10 @@ impl GridElement for f16 {
     const DTYPE: DType = DType::F16;
 }
 
+impl GridElement for i8 {
+    const DTYPE: DType = DType::I8;
+}
+
 impl GridElement for i64 {
     const DTYPE: DType = DType::I64;
 }

@@ -7,6 +7,9 @@
 //!    over a workspace are made afresh in each run.
 //! 2. No job touches an element that another job of the same `Worker::run_jobs` writes.
 
+use std::sync::Arc;
+
+use bytes::Bytes;
 use memmap2::{MmapMut, MmapRaw};
 
 use super::grid::Grid;
@@ -18,7 +21,7 @@ use crate::tensor::DType;
 pub const LINE_FLOATS: usize = 16;
 
 /// Zeroed memory, which costs nothing until it is touched.
-pub struct Pages(MmapRaw);
+pub struct Pages(Arc<MmapRaw>);
 
 impl Pages {
     pub fn new(bytes: usize) -> Result<Self> {
@@ -29,7 +32,7 @@ impl Pages {
         // Only a hint, which spares strided loops their TLB misses: all works without it.
         #[cfg(target_os = "linux")]
         let _ = map.advise(memmap2::Advice::HugePage);
-        Ok(Self(map.into()))
+        Ok(Self(Arc::new(map.into())))
     }
 
     pub fn span(&self) -> ByteSpan {
@@ -40,10 +43,30 @@ impl Pages {
         self.0.len()
     }
 
-    pub fn bytes(&mut self) -> &mut [u8] {
+    pub fn bytes(&mut self, offset_bytes: usize, bytes: usize) -> &mut [u8] {
+        let ByteSpan { start, bytes } = self.span().part(offset_bytes, bytes);
         // SAFETY: the map is ours, and spans are used only while the device runs a program, which
-        // borrows the whole device.
-        unsafe { std::slice::from_raw_parts_mut(self.0.as_mut_ptr(), self.0.len()) }
+        // borrows the whole device. A range that is lent is not written.
+        unsafe { std::slice::from_raw_parts_mut(start, bytes) }
+    }
+
+    /// # Safety
+    /// Nothing may write to the range while the result lives.
+    pub unsafe fn lend(&self, offset_bytes: usize, bytes: usize) -> Bytes {
+        struct Lent {
+            span: ByteSpan,
+            _pages: Arc<MmapRaw>,
+        }
+        // SAFETY: it only reads, from a map that it keeps alive.
+        unsafe impl Send for Lent {}
+        impl AsRef<[u8]> for Lent {
+            fn as_ref(&self) -> &[u8] {
+                // SAFETY: the span lies in the map, and the caller of `lend` keeps writers off it.
+                unsafe { std::slice::from_raw_parts(self.span.start, self.span.bytes) }
+            }
+        }
+        let span = self.span().part(offset_bytes, bytes);
+        Bytes::from_owner(Lent { span, _pages: self.0.clone() })
     }
 }
 
@@ -62,6 +85,16 @@ impl ByteSpan {
     pub fn part(self, offset_bytes: usize, bytes: usize) -> Self {
         assert!(offset_bytes <= self.bytes && bytes <= self.bytes - offset_bytes, "out of range");
         Self { start: self.start.wrapping_add(offset_bytes), bytes }
+    }
+
+    pub fn copy_to(self, to: Self) {
+        assert_eq!(self.bytes, to.bytes);
+        // SAFETY: both are that long, and the module's rules hold.
+        unsafe { self.start.copy_to(to.start, self.bytes) }
+    }
+
+    pub fn read_into(self, bytes: &mut [u8]) {
+        self.copy_to(Self { start: bytes.as_mut_ptr(), bytes: bytes.len() });
     }
 
     /// `offset` and `strides` count elements.

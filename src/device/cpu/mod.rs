@@ -4,6 +4,7 @@
 //! apart from each other, and every sum has an order that depends only on shapes.
 
 mod attention;
+mod available;
 mod channelwise;
 mod convolution;
 mod copy;
@@ -20,13 +21,16 @@ mod runs;
 mod table;
 #[cfg(test)]
 mod tests;
+mod weights;
 mod workers;
 
 use std::ops::Range;
 use std::time::Instant;
 
+use bytes::Bytes;
 use rustc_hash::FxHashMap;
 
+pub use self::available::free_bytes;
 use self::memory::{ByteSpan, Pages};
 use self::runnable::Runnable;
 use self::workers::{Worker, WorkerPool, WorkspaceSize};
@@ -92,7 +96,7 @@ impl Cpu {
     }
 
     fn bytes(&mut self, region: Region) -> &mut [u8] {
-        &mut self.buffers[region.buffer.0].bytes()[region.offset_bytes..][..region.bytes]
+        self.buffers[region.buffer.0].bytes(region.offset_bytes, region.bytes)
     }
 }
 
@@ -110,6 +114,8 @@ fn runnable(work: &Work, threads: usize) -> Box<dyn Runnable> {
         Work::ScatterAdd { table, indices, updates } => {
             Box::new(table::ScatterAdd { table, indices, updates })
         }
+        Work::Decode(work) => Box::new(work),
+        Work::Transfer(work) => Box::new(work),
         Work::CumulativeSum { input, out } => Box::new(table::CumulativeSum { input, out }),
     }
 }
@@ -127,14 +133,6 @@ pub(super) fn workspace_bytes<'a>(
 /// How many cores this process may use.
 pub fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
-}
-
-/// The memory that a process could take without swapping. Only Linux reports it; elsewhere this is
-/// `u64::MAX`.
-pub fn free_bytes() -> u64 {
-    let info = std::fs::read_to_string("/proc/meminfo").unwrap_or_default();
-    let line = info.lines().find_map(|line| line.strip_prefix("MemAvailable:")?.strip_suffix("kB"));
-    line.and_then(|kibibytes| kibibytes.trim().parse::<u64>().ok()).map_or(u64::MAX, |n| n << 10)
 }
 
 impl Device for Cpu {
@@ -161,10 +159,9 @@ impl Device for Cpu {
     fn require_determinism(&mut self) {}
 
     fn bind(&mut self, program: Loaded, arenas: &Arenas) -> Result<Bound> {
-        let locate = |place: &Place| {
-            let buffer = arenas[place.arena as usize];
-            let buffer = buffer.unwrap_or_else(|| panic!("{:?} is not bound", place.arena));
-            self.buffers[buffer.0].span().part(place.offset_bytes, place.bytes)
+        let locate = |&place: &Place| {
+            let Region { buffer, offset_bytes, bytes } = arenas.region(place);
+            self.buffers[buffer.0].span().part(offset_bytes, bytes)
         };
         let tasks = self.loaded[program.0].iter().map(|task| CpuTask {
             work: task.work,
@@ -193,8 +190,13 @@ impl Device for Cpu {
     }
 
     fn download(&mut self, from: Region, bytes: &mut [u8]) -> Result<()> {
-        bytes.copy_from_slice(self.bytes(from));
+        self.buffers[from.buffer.0].span().part(from.offset_bytes, from.bytes).read_into(bytes);
         Ok(())
+    }
+
+    unsafe fn lend(&mut self, region: Region) -> Result<Bytes> {
+        // SAFETY: it asks what the caller promises.
+        Ok(unsafe { self.buffers[region.buffer.0].lend(region.offset_bytes, region.bytes) })
     }
 
     fn pack(&mut self, from: &[Region], transfer_buffer: &mut TransferBuffer) -> Result<()> {

@@ -212,7 +212,7 @@ fn data_type(dtype: DType) -> cudaDataType {
         DType::F32 => cudaDataType::CUDA_R_32F,
         DType::Bf16 => cudaDataType::CUDA_R_16BF,
         DType::F16 => cudaDataType::CUDA_R_16F,
-        DType::I64 | DType::Bool => panic!("a product of {dtype}"),
+        DType::I8 | DType::I64 | DType::Bool => panic!("a product of {dtype}"),
     }
 }
 

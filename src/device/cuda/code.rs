@@ -5,9 +5,9 @@
 use std::ffi::CStr;
 use std::fmt::Write as _;
 
-use crate::compile::{Operand, PoolWork};
+use crate::compile::{Decode, Operand, PoolWork};
 use crate::graph::{Pooling, Slide};
-use crate::tensor::DType;
+use crate::tensor::{DType, Quantization};
 
 /// CUDA source, and the launches that run it. Each launch is passed the operands' addresses, the
 /// workspace's, and its own index in the list.
@@ -96,6 +96,30 @@ impl Code {
             operands: [table, indices, updates].map(ArgumentOffset::of).into(),
             launches,
             workspace_bytes: 2 * keys_stride * size_of::<u64>() + sums_bytes,
+        }
+    }
+
+    pub fn decode(&Decode { quantization, elements, dtype }: &Decode) -> Self {
+        const DEPTH: usize = 4;
+        let count = elements / 8;
+        let sizes = [
+            ("COUNT", count),
+            ("BITS", quantization.bits()),
+            ("BLOCK", Quantization::BLOCK),
+            ("DEPTH", DEPTH),
+            ("THREADS", THREADS),
+        ];
+        let entries = quantization.codebook().into_iter().flatten();
+        let codebook = String::from_iter(entries.map(|entry| format!("{entry:e}f, ")));
+        let text = format!(
+            "__constant__ float CODEBOOK[16] = {{{codebook}}};\n{}",
+            include_str!("../../../kernels/decode.cu")
+        );
+        Self {
+            source: source(dtype, &sizes, &text),
+            operands: ArgumentOffset::whole_arguments(3),
+            launches: vec![KernelLaunch::covering(c"decode", count.div_ceil(DEPTH))],
+            workspace_bytes: 0,
         }
     }
 
@@ -204,6 +228,7 @@ pub fn type_name(dtype: DType) -> &'static str {
         DType::F32 => "float",
         DType::Bf16 => "bf16",
         DType::F16 => "f16",
+        DType::I8 => "i8",
         DType::I64 => "i64",
         DType::Bool => "bool",
     }

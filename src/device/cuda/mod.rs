@@ -10,6 +10,7 @@ mod blas;
 mod cache;
 mod code;
 mod convolution;
+mod copy_streams;
 mod cudnn;
 mod fused;
 mod nccl;
@@ -19,8 +20,12 @@ mod queue;
 mod staging;
 mod tuning;
 
+use std::sync::Arc;
+
 pub use super::nvidia::api::NcclId;
-use super::nvidia::driver::{Address, CudaEvent, CudaGraph, GpuMemory, Stream};
+use super::nvidia::driver::{
+    Address, CudaEvent, CudaGraph, GpuMemory, PinnedMemory, Stream, copy_in_parallel,
+};
 pub(super) use super::nvidia::gpus::peak_flops_per_second;
 pub use super::nvidia::gpus::{Gpu, describe, gpus, identities};
 pub use super::nvidia::inventory::{Installed, Library, libraries};
@@ -30,7 +35,9 @@ use attention::FusedAttention;
 pub use attention::refuses_all_attention;
 pub(super) use attention::refuses_attention;
 use blas::Blas;
+use bytes::Bytes;
 use code::GpuTarget;
+use copy_streams::{CopyStreams, TransferCounts};
 pub use nccl::NcclChannel;
 pub use prepared::check_kernels;
 use prepared::{PreparedWork, in_layer};
@@ -41,7 +48,12 @@ pub(super) use staging::prefetch_bytes;
 
 use super::transfer::{Part, TransferBuffer};
 use super::{Arenas, Bound, Buffer, BusyIntervals, Device, Loaded, Priority, Region, Result};
-use crate::compile::{Place, Program, Task, Work};
+use crate::compile::{
+    ALIGNMENT_BYTES, Direction, Phase, Place, Program, Residence, Task, Transfer, Work,
+};
+
+pub(super) const CONTEXT_BYTES: u64 = 768 << 20;
+pub(super) const GRAPH_NODE_BYTES: usize = 8 << 10;
 
 /// One stage's stream on a GPU, with all that its work needs.
 pub struct Cuda {
@@ -52,15 +64,21 @@ pub struct Cuda {
     prepared: Vec<PreparedWork>,
     /// Where each work lies in `prepared`.
     known: FxHashMap<Work, usize>,
-    buffers: Vec<GpuMemory>,
+    buffers: Vec<CudaBuffer>,
     /// The last workspace serves every task, since tasks run one at a time. Graphs that were
     /// captured earlier may still use the others.
     workspaces: Vec<GpuMemory>,
     staging: Staging,
+    copy_streams: CopyStreams,
     stopwatch: Stopwatch,
     queue: ProgramQueue,
     blas: Blas,
     stream: Stream,
+}
+
+enum CudaBuffer {
+    Gpu(GpuMemory),
+    Pinned(Arc<PinnedMemory>),
 }
 
 /// A program, captured as a CUDA graph over these arenas.
@@ -72,10 +90,15 @@ struct BoundProgram {
 
 /// A task whose work is prepared.
 struct CudaTask {
-    /// An index into `Cuda::prepared`.
-    prepared: usize,
+    work: CudaWork,
     arguments: Vec<Place>,
     layer: String,
+}
+
+enum CudaWork {
+    /// An index into `Cuda::prepared`.
+    Prepared(usize),
+    Transfer(Transfer),
 }
 
 impl Cuda {
@@ -93,6 +116,7 @@ impl Cuda {
             buffers: Vec::new(),
             workspaces: Vec::new(),
             staging: Staging::new(context, 0)?,
+            copy_streams: CopyStreams::new(context)?,
             stopwatch: Stopwatch::default(),
             queue: ProgramQueue::of_gpu(index, context)?,
             blas: Blas::new(context)?,
@@ -105,7 +129,9 @@ impl Cuda {
         let mut fresh: Vec<&Task> = Vec::new();
         let mut places = FxHashMap::default();
         for task in programs.iter().flat_map(|program| &program.tasks) {
-            if !self.known.contains_key(&task.work) && !places.contains_key(&task.work) {
+            let is_ready =
+                matches!(task.work, Work::Transfer(_)) || self.known.contains_key(&task.work);
+            if !is_ready && !places.contains_key(&task.work) {
                 places.insert(task.work.clone(), self.prepared.len() + fresh.len());
                 fresh.push(task);
             }
@@ -119,6 +145,11 @@ impl Cuda {
             self.priority,
         )?);
         self.known.extend(places);
+        for direction in [Direction::Fetch, Direction::Evict] {
+            let starts = |task: &&Task| matches!(task.work, Work::Transfer(x) if (x.direction, x.phase) == (direction, Phase::Start));
+            let counts = programs.iter().map(|x| x.tasks.iter().filter(starts).count());
+            self.copy_streams.reserve(direction, counts.max().unwrap_or(0))?;
+        }
 
         let needed = self.prepared.iter().map(PreparedWork::workspace_bytes).max().unwrap_or(0);
         if self.workspaces.last().is_none_or(|workspace| workspace.bytes < needed) {
@@ -130,31 +161,72 @@ impl Cuda {
         Ok(())
     }
 
-    /// Puts one task on the stream, whether or not that is being captured.
-    fn launch(&self, task: &CudaTask, arguments: &[Address]) -> Result<()> {
-        let workspace = self.workspaces.last().expect("`load` made one").address;
-        // SAFETY: no task reaches outside its places, which `addresses` checked, and `prepare`
-        // sized the workspace. All that memory lasts until the stream is idle.
-        unsafe {
-            self.prepared[task.prepared].launch(&self.blas, &self.stream, arguments, workspace)
-        }
-        .map_err(|error| in_layer(&task.layer, error))
-    }
-
-    fn addresses(&self, task: &CudaTask, arenas: &Arenas) -> Vec<Address> {
-        let address = |&Place { arena, offset_bytes, bytes }: &Place| {
-            let buffer = arenas[arena as usize].unwrap_or_else(|| panic!("{arena:?} is not bound"));
-            self.address(Region { buffer, offset_bytes, bytes })
+    /// Records a program as a CUDA graph. `before` and `after_each` may record more, the
+    /// second given a task's index.
+    fn capture(
+        &self,
+        program: Loaded,
+        arenas: &Arenas,
+        before: impl FnOnce() -> Result<()>,
+        after_each: impl Fn(usize) -> Result<()>,
+    ) -> Result<CudaGraph> {
+        let tasks = &self.programs[program.0];
+        let addresses = |task: &CudaTask| {
+            Vec::from_iter(task.arguments.iter().map(|&place| self.address(arenas.region(place))))
         };
-        task.arguments.iter().map(address).collect()
+        // A place that is out of range panics, which is best not done in a capture.
+        let addresses = Vec::from_iter(tasks.iter().map(addresses));
+        self.stream.capture(|| {
+            before()?;
+            let mut transfers = TransferCounts::default();
+            for (index, (task, arguments)) in tasks.iter().zip(&addresses).enumerate() {
+                self.launch(task, arguments, &mut transfers)
+                    .map_err(|error| in_layer(&task.layer, error))?;
+                after_each(index)?;
+            }
+            Ok(())
+        })
     }
 
-    fn address(&self, region: Region) -> Address {
-        self.buffers[region.buffer.0].at(region.offset_bytes, region.bytes)
+    fn launch(
+        &self,
+        task: &CudaTask,
+        arguments: &[Address],
+        transfers: &mut TransferCounts,
+    ) -> Result<()> {
+        let workspace = self.workspaces.last().expect("`load` made one").address;
+        match task.work {
+            // SAFETY: no task reaches outside its places, which `address` checked, and `prepare`
+            // sized the workspace. All that memory lasts until the stream is idle.
+            CudaWork::Prepared(index) => unsafe {
+                self.prepared[index].launch(&self.blas, &self.stream, arguments, workspace)
+            },
+            CudaWork::Transfer(transfer) => {
+                let ends = [arguments[0], arguments[1]];
+                self.copy_streams.enqueue(&self.stream, transfer, ends, transfers)
+            }
+        }
+    }
+
+    fn address(&self, Region { buffer, offset_bytes, bytes }: Region) -> Address {
+        match &self.buffers[buffer.0] {
+            CudaBuffer::Gpu(memory) => memory.at(offset_bytes, bytes),
+            CudaBuffer::Pinned(memory) => memory.address(offset_bytes, bytes),
+        }
+    }
+
+    /// The memory of a buffer that lies on the host.
+    fn pinned(&self, buffer: Buffer) -> Option<&Arc<PinnedMemory>> {
+        let CudaBuffer::Pinned(memory) = &self.buffers[buffer.0] else { return None };
+        Some(memory)
     }
 
     fn parts(&self, regions: &[Region]) -> Vec<Part> {
-        let part = |&region: &Region| Part { address: self.address(region), bytes: region.bytes };
+        let part = |&region: &Region| Part {
+            address: self.address(region),
+            bytes: region.bytes,
+            residence: self.pinned(region.buffer).map_or(Residence::Device, |_| Residence::Host),
+        };
         regions.iter().map(part).collect()
     }
 }
@@ -163,14 +235,25 @@ impl Device for Cuda {
     fn allocate(&mut self, bytes: usize) -> Result<Buffer> {
         let memory = GpuMemory::new(self.stream.context, bytes)?;
         self.stream.zero(&memory)?;
-        self.buffers.push(memory);
+        self.buffers.push(CudaBuffer::Gpu(memory));
+        Ok(Buffer(self.buffers.len() - 1))
+    }
+
+    fn allocate_on_host(&mut self, bytes: usize) -> Result<Buffer> {
+        // It is padded as a GPU's memory is, for kernels that read whole vectors.
+        let padded = bytes.next_multiple_of(ALIGNMENT_BYTES);
+        let memory = PinnedMemory::new(self.stream.context, padded)?;
+        self.buffers.push(CudaBuffer::Pinned(memory.into()));
         Ok(Buffer(self.buffers.len() - 1))
     }
 
     fn load(&mut self, programs: &[&Program]) -> Result<Vec<Loaded>> {
         self.prepare(programs)?;
         let task = |Task { work, arguments, layer, .. }: &Task| CudaTask {
-            prepared: self.known[work],
+            work: match *work {
+                Work::Transfer(transfer) => CudaWork::Transfer(transfer),
+                _ => CudaWork::Prepared(self.known[work]),
+            },
             arguments: arguments.clone(),
             layer: layer.clone(),
         };
@@ -184,11 +267,7 @@ impl Device for Cuda {
     }
 
     fn bind(&mut self, program: Loaded, arenas: &Arenas) -> Result<Bound> {
-        let tasks = self.programs[program.0].iter();
-        let tasks: Vec<_> = tasks.map(|task| (task, self.addresses(task, arenas))).collect();
-        let enqueue =
-            || tasks.iter().try_for_each(|(task, arguments)| self.launch(task, arguments));
-        let graph = self.stream.capture(enqueue)?;
+        let graph = self.capture(program, arenas, || Ok(()), |_| Ok(()))?;
         self.bound.push(BoundProgram { graph, program, arenas: *arenas });
         Ok(Bound(self.bound.len() - 1))
     }
@@ -205,13 +284,8 @@ impl Device for Cuda {
         let tasks = &self.programs[loaded.0];
         let events = (0..=tasks.len()).map(|_| CudaEvent::timed(self.stream.context));
         let events = events.collect::<Result<Vec<_>>>()?;
-        let graph = self.stream.capture(|| {
-            self.stream.record_on_replay(&events[0])?;
-            tasks.iter().zip(&events[1..]).try_for_each(|(task, end)| {
-                self.launch(task, &self.addresses(task, arenas))?;
-                self.stream.record_on_replay(end)
-            })
-        })?;
+        let mark = |index: usize| self.stream.record_on_replay(&events[index]);
+        let graph = self.capture(*loaded, arenas, || mark(0), |task| mark(task + 1))?;
         self.stream.replay(&graph)?;
         self.stream.synchronize()?;
         events.windows(2).map(|pair| pair[1].seconds_since(&pair[0])).collect()
@@ -227,12 +301,30 @@ impl Device for Cuda {
 
     fn upload(&mut self, bytes: &[u8], to: Region) -> Result<()> {
         assert_eq!(bytes.len(), to.bytes, "an upload must fill its region");
-        self.staging.upload(&self.stream, bytes, self.address(to))
+        let Some(memory) = self.pinned(to.buffer) else {
+            return self.staging.upload(&self.stream, bytes, self.address(to));
+        };
+        self.stream.synchronize()?;
+        // SAFETY: the GPU is idle, and a region that is lent is not written.
+        unsafe { memory.write(to.offset_bytes, bytes) };
+        Ok(())
     }
 
     fn download(&mut self, from: Region, bytes: &mut [u8]) -> Result<()> {
         assert_eq!(bytes.len(), from.bytes, "a download must read its whole region");
-        self.staging.download(&self.stream, self.address(from), bytes)
+        if self.pinned(from.buffer).is_none() {
+            return self.staging.download(&self.stream, self.address(from), bytes);
+        }
+        // SAFETY: the loan ends within this call, which queues no work.
+        copy_in_parallel(&unsafe { self.lend(from) }?, bytes);
+        Ok(())
+    }
+
+    unsafe fn lend(&mut self, region: Region) -> Result<Bytes> {
+        self.stream.synchronize()?;
+        let memory = self.pinned(region.buffer).expect("only the host's memory can be lent");
+        // SAFETY: the GPU is idle, and the caller promises the rest.
+        Ok(unsafe { memory.lend(region.offset_bytes, region.bytes) })
     }
 
     fn pack(&mut self, from: &[Region], transfer_buffer: &mut TransferBuffer) -> Result<()> {

@@ -159,7 +159,8 @@ fn codes(work: &Work, target: GpuTarget) -> Vec<Code> {
         Work::ScatterAdd { table, indices, updates } => Code::scatter_add(table, indices, updates),
         Work::CumulativeSum { input, out } => Code::cumulative_sum(input, out),
         Work::Pool(work) => Code::pool(work),
-        Work::Convolution(_) => return Vec::new(),
+        Work::Decode(work) => Code::decode(work),
+        Work::Convolution(_) | Work::Transfer(_) => return Vec::new(),
         Work::MatMul(_) => Code::noise(),
         Work::Attention(work) => return FusedAttention::codes(work).collect(),
     }]

@@ -5,12 +5,10 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use rayon::prelude::*;
-
 use crate::compile::ALIGNMENT_BYTES;
 use crate::device::Result;
 use crate::device::nvidia::driver::{
-    Address, CudaContext, CudaEvent, GpuMemory, PinnedMemory, Stream,
+    Address, CudaContext, CudaEvent, GpuMemory, PinnedMemory, Stream, copy_in_parallel,
 };
 
 const RING_BYTES: usize = 32 << 20;
@@ -73,7 +71,7 @@ impl Staging {
         for (index, piece) in bytes.chunks(PIECE_BYTES).enumerate() {
             let start = self.claim(piece.len())?;
             // SAFETY: `claim` waited for every copy that used this range.
-            copy(piece, unsafe { self.ring.slice(start, piece.len()) });
+            copy_in_parallel(piece, unsafe { self.ring.slice(start, piece.len()) });
             let to = to + (index * PIECE_BYTES) as u64;
             if let Some(PrefetchBuffer { memory, stream: side, arrived }) = &self.prefetch {
                 let prefetched = memory.at(start, piece.len());
@@ -106,7 +104,10 @@ impl Staging {
             }
             (0..=std::mem::take(&mut uploads)).try_for_each(|_| self.await_oldest())?;
             // SAFETY: this piece's copy has ended, and no other into its range is asked for yet.
-            copy(unsafe { self.ring.slice(index % AHEAD * PIECE_BYTES, piece.len()) }, piece);
+            copy_in_parallel(
+                unsafe { self.ring.slice(index % AHEAD * PIECE_BYTES, piece.len()) },
+                piece,
+            );
         }
         Ok(())
     }
@@ -139,15 +140,4 @@ impl Staging {
         self.spare_events.push(event);
         Ok(())
     }
-}
-
-/// Copies on several cores: one cannot keep up with the bus, least of all while it takes page
-/// faults.
-fn copy(from: &[u8], to: &mut [u8]) {
-    const SHARE_BYTES: usize = 512 << 10;
-    if from.len() <= 2 * SHARE_BYTES {
-        return to.copy_from_slice(from);
-    }
-    let shares = to.par_chunks_mut(SHARE_BYTES).zip(from.par_chunks(SHARE_BYTES));
-    shares.for_each(|(to, from)| to.copy_from_slice(from));
 }

@@ -7,10 +7,12 @@ use std::collections::BTreeMap;
 use std::ffi::{CStr, c_void};
 use std::mem::MaybeUninit;
 use std::ptr::{from_ref, null_mut};
-use std::sync::{Mutex, PoisonError, RwLock};
+use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
+use bytes::Bytes;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 use indicatif::HumanBytes;
+use rayon::prelude::*;
 
 pub use super::driver_api::Address;
 use super::driver_api::Driver;
@@ -229,8 +231,41 @@ impl PinnedMemory {
             })?
             .cast::<u8>();
         // SAFETY: that many bytes were just allocated.
-        unsafe { start.write_bytes(0, bytes) };
+        let fresh =
+            unsafe { std::slice::from_raw_parts_mut(start.cast::<MaybeUninit<u8>>(), bytes) };
+        fresh.par_chunks_mut(64 << 20).for_each(|piece| piece.fill(MaybeUninit::zeroed()));
         Ok(Self { start, bytes, context })
+    }
+
+    /// As [`GpuMemory::at`]. Addresses are unified, so a GPU knows it by the host's own.
+    pub fn address(&self, offset_bytes: usize, bytes: usize) -> Address {
+        self.at(offset_bytes, bytes).expose_provenance() as Address
+    }
+
+    /// # Safety
+    /// Nothing else may use the range meanwhile.
+    pub unsafe fn write(&self, offset_bytes: usize, bytes: &[u8]) {
+        let to = self.at(offset_bytes, bytes.len()).cast();
+        // SAFETY: the range is checked and initialised, and the caller keeps others off it.
+        copy_in_parallel(bytes, unsafe { std::slice::from_raw_parts_mut(to, bytes.len()) });
+    }
+
+    /// # Safety
+    /// Nothing may write to the range while the result lives.
+    pub unsafe fn lend(self: &Arc<Self>, offset_bytes: usize, bytes: usize) -> Bytes {
+        struct Lent {
+            memory: Arc<PinnedMemory>,
+            offset_bytes: usize,
+            bytes: usize,
+        }
+        impl AsRef<[u8]> for Lent {
+            fn as_ref(&self) -> &[u8] {
+                let start = self.memory.at(self.offset_bytes, self.bytes).cast();
+                // SAFETY: the range is checked, and the caller of `lend` keeps writers off it.
+                unsafe { std::slice::from_raw_parts(start, self.bytes) }
+            }
+        }
+        Bytes::from_owner(Lent { memory: self.clone(), offset_bytes, bytes })
     }
 
     /// # Safety
@@ -252,6 +287,17 @@ impl Drop for PinnedMemory {
         // SAFETY: it is freed once, and its owners wait for their copies before dropping it.
         self.context.release(|| unsafe { (api().free_pinned)(self.start.cast()) });
     }
+}
+
+/// Copies on several cores: one cannot keep up with the bus, least of all while it takes page
+/// faults.
+pub fn copy_in_parallel(from: &[u8], to: &mut [u8]) {
+    const SHARE_BYTES: usize = 512 << 10;
+    if from.len() <= 2 * SHARE_BYTES {
+        return to.copy_from_slice(from);
+    }
+    let shares = to.par_chunks_mut(SHARE_BYTES).zip(from.par_chunks(SHARE_BYTES));
+    shares.for_each(|(to, from)| to.copy_from_slice(from));
 }
 
 /// A queue of work. The addresses that its methods take must come from [`GpuMemory::at`], and all
@@ -294,6 +340,12 @@ impl Stream {
     ) -> Result<()> {
         // SAFETY: both ranges are checked.
         self.call(|raw| unsafe { (api().copy_out)(to.at(offset, bytes), from, bytes, raw) })
+    }
+
+    /// Copies between any two addresses, of GPUs or of pinned memory.
+    pub fn copy_anywhere(&self, from: Address, to: Address, bytes: usize) -> Result<()> {
+        // SAFETY: both ranges are checked.
+        self.call(|raw| unsafe { (api().copy_anywhere)(to, from, bytes, raw) })
     }
 
     /// Copies from this GPU to the GPU of `owner`, which may be the same one.
@@ -512,3 +564,5 @@ unsafe impl Send for CudaModule {}
 unsafe impl Send for Function {}
 // SAFETY: it owns its memory, as a `Vec` does.
 unsafe impl Send for PinnedMemory {}
+// SAFETY: its methods that touch the memory through `&self` are unsafe.
+unsafe impl Sync for PinnedMemory {}

@@ -45,6 +45,7 @@ functions! {
     fill = cuMemsetD8Async(Address, u8, usize, CUstream) -> CUresult;
     copy_in = cuMemcpyHtoDAsync_v2(Address, *const c_void, usize, CUstream) -> CUresult;
     copy_out = cuMemcpyDtoHAsync_v2(*mut c_void, Address, usize, CUstream) -> CUresult;
+    copy_anywhere = cuMemcpyAsync(Address, Address, usize, CUstream) -> CUresult;
     copy_to_peer = cuMemcpyPeerAsync(
         Address, CUcontext, Address, CUcontext, usize, CUstream
     ) -> CUresult;

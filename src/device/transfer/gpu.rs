@@ -1,6 +1,7 @@
 //! A transfer buffer with a GPU at one end or both.
 
 use super::route::Route;
+use crate::compile::Residence;
 use crate::device::nvidia::driver::Address;
 use crate::device::nvidia::driver::{CudaEvent, GpuMemory, PinnedMemory, Stream};
 use crate::device::nvidia::gpus;
@@ -18,16 +19,26 @@ pub struct GpuTransferBuffer {
     free: Option<CudaEvent>,
 }
 
-/// A range of a GPU's memory that is packed or unpacked.
+/// A range of memory that is packed or unpacked.
 #[derive(Clone, Copy)]
 pub struct Part {
     pub address: Address,
     pub bytes: usize,
+    pub residence: Residence,
 }
 
 enum BufferMemory {
     Pinned(PinnedMemory),
     Peer(GpuMemory),
+}
+
+impl BufferMemory {
+    fn address(&self, offset_bytes: usize, bytes: usize) -> Address {
+        match self {
+            Self::Pinned(memory) => memory.address(offset_bytes, bytes),
+            Self::Peer(memory) => memory.at(offset_bytes, bytes),
+        }
+    }
 }
 
 impl GpuTransferBuffer {
@@ -70,8 +81,11 @@ impl GpuTransferBuffer {
     ) -> Result<()> {
         self.free.iter().try_for_each(|free| stream.wait_for(free))?;
         stopwatch.time(stream, || {
-            for (offset, Part { address: from, bytes }) in end_to_end(parts) {
+            for (offset, Part { address: from, bytes, residence }) in end_to_end(parts) {
                 match &self.contents {
+                    to if residence == Residence::Host => {
+                        stream.copy_anywhere(from, to.address(offset, bytes), bytes)?;
+                    }
                     BufferMemory::Pinned(to) => stream.copy_out(from, to, offset, bytes)?,
                     BufferMemory::Peer(to) => {
                         stream.copy(from, to.at(offset, bytes), to.context, bytes)?
@@ -93,8 +107,11 @@ impl GpuTransferBuffer {
     ) -> Result<()> {
         self.ready.iter().try_for_each(|ready| stream.wait_for(ready))?;
         stopwatch.time(stream, || {
-            for (offset, Part { address: to, bytes }) in end_to_end(parts) {
+            for (offset, Part { address: to, bytes, residence }) in end_to_end(parts) {
                 match &self.contents {
+                    from if residence == Residence::Host => {
+                        stream.copy_anywhere(from.address(offset, bytes), to, bytes)?;
+                    }
                     BufferMemory::Pinned(from) => stream.copy_in(from, offset, to, bytes)?,
                     BufferMemory::Peer(from) => {
                         stream.copy(from.at(offset, bytes), to, stream.context, bytes)?;

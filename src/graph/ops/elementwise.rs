@@ -44,6 +44,9 @@ pub enum Binary {
     Xor,
     /// A float in [0, 1) that depends only on two integers: a key and a counter.
     Random,
+    /// One of the two bf16s around the first input. The second is in [0, 1), and if it is drawn
+    /// evenly, the result has no bias.
+    RoundToBf16,
 }
 
 impl Binary {

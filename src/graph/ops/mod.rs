@@ -57,8 +57,8 @@ pub enum Op {
 
     /// The input, unchanged, with no gradient flowing back.
     Detach,
-    /// The input as a new value, so that what is computed from it is computed again, and no
-    /// earlier.
+    /// The input as a new value, so that what is computed from it is computed again, no
+    /// earlier, and never in the forward pass.
     RecomputeBarrier,
     /// The input, unchanged. The data must keep it within these bounds.
     Within(Bounds),

@@ -15,6 +15,7 @@
 //! | 8 | [`Graph::with_narrow_weights`] | It needs pass 6's casts, and pass 7's merged weights. |
 //! | | *the graph is cut into chunks, and each is differentiated* | |
 //! | 9 | [`Graph::recomputing`] | It rewires what the backward pass reads, so that pass must exist. |
+//! | 10 | [`Graph::tiled`] | An MLP can be tiled only once pass 9 has stopped its wide values from being saved. |
 //!
 //! Passes 3 to 5 are [`Graph::optimized`], and passes 7 and 8 are [`WeightLayout`].
 //!
@@ -31,12 +32,14 @@ mod pair_pixels;
 mod precision;
 mod recompute;
 mod strength_reduce;
+mod tile;
 
 use std::collections::BTreeSet;
 
 pub use merge_linears::Siblings;
+pub use tile::Widest;
 
-use super::Graph;
+use super::{Graph, Leaf, Op};
 use crate::tensor::DType;
 
 impl Graph {
@@ -54,6 +57,8 @@ pub struct WeightLayout {
     /// The frozen weights of which only the narrow values are needed.
     narrow: BTreeSet<String>,
     dtype: DType,
+    /// The matrices that are held as their transposes.
+    transposed: BTreeSet<String>,
 }
 
 impl WeightLayout {
@@ -62,16 +67,30 @@ impl WeightLayout {
         graph: &Graph,
         siblings: Siblings,
         frozen: &BTreeSet<String>,
+        transposed: BTreeSet<String>,
         dtype: DType,
     ) -> (Self, Graph) {
         let merged = siblings.merge(graph);
         let narrow = merged.rounded_among(frozen);
-        let laid_out = merged.with_narrow_weights(&narrow, dtype);
-        (Self { siblings, narrow, dtype }, laid_out)
+        let layout = Self { siblings, narrow, dtype, transposed };
+        let laid_out = layout.with_held_types(merged);
+        (layout, laid_out)
     }
 
     /// Another graph of the same model, with its weights in this layout.
     pub fn apply(&self, graph: &Graph) -> Graph {
-        self.siblings.merge(graph).with_narrow_weights(&self.narrow, self.dtype)
+        self.with_held_types(self.siblings.merge(graph))
+    }
+
+    fn with_held_types(&self, merged: Graph) -> Graph {
+        let graph = merged.with_narrow_weights(&self.narrow, self.dtype);
+        if self.transposed.is_empty() {
+            return graph;
+        }
+        graph.rewrite(|value| {
+            let Op::Weight(leaf) = value.op() else { return None };
+            let shape = self.transposed.contains(leaf.name()).then(|| value.transpose().shape())?;
+            Some(value.graph().apply(Op::Weight(Leaf { shape, ..leaf }), &[]).transpose())
+        })
     }
 }

@@ -8,10 +8,18 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::graph::{Graph, Id, Op, Value};
 
+/// Attention is *long* if an element of its result costs so many FLOPs, as in a causal row of 8,192
+/// tokens. Saving that result is then much cheaper than computing it twice.
+const LONG_ATTENTION_FLOPS: usize = 16_384;
+
 impl Graph {
+    pub fn has_long_attention(&self) -> bool {
+        self.live().into_iter().any(is_long_attention)
+    }
+
     /// The graph in which nothing after the forward pass reads a value from within any of `blocks`,
-    /// which are ranges of positions.
-    pub fn recomputing(&self, blocks: &[Range<usize>]) -> Graph {
+    /// which are ranges of positions, unless it `keeps_attention` and that is long.
+    pub fn recomputing(&self, blocks: &[Range<usize>], keeps_attention: bool) -> Graph {
         let results =
             self.outputs().into_iter().filter(|(port, _)| !port.is_backward()).map(|(_, x)| x);
         let results: Vec<_> = results.collect();
@@ -39,6 +47,10 @@ impl Graph {
             }
         }
         results.iter().for_each(|result| _ = inner.remove(&result.unmoved()));
+        inner.retain(|&value| {
+            let whole = if let Op::Part(_) = value.op() { value.input(0) } else { value };
+            !(keeps_attention && is_long_attention(whole))
+        });
 
         let mut recomputer = Recomputer {
             inner,
@@ -61,6 +73,12 @@ impl Graph {
             new
         })
     }
+}
+
+fn is_long_attention(value: Value) -> bool {
+    let Op::Attention(settings) = value.op() else { return false };
+    let keys = value.input(1).size(1);
+    settings.flops(1, keys) >= LONG_ATTENTION_FLOPS
 }
 
 struct Recomputer<'g> {

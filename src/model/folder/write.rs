@@ -10,6 +10,7 @@ use serde_json::json;
 use super::error::{FolderError, Result};
 use super::weights::{INDEX, SINGLE};
 use crate::model::families::Parameter;
+use crate::tensor::release_pages;
 use crate::tensor::{Encoding, Stored, file};
 
 /// The most bytes that a file holds, unless one tensor is larger.
@@ -51,6 +52,7 @@ pub fn weights(
                 });
             }
             writer.write_all(tensor.converted(encoding).bytes()).map_err(failed)?;
+            release_pages(tensor.bytes());
         }
         writer.flush().and_then(|()| writer.get_ref().sync_all()).map_err(failed)?;
     }

@@ -8,9 +8,9 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::rates::{CostModel, Processor};
-use crate::compile::{Arena, Compiled, Pass};
-use crate::graph::{Graph, Op};
-use crate::plan::memory::{Role, Store};
+use crate::compile::{Arena, Compiled, Pass, Residence, SavedBuffer};
+use crate::graph::{Graph, Op, Widest};
+use crate::plan::memory::{Footprint, Store};
 use crate::plan::split::{Cuts, is_work};
 
 pub struct LayerCosts {
@@ -22,6 +22,21 @@ pub struct LayerCosts {
     pub scratch_row_bytes: f64,
     /// What recomputing the largest block adds to that.
     pub recompute_row_bytes: f64,
+    /// The size of the smallest tile of the head that costs little time.
+    pub cheapest_tile_bytes: f64,
+    /// That of the largest weight that a pass reads whole.
+    pub largest_weight: Footprint,
+}
+
+/// The model as one chunk, for micro-batches of `rows`.
+pub struct WholeModel<'a> {
+    pub graph: &'a Graph,
+    pub compiled: &'a Compiled,
+    pub store: &'a Store,
+    pub cuts: &'a Cuts,
+    pub rows: usize,
+    pub widest: Widest,
+    pub cheapest_tile_rows: usize,
 }
 
 /// The time and the memory that some points of the model take.
@@ -34,18 +49,16 @@ pub struct Load {
     pub kept_row_bytes: f64,
     /// The part of that which recomputation would free.
     pub freeable_row_bytes: f64,
-    pub frozen_bytes: f64,
-    pub trained_elements: f64,
+    /// The part which tiling would free.
+    pub tileable_row_bytes: f64,
+    /// How many blocks start there.
+    pub blocks: f64,
+    pub footprint: Footprint,
 }
 
 impl LayerCosts {
-    /// `whole` is the model as one chunk, for `rows` rows; `compiled` and `store` are its own.
-    pub fn new(
-        (whole, compiled, store): (&Graph, &Compiled, &Store),
-        rows: usize,
-        cuts: &Cuts,
-        (cost_model, on): (&CostModel, Processor),
-    ) -> Self {
+    pub fn new(model: &WholeModel, cost_model: &CostModel, on: Processor) -> Self {
+        let &WholeModel { graph: whole, compiled, store, cuts, rows, widest, .. } = model;
         let (rows, mut loads) = (rows as f64, vec![Load::default(); cuts.positions.len()]);
         for pass in Pass::ALL {
             for task in &compiled.program(pass).tasks {
@@ -57,12 +70,22 @@ impl LayerCosts {
                 load.row_seconds[pass] += rest / rows;
             }
         }
-        for &(position, bytes) in &compiled.kept {
+        for &SavedBuffer { position, bytes } in &compiled.saved {
             loads[cuts.point_at(position)].kept_row_bytes += bytes as f64 / rows;
         }
 
+        // The widest value is a head's logits if it leaves its block, as an MLP's never does.
+        let blocks = cuts.blocks();
+        let head = cuts.point_at(widest.position);
+        let is_head = |x: &Range<usize>| cuts.crossing_bytes.get(x.end) >= Some(&widest.bytes);
+        if blocks.iter().find(|block| block.contains(&head)).is_none_or(is_head) {
+            loads[head].tileable_row_bytes =
+                (widest.bytes as f64 / rows).min(loads[head].kept_row_bytes);
+        }
+
         let mut largest_block = 0.0f64;
-        for block in cuts.blocks() {
+        for block in blocks {
+            loads[block.start].blocks = 1.0;
             let kept: f64 = loads[block.clone()].iter().map(|load| load.kept_row_bytes).sum();
             let freed = (kept
                 - cuts.crossing_bytes.get(block.end).map_or(0.0, |&x| x as f64) / rows)
@@ -74,30 +97,40 @@ impl LayerCosts {
         }
 
         let mut repeated = Vec::new();
+        let mut largest_weight = Footprint::default();
         for (name, points) in readers(whole, cuts) {
-            let load = match store.block(&name) {
-                block if block.role == Role::Frozen => {
-                    Load { frozen_bytes: block.place().bytes as f64, ..Load::default() }
-                }
-                block => Load { trained_elements: block.span.len() as f64, ..Load::default() },
-            };
+            let footprint = store.footprint(&name);
+            let read = |x: Footprint| x.frozen + x.compute;
+            if read(footprint) > read(largest_weight) {
+                largest_weight = footprint;
+            }
+            let load = Load { footprint, ..Load::default() };
             loads[points[0]] = loads[points[0]].plus(load, 1.0);
             repeated.extend((points.len() > 1).then_some((points, load)));
         }
 
         let mut before = vec![Load::default()];
         loads.into_iter().for_each(|load| before.push(before[before.len() - 1].plus(load, 1.0)));
-        let scratch_row_bytes = compiled.bytes_used(Arena::Scratch) as f64 / rows;
-        Self { before, repeated, scratch_row_bytes, recompute_row_bytes: largest_block }
+        let scratch_row_bytes =
+            compiled.bytes_used(Arena::Scratch, Residence::Device) as f64 / rows;
+        Self {
+            before,
+            repeated,
+            scratch_row_bytes,
+            recompute_row_bytes: largest_block,
+            cheapest_tile_bytes: (widest.bytes / widest.rows.max(1) * model.cheapest_tile_rows)
+                as f64,
+            largest_weight,
+        }
     }
 
-    /// The load of these points, and the trained elements that they borrow from earlier ones.
+    /// The load of these points, and the bytes of the gradients that they send to earlier ones.
     pub fn between(&self, points: Range<usize>) -> (Load, f64) {
         let (mut load, mut borrowed) =
             (self.before[points.end].plus(self.before[points.start], -1.0), 0.0);
         for (readers, weight) in &self.repeated {
             if readers[0] < points.start && readers.iter().any(|reader| points.contains(reader)) {
-                (load, borrowed) = (load.plus(*weight, 1.0), borrowed + weight.trained_elements);
+                (load, borrowed) = (load.plus(*weight, 1.0), borrowed + weight.footprint.gradients);
             }
         }
         (load, borrowed)
@@ -129,13 +162,22 @@ impl Load {
         fn add<const N: usize>(a: [f64; N], b: [f64; N], factor: f64) -> [f64; N] {
             std::array::from_fn(|i| a[i] + factor * b[i])
         }
+        let (a, b) = (self.footprint, other.footprint);
         Self {
             fixed_seconds: add(self.fixed_seconds, other.fixed_seconds, factor),
             row_seconds: add(self.row_seconds, other.row_seconds, factor),
             kept_row_bytes: self.kept_row_bytes + factor * other.kept_row_bytes,
             freeable_row_bytes: self.freeable_row_bytes + factor * other.freeable_row_bytes,
-            frozen_bytes: self.frozen_bytes + factor * other.frozen_bytes,
-            trained_elements: self.trained_elements + factor * other.trained_elements,
+            tileable_row_bytes: self.tileable_row_bytes + factor * other.tileable_row_bytes,
+            blocks: self.blocks + factor * other.blocks,
+            footprint: Footprint {
+                tables: a.tables + factor * b.tables,
+                frozen: a.frozen + factor * b.frozen,
+                compute: a.compute + factor * b.compute,
+                master: a.master + factor * b.master,
+                gradients: a.gradients + factor * b.gradients,
+                moments: a.moments + factor * b.moments,
+            },
         }
     }
 }

@@ -3,5 +3,5 @@
 mod layers;
 mod rates;
 
-pub use layers::LayerCosts;
+pub use layers::{LayerCosts, Load, WholeModel};
 pub use rates::{CostModel, Processor, Reach};

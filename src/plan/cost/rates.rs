@@ -1,11 +1,11 @@
 //! How long work takes: from its operation counts and a device's nominal rates, so that equal jobs
 //! get equal plans, or else as it was measured.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 
 use rustc_hash::FxHashMap;
 
-use crate::compile::{Arena, Effort, Program, Task, Work};
+use crate::compile::{Arena, Effort, Phase, Program, Residence, Task, Transfer, Work};
 use crate::device::DeviceId;
 
 /// A device, with the share of it that one stage has.
@@ -76,7 +76,29 @@ impl CostModel {
     }
 
     pub(crate) fn program(&self, on: Processor, program: &Program) -> f64 {
-        program.tasks.iter().flat_map(|task| self.task(on, task)).sum()
+        let mut now = 0.0f64;
+        // When each transfer that is under way will end, by direction.
+        let mut ends = [VecDeque::new(), VecDeque::new()];
+        for task in &program.tasks {
+            let Work::Transfer(Transfer { direction, phase, bytes }) = task.work else {
+                now += self.task(on, task).iter().sum::<f64>();
+                continue;
+            };
+            let ends = &mut ends[direction as usize];
+            match phase {
+                Phase::Start => {
+                    let start = ends.back().map_or(now, |&end| now.max(end));
+                    ends.push_back(start + self.bus(on, bytes as f64));
+                }
+                Phase::Finish => now = now.max(ends.pop_front().expect("it was started")),
+            }
+        }
+        now
+    }
+
+    /// The time to move so many bytes one way between the device's memory and the host's.
+    pub(crate) fn bus(&self, on: Processor, bytes: f64) -> f64 {
+        bytes / Rates::of(on).bus_bytes
     }
 
     /// The time that each of the two stages spends on a byte of a link.
@@ -104,14 +126,18 @@ impl CostModel {
 struct Rates {
     f32_flops: f64,
     narrow_flops: f64,
-    /// The share of those that attention reaches, and that a convolution does.
+    /// The share of those that attention reaches on long rows, and that a convolution does.
     attention_share: f64,
     convolution_share: f64,
+    /// Not a rate: what attention spends on each element of its result beside its products, as FLOPs.
+    attention_overhead: f64,
     /// A query of one head in one document's slot, which costs time even when it is empty.
     slot_queries: f64,
     /// A kernel's instructions, counted for each element.
     operations: f64,
     bytes: f64,
+    /// Those that move between the device's memory and the host's, in each direction.
+    bus_bytes: f64,
     /// The bytes of weights that a product reads in a second on top of its arithmetic.
     weight_bytes: f64,
     /// Not a rate: what any task costs.
@@ -125,11 +151,13 @@ impl Rates {
             return Self {
                 f32_flops: 4.5e13,
                 narrow_flops: 7.2e14,
-                attention_share: 0.33,
+                attention_share: 0.85,
                 convolution_share: 0.6,
+                attention_overhead: 3200.0,
                 slot_queries: 1.9e11,
                 operations: 2e13,
                 bytes: 2.8e12,
+                bus_bytes: 5e10,
                 weight_bytes: 5e12,
                 task_seconds: 2e-6,
             };
@@ -141,9 +169,11 @@ impl Rates {
             narrow_flops: flops,
             attention_share: 0.5,
             convolution_share: 0.85,
+            attention_overhead: 0.0,
             slot_queries: f64::INFINITY,
             operations: 0.14 * flops,
             bytes: cores * 1.2e10,
+            bus_bytes: cores * 1.2e10,
             weight_bytes: cores * 2e10,
             task_seconds: 1e-6,
         }
@@ -151,18 +181,31 @@ impl Rates {
 
     fn task(&self, task: &Task) -> [f64; 2] {
         let Effort { flops, dtype, operations, bytes } = task.work.effort();
+        if let Work::Decode(_) = task.work {
+            return [self.task_seconds + bytes as f64 / self.bytes, 0.0];
+        }
         if flops == 0 {
-            return [
-                self.task_seconds,
-                (operations as f64 / self.operations).max(bytes as f64 / self.bytes),
-            ];
+            let on_host = |is_written: bool| {
+                let is_kernel = matches!(task.work, Work::Kernel(_));
+                let places = task.arguments.iter().enumerate().filter(|(argument, place)| {
+                    is_kernel
+                        && place.residence == Residence::Host
+                        && task.work.writes(*argument) == is_written
+                });
+                places.map(|(_, place)| place.bytes).sum::<usize>()
+            };
+            let on_bus = on_host(false).max(on_host(true)) as f64 / self.bus_bytes;
+            let seconds = (operations as f64 / self.operations).max(bytes as f64 / self.bytes);
+            return [self.task_seconds, seconds.max(on_bus)];
         }
         let rate = if dtype.is_narrow() { self.narrow_flops } else { self.f32_flops };
         let seconds = match &task.work {
             Work::Attention(work) => {
                 let queries =
                     work.statistics.view.elements() * work.settings.documents.unwrap_or(0);
-                flops as f64 / (rate * self.attention_share) + queries as f64 / self.slot_queries
+                let useful = work.settings.flops(1, work.k.view.axes[1].size) as f64;
+                let share = self.attention_share * useful / (useful + self.attention_overhead);
+                flops as f64 / (rate * share) + queries as f64 / self.slot_queries
             }
             // A depthwise one is bound by memory.
             Work::Convolution(_) => {

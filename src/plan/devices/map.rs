@@ -177,7 +177,7 @@ mod tests {
 
     #[test]
     fn the_order_of_dealing_decides_what_crosses_between_machines() {
-        let machines = Resources::of_gpus(16, 0);
+        let machines = Resources::of_gpus(16, 0, 0);
         let crossing = |is_by_stage| {
             let layout = Layout { stages: 2, replicas: 8, is_by_stage };
             DeviceMap::new(&machines, layout, &[]).crossing_bytes(1.0, 100.0)
@@ -188,7 +188,7 @@ mod tests {
 
     #[test]
     fn few_stages_keep_to_few_machines_unless_they_name_their_devices() {
-        let machines = Resources::of_gpus(32, 0);
+        let machines = Resources::of_gpus(32, 0, 0);
         let ranks = |named: &[_]| {
             let layout = Layout { stages: 2, replicas: 2, is_by_stage: false };
             Vec::from_iter(DeviceMap::new(&machines, layout, named).sites.iter().map(|x| x.rank))

@@ -9,8 +9,9 @@ use super::map::{DeviceMap, Layout, Site};
 use super::resources::{HypotheticalGpus, Portions, Resources};
 use crate::device::DeviceId;
 use crate::plan::error::{MOST_STAGES, PlacementError, PlanError};
+use crate::plan::memory::Savings;
 use crate::plan::schedule::{Kind, Schedule};
-use crate::plan::settings::{Recompute, Settings, StageSettings};
+use crate::plan::settings::{Offload, Recompute, Settings, StageSettings};
 use crate::tensor::DType;
 
 /// The devices, and the job's constraints on the plan.
@@ -25,6 +26,7 @@ pub struct Placement {
     pub(crate) kind: Kind,
     pub(crate) chunks_per_stage: usize,
     pub(crate) recompute: Recompute,
+    pub(crate) offload: Offload,
     /// The type in which gradients travel between replicas.
     pub(crate) reduction: DType,
     /// Whether a plan may take any amount of memory.
@@ -53,7 +55,7 @@ impl Placement {
     }
 
     /// A placement on these GPUs, in place of the devices that the job names. Its stages and replicas stay if
-    /// there are GPUs enough for them.
+    /// there are GPUs enough for them. Their hosts have what memory it takes, unless the job limits that.
     pub fn hypothetical(
         settings: &Settings,
         by_hand: &[StageSettings],
@@ -74,7 +76,11 @@ impl Placement {
         let unplaced = |stage: &StageSettings| StageSettings { device: None, ..stage.clone() };
         let by_hand = Vec::from_iter(by_hand.iter().filter(|_| are_enough).map(unplaced));
         Self::among(
-            Resources::of_gpus(gpus.count, gpus.limit_bytes(&settings)),
+            Resources::of_gpus(
+                gpus.count,
+                gpus.limit_bytes(&settings),
+                settings.host_memory_limit.map_or(u64::MAX, |x| x.as_u64()),
+            ),
             &settings,
             &by_hand,
         )
@@ -114,6 +120,7 @@ impl Placement {
             kind,
             chunks_per_stage,
             recompute: settings.recompute,
+            offload: settings.offload,
             reduction: settings.reduce_in.dtype(),
             is_unlimited: false,
             kept: None,
@@ -146,6 +153,32 @@ impl Placement {
         (self.recompute == Recompute::Never).then_some(allowed)
     }
 
+    /// This placement with offloading as needed. `None` if it has that already.
+    pub fn offloading(&self) -> Option<Self> {
+        (self.offload != Offload::Auto).then(|| Self { offload: Offload::Auto, ..self.clone() })
+    }
+
+    /// This placement with another limit on each device's memory.
+    pub fn with_memory_limit(&self, bytes: u64) -> Self {
+        let processes = self.processes.iter().map(|x| x.clone().with_device_limit(bytes));
+        Self { processes: processes.collect(), ..self.clone() }
+    }
+
+    /// This placement with another limit on each process's share of its host's memory.
+    pub fn with_host_memory_limit(&self, bytes: u64) -> Self {
+        let limited = |process: &Resources| {
+            let mut process = process.clone();
+            process.host_limit_bytes = bytes;
+            process
+        };
+        Self { processes: self.processes.iter().map(limited).collect(), ..self.clone() }
+    }
+
+    /// How many of the job's processes share the machine of this one.
+    pub fn processes_beside(&self, rank: usize) -> usize {
+        self.processes.iter().filter(|x| x.host == self.processes[rank].host).count()
+    }
+
     /// This placement with its numbers of stages and replicas settled.
     pub fn with_layout(&self, Layout { stages, replicas, .. }: Layout) -> Self {
         let is_by_hand = matches!(self.split, Split::At(_));
@@ -157,7 +190,8 @@ impl Placement {
     pub fn with_gpus(&self, count: usize) -> Self {
         let limit = self.widest().sites.into_iter().map(|site| self.limit_bytes(site)).min();
         Self {
-            processes: Resources::of_gpus(count, limit.unwrap_or(0)).into(),
+            processes: Resources::of_gpus(count, limit.unwrap_or(0), self.host_limit_bytes(0))
+                .into(),
             named: Vec::new(),
             split: Split::Exactly(count),
             replicas: Some(1),
@@ -247,6 +281,15 @@ impl Placement {
         if self.is_unlimited { u64::MAX } else { self.processes[rank].offer(device).limit_bytes }
     }
 
+    pub(crate) fn host_limit_bytes(&self, rank: usize) -> u64 {
+        if self.is_unlimited { u64::MAX } else { self.processes[rank].host_limit_bytes }
+    }
+
+    /// Whether the planner may offload more from a device. A CPU would gain nothing.
+    pub(crate) fn may_offload(&self, site: Site) -> bool {
+        self.offload == Offload::Auto && site.device != DeviceId::Cpu
+    }
+
     fn most_stages(&self) -> usize {
         match self.split {
             Split::At(_) => self.named.len(),
@@ -321,4 +364,7 @@ pub struct Choice {
     pub(crate) starts: Vec<usize>,
     /// and how many of its blocks are recomputed.
     pub(crate) recomputed: Vec<usize>,
+    /// For each stage. One that has none saves nothing.
+    #[serde(default)]
+    pub(crate) savings: Vec<Savings>,
 }

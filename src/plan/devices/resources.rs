@@ -20,6 +20,8 @@ const GPUS_TO_A_MACHINE: usize = 8;
 pub struct Resources {
     pub(crate) host: String,
     pub(crate) cores: usize,
+    /// Its share of what the job may use of the host's memory.
+    pub(crate) host_limit_bytes: u64,
     /// The devices, which are assigned to its stages in turn.
     pub(crate) devices: Vec<DeviceId>,
     /// The capacity of those devices, and of any that a `[[stage]]` names.
@@ -77,8 +79,8 @@ impl Resources {
         let wanted = own.iter().copied().chain(by_hand.iter().filter_map(|stage| stage.device));
         let gpus = cuda::describe(BTreeSet::from_iter(wanted.filter_map(DeviceId::gpu)))?;
         let offer = |device, free_bytes: u64, without_bf16| {
-            let usual = (USUAL_SHARE * free_bytes as f64) as u64;
-            let limit_bytes = settings.memory_limit.map_or(usual, |limit| limit.as_u64());
+            let limit_bytes =
+                settings.memory_limit.map_or(usual_limit(device, free_bytes), |x| x.as_u64());
             Offer { device, limit_bytes, without_bf16 }
         };
         let on_gpu = |gpu: &Gpu| {
@@ -86,10 +88,14 @@ impl Resources {
             let name = (!gpu.has_bf16()).then(|| gpu.name.clone());
             offer(DeviceId::Cuda(gpu.index), free_bytes as u64, name)
         };
-        let on_cpu = offer(DeviceId::Cpu, cpu::free_bytes() / portions.memory.of as u64, None);
+        let free_bytes = cpu::free_bytes() / portions.memory.of as u64;
+        let host_limit = settings.host_memory_limit.map(|x| x.as_u64() / portions.memory.of as u64);
+        let mut on_cpu = offer(DeviceId::Cpu, free_bytes, None);
+        on_cpu.limit_bytes = on_cpu.limit_bytes.min(host_limit.unwrap_or(u64::MAX));
         let own_gpus = gpus.iter().filter(|gpu| own.contains(&DeviceId::Cuda(gpu.index)));
         Ok(Self {
             host: host.into(),
+            host_limit_bytes: host_limit.unwrap_or(usual_limit(DeviceId::Cpu, free_bytes)),
             cores: (cpu::cores() / portions.cores.of).max(1),
             devices: if settings.devices.is_some() { own.into() } else { free_devices(own_gpus) },
             offers: gpus.iter().map(on_gpu).chain([on_cpu]).collect(),
@@ -97,19 +103,30 @@ impl Resources {
     }
 
     /// A process for each machine, of `count` GPUs in all that may each use so much.
-    pub(crate) fn of_gpus(count: usize, limit_bytes: u64) -> Vec<Self> {
+    pub(crate) fn of_gpus(count: usize, limit_bytes: u64, host_limit_bytes: u64) -> Vec<Self> {
         let machine = |first: usize| {
             let devices = (0..GPUS_TO_A_MACHINE.min(count - first)).map(DeviceId::Cuda);
             let offer = |device| Offer { device, limit_bytes, without_bf16: None };
             let (offers, host) = (devices.clone().map(offer).collect(), first.to_string());
-            Self { host, cores: cpu::cores(), devices: devices.collect(), offers }
+            Self { host, host_limit_bytes, cores: cpu::cores(), devices: devices.collect(), offers }
         };
         (0..count).step_by(GPUS_TO_A_MACHINE).map(machine).collect()
+    }
+
+    /// These resources, if each device allowed so much.
+    pub(crate) fn with_device_limit(mut self, limit_bytes: u64) -> Self {
+        self.offers.iter_mut().for_each(|offer| offer.limit_bytes = limit_bytes);
+        self
     }
 
     pub(crate) fn offer(&self, device: DeviceId) -> &Offer {
         self.offers.iter().find(|offer| offer.device == device).expect("it has the device")
     }
+}
+
+/// The default limit of a device that has so much free, once the process has its context there.
+fn usual_limit(device: DeviceId, free_bytes: u64) -> u64 {
+    (USUAL_SHARE * free_bytes as f64) as u64 + device.context_bytes()
 }
 
 /// The GPUs that are mostly free, or else the freest, or else the CPU.
@@ -144,7 +161,9 @@ impl Default for Portion {
 impl HypotheticalGpus {
     /// The bytes that a stage may use of each GPU.
     pub(crate) fn limit_bytes(self, settings: &Settings) -> u64 {
-        let usual = (USUAL_SHARE * self.memory.as_u64() as f64) as u64;
+        let gpu = DeviceId::Cuda(0);
+        let memory = self.memory.as_u64();
+        let usual = usual_limit(gpu, memory.saturating_sub(gpu.context_bytes())).min(memory);
         settings.memory_limit.map_or(usual, |limit| limit.min(self.memory).as_u64())
     }
 }

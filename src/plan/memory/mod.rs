@@ -1,5 +1,11 @@
-//! Where a stage keeps what outlives a pass.
+//! What a stage holds, in which format and where.
 
+mod savings;
+mod segments;
 mod store;
+mod weights;
 
-pub use store::{GRANULE, HeldWeight, Role, STATISTICS, Store, added_to, at, overlap};
+pub use savings::{OffloadKind, Offloaded, Savings};
+pub use segments::{Content, Segment, overlap};
+pub use store::{Footprint, Store, added_to, at};
+pub use weights::{GRANULE, HeldWeight, Role, STATISTICS};

@@ -1,89 +1,64 @@
 //! Where a stage keeps its weights, their gradients and the optimizer's state.
 //!
-//! A trained weight lies at the same element offset in every arena. Owned weights come first, by the
-//! optimizer's groups, and then borrowed ones, so that each routine is one kernel over one range.
-//! A frozen weight is held just once, in an arena of its own. Replicas differ only in their shard,
-//! so they share their passes' programs.
+//! Replicas differ only in their shard, so they share their passes' programs. What is offloaded of a
+//! trained weight's contents is a front, so that a routine is a few kernels.
 //!
 //! ```text
-//! weights, narrow copy, gradients │      owned      │ borrowed │
-//! each optimizer state                 │ shard │       (or only its front, if later groups keep less)
-//! frozen weights                  │ f32 │ narrow │
+//! master, compute copy, gradient │      owned      │ borrowed │
+//! each moment                         │ shard │       (or only its front, if later groups keep less)
+//! frozen                                                      │ frozen │
 //! ```
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use crate::compile::{ALIGNMENT_BYTES, Arena, Pass, Place, PortBinding, PortBindings, Write};
-use crate::graph::{Graph, Op, Port, Running, Siblings, Value, padded_shape};
+use super::savings::{OffloadKind, Offloaded};
+use super::segments::{Content, Segment, Segments, overlap};
+use super::weights::{GRANULE, HeldWeight, HeldWeights, Role};
+use crate::compile::{
+    ALIGNMENT_BYTES, Arena, Pass, Place, PortBinding, PortBindings, Residence, Write,
+};
+use crate::graph::{Graph, Port, Running, Siblings, Value};
 use crate::optimizer::{Coefficients, Optimizer};
 use crate::plan::split::Chunks;
 use crate::plan::workload::Workload;
-use crate::tensor::{DType, Shape};
+use crate::tensor::{DType, Format};
 
-/// Each weight, or run of siblings, takes a whole number of granules of this many elements. So one
-/// kernel can sum the squares of all gradients, in pieces that do not depend on the split.
-pub const GRANULE: usize = 4096;
-/// The group of the running statistics, which comes after all the optimizer's.
-pub const STATISTICS: usize = usize::MAX;
-
-/// Where one stage's weights, gradients and optimizer state lie.
 #[derive(Clone, Debug)]
 pub struct Store {
-    /// The weights, in the order of their places.
+    /// The weights, in the order of their elements.
     pub weights: Vec<HeldWeight>,
     /// Each of the graph's weights, which may be several siblings end to end.
     pub(crate) blocks: BTreeMap<String, HeldWeight>,
     /// The owned elements that this replica updates, in whole granules.
     pub shard: Range<usize>,
-    /// The names of the optimizer's state.
+    pub segments: Segments,
+    /// The names of the optimizer's state, and its format.
     pub state: &'static [&'static str],
-    /// The type of its narrow copy of the trained weights, if it needs one.
+    state_format: Format,
+    /// Whether updates round stochastically, and so need [`Self::rounding_counters`].
+    is_stochastic: bool,
+    /// The narrow type in which products read the trained weights, if they do.
     pub(crate) narrow: Option<DType>,
+    /// Whether that differs from the master's type.
+    has_compute_copy: bool,
     pub(crate) running: Vec<Running>,
     /// The sums and counts of all the entries, which the stage adds up over its micro-batches.
     pub totals: Vec<Port>,
 }
 
-#[derive(Clone, Debug)]
-pub struct HeldWeight {
-    pub name: String,
-    pub role: Role,
-    /// Its shape in the model.
-    pub shape: Shape,
-    /// Its shape on the stage, with zeros after the end of each axis.
-    pub padded_shape: Shape,
-    /// The elements of its type that it takes in each arena.
-    pub span: Range<usize>,
-    /// Narrow for a frozen weight that is read in no other type.
-    pub dtype: DType,
-    /// How many of the optimizer's states it has, if it is owned.
-    pub states: usize,
-    pub(crate) group: usize,
-}
-
-impl HeldWeight {
-    /// Whether it is a running statistic that moves. It has sums in place of a gradient.
-    pub fn is_statistic(&self) -> bool {
-        self.group == STATISTICS
-    }
-
-    /// Where its values lie.
-    pub fn place(&self) -> Place {
-        let arena = if self.role == Role::Frozen { Arena::FrozenWeights } else { Arena::Weights };
-        let size = self.dtype.bytes();
-        Place { arena, offset_bytes: self.span.start * size, bytes: self.span.len() * size }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Role {
-    Owned,
-    /// Trained by the stage of an earlier chunk, whose backward pass ends later.
-    Borrowed {
-        owner: usize,
-    },
-    Frozen,
+/// The bytes that some weights take, with one version and one replica.
+#[derive(Clone, Copy, Default)]
+pub struct Footprint {
+    pub tables: f64,
+    /// Other frozen weights.
+    pub frozen: f64,
+    /// The copy of the trained weights that products read.
+    pub compute: f64,
+    /// Their master, if that is another copy.
+    pub master: f64,
+    pub gradients: f64,
+    pub moments: f64,
 }
 
 impl Store {
@@ -109,97 +84,133 @@ impl Store {
                 .filter_map(Value::leaf)
                 .for_each(|leaf| _ = owners.entry(leaf.port).or_insert(stage));
         }
+        let optimizer = workload.optimizer;
         let store = |stage: usize| {
-            let live: Vec<_> = (0..stages.len())
-                .filter(|&chunk| stages[chunk] == stage)
-                .flat_map(live_in)
-                .collect();
-            let mut roles = BTreeSet::new();
-            for value in &live {
-                let Op::Weight(leaf) = value.op() else { continue };
-                let is_statistic = outputs.contains(&Port::Observed(leaf.name().into()));
-                let is_trained = is_statistic || outputs.contains(&leaf.port.gradient());
-                let role = match owners[&leaf.port] {
-                    _ if !is_trained => Role::Frozen,
-                    owner if owner == stage => Role::Owned,
-                    owner => Role::Borrowed { owner },
-                };
-                let group = if is_statistic { STATISTICS } else { workload.group_of(leaf.name()) };
-                roles.insert((role, leaf.dtype.is_narrow(), group, leaf.name().to_owned()));
-            }
-            let (mut weights, mut blocks, mut ends) = (Vec::new(), BTreeMap::new(), [0; 2]);
-            for (role, is_narrow, group, block) in roles {
-                let dtype = if is_narrow { workload.dtype } else { DType::F32 };
-                let end_bytes = &mut ends[usize::from(role == Role::Frozen)];
-                let (start, first) = (*end_bytes / dtype.bytes(), weights.len());
-                let (mut end, members) = (start, siblings.members(&block));
-                for (index, name) in (1..).zip(&members) {
-                    let (shape, start) = (workload.weights[name].clone(), end);
-                    let padded_shape = padded_shape(&shape);
-                    end += padded_shape.iter().product::<usize>();
-                    if index == members.len() {
-                        end = end.next_multiple_of(GRANULE);
-                    }
-                    let (name, span) = (name.clone(), start..end);
-                    let states = workload
-                        .optimizer
-                        .filter(|_| group != STATISTICS)
-                        .map_or(0, |x| x.states_in(group));
-                    weights.push(HeldWeight {
-                        name,
-                        role,
-                        shape,
-                        padded_shape,
-                        span,
-                        dtype,
-                        states,
-                        group,
-                    });
-                }
-                *end_bytes = end * dtype.bytes();
-                blocks.insert(block, HeldWeight { span: start..end, ..weights[first].clone() });
-            }
-            let owned = weights.iter().filter(|slot| slot.role == Role::Owned);
-            Self {
-                shard: 0..owned.map(|slot| slot.span.len()).sum(),
+            let chunks = (0..stages.len()).filter(|&chunk| stages[chunk] == stage);
+            let live = Vec::from_iter(chunks.flat_map(live_in));
+            let HeldWeights { weights, blocks } =
+                HeldWeights::of(stage, &live, &outputs, &owners, siblings, workload);
+            let narrow = live.iter().map(|value| value.dtype()).find(|dtype| dtype.is_narrow());
+            let store = Self {
                 weights,
                 blocks,
+                shard: 0..0,
+                segments: Segments::default(),
                 state: workload.optimizer_state(),
-                narrow: live.iter().map(|value| value.dtype()).find(|dtype| dtype.is_narrow()),
+                state_format: optimizer.map_or(Format::Plain(DType::F32), Optimizer::state_format),
+                is_stochastic: optimizer.is_some_and(Optimizer::is_stochastic),
+                narrow,
+                has_compute_copy: narrow.is_some()
+                    && narrow != optimizer.map(Optimizer::master_dtype),
                 running: workload.main().graph.running(),
                 totals: totals.iter().cloned().collect(),
-            }
+            };
+            store.laid_out(store.owned(), Offloaded::default())
         };
         (0..=stages.iter().copied().max().unwrap_or(0)).map(store).collect()
     }
 
-    /// One of the graph's weights, with the span of all its siblings.
-    pub(crate) fn block(&self, name: &str) -> &HeldWeight {
-        &self.blocks[name]
+    /// The store of the replica that has this `shard`, with so much of it on the host.
+    pub(crate) fn laid_out(&self, shard: Range<usize>, offloaded: Offloaded) -> Self {
+        let mut store = Self { shard, ..self.clone() };
+        let mut segments = Segments::after_header(store.header_bytes());
+        let mut blocks = Vec::from_iter(self.blocks.values());
+        blocks.sort_by_key(|block| block.span.start);
+        let (trained, frozen) = blocks.split_at(blocks.partition_point(|x| x.role != Role::Frozen));
+        let on = |is_on_host| if is_on_host { Residence::Host } else { Residence::Device };
+        let share = |content| offloaded.share(self.offload_kind(content));
+
+        let compute_copy = self.narrow.filter(|_| self.has_compute_copy).map(Format::Plain);
+        for content in [Content::Master, Content::ComputeCopy, Content::Gradient] {
+            let front = share(content) * self.trained().len() as f64;
+            for HeldWeight { span, format, .. } in trained.iter().copied() {
+                let format = match content {
+                    Content::Master => Some(*format),
+                    Content::ComputeCopy => compute_copy,
+                    _ => Some(Format::Plain(DType::F32)),
+                };
+                let Some(format) = format else { break };
+                segments.push(content, span.clone(), format, on((span.start as f64) < front));
+            }
+        }
+        for index in 0..self.state.len() {
+            let content = Content::Moment(index);
+            let span = store.shard_with(index + 1);
+            let front = ((share(content) * span.len() as f64) as usize).next_multiple_of(GRANULE);
+            let edge = span.start + front;
+            segments.push(content, span.start..edge, self.state_format, Residence::Host);
+            segments.push(content, edge..span.end, self.state_format, Residence::Device);
+        }
+        // Frozen weights are offloaded evenly through the model, so that each has time to arrive.
+        let mut owed = 0.0;
+        for HeldWeight { span, format, is_table, .. } in frozen.iter().copied() {
+            let bytes = format.bytes(span.len()) as f64;
+            let share = share(Content::Frozen);
+            let is_on_host = match is_table {
+                true => offloaded.share(OffloadKind::Tables) > 0.0,
+                false => owed + share * bytes >= bytes / 2.0,
+            };
+            if !is_table {
+                owed += share * bytes - if is_on_host { bytes } else { 0.0 };
+            }
+            segments.push(Content::Frozen, span.clone(), *format, on(is_on_host));
+        }
+        store.segments = segments;
+        store
+    }
+
+    pub(crate) fn offload_kind(&self, content: Content) -> OffloadKind {
+        match content {
+            Content::Master if self.has_compute_copy => OffloadKind::Optimizer,
+            Content::Master | Content::ComputeCopy | Content::Frozen => OffloadKind::Weights,
+            Content::Gradient => OffloadKind::Gradients,
+            Content::Moment(_) => OffloadKind::Optimizer,
+        }
+    }
+
+    /// What one of the graph's weights takes, with all its siblings.
+    pub(crate) fn footprint(&self, name: &str) -> Footprint {
+        let block = &self.blocks[name];
+        let mut footprint = Footprint::default();
+        for Segment { content, span, format, .. } in self.segments.iter() {
+            *match content {
+                Content::Frozen if block.is_table => &mut footprint.tables,
+                Content::Frozen => &mut footprint.frozen,
+                Content::Master if self.has_compute_copy => &mut footprint.master,
+                Content::Master | Content::ComputeCopy => &mut footprint.compute,
+                Content::Gradient => &mut footprint.gradients,
+                Content::Moment(_) => &mut footprint.moments,
+            } += format.bytes(overlap(&block.span, span).len()) as f64;
+        }
+        footprint
     }
 
     pub fn with_role(&self, role: Role) -> impl Iterator<Item = &HeldWeight> {
-        self.weights.iter().filter(move |slot| slot.role == role)
+        self.weights.iter().filter(move |weight| weight.role == role)
     }
 
     /// The owned weights that the optimizer trains.
     pub fn parameters(&self) -> impl Iterator<Item = &HeldWeight> {
-        self.with_role(Role::Owned).filter(|slot| !slot.is_statistic())
+        self.with_role(Role::Owned).filter(|weight| !weight.is_statistic())
     }
 
     /// The elements before the first weight whose role is `role` or later.
     fn before(&self, role: Role) -> usize {
-        self.weights.iter().filter(|slot| slot.role < role).map(|slot| slot.span.len()).sum()
+        self.weights.iter().filter(|x| x.role < role).map(|weight| weight.span.len()).sum()
     }
 
     pub(crate) fn owned(&self) -> Range<usize> {
         0..self.before(Role::Borrowed { owner: 0 })
     }
 
+    pub(crate) fn trained(&self) -> Range<usize> {
+        0..self.before(Role::Frozen)
+    }
+
     /// The front of the shard that has at least so many of the optimizer's states.
     pub fn shard_with(&self, states: usize) -> Range<usize> {
-        let owned = self.with_role(Role::Owned).filter(|slot| slot.states >= states);
-        overlap(&(0..owned.last().map_or(0, |slot| slot.span.end)), &self.shard)
+        let owned = self.with_role(Role::Owned).filter(|weight| weight.states >= states);
+        overlap(&(0..owned.last().map_or(0, |weight| weight.span.end)), &self.shard)
     }
 
     /// The owned elements, cut into runs that have about equal shares of the optimizer's state. A
@@ -234,56 +245,90 @@ impl Store {
         (0..replicas).map(|replica| start(replica)..end(replica + 1)).collect()
     }
 
-    pub(crate) fn trained(&self) -> Range<usize> {
-        0..self.before(Role::Frozen)
+    /// The one segment that holds `content` for a weight, or for one of [`Segments::pieces`].
+    pub fn segment(&self, content: Content, span: &Range<usize>) -> &Segment {
+        let found = self.segments.find(content, span);
+        found.unwrap_or_else(|| panic!("no one segment has the {content:?} of {span:?}"))
     }
 
-    /// A span of the trained weights, their narrow copy or their gradients.
-    pub fn place(&self, arena: Arena, span: &Range<usize>) -> Place {
-        let size = if arena == Arena::NarrowWeights { 2 } else { 4 };
-        Place { arena, offset_bytes: span.start * size, bytes: span.len() * size }
+    /// Where the values in that segment lie.
+    pub fn place(&self, content: Content, span: &Range<usize>) -> Place {
+        self.segment(content, span).values(span)
     }
 
-    /// The optimizer's coefficients, which the stage writes. The state arena holds these, the
-    /// totals, the squares and the optimizer's states, in that order.
+    /// Where the values of any span lie, in order.
+    pub fn places(&self, content: Content, span: &Range<usize>) -> Vec<Place> {
+        self.segments.within(content, span).map(|(segment, part)| segment.values(&part)).collect()
+    }
+
+    /// The optimizer's coefficients, which the stage writes. The device's state arena holds these, the
+    /// totals, the squares, the rounding counters and the moments, in that order.
     pub fn coefficients(&self) -> Place {
-        Place { arena: Arena::State, offset_bytes: 0, bytes: size_of::<Coefficients>() }
+        Place::on_device(Arena::State, 0, size_of::<Coefficients>())
     }
 
     /// One of [`Self::totals`], which the stage reads.
     pub fn total(&self, index: usize) -> Place {
-        Place { arena: Arena::State, offset_bytes: (1 + index) * ALIGNMENT_BYTES, bytes: 4 }
+        Place::on_device(Arena::State, (1 + index) * ALIGNMENT_BYTES, size_of::<f32>())
     }
 
-    /// The sum of squared gradients of each granule of the shard.
-    pub fn squares(&self) -> Place {
-        Place { bytes: self.shard.len() / GRANULE * 4, ..self.total(self.totals.len()) }
+    /// The sum of squared gradients of each granule of a span of the shard.
+    pub fn squares(&self, span: &Range<usize>) -> Place {
+        self.by_granule(self.total(self.totals.len()).offset_bytes, size_of::<f32>(), span)
     }
 
-    /// One of the optimizer's states, for a span of the shard.
-    pub fn state_place(&self, index: usize, span: &Range<usize>) -> Place {
-        let first = self.squares().end().next_multiple_of(ALIGNMENT_BYTES);
-        let earlier: usize = (1..=index).map(|states| self.shard_with(states).len()).sum();
-        let offset_bytes = first + (earlier + span.start - self.shard.start) * 4;
-        Place { offset_bytes, ..self.place(Arena::State, span) }
+    /// For each granule of a span of the shard, the counter from which its first element draws its
+    /// rounding. `None` if nothing is rounded stochastically.
+    pub fn rounding_counters(&self, span: &Range<usize>) -> Option<Place> {
+        let first = self.squares(&self.shard).end().next_multiple_of(ALIGNMENT_BYTES);
+        self.is_stochastic.then(|| self.by_granule(first, size_of::<i64>(), span))
     }
 
-    pub(crate) fn bytes(&self, arena: Arena) -> usize {
-        match arena {
-            Arena::NarrowWeights if self.narrow.is_none() => 0,
-            Arena::Weights | Arena::LatestWeights | Arena::NarrowWeights | Arena::Gradients => {
-                self.place(arena, &self.trained()).bytes
+    /// The values of [`Self::rounding_counters`] for the shard. They follow from each weight's name,
+    /// so the split does not change them.
+    pub fn rounding_counter_values(&self) -> Vec<i64> {
+        let mut counters = vec![0; self.shard.len() / GRANULE];
+        for (name, HeldWeight { span, .. }) in &self.blocks {
+            let first = xxhash_rust::xxh3::xxh3_64(name.as_bytes()) as i64;
+            for element in overlap(span, &self.shard).step_by(GRANULE) {
+                counters[(element - self.shard.start) / GRANULE] =
+                    first.wrapping_add((element - span.start) as i64);
             }
-            Arena::FrozenWeights => self.with_role(Role::Frozen).map(|x| x.place().bytes).sum(),
-            Arena::State => self.state_place(self.state.len(), &self.shard).offset_bytes,
-            Arena::Slot | Arena::Scratch | Arena::Constants => 0,
         }
+        counters
     }
 
+    fn by_granule(&self, first_byte: usize, size: usize, span: &Range<usize>) -> Place {
+        let offset_bytes = first_byte + (span.start - self.shard.start) / GRANULE * size;
+        Place::on_device(Arena::State, offset_bytes, span.len() / GRANULE * size)
+    }
+
+    fn header_bytes(&self) -> usize {
+        self.rounding_counters(&self.shard).unwrap_or(self.squares(&self.shard)).end()
+    }
+
+    /// What all replicas together save of the stage's weights and moments.
     pub(crate) fn checkpoint_bytes(&self, versions: usize) -> usize {
-        let elements =
-            |slot: &HeldWeight| slot.shape.iter().product::<usize>() * (versions + slot.states);
-        4 * self.with_role(Role::Owned).map(elements).sum::<usize>()
+        let bytes = |weight: &HeldWeight| {
+            let elements = weight.shape.iter().product();
+            versions * weight.format.bytes(elements)
+                + weight.states * self.state_format.bytes(elements)
+        };
+        self.with_role(Role::Owned).map(bytes).sum()
+    }
+
+    /// The elements of `content` that this replica saves. Every replica has all the weights, so each is
+    /// saved whole, by the one in whose shard it starts.
+    pub fn saved_span(&self, content: Content) -> Range<usize> {
+        let starting_before = |at: usize| {
+            let before = self.with_role(Role::Owned).take_while(|weight| weight.span.start < at);
+            before.last().map_or(0, |weight| weight.span.end)
+        };
+        match content {
+            Content::Master => starting_before(self.shard.start)..starting_before(self.shard.end),
+            Content::Moment(index) => self.shard_with(index + 1),
+            Content::ComputeCopy | Content::Gradient | Content::Frozen => 0..0,
+        }
     }
 
     /// How a chunk's graph meets these arenas. `last_pass` adds the products to the gradients.
@@ -295,25 +340,27 @@ impl Store {
         for (index, total) in self.totals.iter().enumerate() {
             ports.insert(total.clone(), added_to(self.total(index)));
         }
-        for (name, block @ HeldWeight { span, .. }) in &self.blocks {
-            if block.role == Role::Frozen {
-                ports.insert(name.into(), at(block.place()));
-                continue;
+        for (name, &HeldWeight { role, ref span, format, .. }) in &self.blocks {
+            let content = if role == Role::Frozen { Content::Frozen } else { Content::Master };
+            let segment = self.segment(content, span);
+            let place = segment.values(span);
+            let mut held =
+                PortBinding { format: Some(format), scales: segment.scales(span), ..at(place) };
+            if role != Role::Frozen {
+                let copy = self.segments.find(Content::ComputeCopy, span).map(|x| x.values(span));
+                let is_narrow = self.narrow.map(Format::Plain) == Some(format);
+                held.narrow_place = copy.or(is_narrow.then_some(place));
+                let gradient = added_to(self.place(Content::Gradient, span));
+                ports.insert(Port::Observed(name.as_str().into()), gradient);
+                ports.insert(
+                    Port::from(name).gradient(),
+                    PortBinding { pass: last_pass, ..gradient },
+                );
             }
-            let narrow_place = self.narrow.map(|_| self.place(Arena::NarrowWeights, span));
-            ports.insert(name.into(), PortBinding { narrow_place, ..at(block.place()) });
-            let gradient = added_to(self.place(Arena::Gradients, span));
-            ports.insert(Port::Observed(name.as_str().into()), gradient);
-            ports.insert(Port::from(name).gradient(), PortBinding { pass: last_pass, ..gradient });
+            ports.insert(name.into(), held);
         }
         ports
     }
-}
-
-/// The part of `span` that lies `within` another. If there is none, it is empty and still within.
-pub fn overlap(span: &Range<usize>, within: &Range<usize>) -> Range<usize> {
-    let [start, end] = [span.start, span.end].map(|at| at.clamp(within.start, within.end));
-    start..end
 }
 
 pub fn at(place: Place) -> PortBinding {

@@ -1,11 +1,11 @@
 //! Makes the choices that the job leaves open: the stages and replicas, the micro-batch size, the cuts
-//! and the recomputation.
+//! and the remedies for a lack of memory.
 
 use std::collections::BTreeSet;
 
 use super::partition::{Estimate, Search};
 use crate::plan::assembly::Assembly;
-use crate::plan::devices::{DeviceMap, Placement, Site, Split};
+use crate::plan::devices::{DeviceMap, Placement, Split};
 use crate::plan::error::PlanError;
 use crate::plan::planner::Planner;
 use crate::plan::result::Plan;
@@ -41,25 +41,21 @@ impl<'a> Planner<'a> {
         for (device_map, starts) in self.choices(placement)? {
             let mut assembly = Assembly::new(self, placement, &device_map, starts);
             let plan = assembly.fitted();
-            match assembly.overfull(&plan).max_by_key(|&(_, bytes)| bytes) {
-                Some((index, bytes)) => shortfall = Some((device_map.sites[index], bytes)),
-                None => return Ok(plan),
+            shortfall = assembly.shortfall(&plan);
+            if shortfall.is_none() {
+                return Ok(plan);
             }
         }
-        // The last choice is the same under any limit, so a limit that covers it is enough.
-        let (site @ Site { rank, device }, needed_bytes) = shortfall.expect("it tried one");
+        let shortfall = shortfall.expect("it tried one");
+        let place = shortfall.device.map_or("in the host's memory".into(), |x| format!("on {x}"));
         Err(PlanError::DoesNotFit {
             place: match placement.processes.len() {
-                1 => device.to_string(),
-                _ => format!("{device} of rank {rank}"),
+                1 => place,
+                _ => format!("{place} of rank {}", shortfall.rank),
             },
-            needed_bytes,
-            limit_bytes: placement.limit_bytes(site),
+            shortfall,
             micro_batch_size: self.workload.rows,
-            changes: vec![format!(
-                "`pipeline.memory_limit = \"{}\"`, if the device has that much",
-                rounded_up(needed_bytes)
-            )],
+            changes: Vec::new(),
         })
     }
 
@@ -207,14 +203,6 @@ impl<'a> Planner<'a> {
             (None, _) => Ok((chunks == 1).then(|| vec![0])),
         }
     }
-}
-
-/// A memory limit of at least `bytes`, as a job file would write it.
-fn rounded_up(bytes: u64) -> String {
-    let units = ["B", "KiB", "MiB", "GiB"];
-    let power = (bytes.max(1).ilog(1024) as usize).min(units.len() - 1);
-    let hundredths = (100 * u128::from(bytes) + 1).div_ceil(1 << (10 * power));
-    format!("{}.{:02} {}", hundredths / 100, hundredths % 100, units[power])
 }
 
 /// What `estimate` gives for the `options` that fit, each with its seconds, as far as [`FAR_OFF`].

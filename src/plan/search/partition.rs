@@ -6,12 +6,14 @@
 use std::ops::Range;
 use std::rc::Rc;
 
+use super::memory::ChunkDemand;
 use crate::compile::Pass;
 use crate::plan::cost::LayerCosts;
 use crate::plan::devices::{DeviceMap, Placement};
+use crate::plan::memory::OffloadKind;
 use crate::plan::planner::Planner;
 use crate::plan::schedule::{Schedule, Simulator};
-use crate::plan::settings::Recompute;
+use crate::plan::settings::Offload;
 use crate::plan::update;
 
 /// How far a cut is tried to each side, in candidates.
@@ -20,6 +22,9 @@ const REACH: isize = 6;
 const WORTHWHILE: f64 = 0.998;
 /// The penalty for not fitting: so large that any split which fits beats any that does not.
 const OVERFLOW_PENALTY: f64 = 1e3;
+
+/// The share of a transfer's time that shows even beside longer work, as at the start of a pass.
+const EXPOSED_SHARE: f64 = 0.1;
 
 /// The best split for one way of running the job.
 pub struct Estimate {
@@ -47,11 +52,16 @@ struct ChunkBudget {
     slots: f64,
     /// An equal share of its device's memory.
     budget_bytes: f64,
+    /// The same of its host's memory.
+    host_budget_bytes: f64,
+    offload: Offload,
     /// The seconds that a byte takes it, from the chunk before and to the chunk after.
     link_seconds: [f64; 2],
     /// The seconds that a byte takes to the next replica, and within its own memory.
     ring_seconds: f64,
     byte_seconds: f64,
+    /// The seconds that a byte takes to or from the host.
+    bus_seconds: f64,
 }
 
 #[derive(Clone, Copy)]
@@ -74,13 +84,22 @@ impl<'a> Search<'a> {
         let stage_of = |chunk: usize| schedule.stage_of(chunk.min(schedule.chunks - 1));
         let budget_bytes = |index: usize| {
             let sharing = device_map.stages_on(index) * placement.chunks_per_stage;
-            placement.limit_bytes(device_map.sites[index]) as f64 / sharing as f64
+            let site = device_map.sites[index];
+            placement.limit_bytes(site).saturating_sub(site.device.context_bytes()) as f64
+                / sharing as f64
         };
         let budget = |chunk: usize| {
             let stage = stage_of(chunk);
             let neighbours =
                 [[stage_of(chunk.saturating_sub(1)), stage], [stage, stage_of(chunk + 1)]];
+            let site = device_map.sites[stage];
+            let on_host = device_map.sites.iter().filter(|other| other.rank == site.rank).count();
+            let is_useless = placement.offload == Offload::Auto && !placement.may_offload(site);
             ChunkBudget {
+                host_budget_bytes: placement.host_limit_bytes(site.rank) as f64
+                    / (on_host * placement.chunks_per_stage) as f64,
+                offload: if is_useless { Offload::Never } else { placement.offload },
+                bus_seconds: cost_model.bus(device_map.processor(stage), 1.0),
                 layer_costs: planner.layer_costs(device_map.processor(stage)),
                 stage,
                 slots: schedule.peak_in_flight(chunk) as f64,
@@ -190,39 +209,46 @@ impl<'a> Search<'a> {
         let [received, sent] =
             [points.start, points.end].map(|at| crossing(at) * self.rows / workload.rows as f64);
 
-        // Each link has about two transfer buffers each way, and a borrowed weight has one each way.
-        let (frozen_bytes, trained) = (load.frozen_bytes, load.trained_elements);
-        let (versions, state) = (kind.versions() as f64, workload.optimizer_state().len() as f64);
-        let weight_bytes = if workload.dtype.is_narrow() { 6.0 } else { 4.0 };
-        let (owned, replicas) = (trained - borrowed, self.device_map.layout.replicas);
-        let lasting = frozen_bytes
-            + versions * (weight_bytes + 4.0) * trained
-            + 4.0 * (state * owned / replicas as f64 + borrowed)
-            + update::estimated_memory_bytes(owned, replicas);
-        let [kept, freeable] = [load.kept_row_bytes, load.freeable_row_bytes]
-            .map(|bytes| bytes * self.rows * budget.slots);
-        let [scratch, block] =
-            [budget.layer_costs.scratch_row_bytes, budget.layer_costs.recompute_row_bytes]
-                .map(|bytes| bytes * self.rows);
-        let over = lasting + kept + budget.slots * received + scratch + 2.0 * (received + sent)
-            - budget.budget_bytes;
-        let recomputed = match self.placement.recompute {
-            Recompute::Always => 1.0,
-            Recompute::Auto if over > 0.0 && freeable > block => {
-                ((over + block) / freeable).min(1.0)
-            }
-            Recompute::Auto | Recompute::Never => 0.0,
+        let held = load.footprint;
+        let replicas = self.device_map.layout.replicas;
+        let owned_share = 1.0 - borrowed / held.gradients.max(1.0);
+        let owned = (held.gradients - borrowed) / size_of::<f32>() as f64;
+        let demand = ChunkDemand {
+            layer_costs: &budget.layer_costs,
+            load: &load,
+            rows: self.rows,
+            slots: budget.slots,
+            versions: kind.versions() as f64,
+            moment_share: owned_share / replicas as f64,
+            // Each link has about two transfer buffers each way, and a borrowed weight has one each way.
+            fixed_bytes: budget.slots * received
+                + 2.0 * (received + sent)
+                + borrowed
+                + update::estimated_memory_bytes(owned, replicas),
         };
-        let over = if recomputed > 0.0 { over + block - recomputed * freeable } else { over };
+        let fit = demand.fit(budget.budget_bytes, self.placement.recompute, budget.offload);
+        let [_, activations, optimizer, weights, gradients] = fit.offloaded_bytes;
+        let on_host: f64 = fit.offloaded_bytes.iter().sum();
+        let excess = fit.excess_bytes.max(on_host - budget.host_budget_bytes);
 
         let [forward, backward, weight] = Pass::ALL.map(|pass| {
             load.fixed_seconds[pass as usize] + self.rows * load.row_seconds[pass as usize]
         });
+        let backward = backward + fit.recomputed * forward;
+        let delay = |seconds: f64, bytes: f64| {
+            let transfers = bytes * budget.bus_seconds;
+            (transfers - seconds).max(0.0) + EXPOSED_SHARE * transfers.min(seconds)
+        };
+        let saved = activations / budget.slots;
         let links = received * budget.link_seconds[0] + sent * budget.link_seconds[1];
-        let (forward, backward) = (forward + links, backward + links + recomputed * forward);
+        let forward = forward + links + delay(forward, weights.max(saved));
+        let backward = backward + links + delay(backward + weight, weights + gradients + saved);
+
         // The norm, the update and the zeroing each pass over the gradients, and so does the ring.
         let around = update::estimated_bytes(owned, replicas, self.placement.reduction);
-        let traffic = 4.0 * trained * (1.0 + (4.0 + 2.0 * state) / replicas as f64) + 2.0 * around;
+        let updated = 3.0 * held.gradients + held.master + held.compute + 2.0 * held.moments;
+        let traffic = held.gradients + updated / replicas as f64 + 2.0 * around;
+        let trained = fit.offloaded[OffloadKind::Weights as usize] * held.compute;
         Cost {
             pass_seconds: if kind.splits_backward() {
                 [forward, backward, weight]
@@ -230,9 +256,10 @@ impl<'a> Search<'a> {
                 [forward, backward + weight, 0.0]
             },
             update_seconds: traffic * budget.byte_seconds
-                + 8.0 * borrowed * budget.link_seconds[0]
+                + (optimizer + trained + 2.0 * gradients) * budget.bus_seconds
+                + 2.0 * borrowed * budget.link_seconds[0]
                 + around * budget.ring_seconds,
-            overflow: if over > 1.0 { over / budget.budget_bytes.max(1.0) } else { 0.0 },
+            overflow: if excess > 1.0 { excess / budget.budget_bytes.max(1.0) } else { 0.0 },
         }
     }
 }

@@ -49,11 +49,11 @@ impl StepEnd {
         let send = |link: &Link, places| Send { payload: link.payload, to: link.stages[1], places };
         let receive =
             |link: &Link, places| Receive { payload: link.payload, from: link.stages[0], places };
-        let in_ring = |&Transfer { sends, place, routine }: &Transfer| {
+        let in_ring = |&Transfer { sends, ref places, routine }: &Transfer| {
             let ring = links_at(usize::from(!sends), Payload::Shards)[0];
             let actions = match sends {
-                true => [routine.map(Run), Some(send(ring, vec![place]))],
-                false => [Some(receive(ring, vec![place])), routine.map(Run)],
+                true => [routine.map(Run), Some(send(ring, places.clone()))],
+                false => [Some(receive(ring, places.clone())), routine.map(Run)],
             };
             actions.into_iter().flatten()
         };
@@ -74,7 +74,7 @@ impl StepEnd {
         apply.extend(incoming(Payload::Weights).map(|x| receive(x, x.targets.clone())));
         apply.extend([Run(Routine::RoundReceived), Run(Routine::Clear)]);
 
-        let skip = vec![Run(Routine::Carry), Run(Routine::Clear)];
+        let skip = vec![Run(Routine::Carry), Run(Routine::Clear), Run(Routine::ClearUpdated)];
         let mut end = Self { reduce, apply, skip };
         for actions in [&mut end.reduce, &mut end.apply, &mut end.skip] {
             actions.retain(|action| !matches!(action, Run(x) if !routines.contains_key(x)));

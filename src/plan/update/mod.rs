@@ -1,6 +1,7 @@
 //! What the stages do between the passes of one step and the next.
 
 mod actions;
+mod builder;
 mod ring;
 mod routines;
 

@@ -18,10 +18,11 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::routines::{Routine, routine};
+use super::builder::routine;
+use super::routines::Routine;
 use crate::compile::{Arena, Compiled, Place};
-use crate::graph::Port;
-use crate::plan::memory::{GRANULE, Store, added_to};
+use crate::graph::{Port, Value};
+use crate::plan::memory::{Content, GRANULE, Store, added_to};
 use crate::tensor::DType;
 
 /// A shard travels in pieces, so that the transfer buffers take only a small part of what sharding saves:
@@ -36,10 +37,10 @@ pub const CAPACITY: usize = 2;
 const PIECE: Port = Port::Numbered(usize::MAX);
 
 /// One message of the ring, as one replica sees it.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Transfer {
     pub sends: bool,
-    pub place: Place,
+    pub places: Vec<Place>,
     /// A routine that runs before a send, or after a receipt.
     pub routine: Option<Routine>,
 }
@@ -73,14 +74,22 @@ impl<'a> Ring<'a> {
         };
         let (pieces, mut routines) = (Vec::from_iter(shards.iter().map(pieces)), BTreeMap::new());
         for piece in pieces.iter().flatten().filter(|piece| !piece.is_empty()) {
-            let gradients = store.place(Arena::Gradients, piece);
-            let join = routine(|r| {
+            let parts = || store.segments.within(Content::Gradient, piece);
+            let join = routine(store, |r| {
                 let sent = r.graph.input(PIECE, &[piece.len()], dtype);
-                r.write(added_to(gradients), sent.cast(DType::F32));
+                for (segment, part) in parts() {
+                    let own = sent.slice(0, part.start - piece.start..part.end - piece.start);
+                    r.output(added_to(segment.values(&part)), own.cast(DType::F32));
+                }
             });
             routines.insert(Routine::Join(piece.start), join);
             if dtype.is_narrow() {
-                let narrow = routine(|r| r.graph.set_output(PIECE, r.read(gradients).cast(dtype)));
+                let narrow = routine(store, |r| {
+                    let read =
+                        parts().map(|(_, part)| r.read(Content::Gradient, &part).cast(dtype));
+                    let rounded = Value::concat(&Vec::from_iter(read), 0);
+                    r.graph.set_output(PIECE, rounded);
+                });
                 routines.insert(Routine::Narrow(piece.start), narrow);
             }
         }
@@ -92,24 +101,26 @@ impl<'a> Ring<'a> {
         let reduce = |(sends, piece): (bool, &Range<usize>)| {
             let routine = if sends { Routine::Narrow } else { Routine::Join }(piece.start);
             match self.routines.get(&routine) {
-                Some(x) => Transfer { sends, place: x.places[&PIECE], routine: Some(routine) },
-                None => self.plain(Arena::Gradients, (sends, piece)),
+                Some(x) => {
+                    Transfer { sends, places: vec![x.places[&PIECE]], routine: Some(routine) }
+                }
+                None => self.plain(Content::Gradient, (sends, piece)),
             }
         };
         let before = (replica + self.pieces.len() - 1) % self.pieces.len();
         let exchange = Exchange {
             reduce_scatter: self.transfers(before).map(reduce).collect(),
-            all_gather: self.transfers(replica).map(|x| self.plain(Arena::Weights, x)).collect(),
+            all_gather: self.transfers(replica).map(|x| self.plain(Content::Master, x)).collect(),
         };
         let used = exchange.reduce_scatter.iter().filter_map(|transfer| transfer.routine);
         let routines = used.map(|routine| (routine, self.routines[&routine].clone())).collect();
         (exchange, routines)
     }
 
-    /// The largest message, if there are any.
+    /// A place as large as the largest message, if there are any.
     pub fn largest(&self) -> Option<Place> {
         let piece = self.pieces.iter().flatten().max_by_key(|piece| piece.len())?;
-        Some(self.store.place(Arena::Weights, piece))
+        Some(Place::on_device(Arena::Gradients, 0, piece.len() * size_of::<f32>()))
     }
 
     /// The pieces that a replica sends and receives in turn, if it starts by sending shard `first`.
@@ -128,8 +139,8 @@ impl<'a> Ring<'a> {
         order.into_iter().filter(|(_, piece)| !piece.is_empty())
     }
 
-    fn plain(&self, arena: Arena, (sends, piece): (bool, &Range<usize>)) -> Transfer {
-        Transfer { sends, place: self.store.place(arena, piece), routine: None }
+    fn plain(&self, content: Content, (sends, piece): (bool, &Range<usize>)) -> Transfer {
+        Transfer { sends, places: self.store.places(content, piece), routine: None }
     }
 }
 
@@ -138,7 +149,7 @@ impl Exchange {
     pub fn bytes(&self) -> usize {
         let sent =
             self.reduce_scatter.iter().chain(&self.all_gather).filter(|transfer| transfer.sends);
-        sent.map(|transfer| transfer.place.bytes).sum()
+        sent.flat_map(|transfer| &transfer.places).map(|place| place.bytes).sum()
     }
 }
 

@@ -4,11 +4,14 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::compile::{Arena, Compiled, Place, PortBinding, PortBindings, compile};
-use crate::graph::{Graph, Moments, Port, Value};
-use crate::optimizer::{Optimizer, Update};
+use super::builder::{RoutineBuilder, routine, streaming_routine};
+use crate::compile::{Compiled, Place, Residence};
+use crate::graph::{Moments, Port, Value};
+use crate::optimizer::{Direction, Optimizer, Update};
 use crate::plan::link::{Link, Payload};
-use crate::plan::memory::{GRANULE, HeldWeight, Role, STATISTICS, Store, added_to, at, overlap};
+use crate::plan::memory::{
+    Content, GRANULE, HeldWeight, Role, STATISTICS, Store, added_to, at, overlap,
+};
 use crate::plan::schedule::Kind;
 use crate::plan::workload::Workload;
 use crate::tensor::DType;
@@ -25,180 +28,171 @@ impl Store {
         let Some(optimizer) = workload.optimizer else { return BTreeMap::new() };
         let shard = &self.shard;
         let trained = self.trained();
-        let mut routines = BTreeMap::from([
-            (
-                Routine::Measure,
-                routine(|r| {
-                    let g = r
-                        .read(self.place(Arena::Gradients, shard))
-                        .reshape(&[shard.len() / GRANULE, GRANULE]);
-                    // A statistic adds nothing to the norm, unless it is not finite.
-                    let factor = match self.weights.iter().find(|slot| slot.is_statistic()) {
-                        Some(first) => g
-                            .flat_index()
-                            .less((first.span.start - shard.start) as i64)
-                            .select(g, 0.0),
-                        None => g,
-                    };
-                    r.write(at(self.squares()), (g * factor).sum(&[1]));
-                }),
-            ),
-            (
-                Routine::Clear,
-                routine(|r| {
-                    r.write(
-                        at(self.place(Arena::Gradients, &trained)),
-                        r.graph.full(&[trained.len()], 0.0),
-                    );
-                }),
-            ),
-            (Routine::RoundAll, routine(|r| self.round(r, &trained, None))),
-            (
-                Routine::RoundReceived,
-                routine(|r| {
-                    let received = [0..shard.start, shard.end..trained.end];
-                    received
-                        .iter()
-                        .filter(|x| !x.is_empty())
-                        .for_each(|span| self.round(r, span, None));
-                }),
-            ),
-        ]);
-        routines.insert(
-            Routine::Apply(STATISTICS),
-            routine(|r| self.follow(r, workload.micro_batches())),
-        );
+        let mut routines = BTreeMap::new();
+
+        // The pieces of the gradients that their update zeroes.
+        let mut cleared = Vec::new();
         let updated =
             Vec::from_iter(self.parameters().filter(|x| !overlap(&x.span, shard).is_empty()));
         for run in updated.chunk_by(|a, b| a.group == b.group) {
-            let (group, span) = (run[0].group, run[0].span.start..run[run.len() - 1].span.end);
-            let apply = routine(|r| self.apply(r, optimizer, group, overlap(&span, shard)));
-            assert!(apply.forward.tasks.len() <= 1, "an update in place is one kernel");
+            let group = run[0].group;
+            let span = overlap(&(run[0].span.start..run[run.len() - 1].span.end), shard);
+            let pieces = self.segments.pieces(&span);
+            let apply = routine(self, |r| {
+                let zeroes = |piece: &&Range<usize>| self.apply(r, optimizer, group, piece);
+                cleared.extend(pieces.iter().filter(zeroes).cloned());
+            });
+            assert!(apply.forward.tasks.len() <= pieces.len(), "an update in place is one kernel");
             routines.insert(Routine::Apply(group), apply);
             if optimizer.finishes(group) {
-                let finish = routine(|r| {
-                    let blocks = run.split_inclusive(|slot| slot.span.end.is_multiple_of(GRANULE));
+                let blocks = run.split_inclusive(|x| x.span.end.is_multiple_of(GRANULE));
+                let finish = streaming_routine(self, run.len(), |r| {
                     blocks.for_each(|block| self.finish(r, optimizer, block));
                 });
                 routines.insert(Routine::Finish(group), finish);
             }
         }
+        let follow = routine(self, |r| self.follow(r, workload.micro_batches()));
+        routines.insert(Routine::Apply(STATISTICS), follow);
+
+        let mut piecewise =
+            |name, spans: &[Range<usize>], build: &dyn Fn(&mut RoutineBuilder, &Range<usize>)| {
+                let pieces = spans.iter().flat_map(|span| self.segments.pieces(span));
+                routines.insert(name, routine(self, |r| pieces.for_each(|piece| build(r, &piece))));
+            };
+        let clear = |r: &mut RoutineBuilder, piece: &Range<usize>| {
+            r.write(Content::Gradient, piece, r.graph.full(&[piece.len()], 0.0));
+        };
+        let round = |r: &mut RoutineBuilder, piece: &Range<usize>| {
+            let weights = r.read(Content::Master, piece);
+            r.write_compute_copy(piece, weights);
+        };
+        let carry = |r: &mut RoutineBuilder, piece: &Range<usize>| {
+            let latest = r.latest(piece);
+            r.write(Content::Master, piece, latest);
+            r.write_compute_copy(piece, latest);
+        };
+        let all = std::slice::from_ref(&trained);
+        piecewise(Routine::Measure, std::slice::from_ref(shard), &|r, x| self.measure(r, x));
+        piecewise(Routine::Clear, &gaps(&trained, &cleared), &clear);
+        piecewise(Routine::ClearUpdated, &cleared, &clear);
+        piecewise(Routine::RoundAll, all, &round);
+        piecewise(Routine::RoundReceived, &gaps(&trained, std::slice::from_ref(shard)), &round);
+        if schedule.versions() > 1 {
+            piecewise(Routine::Carry, all, &carry);
+        }
+
         for (borrower, store) in stores.iter().enumerate() {
-            let merge = routine(|r| {
+            let merge = routine(self, |r| {
                 for HeldWeight { name, span, .. } in
                     store.with_role(Role::Borrowed { owner: stage })
                 {
                     let sent = r.graph.input(name, &[span.len()], DType::F32);
-                    r.write(added_to(self.place(Arena::Gradients, &self.find(name).span)), sent);
+                    r.output(added_to(self.place(Content::Gradient, &self.find(name).span)), sent);
                 }
             });
             routines.insert(Routine::Merge(borrower), merge);
-        }
-        if schedule.versions() > 1 {
-            routines.insert(
-                Routine::Carry,
-                routine(|r| {
-                    let latest = r.read(self.place(Arena::LatestWeights, &trained));
-                    r.write(at(self.place(Arena::Weights, &trained)), latest);
-                    self.round(r, &trained, Some(latest));
-                }),
-            );
         }
         routines.retain(|_, compiled| !compiled.forward.tasks.is_empty());
         routines
     }
 
-    /// The update of one group. For LAMB and Muon, it leaves a direction in place of the gradients.
+    /// Sums the squares of each granule of a piece of the gradients.
+    fn measure(&self, r: &mut RoutineBuilder, piece: &Range<usize>) {
+        let g = r.read(Content::Gradient, piece).reshape(&[piece.len() / GRANULE, GRANULE]);
+        // A statistic adds nothing to the norm, unless it is not finite.
+        let factor = match self.weights.iter().find(|weight| weight.is_statistic()) {
+            Some(first) => {
+                g.flat_index().less(first.span.start as i64 - piece.start as i64).select(g, 0.0)
+            }
+            None => g,
+        };
+        r.output(at(self.squares(piece)), (g * factor).sum(&[1]));
+    }
+
+    /// The update of a piece of one group. For LAMB and Muon, it leaves a direction in place of the
+    /// gradients. Returns whether it zeroes them.
     fn apply(
         &self,
         r: &mut RoutineBuilder,
         optimizer: &Optimizer,
         group: usize,
-        owned: Range<usize>,
-    ) {
-        let states = 0..optimizer.states_in(group);
-        let places: Vec<_> = states.map(|i| self.state_place(i, &owned)).collect();
-        let state: Vec<_> = places.iter().map(|&place| r.read(place)).collect();
-        let gradients = r.read(self.place(Arena::Gradients, &owned));
-        let latest = r.read(self.place(Arena::LatestWeights, &owned));
-        let (update, state) =
-            optimizer.update(group, latest, gradients, &state, r.read(self.coefficients()));
-        let (arena, values) = match update {
-            Update::Weights(weights) => (Arena::Weights, weights),
-            Update::Direction(direction) => (Arena::Gradients, direction),
-        };
-        r.write(at(self.place(arena, &owned)), values);
-        places.into_iter().zip(state).for_each(|(place, state)| r.write(at(place), state));
-        if arena == Arena::Weights {
-            self.round(r, &owned, Some(values));
+        piece: &Range<usize>,
+    ) -> bool {
+        let moments = (0..optimizer.states_in(group)).map(|i| r.read(Content::Moment(i), piece));
+        let moments = Vec::from_iter(moments);
+        let gradients = r.read(Content::Gradient, piece);
+        let latest = r.latest(piece);
+        let (update, moments) =
+            optimizer.update(group, latest, gradients, &moments, r.coefficients());
+        let is_on_host = self.place(Content::Gradient, piece).residence == Residence::Host;
+        let zeroes = is_on_host && matches!(update, Update::Weights(_));
+        match update {
+            Update::Weights(weights) => r.write_weights(piece, weights),
+            Update::Direction(direction) => r.write(Content::Gradient, piece, direction),
         }
+        (0..).zip(moments).for_each(|(index, moment)| r.write_moment(index, piece, moment));
+        if zeroes {
+            // As a product, the zeros join this kernel, and go to the host while the gradients come
+            // from it. Gradients that are not finite are never applied.
+            r.write(Content::Gradient, piece, gradients * 0.0);
+        }
+        zeroes
     }
 
     /// Moves each weight of a `block` along its direction. A block starts on a granule, as a port must.
     fn finish(&self, r: &mut RoutineBuilder, optimizer: &Optimizer, block: &[&HeldWeight]) {
         let span = block[0].span.start..block[block.len() - 1].span.end;
-        let wholes = [Arena::LatestWeights, Arena::Gradients].map(|x| r.read(self.place(x, &span)));
-        let coefficients = r.read(self.coefficients());
+        let wholes = [r.latest(&span), r.read(Content::Gradient, &span)];
+        let coefficients = r.coefficients();
         let dtype = self.narrow.unwrap_or(DType::F32);
-        let moved = |slot: &&HeldWeight| {
-            let start = slot.span.start - span.start;
-            let own = start..start + slot.padded_shape.iter().product::<usize>();
-            let values = wholes.map(|x| x.slice(0, own.clone()).reshape(&slot.padded_shape));
-            let weights = optimizer.finish(slot.group, values, (&slot.shape, dtype), coefficients);
-            weights.reshape(&[own.len()])
+        let moved = |held: &&HeldWeight| {
+            let start = held.span.start - span.start;
+            let own = start..start + held.padded_shape.iter().product::<usize>();
+            let [weights, values] =
+                wholes.map(|x| x.slice(0, own.clone()).reshape(&held.padded_shape));
+            let direction = Direction { values, shape: &held.shape, product_dtype: dtype };
+            optimizer.finish(held.group, weights, direction, coefficients).reshape(&[own.len()])
         };
-        let weights = Value::concat(&Vec::from_iter(block.iter().map(moved)), 0);
-        r.write(at(self.place(Arena::Weights, &span)), weights);
-        self.round(r, &span, Some(weights));
+        r.write_weights(&span, Value::concat(&Vec::from_iter(block.iter().map(moved)), 0));
     }
 
     /// Moves the shard's running statistics and buffers by what a step of so many micro-batches saw.
     fn follow(&self, r: &mut RoutineBuilder, micro_batches: usize) {
-        let is_own =
-            |slot: &&HeldWeight| slot.role == Role::Owned && self.shard.contains(&slot.span.start);
-        let is_buffer = |slot: &&HeldWeight| {
-            slot.is_statistic() && !self.running.iter().any(|running| running.holds(&slot.name))
+        let is_own = |x: &&HeldWeight| x.role == Role::Owned && self.shard.contains(&x.span.start);
+        let is_buffer = |x: &&HeldWeight| {
+            x.is_statistic() && !self.running.iter().any(|running| running.holds(&x.name))
         };
         for HeldWeight { span, .. } in self.weights.iter().filter(is_own).filter(is_buffer) {
-            let [latest, gaps] =
-                [Arena::LatestWeights, Arena::Gradients].map(|x| r.read(self.place(x, span)));
-            let moved = latest + gaps / micro_batches as f64;
-            r.write(at(self.place(Arena::Weights, span)), moved);
-            self.round(r, span, Some(moved));
+            let moved = r.latest(span) + r.read(Content::Gradient, span) / micro_batches as f64;
+            r.write_weights(span, moved);
         }
         for running in &self.running {
-            let owned = |name: &str| self.blocks.get(name).filter(is_own);
+            let owned = |name: &str| self.blocks.get(name).filter(is_own).map(|x| &x.span);
             let Some((mean, variance)) = owned(&running.mean).zip(owned(&running.variance)) else {
                 continue;
             };
-            let places = |arena| [mean, variance].map(|slot| self.place(arena, &slot.span));
-            let read = [Arena::LatestWeights, Arena::Weights, Arena::Gradients].map(|arena| {
-                let [mean, variance] = places(arena).map(|place| r.read(place));
-                Moments { mean, variance }
+            let latest = Moments { mean: r.latest(mean), variance: r.latest(variance) };
+            let [current, sums] = [Content::Master, Content::Gradient].map(|content| Moments {
+                mean: r.read(content, mean),
+                variance: r.read(content, variance),
             });
-            let (moved, [mean, variance]) =
-                (running.update(read, micro_batches), places(Arena::Weights));
-            r.write(at(mean), moved.mean);
-            r.write(at(variance), moved.variance);
-        }
-    }
-
-    /// Writes the narrow copy of a span of the weights, which are `updated` or else as they lie.
-    fn round<'g>(
-        &self,
-        r: &mut RoutineBuilder<'g>,
-        span: &Range<usize>,
-        updated: Option<Value<'g>>,
-    ) {
-        if let Some(narrow) = self.narrow {
-            let weights = updated.unwrap_or_else(|| r.read(self.place(Arena::Weights, span)));
-            r.write(at(self.place(Arena::NarrowWeights, span)), weights.cast(narrow));
+            let moved = running.update([latest, current, sums], micro_batches);
+            r.write(Content::Master, mean, moved.mean);
+            r.write(Content::Master, variance, moved.variance);
         }
     }
 
     fn find(&self, name: &str) -> &HeldWeight {
-        self.weights.iter().find(|slot| slot.name == name).expect("an owner holds its weight")
+        self.weights.iter().find(|weight| weight.name == name).expect("an owner holds its weight")
     }
+}
+
+/// What is left of `whole` without these `parts` of it, which are in order.
+fn gaps(whole: &Range<usize>, parts: &[Range<usize>]) -> Vec<Range<usize>> {
+    let starts = [whole.start].into_iter().chain(parts.iter().map(|part| part.end));
+    let ends = parts.iter().map(|part| part.start).chain([whole.end]);
+    starts.zip(ends).map(|(start, end)| start..end).collect()
 }
 
 /// For each stage that borrows weights from another: a link for the gradients, and one back.
@@ -218,49 +212,20 @@ pub fn links(
             links.push(Link {
                 stages: [borrower, owner],
                 payload: Payload::WeightGradients,
-                sources: places(&|slot| theirs.place(Arena::Gradients, &slot.span)),
+                sources: places(&|slot| theirs.place(Content::Gradient, &slot.span)),
                 targets: places(&|slot| merge.places[&Port::from(&slot.name)]),
                 capacity: schedule.versions(),
             });
             links.push(Link {
                 stages: [owner, borrower],
                 payload: Payload::Weights,
-                sources: places(&|slot| ours.place(Arena::Weights, &ours.find(&slot.name).span)),
-                targets: places(&|slot| theirs.place(Arena::Weights, &slot.span)),
+                sources: places(&|slot| ours.place(Content::Master, &ours.find(&slot.name).span)),
+                targets: places(&|slot| theirs.place(Content::Master, &slot.span)),
                 capacity: schedule.versions(),
             });
         }
     }
     links
-}
-
-/// Compiles what `build` reads from and writes to fixed places.
-pub fn routine(build: impl FnOnce(&mut RoutineBuilder)) -> Arc<Compiled> {
-    let graph = Graph::new();
-    let mut builder = RoutineBuilder { graph: &graph, ports: PortBindings::new() };
-    build(&mut builder);
-    Arc::new(compile(&graph, &builder.ports))
-}
-
-pub struct RoutineBuilder<'g> {
-    pub graph: &'g Graph,
-    ports: PortBindings,
-}
-
-impl<'g> RoutineBuilder<'g> {
-    pub fn read(&mut self, place: Place) -> Value<'g> {
-        self.graph.input(self.bind(at(place)), &[place.bytes / 4], DType::F32)
-    }
-
-    pub fn write(&mut self, binding: PortBinding, value: Value<'g>) {
-        self.graph.set_output(self.bind(binding), value);
-    }
-
-    fn bind(&mut self, binding: PortBinding) -> Port {
-        let port = Port::Numbered(self.ports.len());
-        self.ports.insert(port.clone(), binding);
-        port
-    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -279,16 +244,18 @@ pub enum Routine {
     Finish(usize),
     /// In place of an update that is skipped: copies the latest version of the weights.
     Carry,
-    /// Zeroes all gradients.
+    /// Zeroes the gradients, but for those that an update zeroes itself.
     Clear,
-    /// Renews the narrow copy of every trained weight.
+    /// In place of an update that is skipped: zeroes those others.
+    ClearUpdated,
+    /// Renews the compute copy of every trained weight.
     RoundAll,
-    /// Renews the narrow copy of the weights that other stages or replicas have updated.
+    /// Renews the compute copy of the weights that other stages or replicas have updated.
     RoundReceived,
 }
 
 impl Routine {
     pub fn runs_each_step(self) -> bool {
-        !matches!(self, Self::RoundAll | Self::Carry)
+        !matches!(self, Self::RoundAll | Self::Carry | Self::ClearUpdated)
     }
 }

@@ -2,6 +2,8 @@
 
 mod buckets;
 mod build;
+mod capacities;
 
 pub use buckets::{Length, shorter};
 pub use build::{BatchBuilder, BatchCounts, CountGraph, MicroBatch, key};
+pub use capacities::{Capacity, capacities};

@@ -11,6 +11,7 @@ use serde::de::DeserializeOwned;
 use super::manifest::{self, FORMAT, Manifest, ManifestError, TensorEntry};
 use crate::run::error::{Damage, Result, RunError, cannot};
 use crate::tensor::file::{self, Fault, Tensors};
+use crate::tensor::release_pages;
 use crate::tensor::{Stored, map_file};
 
 /// A checkpoint whose files are mapped, so it stays readable even if a trainer then retires it.
@@ -78,7 +79,7 @@ impl Checkpoint {
         let sound =
             self.shares[file].get(name).filter(|tensor| TensorEntry::new(file, tensor) == *entry);
         let changed = || damaged(&self.path, format!("`{name}` in {file} fails its checksum"));
-        sound.cloned().ok_or_else(changed)
+        sound.inspect(|tensor| release_pages(tensor.bytes())).cloned().ok_or_else(changed)
     }
 
     /// Verifies every tensor.

@@ -204,6 +204,9 @@ impl Loaded {
             io.begin(Activity::Updating { step })?;
             let plan = self.plan.clone();
             let decision = io.wait(&io.channels.decisions, Party::Coordinator)?;
+            for loan in self.executor.snapshot_buffers.take_loans() {
+                io.wait_for_return(&loan)?;
+            }
             let start_meter = || WeightMeter::start(&mut self.executor, &plan.store, step);
             let meter = decision.measures_weights.then(start_meter).transpose()?;
             if let Some(scale) = decision.loss_scale {
@@ -227,7 +230,7 @@ impl Loaded {
     fn pass(&mut self, io: &mut StageIo, batch: &Batch, step: u64, action: Action) -> Result {
         let number = self.whole_plan.micro_batch_of(io.index, action.micro_batch);
         let Some(inputs) = batch.micro_batches.get(number) else { return Ok(()) };
-        let id = PassId { entry: batch.entry, step, action };
+        let id = PassId { entry: batch.entries[number], step, action };
         io.begin(match self.whole_plan.entries[id.entry.0].passes {
             Passes::Training => Activity::Training(id),
             Passes::Forward => Activity::Evaluating(id),

@@ -5,15 +5,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use bytes::Bytes;
 use rustc_hash::FxHashMap;
 
 use super::spans::SpanRecorder;
-use super::versions::WeightVersions;
-use crate::compile::{Arena, Compiled, Pass, Place};
-use crate::device::{self, Bound, Buffer, Device, Region, TransferBuffer};
+use super::versions::{WeightVersions, allocate};
+use crate::compile::{Arena, Compiled, Pass, Place, Residence};
+use crate::device::{self, Arenas, Bound, Device, Loaded, Region, TransferBuffer};
 use crate::graph::{Port, ReadingPart, StepInput};
-use crate::model::Model;
 use crate::objective::Figures;
 use crate::observe::{Span, SpanLabel};
 use crate::optimizer::Coefficients;
@@ -23,20 +21,18 @@ use crate::plan::{
 use crate::problem::MicroBatch;
 use crate::run::Occupation;
 use crate::runtime::deployment::Deployment;
-use crate::runtime::error::TrainError;
 use crate::runtime::protocol::{PassId, Reading};
-use crate::runtime::state::{Snapshot, SnapshotBuffers, Start, StateKind};
-use crate::tensor::Stored;
+use crate::runtime::state::{HeldPart, Snapshot, SnapshotBuffers, StateKind};
 
 pub struct Executor {
-    plan: Arc<StagePlan>,
+    pub(super) plan: Arc<StagePlan>,
     /// The passes of each entry.
     entries: Vec<Passes>,
     micro_batches: usize,
     device: Box<dyn Device>,
     pub versions: WeightVersions,
-    /// By chunk.
-    slots: BTreeMap<usize, Vec<Buffer>>,
+    /// By chunk. Each has only the buffers of [`Arena::Slot`].
+    slots: BTreeMap<usize, Vec<Arenas>>,
     passes: FxHashMap<PassKey, Bound>,
     /// By version.
     routines: BTreeMap<(Routine, usize), Bound>,
@@ -67,10 +63,19 @@ impl Executor {
         let plan = deployment.plan.stages[stage].clone();
         let mut device = (deployment.open_device)(&deployment.plan, stage)?;
         device.expect_inputs(plan.image_bytes())?;
+        // The tuner's own buffers are gone before the arenas come.
+        let loaded = device.load(&plan.programs())?;
         let versions = WeightVersions::allocate(&mut *device, &plan)?;
         let mut slots = BTreeMap::new();
         for (&index, chunk) in &plan.chunks {
-            let slot = |_| device.allocate(chunk.slot_bytes());
+            let slot = |_| -> device::Result<_> {
+                let mut arenas = Arenas::default();
+                for residence in Residence::ALL {
+                    let bytes = chunk.slot_bytes(residence);
+                    arenas[(Arena::Slot, residence)] = allocate(&mut *device, bytes, residence)?;
+                }
+                Ok(arenas)
+            };
             slots.insert(index, (0..chunk.slots).map(slot).collect::<Result<_, _>>()?);
         }
         let mut executor = Self {
@@ -85,14 +90,13 @@ impl Executor {
             routines: BTreeMap::new(),
             span_recorder: SpanRecorder::new(),
         };
-        executor.bind()?;
+        executor.bind(&loaded)?;
         Ok(executor)
     }
 
     /// Takes the programs in the order of [`StagePlan::programs`].
-    fn bind(&mut self) -> device::Result<()> {
+    fn bind(&mut self, loaded: &[Loaded]) -> device::Result<()> {
         let plan = self.plan.clone();
-        let loaded = self.device.load(&plan.programs())?;
         let mut loaded = loaded.chunks(Pass::ALL.len());
         for (&chunk, own) in &plan.chunks {
             for (entry, compiled) in (0..).map(EntryId).zip(&own.entries) {
@@ -105,8 +109,10 @@ impl Executor {
                     for slot in 0..self.slots_used(entry, chunk) {
                         for (version, shared) in self.versions.all().iter().enumerate() {
                             let mut arenas = shared.arenas;
-                            arenas[Arena::Constants as usize] = Some(buffer);
-                            arenas[Arena::Slot as usize] = Some(self.slots[&chunk][slot]);
+                            arenas[(Arena::Constants, Residence::Device)] = Some(buffer);
+                            for part in Residence::ALL.map(|residence| (Arena::Slot, residence)) {
+                                arenas[part] = self.slots[&chunk][slot][part];
+                            }
                             let key = PassKey { entry, pass, chunk, slot, version };
                             self.passes.insert(key, self.device.bind(program, &arenas)?);
                         }
@@ -123,59 +129,13 @@ impl Executor {
         Ok(())
     }
 
-    /// Reads this stage's own tensors, and no others. Calls `advanced` after each.
-    pub fn load(
-        &mut self,
-        start: &Start,
-        model: &Model,
-        advanced: impl Fn(),
-    ) -> Result<(), TrainError> {
-        let (plan, step) = (self.plan.clone(), start.position.step);
-        if let Some(scale) = start.position.loss_scale {
-            self.versions.set_loss_scale(scale.later, step + 2);
-            self.versions.set_loss_scale(scale.next, step + 1);
-        }
-        for kind in StateKind::all(&plan) {
-            for weight in plan.store.weights.iter().filter(|weight| kind.is_held_for(weight)) {
-                let span = kind.held_span(&plan.store, weight);
-                if span.is_empty() {
-                    continue;
-                }
-                let Some(values) = start.tensor(kind.name, weight, model)? else { continue };
-                let place = match weight.role {
-                    Role::Frozen => weight.place(),
-                    _ => kind.place(&plan.store, &span),
-                };
-                let bytes = padded(&values, weight);
-                let [first, end] = [span.start, span.end]
-                    .map(|at| ((at - weight.span.start) * weight.dtype.bytes()).min(bytes.len()));
-                self.write_shared(&bytes[first..end], place, step + kind.age)?;
-                advanced();
-            }
-        }
-        model.require_unchanged()?;
-        if plan.routines.contains_key(&Routine::RoundAll) {
-            (0..plan.versions as u64).try_for_each(|step| self.routine(Routine::RoundAll, step))?;
-        }
-        self.synchronize()?;
-        // Loading is no part of any step.
-        Ok(self.take_spans().map(drop)?)
-    }
-
-    /// A copy of the weights that this stage owns after `step`, and of their optimizer state.
-    /// Calls `advanced` after each gibibyte.
+    /// The weights that this stage owns after `step`, and their optimizer state. Calls `advanced`
+    /// after each gibibyte that it copies.
     pub fn snapshot(&mut self, step: u64, advanced: impl Fn()) -> device::Result<Snapshot> {
-        const PIECE_BYTES: usize = 1 << 30;
-        self.snapshot_buffers.snapshot(|kind, place, bytes| {
-            let whole = self.versions.region(place, step + kind.age).expect("state is in no slot");
-            let offsets = (whole.offset_bytes..).step_by(PIECE_BYTES);
-            for (offset_bytes, piece) in offsets.zip(bytes.chunks_mut(PIECE_BYTES)) {
-                self.device
-                    .download(Region { offset_bytes, bytes: piece.len(), ..whole }, piece)?;
-                advanced();
-            }
-            Ok(())
-        })
+        let locate = |kind: StateKind, part: &HeldPart| {
+            self.versions.of(step + kind.age).arenas.region(part.place)
+        };
+        self.snapshot_buffers.snapshot(&mut *self.device, locate, advanced)
     }
 
     /// Before a forward pass: writes those of the micro-batch's inputs that the chunk reads.
@@ -287,7 +247,8 @@ impl Executor {
     /// The sum of squares of each gradient that reaches into the shard, once a step has measured
     /// them. Waits for the device.
     pub fn gradient_squares(&mut self, step: u64) -> device::Result<Vec<(String, f64)>> {
-        let squares: Vec<f32> = self.read_shared(self.plan.store.squares(), step)?;
+        let squares: Vec<f32> =
+            self.read_shared(self.plan.store.squares(&self.plan.store.shard), step)?;
         let store = &self.plan.store;
         let sum = |weight: &HeldWeight| {
             let span = Some(overlap(&weight.span, &store.shard)).filter(|span| !span.is_empty())?;
@@ -312,7 +273,10 @@ impl Executor {
     }
 
     pub fn memory(&self) -> Memory {
-        Memory { workspace: self.device.workspace_bytes(), ..self.plan.memory() }
+        Memory {
+            workspace: self.device.workspace_bytes() + self.plan.overhead_bytes(),
+            ..self.plan.memory()
+        }
     }
 
     /// Reads from an arena that all programs share, as `step` sees it. Waits for the device.
@@ -320,9 +284,13 @@ impl Executor {
         self.download(self.region(place, During::StepEnd(step)))
     }
 
-    fn write_shared(&mut self, bytes: &[u8], place: Place, step: u64) -> device::Result<()> {
-        let place = Place { bytes: bytes.len(), ..place };
-        self.device.upload(bytes, self.region(place, During::StepEnd(step)))
+    pub(super) fn write_shared(
+        &mut self,
+        bytes: &[u8],
+        place: Place,
+        step: u64,
+    ) -> device::Result<()> {
+        self.device.upload(bytes, self.region(place.part(0, bytes.len()), During::StepEnd(step)))
     }
 
     fn download<T: Pod>(&mut self, region: Region) -> device::Result<Vec<T>> {
@@ -367,27 +335,14 @@ impl Executor {
     }
 
     fn region(&self, place: Place, during: During) -> Region {
-        match during {
-            During::StepEnd(step) => self.versions.region(place, step).expect("it is in no slot"),
-            During::Pass(id) => self.versions.region(place, id.step).unwrap_or_else(|| Region {
-                buffer: self.slots[&id.action.chunk][self.key(id).slot],
-                offset_bytes: place.offset_bytes,
-                bytes: place.bytes,
-            }),
-        }
+        let arenas = match during {
+            During::Pass(id) if place.arena == Arena::Slot => {
+                &self.slots[&id.action.chunk][self.key(id).slot]
+            }
+            During::Pass(PassId { step, .. }) | During::StepEnd(step) => {
+                &self.versions.of(step).arenas
+            }
+        };
+        arenas.region(place)
     }
-}
-
-/// A weight's values, in the type and shape in which the stage holds it. Only a matrix is padded.
-fn padded(values: &Stored, weight: &HeldWeight) -> Bytes {
-    let values = values.converted(weight.dtype.into()).bytes().clone();
-    if weight.shape == weight.padded_shape {
-        return values;
-    }
-    let [kept, stride] = [&weight.shape, &weight.padded_shape].map(|x| x[1] * weight.dtype.bytes());
-    let mut wide = vec![0; weight.padded_shape[0] * stride];
-    for (to, row) in wide.chunks_mut(stride).zip(values.chunks(kept)) {
-        to[..kept].copy_from_slice(row);
-    }
-    wide.into()
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crossbeam::channel::{Receiver, Sender, TryRecvError, select_biased};
 
@@ -100,6 +100,19 @@ impl StageIo {
             self.report(None);
         }
         received.ok_or(TrainError::Cancelled)
+    }
+
+    /// Waits until a snapshot that reads the stage's own memory has been written. The disk may take
+    /// longer than `pipeline.timeout`, so the wait counts as progress.
+    pub fn wait_for_return(&self, loan: &Receiver<()>) -> Result {
+        const REPORT_INTERVAL: Duration = Duration::from_millis(100);
+        loop {
+            select_biased! {
+                recv(self.channels.cancel) -> _ => return Err(TrainError::Cancelled),
+                recv(loan) -> _ => return Ok(()),
+                default(REPORT_INTERVAL) => self.report(None),
+            }
+        }
     }
 
     pub fn next_batch(&self) -> Result<Arc<Batch>> {

@@ -5,6 +5,7 @@ mod executor;
 #[cfg(debug_assertions)]
 mod faults;
 mod io;
+mod loading;
 mod spans;
 mod versions;
 mod weight_meter;

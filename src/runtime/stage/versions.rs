@@ -1,7 +1,7 @@
 //! The copies that a stage holds of its weights and gradients. Only `async` needs more than one.
 
-use crate::compile::{Arena, Place};
-use crate::device::{Arenas, Device, Region, Result};
+use crate::compile::{Arena, Residence};
+use crate::device::{Arenas, Buffer, Device, Result};
 use crate::plan::StagePlan;
 
 /// Step `n` runs on version `n % count`, and its update overwrites that version from the latest.
@@ -17,18 +17,23 @@ pub struct Version {
 
 impl WeightVersions {
     pub fn allocate(device: &mut dyn Device, plan: &StagePlan) -> Result<Self> {
-        let mut allocate = |arena| device.allocate(plan.arena_bytes(arena)).map(Some);
-        let mut common = Arenas::default();
-        for arena in [Arena::State, Arena::Scratch, Arena::FrozenWeights] {
-            common[arena as usize] = allocate(arena)?;
-        }
-        let mut versions = vec![Version { arenas: common, loss_scale: 1 }; plan.versions];
-        for index in 0..plan.versions {
-            for arena in [Arena::Weights, Arena::NarrowWeights, Arena::Gradients] {
-                versions[index].arenas[arena as usize] = allocate(arena)?;
+        let mut versions =
+            vec![Version { arenas: Arenas::default(), loss_scale: 1 }; plan.versions];
+        for residence in Residence::ALL {
+            let mut buffer =
+                |arena| allocate(device, plan.arena_bytes(arena, residence), residence);
+            for arena in [Arena::State, Arena::Scratch, Arena::FrozenWeights] {
+                let common = buffer(arena)?;
+                versions.iter_mut().for_each(|x| x.arenas[(arena, residence)] = common);
             }
-            let weights = versions[index].arenas[Arena::Weights as usize];
-            versions[(index + 1) % plan.versions].arenas[Arena::LatestWeights as usize] = weights;
+            for index in 0..plan.versions {
+                for arena in [Arena::Weights, Arena::NarrowWeights, Arena::Gradients] {
+                    versions[index].arenas[(arena, residence)] = buffer(arena)?;
+                }
+                let weights = versions[index].arenas[(Arena::Weights, residence)];
+                versions[(index + 1) % plan.versions].arenas[(Arena::LatestWeights, residence)] =
+                    weights;
+            }
         }
         Ok(Self(versions))
     }
@@ -50,9 +55,16 @@ impl WeightVersions {
         let index = self.index_of(step);
         self.0[index].loss_scale = scale.into();
     }
+}
 
-    /// Where `place` lies in `step`. `None` if it is in a micro-batch's slot, which no version has.
-    pub fn region(&self, Place { arena, offset_bytes, bytes }: Place, step: u64) -> Option<Region> {
-        Some(Region { buffer: self.of(step).arenas[arena as usize]?, offset_bytes, bytes })
+/// A buffer for one part of an arena. Most plans have nothing on the host, and get none there.
+pub fn allocate(
+    device: &mut dyn Device,
+    bytes: usize,
+    residence: Residence,
+) -> Result<Option<Buffer>> {
+    match residence {
+        Residence::Device => device.allocate(bytes).map(Some),
+        Residence::Host => (bytes > 0).then(|| device.allocate_on_host(bytes)).transpose(),
     }
 }

@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 
 use super::executor::Executor;
-use crate::compile::Arena;
+use crate::compile::{Arena, Place};
 use crate::device::Result;
-use crate::plan::{HeldWeight, Store, overlap};
+use crate::plan::{Content, HeldWeight, Store, overlap};
 use crate::runtime::protocol::WeightSquares;
+use crate::tensor::Stored;
 
 /// The state before an update, by parameter.
 pub struct WeightMeter(Vec<Before>);
@@ -60,5 +61,15 @@ fn own_part(
     held: &HeldWeight,
     step: u64,
 ) -> Result<Vec<f32>> {
-    executor.read_shared(store.place(arena, &overlap(&held.span, &store.shard)), step)
+    let content = if arena == Arena::Gradients { Content::Gradient } else { Content::Master };
+    let Some((segment, span)) =
+        store.segments.within(content, &overlap(&held.span, &store.shard)).next()
+    else {
+        return Ok(Vec::new());
+    };
+    let bytes: Vec<u8> = executor.read_shared(Place { arena, ..segment.values(&span) }, step)?;
+    let dtype = segment.format.dtype().expect("it is trained");
+    let values =
+        Stored::new(dtype.into(), vec![span.len()], bytes.into()).expect("the sizes agree");
+    Ok(values.floats().into_raw_vec_and_offset().0)
 }

@@ -1,9 +1,8 @@
 //! The values that the stages start from.
 
 use super::position::{Position, Saved};
-use super::tensors::{EARLIER_WEIGHTS, WEIGHTS, part_name, tensor_name, weight_named};
+use super::tensors::{EARLIER_WEIGHTS, SavedTensor, WEIGHTS, part_name, tensor_name, weight_named};
 use crate::model::Model;
-use crate::plan::HeldWeight;
 use crate::run::{self, Checkpoint};
 use crate::runtime::error::TrainError;
 use crate::tensor::file::Tensors;
@@ -50,58 +49,64 @@ impl Start {
         names.any(|name| name.split(['/', '+']).next() == Some(kind))
     }
 
-    /// One kind of tensor for a weight. `None` is optimizer state that starts at zero.
+    /// Whether a weight starts from other values than the model's own.
+    pub(crate) fn has_trained(&self, weight: &str) -> bool {
+        let is_saved = |checkpoint: &Checkpoint| checkpoint.contains(&tensor_name(WEIGHTS, weight));
+        self.weights.contains_key(weight) || self.checkpoint.as_ref().is_some_and(is_saved)
+    }
+
+    /// The values of one of a weight's tensors. `None` is optimizer state that starts at zero.
     pub(crate) fn tensor(
         &self,
-        kind: &str,
-        slot: &HeldWeight,
+        tensor: &SavedTensor,
         model: &Model,
     ) -> Result<Option<Stored>, TrainError> {
-        let name = tensor_name(kind, &slot.name);
-        let has_it =
-            |x: &&Checkpoint| x.contains(&name) || x.contains(&part_name(kind, 0, &slot.name));
-        let Some(checkpoint) = self.checkpoint.as_ref().filter(has_it) else {
-            if kind == EARLIER_WEIGHTS {
-                return self.tensor(WEIGHTS, slot, model);
-            }
-            let own = || {
-                self.weights.get(&slot.name).cloned().unwrap_or_else(|| model.weight(&slot.name))
+        let weight = tensor.weight;
+        let mut kinds = vec![&*tensor.kind];
+        kinds.extend((tensor.kind == EARLIER_WEIGHTS).then_some(WEIGHTS));
+        let is_weight = kinds.contains(&WEIGHTS);
+        for (checkpoint, kind) in
+            self.checkpoint.iter().flat_map(|x| kinds.iter().map(move |kind| (x, kind)))
+        {
+            let name = tensor_name(kind, weight);
+            let values = match checkpoint.contains(&name) {
+                true => checkpoint.tensor(&name)?,
+                false if checkpoint.contains(&part_name(kind, 0, weight)) => {
+                    joined(checkpoint, tensor)?
+                }
+                false => continue,
             };
-            return Ok((kind == WEIGHTS).then(own));
-        };
-        let values = match checkpoint.contains(&name) {
-            true => checkpoint.tensor(&name)?,
-            false => joined(checkpoint, kind, slot)?,
-        };
-        if (values.encoding(), values.shape()) != (Encoding::F32, &slot.shape) {
-            let (found, needed) = (format!("{values:?}"), format!("f32{:?}", slot.shape));
-            return Err(TrainError::Misfit {
-                checkpoint: checkpoint.path().into(),
-                name,
-                found,
-                needed,
-            });
+            // A master weight may have been saved in either of its types.
+            let converts = is_weight && matches!(values.encoding(), Encoding::F32 | Encoding::Bf16);
+            if values.shape() != tensor.shape || !(converts || values.encoding() == tensor.encoding)
+            {
+                return Err(TrainError::Misfit {
+                    checkpoint: checkpoint.path().into(),
+                    name,
+                    found: format!("{values:?}"),
+                    needed: format!("{}{:?}", tensor.encoding, tensor.shape),
+                });
+            }
+            return Ok(Some(values));
         }
-        Ok(Some(values))
+        let own = || self.weights.get(weight).cloned().unwrap_or_else(|| model.weight(weight));
+        Ok(is_weight.then(own))
     }
 }
 
-/// A tensor from its parts, in the weight's shape if they fill that, and otherwise flat.
-fn joined(checkpoint: &Checkpoint, kind: &str, slot: &HeldWeight) -> run::Result<Stored> {
+/// A tensor from its parts, in its shape if they fill that, and otherwise flat.
+fn joined(checkpoint: &Checkpoint, tensor: &SavedTensor) -> run::Result<Stored> {
+    let SavedTensor { kind, weight, encoding, shape, .. } = tensor;
     let mut bytes = Vec::new();
-    while let name = part_name(kind, bytes.len() / 4, &slot.name)
+    while let name = part_name(kind, bytes.len() / encoding.bytes(), weight)
         && checkpoint.contains(&name)
         && let part = checkpoint.tensor(&name)?
-        && part.encoding() == Encoding::F32
+        && part.encoding() == *encoding
         && !part.bytes().is_empty()
     {
         bytes.extend_from_slice(part.bytes());
     }
-    let count = bytes.len() / 4;
-    let shape = if count == slot.shape.iter().product::<usize>() {
-        slot.shape.clone()
-    } else {
-        vec![count]
-    };
-    Ok(Stored::new(Encoding::F32, shape, bytes.into()).expect("the sizes agree"))
+    let count = bytes.len() / encoding.bytes();
+    let shape = if count == shape.iter().product::<usize>() { shape.clone() } else { vec![count] };
+    Ok(Stored::new(*encoding, shape, bytes.into()).expect("the sizes agree"))
 }

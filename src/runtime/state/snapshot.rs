@@ -1,7 +1,8 @@
-//! A copy of a stage's state in host memory, made while training waits.
+//! A stage's state in host memory, as it was after one step.
 //!
-//! So that the wait is little more than the bus needs, whole arenas are copied into memory that is
-//! kept and already paged in. Cutting them into tensors is left to whoever reads the copy.
+//! What lies on a device is copied while training waits. So that the wait is little more than the bus
+//! needs, whole segments go into memory that is kept and already paged in. What lies on the host is
+//! lent instead, and the next update waits until the snapshot has been dropped.
 
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
@@ -10,31 +11,29 @@ use bytes::Bytes;
 use crossbeam::channel::{Receiver, Sender, bounded};
 use memmap2::MmapMut;
 
-use super::tensors::{StateKind, part_name, tensor_name};
-use crate::compile::Place;
-use crate::device::{self, DeviceError};
-use crate::plan::{HeldWeight, Role, StagePlan, overlap};
+use super::tensors::{HeldPart, SavedTensor, StateKind, part_name, tensor_name};
+use crate::device::{self, Device, DeviceError, Region};
+use crate::plan::{Role, StagePlan, overlap};
+use crate::tensor::Stored;
 use crate::tensor::file::Tensors;
-use crate::tensor::{Encoding, Stored};
 
 /// The weights that the stage saves, in each version, then each of the optimizer's states for its shard.
 pub struct Snapshot {
     plan: Arc<StagePlan>,
-    bytes: Bytes,
+    /// Those of each of [`saved_parts`].
+    bytes: Vec<Bytes>,
 }
 
 impl Snapshot {
     pub fn tensors(&self) -> Tensors {
-        let (store, mut rest) = (&self.plan.store, self.bytes.clone());
         let mut tensors = Tensors::new();
-        for (kind, place) in parts(&self.plan) {
-            let (saved, bytes) = (kind.saved_span(store), rest.split_to(place.bytes));
-            for slot in store.with_role(Role::Owned).filter(|slot| kind.is_held_for(slot)) {
-                let span = overlap(&slot.span, &saved);
+        for ((kind, part), bytes) in saved_parts(&self.plan).zip(&self.bytes) {
+            for weight in self.plan.store.with_role(Role::Owned).filter(|x| kind.is_held_for(x)) {
+                let span = overlap(&weight.span, &part.span);
                 if !span.is_empty() {
-                    let own =
-                        bytes.slice(4 * (span.start - saved.start)..4 * (span.end - saved.start));
-                    tensors.extend(unpadded(kind, slot, span.start - slot.span.start, &own));
+                    let own = bytes.slice(part.bytes_of(&span));
+                    let first = (span.start - weight.span.start) / part.block;
+                    tensors.extend(unpadded(&part.tensor(kind, weight), first, &own));
                 }
             }
         }
@@ -48,17 +47,19 @@ pub struct SnapshotBuffers {
     home: Sender<MmapMut>,
     spare: Receiver<MmapMut>,
     paging_in: Option<JoinHandle<()>>,
+    /// Never carries a message: each of these closes when a snapshot's lent bytes have been dropped.
+    loans: Vec<Receiver<()>>,
 }
 
 impl SnapshotBuffers {
     pub fn new(plan: Arc<StagePlan>) -> Self {
         let (home, spare) = bounded(1);
-        Self { plan, home, spare, paging_in: None }
+        Self { plan, home, spare, paging_in: None, loans: Vec::new() }
     }
 
     /// Pages the memory in on another thread. If that fails, the first snapshot says why.
     pub fn prepare(&mut self) {
-        let (bytes, home) = (self.bytes(), self.home.clone());
+        let (bytes, home) = (self.plan.snapshot_bytes(), self.home.clone());
         let page_in = move || {
             let Ok(mut pages) = allocate(bytes) else { return };
             pages.iter_mut().step_by(4096).for_each(|byte| *byte = 1);
@@ -67,42 +68,77 @@ impl SnapshotBuffers {
         self.paging_in = thread::Builder::new().name("page-in".into()).spawn(page_in).ok();
     }
 
-    /// `download` copies one place of the device's memory.
+    /// `locate` finds a part in the device's memory. `advanced` is called after each gibibyte.
     pub fn snapshot(
         &mut self,
-        mut download: impl FnMut(StateKind, Place, &mut [u8]) -> device::Result<()>,
+        device: &mut dyn Device,
+        locate: impl Fn(StateKind, &HeldPart) -> Region,
+        advanced: impl Fn(),
     ) -> device::Result<Snapshot> {
+        const PIECE_BYTES: usize = 1 << 30;
         self.paging_in.take().map(JoinHandle::join);
-        let mut pages = self.spare.try_recv().or_else(|_| allocate(self.bytes()))?;
+        let mut pages = self.spare.try_recv().or_else(|_| allocate(self.plan.snapshot_bytes()))?;
         let mut rest = &mut pages[..];
-        for (kind, place) in parts(&self.plan) {
-            download(kind, place, rest.split_off_mut(..place.bytes).expect("the parts fit"))?;
+        for (kind, part) in saved_parts(&self.plan).filter(|(_, x)| !self.plan.lends(x.segment)) {
+            let whole = locate(kind, &part);
+            let bytes = rest.split_off_mut(..whole.bytes).expect("the parts fit");
+            let offsets = (whole.offset_bytes..).step_by(PIECE_BYTES);
+            for (offset_bytes, piece) in offsets.zip(bytes.chunks_mut(PIECE_BYTES)) {
+                device.download(Region { offset_bytes, bytes: piece.len(), ..whole }, piece)?;
+                advanced();
+            }
         }
-        let loan = Loan { pages: Some(pages), home: self.home.clone() };
-        Ok(Snapshot { plan: self.plan.clone(), bytes: Bytes::from_owner(loan) })
+
+        let mut copied =
+            Bytes::from_owner(PooledPages { pages: Some(pages), home: self.home.clone() });
+        let (is_out, loan) = bounded(0);
+        self.loans.push(loan);
+        let mut bytes = Vec::new();
+        for (kind, part) in saved_parts(&self.plan) {
+            bytes.push(if self.plan.lends(part.segment) {
+                // SAFETY: only an update writes to the state, and it first waits for `take_loans`.
+                let bytes = unsafe { device.lend(locate(kind, &part)) }?;
+                Bytes::from_owner(Loan { bytes, _is_out: is_out.clone() })
+            } else {
+                copied.split_to(part.place.bytes)
+            });
+        }
+        Ok(Snapshot { plan: self.plan.clone(), bytes })
     }
 
-    fn bytes(&self) -> usize {
-        parts(&self.plan).map(|(_, place)| place.bytes).sum()
+    /// The channels that must all close before the state may change.
+    pub fn take_loans(&mut self) -> Vec<Receiver<()>> {
+        std::mem::take(&mut self.loans)
     }
 }
 
-struct Loan {
+struct PooledPages {
     /// `None` only while it is dropped.
     pages: Option<MmapMut>,
     home: Sender<MmapMut>,
 }
 
-impl AsRef<[u8]> for Loan {
+impl AsRef<[u8]> for PooledPages {
     fn as_ref(&self) -> &[u8] {
         self.pages.as_deref().unwrap_or_default()
     }
 }
 
-impl Drop for Loan {
+impl Drop for PooledPages {
     fn drop(&mut self) {
         // If the pool has other memory by now, or has been dropped, this memory is freed.
         self.pages.take().map(|pages| self.home.try_send(pages));
+    }
+}
+
+struct Loan {
+    bytes: Bytes,
+    _is_out: Sender<()>,
+}
+
+impl AsRef<[u8]> for Loan {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
     }
 }
 
@@ -117,39 +153,37 @@ fn allocate(bytes: usize) -> device::Result<MmapMut> {
     Ok(pages)
 }
 
-/// Each kind of tensor, and the place that holds all that the stage saves of it.
-fn parts(plan: &StagePlan) -> impl Iterator<Item = (StateKind, Place)> {
-    StateKind::all(plan)
-        .map(move |kind| (kind, kind.place(&plan.store, &kind.saved_span(&plan.store))))
+/// All that the stage saves.
+fn saved_parts(plan: &StagePlan) -> impl Iterator<Item = (StateKind, HeldPart<'_>)> {
+    StateKind::all(plan).flat_map(|kind| {
+        let parts = HeldPart::all(&plan.store, kind.content, &plan.store.saved_span(kind.content));
+        parts.into_iter().map(move |part| (kind, part))
+    })
 }
 
 /// The tensor, or the part of it, that a run of its padded elements from `first` on amounts to.
 /// `None` if they are all padding. Only a matrix is ever padded.
-fn unpadded(
-    kind: StateKind,
-    slot: &HeldWeight,
-    first: usize,
-    bytes: &Bytes,
-) -> Option<(String, Stored)> {
-    let [kept, stride] =
-        [&slot.shape, &slot.padded_shape].map(|x| x.iter().skip(1).product::<usize>());
-    let (count, end) = (slot.shape.iter().product::<usize>(), first + bytes.len() / 4);
+fn unpadded(tensor: &SavedTensor, first: usize, bytes: &Bytes) -> Option<(String, Stored)> {
+    let SavedTensor { kind, weight, encoding, shape, padded_shape } = tensor;
+    let size = encoding.bytes();
+    let [kept, stride] = [shape, padded_shape].map(|x| x.iter().skip(1).product::<usize>());
+    let (count, end) = (shape.iter().product::<usize>(), first + bytes.len() / size);
     let real_before = |at: usize| (at / stride * kept + (at % stride).min(kept)).min(count);
     let real = real_before(first)..real_before(end);
     let bytes = match kept == stride {
-        true => bytes.slice(..4 * real.len()),
+        true => bytes.slice(..size * real.len()),
         false => {
             let row = |row: usize| {
                 let own = overlap(&(row * stride..row * stride + kept), &(first..end));
-                &bytes[4 * (own.start - first)..4 * (own.end - first)]
+                &bytes[size * (own.start - first)..size * (own.end - first)]
             };
             Vec::from_iter((0..count / kept).map(row)).concat().into()
         }
     };
     let (name, shape) = match real.len() {
         0 => return None,
-        whole if whole == count => (tensor_name(kind.name, &slot.name), slot.shape.clone()),
-        part => (part_name(kind.name, real.start, &slot.name), vec![part]),
+        whole if whole == count => (tensor_name(kind, weight), shape.clone()),
+        part => (part_name(kind, real.start, weight), vec![part]),
     };
-    Some((name, Stored::new(Encoding::F32, shape, bytes).expect("the sizes agree")))
+    Some((name, Stored::new(*encoding, shape, bytes).expect("the sizes agree")))
 }

@@ -2,14 +2,15 @@
 //!
 //! Tensors are keyed by the weight's name in the model, at the model's shape. Nothing records which
 //! stage held them, which is why a run resumes on any split. Optimizer state that lies in several
-//! replicas' shards is saved in parts, and put together again when it is read.
+//! shards or segments is saved in parts, and put together again when it is read.
 
 use std::ops::Range;
 
-use crate::compile::{Arena, Place};
-use crate::plan::{HeldWeight, Role, StagePlan, Store, overlap};
+use crate::compile::Place;
+use crate::plan::{Content, HeldWeight, Role, Segment, StagePlan, Store};
 use crate::run::{Checkpoint, RunError};
 use crate::tensor::file::Tensors;
+use crate::tensor::{Encoding, Shape};
 
 /// The kind of tensor that is a weight's own value. The optimizer names the other kinds.
 pub const WEIGHTS: &str = "weights";
@@ -23,49 +24,80 @@ pub struct StateKind {
     pub name: &'static str,
     /// How many updates old the version is that holds it.
     pub age: u64,
-    /// Its index among the optimizer's states, if it is one.
-    state: Option<usize>,
+    pub content: Content,
 }
 
 impl StateKind {
     pub fn all(plan: &StagePlan) -> impl Iterator<Item = Self> {
         let versions = (0..).zip([WEIGHTS, EARLIER_WEIGHTS]).take(plan.versions);
-        let states = plan.store.state.iter().enumerate().map(|(i, &name)| Self {
-            name,
-            age: 0,
-            state: Some(i),
-        });
-        versions.map(|(age, name)| Self { name, age, state: None }).chain(states)
+        let moment = |(index, &name)| Self { name, age: 0, content: Content::Moment(index) };
+        let moments = plan.store.state.iter().enumerate().map(moment);
+        versions.map(|(age, name)| Self { name, age, content: Content::Master }).chain(moments)
     }
 
-    pub fn is_held_for(self, slot: &HeldWeight) -> bool {
-        match slot.role {
-            Role::Owned => self.state.is_none_or(|index| index < slot.states),
-            Role::Borrowed { .. } => self.state.is_none(),
-            Role::Frozen => self.name == WEIGHTS,
+    pub fn is_held_for(self, weight: &HeldWeight) -> bool {
+        match (weight.role, self.content) {
+            (role, Content::Moment(index)) => role == Role::Owned && index < weight.states,
+            (Role::Frozen, _) => self.name == WEIGHTS,
+            _ => true,
         }
     }
+}
 
-    /// The elements that a stage has of it for one weight: of state, only those in its shard.
-    pub fn held_span(self, store: &Store, slot: &HeldWeight) -> Range<usize> {
-        if self.state.is_some() { overlap(&slot.span, &store.shard) } else { slot.span.clone() }
+/// The values or the scales that one segment has for a span of elements.
+pub struct HeldPart<'s> {
+    pub segment: &'s Segment,
+    pub span: Range<usize>,
+    pub place: Place,
+    /// How many of the span's elements each of its numbers is for: 1, unless they are scales.
+    pub block: usize,
+    pub encoding: Encoding,
+}
+
+/// One of a weight's tensors, as a stage holds it and a checkpoint names it.
+pub struct SavedTensor<'w> {
+    pub kind: String,
+    pub weight: &'w str,
+    pub encoding: Encoding,
+    pub shape: Shape,
+    pub padded_shape: Shape,
+}
+
+impl<'s> HeldPart<'s> {
+    /// All that `store` holds of `content` for `span`. It must not be quantised.
+    pub fn all(store: &'s Store, content: Content, span: &Range<usize>) -> Vec<Self> {
+        let mut parts = Vec::new();
+        for (segment, span) in store.segments.within(content, span) {
+            let part = |place, block, encoding| Self {
+                segment,
+                span: span.clone(),
+                place,
+                block,
+                encoding,
+            };
+            let dtype = segment.format.dtype().expect("it is not quantised");
+            parts.push(part(segment.values(&span), 1, dtype.into()));
+            let scales = segment.scales(&span).zip(segment.format.block());
+            parts.extend(scales.map(|(place, block)| part(place, block, Encoding::F32)));
+        }
+        parts
     }
 
-    /// The elements that a stage saves. Every replica has all the weights, so each is saved whole,
-    /// by the one in whose shard it starts.
-    pub fn saved_span(self, store: &Store) -> Range<usize> {
-        let starting_before = |at: usize| {
-            let before = store.with_role(Role::Owned).take_while(|slot| slot.span.start < at);
-            before.last().map_or(0, |slot| slot.span.end)
+    /// Which of its bytes are for some of its elements.
+    pub fn bytes_of(&self, span: &Range<usize>) -> Range<usize> {
+        let offset = |at: usize| (at - self.span.start) / self.block * self.encoding.bytes();
+        offset(span.start)..offset(span.end)
+    }
+
+    /// The tensor of `weight` that it holds some of.
+    pub fn tensor<'w>(&self, kind: StateKind, weight: &'w HeldWeight) -> SavedTensor<'w> {
+        let HeldWeight { name, shape, padded_shape, .. } = weight;
+        let blocks = vec![padded_shape.iter().product::<usize>().div_ceil(self.block)];
+        let (kind, shape, padded_shape) = match self.block {
+            1 => (kind.name.into(), shape.clone(), padded_shape.clone()),
+            _ => (format!("{}_scales", kind.name), blocks.clone(), blocks),
         };
-        match self.state {
-            Some(index) => store.shard_with(index + 1),
-            None => starting_before(store.shard.start)..starting_before(store.shard.end),
-        }
-    }
-
-    pub fn place(self, store: &Store, span: &Range<usize>) -> Place {
-        self.state.map_or(store.place(Arena::Weights, span), |index| store.state_place(index, span))
+        SavedTensor { kind, weight: name, encoding: self.encoding, shape, padded_shape }
     }
 }
 

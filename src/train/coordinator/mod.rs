@@ -124,6 +124,7 @@ impl Coordinator {
             own: OwnShares::new(snapshots.collect(), self.inherited.clone()),
             count: self.setup.plan.stages.len(),
             others: self.setup.cluster.clone(),
+            are_lent: self.setup.plan.lends_snapshots(),
         })
     }
 }

@@ -8,7 +8,7 @@ use crate::device::cpu::copy::copy;
 use crate::device::cpu::grid::Grid;
 use crate::device::cpu::lanes::vectorized;
 use crate::device::cpu::loops::{each, generate, map};
-use crate::graph::{Binary, Unary, random};
+use crate::graph::{Binary, Unary, random, round_to_bf16};
 use crate::tensor::DType;
 use crate::tensor::Scalar::{Bool, Int};
 
@@ -76,7 +76,7 @@ pub fn compute<S: Simd>(simd: S, operation: VectorOp, operands: [Grid; 3], out: 
         VectorOp::Cast(DType::Bool) => map!(simd, out, |a| a.equal(0.0).select(0.0, 1.0)),
         VectorOp::Cast(DType::Bf16) => each!(out, |a: f32| bf16::from_f32(a).to_f32()),
         VectorOp::Cast(DType::F16) => each!(out, |a: f32| f16::from_f32(a).to_f32()),
-        VectorOp::Cast(DType::F32 | DType::I64) => copy(a, out, Write::Overwrite),
+        VectorOp::Cast(DType::F32 | DType::I8 | DType::I64) => copy(a, out, Write::Overwrite),
     }
 }
 
@@ -113,6 +113,7 @@ fn binary<S: Simd>(simd: S, op: Binary, a: Grid, b: Grid, out: Grid) {
         Binary::Less => map!(simd, out, |a, b| a.less(b).select(1.0, 0.0)),
         Binary::LessOrEqual => map!(simd, out, |a, b| a.less_or_equal(b).select(1.0, 0.0)),
         Binary::Equal => map!(simd, out, |a, b| a.equal(b).select(1.0, 0.0)),
+        Binary::RoundToBf16 => each!(out, |a, b: f32| round_to_bf16(a, b)),
         Binary::Rem => call(|a, b| a % b, a, b, out),
         Binary::Pow => call(f32::powf, a, b, out),
         Binary::And | Binary::Or | Binary::Xor | Binary::Random => panic!("{op:?} of floats"),
@@ -142,7 +143,7 @@ vectorized! {
             VectorOp::Cast(DType::Bool) => each!(out, |a: i64| f32::from(a != 0)),
             VectorOp::Cast(DType::Bf16) => each!(out, |a: i64| bf16::from_f32(a as f32).to_f32()),
             VectorOp::Cast(DType::F16) => each!(out, |a: i64| f16::from_f32(a as f32).to_f32()),
-            VectorOp::Cast(DType::F32 | DType::I64) => copy(a, out, Write::Overwrite),
+            VectorOp::Cast(DType::F32 | DType::I8 | DType::I64) => copy(a, out, Write::Overwrite),
             VectorOp::Logic(_) | VectorOp::MulAdd | VectorOp::MulSub | VectorOp::SubMul => {
                 unreachable!("these take no integers")
             }

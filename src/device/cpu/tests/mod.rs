@@ -61,7 +61,7 @@ impl Memory {
             .collect();
         let mut end = 0;
         let place = |bytes: &Vec<u8>| {
-            let place = Place { arena: Arena::Scratch, offset_bytes: end, bytes: bytes.len() };
+            let place = Place::on_device(Arena::Scratch, end, bytes.len());
             end += bytes.len().next_multiple_of(ALIGNMENT_BYTES);
             place
         };
@@ -80,7 +80,9 @@ impl Memory {
             cpu.upload(bytes, region(place)).unwrap();
         }
         let loaded = cpu.load(&[&Program { tasks: vec![task] }]).unwrap();
-        let bound = cpu.bind(loaded[0], &[Some(buffer); Arena::COUNT]).unwrap();
+        let mut arenas = crate::device::Arenas::default();
+        arenas[(Arena::Scratch, crate::compile::Residence::Device)] = Some(buffer);
+        let bound = cpu.bind(loaded[0], &arenas).unwrap();
         cpu.run(bound).unwrap();
         for (bytes, place) in contents.iter_mut().zip(&places) {
             cpu.download(region(place), bytes).unwrap();
@@ -94,6 +96,7 @@ fn encode(dtype: DType, x: f64) -> Vec<u8> {
         DType::F32 => (x as f32).to_ne_bytes().into(),
         DType::Bf16 => bf16::from_f64(x).to_ne_bytes().into(),
         DType::F16 => f16::from_f64(x).to_ne_bytes().into(),
+        DType::I8 => (x as i8).to_ne_bytes().into(),
         DType::I64 => (x as i64).to_ne_bytes().into(),
         DType::Bool => vec![Scalar::Float(x).as_bool().into()],
     }
@@ -104,6 +107,7 @@ fn decode(dtype: DType, bytes: &[u8]) -> f64 {
         DType::F32 => bytemuck::pod_read_unaligned::<f32>(bytes).into(),
         DType::Bf16 => bytemuck::pod_read_unaligned::<bf16>(bytes).into(),
         DType::F16 => bytemuck::pod_read_unaligned::<f16>(bytes).into(),
+        DType::I8 => (bytes[0] as i8).into(),
         DType::I64 => bytemuck::pod_read_unaligned::<i64>(bytes) as f64,
         DType::Bool => bytes[0].into(),
     }

@@ -28,6 +28,7 @@ pub fn data_type(dtype: DType) -> DataType {
         DType::F32 => F32,
         DType::Bf16 => DataType::CUDNN_DATA_BFLOAT16,
         DType::F16 => DataType::CUDNN_DATA_HALF,
+        DType::I8 => DataType::CUDNN_DATA_INT8,
         DType::I64 => I64,
         DType::Bool => DataType::CUDNN_DATA_BOOLEAN,
     }

@@ -68,12 +68,13 @@ pub fn binary(op: Binary, dtype: DType, accuracy: Accuracy, a: &str, b: &str) ->
         Binary::Or => infix("|"),
         Binary::Xor => infix("^"),
         Binary::Random => call("uniform"),
+        Binary::RoundToBf16 => call("rounded_to_bf16"),
     }
 }
 
 pub fn cast(from: DType, to: DType, x: &str) -> String {
     match to {
-        DType::F32 => format!("float({x})"),
+        DType::F32 | DType::I8 => format!("float({x})"),
         DType::Bf16 | DType::F16 => format!("rounded_to_{to}({x})"),
         DType::I64 if from.is_float() => format!("truncated({x})"),
         DType::I64 => format!("i64({x})"),

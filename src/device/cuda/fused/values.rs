@@ -151,7 +151,9 @@ fn accuracy(kernel: &Kernel) -> Accuracy {
     let truncates = |instruction: &Instruction| {
         matches!(
             instruction,
-            Instruction::Unary(Unary::Floor | Unary::Round, _) | Instruction::Cast(DType::I64, _)
+            Instruction::Unary(Unary::Floor | Unary::Round, _)
+                | Instruction::Binary(Binary::RoundToBf16, ..)
+                | Instruction::Cast(DType::I64, _)
         )
     };
     let is_quick = access::loads(kernel).any(|(argument, _)| is_bf16(argument))

@@ -17,7 +17,7 @@ use super::error::{Fault, OnnxError, Result, fault, require};
 use super::proto::{AttributeProto, Entry, NodeProto, TensorProto, ValueInfoProto};
 use super::wire::{MessageKind, Rope, fields};
 use super::{OnnxModel, tensors};
-use crate::tensor::{Encoding, Stored};
+use crate::tensor::{Encoding, Stored, release_pages};
 
 /// Protobuf readers refuse a larger message.
 const LARGEST_FILE_BYTES: usize = i32::MAX as usize;
@@ -413,7 +413,10 @@ fn draft(path: &Path, content: &Rope) -> io::Result<NamedTempFile> {
     let draft =
         tempfile::Builder::new().prefix(".partial-").make_in(path.with_file_name("."), create)?;
     let mut writer = BufWriter::new(draft.as_file());
-    content.pieces.iter().try_for_each(|piece| writer.write_all(piece))?;
+    for piece in &content.pieces {
+        writer.write_all(piece)?;
+        release_pages(piece);
+    }
     writer.into_inner()?.sync_all()?;
     Ok(draft)
 }

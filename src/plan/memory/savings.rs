@@ -1,0 +1,82 @@
+//! What a stage does to need less of its device's memory, beside its choice of blocks to
+//! recompute.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    rkyv::Archive,
+    rkyv::Serialize,
+    rkyv::Deserialize,
+)]
+pub struct Savings {
+    /// How often the model's widest value is halved to give the size of a tile. 0 tiles nothing.
+    pub tile_halvings: u32,
+    /// Whether recomputed blocks still save the result of attention over long rows.
+    pub keeps_attention: bool,
+    pub offloaded: Offloaded,
+}
+
+/// What can live in the host's memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OffloadKind {
+    /// Frozen weights of which a pass only looks up some rows.
+    Tables,
+    Activations,
+    /// The moments, and master weights that have a compute copy.
+    Optimizer,
+    Weights,
+    Gradients,
+}
+
+impl OffloadKind {
+    /// In the order in which they are given up, which is that of their traffic for each byte freed.
+    pub const ALL: [Self; 5] =
+        [Self::Tables, Self::Activations, Self::Optimizer, Self::Weights, Self::Gradients];
+
+    /// The number of equal parts in which it is offloaded.
+    pub fn parts(self) -> u8 {
+        if self == Self::Tables { 1 } else { 16 }
+    }
+}
+
+/// How many parts of each [`OffloadKind`] lie on the host.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    rkyv::Archive,
+    rkyv::Serialize,
+    rkyv::Deserialize,
+)]
+pub struct Offloaded([u8; OffloadKind::ALL.len()]);
+
+impl Offloaded {
+    pub fn everything() -> Self {
+        Self(OffloadKind::ALL.map(OffloadKind::parts))
+    }
+
+    pub fn share(self, kind: OffloadKind) -> f64 {
+        (f64::from(self.0[kind as usize]) / f64::from(kind.parts())).min(1.0)
+    }
+
+    pub fn add_part(&mut self, kind: OffloadKind) {
+        self.0[kind as usize] += 1;
+    }
+}
