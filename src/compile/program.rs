@@ -1,6 +1,6 @@
 //! What the compiler hands to a device: a list of tasks over planned memory.
 
-use super::{Kernel, Write};
+use super::{Extent, Instruction, Kernel, Store, Write};
 use crate::graph::{Attention, Convolution, Pool};
 use crate::tensor::{DType, Quantization, View};
 
@@ -145,6 +145,18 @@ impl Work {
             Self::Decode(_) => argument == 2,
             Self::Transfer(_) => argument == 1,
         }
+    }
+
+    /// Whether the work replaces all these `bytes` of an argument, and reads none of them.
+    pub fn replaces(&self, argument: usize, bytes: usize) -> bool {
+        let Self::Kernel(kernel) = self else { return false };
+        let loads = |x: &Instruction| matches!(x, Instruction::Load(from, _) if *from == argument);
+        let fills = |store: &Store| {
+            (store.argument, store.extent, store.write)
+                == (argument, Extent::Element, Write::Overwrite)
+                && kernel.rows * kernel.columns * kernel.arguments[argument].bytes() == bytes
+        };
+        kernel.stores.iter().any(fills) && !kernel.instructions.iter().any(loads)
     }
 
     /// The argument of which the work touches only the rows that its indices name.

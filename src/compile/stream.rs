@@ -35,7 +35,7 @@ struct Window {
     bytes: usize,
     first_use: usize,
     last_write: Option<usize>,
-    /// The first task before which it may be fetched. `None` if the home holds nothing yet.
+    /// The first task before which it may be fetched. `None` if the home holds nothing of use.
     fetchable_at: Option<usize>,
 }
 
@@ -116,13 +116,17 @@ fn open_windows(
         let last = uses.iter().rposition(is_whole).expect("there is a first");
         let writes = |&(task, argument): &(usize, usize)| tasks[task].work.writes(argument);
         let filled_at = uses[..first].iter().rfind(|x| writes(x)).map_or(0, |&(task, _)| task + 1);
+        let mut first_uses = uses.iter().filter(|&&(task, _)| task == uses[first].0);
+        let is_replaced =
+            first_uses.all(|&(task, argument)| tasks[task].work.replaces(argument, bytes));
+        let is_empty = is_activation && is_new(home);
         let window = Window {
             home,
             buffer: buffers.add(bytes, BufferRole::Temporary),
             bytes,
             first_use: uses[first].0,
             last_write: uses[first..=last].iter().rfind(|x| writes(x)).map(|&(task, _)| task),
-            fetchable_at: (!is_activation || !is_new(home)).then_some(filled_at),
+            fetchable_at: (!is_empty && !is_replaced).then_some(filled_at),
         };
         for &(task, argument) in &uses[first..=last] {
             tasks[task].buffers[argument] = window.buffer;

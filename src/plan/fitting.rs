@@ -43,12 +43,15 @@ impl Assembly<'_> {
             return self.plan(&Vec::from_iter(recomputed), &Vec::from_iter(savings));
         }
         let plan = self.with_fewest_remedies(false);
+        // Attention's result is worth saving if it is costly, or if it can wait on the host.
+        let offloads = |savings: &Savings| savings.offloaded.share(OffloadKind::Activations) > 0.0;
         let may_keep_attention = self.placement.recompute == Recompute::Auto
             && plan.choice.recomputed.iter().any(|&blocks| blocks > 0)
-            && self.planner.whole.has_long_attention();
+            && (plan.choice.savings.iter().any(offloads)
+                || self.planner.whole.has_long_attention());
         let keeping = may_keep_attention.then(|| self.with_fewest_remedies(true));
         keeping
-            .filter(|x| x.step_seconds < plan.step_seconds && self.shortfall(x).is_none())
+            .filter(|x| x.is_worth_more_memory_than(&plan) && self.shortfall(x).is_none())
             .unwrap_or(plan)
     }
 

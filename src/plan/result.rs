@@ -17,8 +17,11 @@ use crate::device::DeviceId;
 use crate::graph::Port;
 use serde::{Deserialize, Serialize};
 
+/// A plan that takes more memory must be faster by more than this.
+const WORTH_THE_MEMORY: f64 = 1.01;
+
 /// What a process holds beside its tensors: its code, its plan and its batches.
-const PROCESS_BYTES: usize = 64 << 20;
+const PROCESS_BYTES: usize = 128 << 20;
 /// What NVIDIA's libraries add to that.
 const CUDA_PROCESS_BYTES: usize = 2 << 30;
 /// Weights are loaded and saved one at a time, each with a few copies in other types.
@@ -178,6 +181,14 @@ impl Plan {
             .iter()
             .map(|stage| stage.store.checkpoint_bytes(stage.versions) as u64)
             .sum()
+    }
+
+    pub fn is_worth_more_memory_than(&self, other: &Self) -> bool {
+        WORTH_THE_MEMORY * self.step_seconds < other.step_seconds
+    }
+
+    pub fn offloads(&self) -> bool {
+        self.stages.iter().any(|stage| stage.memory_in(Residence::Host).total() > 0)
     }
 
     /// Whether any stage lends its own memory to a checkpoint.

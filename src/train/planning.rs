@@ -67,14 +67,14 @@ impl Planning<'_> {
             return Ok(found);
         }
         let placement = &placement.afresh();
-        let (mut rows, may_shrink) = self.rows(asked, placement)?;
+        let (mut rows, is_free) = self.rows(asked, placement)?;
         // Estimates chose the size, but only a compiled plan shows whether it fits.
         loop {
             let outcome = self.plan(rows, placement);
-            if !(may_shrink
-                && matches!(outcome, Err(SetupError::Plan(PlanError::DoesNotFit { .. }))))
-            {
-                return outcome;
+            match outcome {
+                Ok(found) if is_free => return Ok(self.enlarged(found, placement)),
+                Err(SetupError::Plan(PlanError::DoesNotFit { .. })) if is_free => {}
+                _ => return outcome,
             }
             let mut sizes = micro_batch_sizes(self.batch_size).into_iter();
             match self.takeable(sizes.find(|&smaller| 4 * smaller <= 3 * rows).unwrap_or(rows)) {
@@ -82,6 +82,19 @@ impl Planning<'_> {
                 _ => return outcome,
             }
         }
+    }
+
+    /// Each micro-batch fetches what is offloaded again, and estimates are rough about how much of
+    /// that shows. So a plan that streams tries twice the rows, for as long as that gains.
+    fn enlarged(&self, mut best: (Plan, Graphs), placement: &Placement) -> (Plan, Graphs) {
+        while best.0.offloads()
+            && best.0.schedule.micro_batches > 1
+            && let Ok(larger) = self.plan((2 * best.1.rows).min(self.batch_size), placement)
+            && larger.0.is_worth_more_memory_than(&best.0)
+        {
+            best = larger;
+        }
+        best
     }
 
     /// `rows`, or 2 if that is 1 and the model cannot take a single row, as after `squeeze()`.
@@ -107,7 +120,7 @@ impl Planning<'_> {
         Ok((plan, graphs))
     }
 
-    /// The micro-batch size, and whether a smaller one would give the same result and is allowed.
+    /// The micro-batch size, and whether another would give the same result and is allowed.
     fn rows(
         &self,
         asked: Option<NonZeroUsize>,

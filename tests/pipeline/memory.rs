@@ -159,7 +159,7 @@ fn tiles_agree(device: &str) {
         &["pipeline.stages=1"],
         &["pipeline.stages=1", "pipeline.recompute=always", "loss.label_smoothing=0.1"],
         &["pipeline.stages=2", "pipeline.recompute=always", "pipeline.schedule=zero_bubble"],
-        &["pipeline.stages=2", "pipeline.recompute=always", "lora={rank=2,alpha=2,dropout=0.1}"],
+        &["pipeline.stages=2", "pipeline.recompute=always", "lora.alpha=2", "lora.dropout=0.1"],
     ];
     for_all(&variants, |settings| {
         let project = dense().with(&[device, "train.precision=f32"]).with(settings);

@@ -162,7 +162,9 @@ fn a_small_model_on_many_gpus_is_copied_and_one_that_does_not_fit_is_cut() {
     let needed = roomy["stages"][0]["memory_bytes"].as_u64().unwrap();
     let limit = format!("pipeline.memory_limit={}", needed - 1_000_000);
     let line = "plan job.toml --json --devices 32x80GiB";
-    let tight = project.troupe(line, &[&limit, "pipeline.recompute=never"]).json();
+    let tight = project
+        .troupe(line, &[&limit, "pipeline.recompute=never", "pipeline.offload=never"])
+        .json();
     assert!(stages(&tight) > stages(&roomy), "{tight}");
 }
 

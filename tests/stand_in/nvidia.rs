@@ -91,7 +91,7 @@ succeeding! {
     cuMemFree_v2(address: usize) {
         BLOCKS.lock().unwrap().iter_mut().find(|x| x.address == address).unwrap().is_free = true;
     }
-    cuMemHostAlloc(address: &mut usize, bytes: usize) { *address = zeroed(bytes) }
+    cuMemHostGetDevicePointer_v2(address: &mut usize, start: usize) { *address = start }
     cuMemsetD8Async(to: *mut u8, value: u8, bytes: usize) {
         // SAFETY: as in `copy`.
         unsafe { to.write_bytes(value, bytes) }
@@ -128,7 +128,8 @@ extern "C" fn cudnnGetCudartVersion() -> usize {
 }
 
 doing_nothing! {
-    cuInit cuGetErrorString cuDevicePrimaryCtxRelease_v2 cuCtxEnablePeerAccess cuMemFreeHost
+    cuInit cuGetErrorString cuDevicePrimaryCtxRelease_v2 cuCtxEnablePeerAccess
+    cuMemHostRegister_v2 cuMemHostUnregister
     cuStreamDestroy_v2 cuStreamSynchronize cuStreamWaitEvent cuStreamBeginCapture_v2
     cuStreamEndCapture cuEventDestroy_v2 cuEventRecord cuEventRecordWithFlags cuEventQuery
     cuEventSynchronize cuGraphDestroy cuGraphInstantiateWithFlags cuGraphUpload cuGraphLaunch

@@ -52,7 +52,9 @@ use crate::compile::{
     ALIGNMENT_BYTES, Direction, Phase, Place, Program, Residence, Task, Transfer, Work,
 };
 
+/// What a process holds on a GPU before it allocates: 0.6 GiB on an H200, and a margin.
 pub(super) const CONTEXT_BYTES: u64 = 768 << 20;
+/// An allowance for each task of a CUDA graph.
 pub(super) const GRAPH_NODE_BYTES: usize = 8 << 10;
 
 /// One stage's stream on a GPU, with all that its work needs.

@@ -5,6 +5,8 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_void};
+use std::fmt::Display;
+use std::hint::black_box;
 use std::mem::MaybeUninit;
 use std::ptr::{from_ref, null_mut};
 use std::sync::{Arc, Mutex, PoisonError, RwLock};
@@ -12,6 +14,7 @@ use std::sync::{Arc, Mutex, PoisonError, RwLock};
 use bytes::Bytes;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 use indicatif::HumanBytes;
+use memmap2::{MmapMut, MmapRaw};
 use rayon::prelude::*;
 
 pub use super::driver_api::Address;
@@ -214,32 +217,45 @@ impl Drop for GpuMemory {
 
 /// Zeroed, page-locked host memory that every GPU can reach.
 pub struct PinnedMemory {
-    start: *mut u8,
+    pages: MmapRaw,
+    /// Where a GPU finds it.
+    address: Address,
     pub bytes: usize,
     context: CudaContext,
 }
 
 impl PinnedMemory {
+    /// The driver's own allocator takes small pages, on one core: 2 GB a second. So this takes huge
+    /// ones on all cores, and then has the driver lock them.
     pub fn new(context: CudaContext, bytes: usize) -> Result<Self> {
         context.enter()?;
-        let flags = sys::CU_MEMHOSTALLOC_PORTABLE;
-        // SAFETY: the size is not zero.
-        let start = output(|start| unsafe { (api().allocate_pinned)(start, bytes.max(1), flags) })
-            .map_err(|error| {
-                let size = HumanBytes(bytes as u64);
-                DeviceError::new(format!("cannot page-lock {size} of host memory: {error}"))
-            })?
-            .cast::<u8>();
-        // SAFETY: that many bytes were just allocated.
-        let fresh =
-            unsafe { std::slice::from_raw_parts_mut(start.cast::<MaybeUninit<u8>>(), bytes) };
-        fresh.par_chunks_mut(64 << 20).for_each(|piece| piece.fill(MaybeUninit::zeroed()));
-        Ok(Self { start, bytes, context })
+        let refusal = |error: &dyn Display| {
+            let size = HumanBytes(bytes as u64);
+            DeviceError::new(format!("cannot page-lock {size} of host memory: {error}"))
+        };
+        let mut pages = MmapMut::map_anon(bytes.max(1)).map_err(|error| refusal(&error))?;
+        // Only a hint: all works without it.
+        #[cfg(target_os = "linux")]
+        let _ = pages.advise(memmap2::Advice::HugePage);
+        pages.par_chunks_mut(32 << 20).for_each(|piece| {
+            piece.iter_mut().step_by(4 << 10).for_each(|byte| *byte = black_box(0));
+        });
+        let pages = MmapRaw::from(pages);
+        let start = pages.as_mut_ptr().cast();
+        let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
+        // SAFETY: the range is mapped until `drop` has unlocked it.
+        between_captures(|| check(unsafe { (api().lock_pages)(start, pages.len(), flags) }))
+            .map_err(|error| refusal(&error))?;
+        let mut memory = Self { pages, address: 0, bytes, context };
+        // SAFETY: the range has just been locked.
+        memory.address = output(|address| unsafe { (api().locate_pages)(address, start, 0) })?;
+        Ok(memory)
     }
 
-    /// As [`GpuMemory::at`]. Addresses are unified, so a GPU knows it by the host's own.
+    /// As [`GpuMemory::at`].
     pub fn address(&self, offset_bytes: usize, bytes: usize) -> Address {
-        self.at(offset_bytes, bytes).expose_provenance() as Address
+        self.at(offset_bytes, bytes);
+        self.address + offset_bytes as Address
     }
 
     /// # Safety
@@ -278,14 +294,14 @@ impl PinnedMemory {
     fn at(&self, offset_bytes: usize, bytes: usize) -> *mut c_void {
         let end = offset_bytes + bytes;
         assert!(end <= self.bytes, "bytes {offset_bytes}..{end} of a buffer of {}", self.bytes);
-        self.start.wrapping_add(offset_bytes).cast()
+        self.pages.as_mut_ptr().wrapping_add(offset_bytes).cast()
     }
 }
 
 impl Drop for PinnedMemory {
     fn drop(&mut self) {
-        // SAFETY: it is freed once, and its owners wait for their copies before dropping it.
-        self.context.release(|| unsafe { (api().free_pinned)(self.start.cast()) });
+        // SAFETY: it is unlocked once, and its owners wait for their copies before dropping it.
+        self.context.release(|| unsafe { (api().unlock_pages)(self.pages.as_mut_ptr().cast()) });
     }
 }
 

@@ -40,8 +40,9 @@ functions! {
     free_memory = cuMemGetInfo_v2(*mut usize, *mut usize) -> CUresult;
     allocate = cuMemAlloc_v2(*mut Address, usize) -> CUresult;
     free = cuMemFree_v2(Address) -> CUresult;
-    allocate_pinned = cuMemHostAlloc(*mut *mut c_void, usize, c_uint) -> CUresult;
-    free_pinned = cuMemFreeHost(*mut c_void) -> CUresult;
+    lock_pages = cuMemHostRegister_v2(*mut c_void, usize, c_uint) -> CUresult;
+    locate_pages = cuMemHostGetDevicePointer_v2(*mut Address, *mut c_void, c_uint) -> CUresult;
+    unlock_pages = cuMemHostUnregister(*mut c_void) -> CUresult;
     fill = cuMemsetD8Async(Address, u8, usize, CUstream) -> CUresult;
     copy_in = cuMemcpyHtoDAsync_v2(Address, *const c_void, usize, CUstream) -> CUresult;
     copy_out = cuMemcpyDtoHAsync_v2(*mut c_void, Address, usize, CUstream) -> CUresult;

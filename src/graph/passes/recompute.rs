@@ -18,7 +18,7 @@ impl Graph {
     }
 
     /// The graph in which nothing after the forward pass reads a value from within any of `blocks`,
-    /// which are ranges of positions, unless it `keeps_attention` and that is long.
+    /// which are ranges of positions, but for attention's result if it `keeps_attention`.
     pub fn recomputing(&self, blocks: &[Range<usize>], keeps_attention: bool) -> Graph {
         let results =
             self.outputs().into_iter().filter(|(port, _)| !port.is_backward()).map(|(_, x)| x);
@@ -49,7 +49,7 @@ impl Graph {
         results.iter().for_each(|result| _ = inner.remove(&result.unmoved()));
         inner.retain(|&value| {
             let whole = if let Op::Part(_) = value.op() { value.input(0) } else { value };
-            !(keeps_attention && is_long_attention(whole))
+            !(keeps_attention && matches!(whole.op(), Op::Attention(_)))
         });
 
         let mut recomputer = Recomputer {

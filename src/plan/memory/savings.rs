@@ -21,7 +21,7 @@ use serde::{Deserialize, Serialize};
 pub struct Savings {
     /// How often the model's widest value is halved to give the size of a tile. 0 tiles nothing.
     pub tile_halvings: u32,
-    /// Whether recomputed blocks still save the result of attention over long rows.
+    /// Whether recomputed blocks still save the result of attention.
     pub keeps_attention: bool,
     pub offloaded: Offloaded,
 }

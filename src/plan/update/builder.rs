@@ -11,19 +11,19 @@ use crate::optimizer::{Coefficients, Companded};
 use crate::plan::memory::{Content, GRANULE, Store, at};
 use crate::tensor::{DType, Format};
 
-/// Compiles what `build` makes. Its kernels pass over their operands once, so they work on the host's
-/// memory where it lies, reading and writing at the same time.
+/// Compiles what `build` makes. Its kernels work on the host's memory where it lies.
 pub fn routine(store: &Store, build: impl FnOnce(&mut RoutineBuilder)) -> Arc<Compiled> {
     built(store, build, compile)
 }
 
-/// As [`routine`], for work that takes so many `tensors` in turn, and passes over each many times.
+/// As [`routine`], for work that takes so many `pieces` in turn. Each is fetched and evicted, which
+/// keeps the bus busier than a kernel can.
 pub fn streaming_routine(
     store: &Store,
-    tensors: usize,
+    pieces: usize,
     build: impl FnOnce(&mut RoutineBuilder),
 ) -> Arc<Compiled> {
-    let streaming = Streaming { activation_share: 0.0, layers: tensors };
+    let streaming = Streaming { activation_share: 0.0, layers: pieces };
     built(store, build, |graph, ports| compile_streaming(graph, ports, streaming))
 }
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::builder::{RoutineBuilder, routine, streaming_routine};
-use crate::compile::{Compiled, Place, Residence};
+use crate::compile::{Compiled, Place, Residence, Work};
 use crate::graph::{Moments, Port, Value};
 use crate::optimizer::{Direction, Optimizer, Update};
 use crate::plan::link::{Link, Payload};
@@ -15,6 +15,11 @@ use crate::plan::memory::{
 use crate::plan::schedule::Kind;
 use crate::plan::workload::Workload;
 use crate::tensor::DType;
+
+/// Nothing hides the first piece's fetch or the last one's eviction, so there are many.
+const STREAMED_PIECES: usize = 64;
+/// About three pieces have windows at once, of up to 26 bytes an element.
+const LONGEST_STREAMED_PIECE: usize = 1 << 24;
 
 impl Store {
     /// The routines of stage number `stage`, leaving out those that have nothing to do.
@@ -37,12 +42,13 @@ impl Store {
         for run in updated.chunk_by(|a, b| a.group == b.group) {
             let group = run[0].group;
             let span = overlap(&(run[0].span.start..run[run.len() - 1].span.end), shard);
-            let pieces = self.segments.pieces(&span);
-            let apply = routine(self, |r| {
+            let pieces = self.streamed_pieces(&span);
+            let apply = streaming_routine(self, pieces.len(), |r| {
                 let zeroes = |piece: &&Range<usize>| self.apply(r, optimizer, group, piece);
                 cleared.extend(pieces.iter().filter(zeroes).cloned());
             });
-            assert!(apply.forward.tasks.len() <= pieces.len(), "an update in place is one kernel");
+            let kernels = apply.forward.tasks.iter().filter(|x| matches!(x.work, Work::Kernel(_)));
+            assert!(kernels.count() <= pieces.len(), "an update in place is one kernel");
             routines.insert(Routine::Apply(group), apply);
             if optimizer.finishes(group) {
                 let blocks = run.split_inclusive(|x| x.span.end.is_multiple_of(GRANULE));
@@ -54,6 +60,9 @@ impl Store {
         }
         let follow = routine(self, |r| self.follow(r, workload.micro_batches()));
         routines.insert(Routine::Apply(STATISTICS), follow);
+        let pieces = self.streamed_pieces(shard);
+        let measure = |r: &mut RoutineBuilder| pieces.iter().for_each(|x| self.measure(r, x));
+        routines.insert(Routine::Measure, streaming_routine(self, pieces.len(), measure));
 
         let mut piecewise =
             |name, spans: &[Range<usize>], build: &dyn Fn(&mut RoutineBuilder, &Range<usize>)| {
@@ -73,7 +82,6 @@ impl Store {
             r.write_compute_copy(piece, latest);
         };
         let all = std::slice::from_ref(&trained);
-        piecewise(Routine::Measure, std::slice::from_ref(shard), &|r, x| self.measure(r, x));
         piecewise(Routine::Clear, &gaps(&trained, &cleared), &clear);
         piecewise(Routine::ClearUpdated, &cleared, &clear);
         piecewise(Routine::RoundAll, all, &round);
@@ -95,6 +103,22 @@ impl Store {
         }
         routines.retain(|_, compiled| !compiled.forward.tasks.is_empty());
         routines
+    }
+
+    /// `span` in pieces that each lie in one segment. Those with any content on the host are short
+    /// enough for their transfers to overlap.
+    fn streamed_pieces(&self, span: &Range<usize>) -> Vec<Range<usize>> {
+        let on_host = self.segments.iter().filter(|x| x.place.residence == Residence::Host);
+        let on_host = Vec::from_iter(on_host.map(|segment| &segment.span));
+        let streamed = (self.trained().len() / STREAMED_PIECES).next_multiple_of(GRANULE);
+        let cut = |piece: Range<usize>| {
+            let size = match on_host.iter().any(|span| span.contains(&piece.start)) {
+                true => streamed.clamp(4 * GRANULE, LONGEST_STREAMED_PIECE),
+                false => piece.len(),
+            };
+            piece.clone().step_by(size).map(move |start| start..piece.end.min(start + size))
+        };
+        self.segments.pieces(span).into_iter().flat_map(cut).collect()
     }
 
     /// Sums the squares of each granule of a piece of the gradients.
