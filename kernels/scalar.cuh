@@ -32,6 +32,8 @@ INLINE float rounded_to_bf16(float x, float draw) {
     return x != x ? x : __uint_as_float((__float_as_uint(x) + u32(draw * 65536)) & 0xffff0000);
 }
 
+INLINE float binade(float x) { return __uint_as_float(__float_as_uint(x) & 0x7f800000); }
+
 INLINE float add(float a, float b) { return a + b; }
 
 // NaN wins.

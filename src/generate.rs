@@ -134,6 +134,7 @@ impl Sampler {
         );
         let entry = Entry::new(self.graph([rows, length], dtype)?, Passes::Forward);
         let workload = Workload {
+            is_fp8: false,
             entries: &[entry],
             rows,
             batch_rows: rows,

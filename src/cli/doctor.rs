@@ -16,7 +16,11 @@ pub fn run() -> Result {
     for gpu @ Gpu { index, name, compute_capability: (major, minor), .. } in gpus.iter().flatten() {
         let [free, total] =
             [gpu.free_bytes, gpu.memory_bytes].map(|bytes| BinaryBytes(bytes as u64));
-        let precisions = if gpu.has_bf16() { "f32, f16 and bf16" } else { "f32 and f16" };
+        let precisions = match (gpu.has_bf16(), gpu.has_fp8()) {
+            (true, true) => "f32, f16, bf16 and fp8",
+            (true, false) => "f32, f16 and bf16",
+            (false, _) => "f32 and f16",
+        };
         print(format_args!(
             "  cuda:{index}: {name}, sm_{major}{minor}, {free} of {total} free, {precisions}"
         ))?;

@@ -71,7 +71,7 @@ impl PlanCommand {
             seconds @ ..3600.0 => duration(seconds),
             seconds => format!("{:.1} hours", seconds / 3600.0),
         };
-        let precision = setup.precision.dtype();
+        let precision = setup.precision;
         let speeds = if job.pipeline.measure { "measured" } else { "nominal" };
         print(format_args!(
             "\n{steps} steps of {} rows, {micro_batch_size} to a micro-batch, in {precision}\n\

@@ -63,6 +63,7 @@ pub(super) struct UnplacedTask {
     pub buffers: Vec<BufferId>,
     pub layer: String,
     pub position: usize,
+    pub is_for_weights: bool,
 }
 
 impl UnplacedTask {
@@ -72,12 +73,19 @@ impl UnplacedTask {
             buffers,
             layer: computes.origin().name().to_owned(),
             position: computes.position(),
+            is_for_weights: computes.reads_weight() && !computes.reads_input(),
         }
     }
 
     /// A task that serves this one, and so counts as part of its layer.
     pub fn beside(&self, work: Work, buffers: Vec<BufferId>) -> Self {
-        Self { work, buffers, layer: self.layer.clone(), position: self.position }
+        Self {
+            work,
+            buffers,
+            layer: self.layer.clone(),
+            position: self.position,
+            is_for_weights: false,
+        }
     }
 }
 

@@ -2,11 +2,14 @@
 //! strides the call cannot take is first copied.
 
 use super::buffer::{BufferId, Destination, UnplacedTask};
-use super::forms::{ViewForm, dense, matrices, rows, tokens, vector};
+use super::forms::{
+    ViewForm, aligned_matrix, aligned_rows, consecutive_rows, dense, matrices, rows, tokens, vector,
+};
 use super::fuse::Fuser;
 use super::layout::is_in_memory;
 use super::{
-    AttentionGradients, AttentionWork, ConvolutionWork, MatMul, Operand, PoolWork, Work, Write,
+    AttentionGradients, AttentionWork, ConvolutionWork, Fp8Transpose, MatMul, Operand, PoolWork,
+    Work, Write,
 };
 use crate::graph::{Attention, Bias, Op, Value};
 use crate::tensor::{DType, View};
@@ -20,8 +23,22 @@ pub(super) fn call<'g>(fuser: &mut Fuser<'_, 'g>, value: Value<'g>) {
             a: call.input(inputs[0], matrices),
             b: call.input(inputs[1], matrices),
             bias: inputs.get(2).map(|&bias| call.input(bias, dense)),
+            scale: None,
             out: call.output(value, matrices),
-            write: call.fuser.layout.placed(value).map_or(Write::Overwrite, |to| to.write),
+            write: call.destination(value).write,
+        }),
+        Op::Fp8MatMul => Work::MatMul(MatMul {
+            a: call.input(inputs[0], aligned_rows),
+            b: call.input(inputs[1], |view: &View| Some(aligned_rows(view)?.permute(&[0, 2, 1]))),
+            bias: None,
+            scale: Some(call.input(inputs[2], vector)),
+            out: call.output(value, aligned_matrix),
+            write: call.destination(value).write,
+        }),
+        Op::Fp8Transpose(_) => Work::Fp8Transpose(Fp8Transpose {
+            matrix: call.input(inputs[0], consecutive_rows),
+            factors: inputs.get(1).map(|&x| call.input(x, |view: &View| Some(view.clone()))),
+            out: call.output(value, dense),
         }),
         Op::Convolution(settings) => {
             let mut sides = vec![call.input(inputs[0], dense), call.input(inputs[1], dense)];

@@ -49,7 +49,8 @@ fn decoding(
     let copy = buffers.add(bytes, BufferRole::Temporary);
     let held = [values].into_iter().chain(scales);
     let held = held.map(|place| buffers.add(place.bytes, BufferRole::Fixed(place)));
-    (reader.beside(work, held.chain([copy]).collect()), copy)
+    let task = reader.beside(work, held.chain([copy]).collect());
+    (UnplacedTask { is_for_weights: true, ..task }, copy)
 }
 
 fn conversion(elements: usize, from: DType, to: DType) -> Kernel {

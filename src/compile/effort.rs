@@ -52,6 +52,7 @@ impl Work {
             Self::Gather { out, .. } | Self::CumulativeSum { out, .. } => {
                 (0, out.dtype, 2 * bytes(out))
             }
+            Self::Fp8Transpose(work) => (0, work.out.dtype, bytes(&work.matrix) + bytes(&work.out)),
             &Self::Decode(Decode { quantization, elements, dtype }) => (
                 0,
                 dtype,

@@ -9,6 +9,8 @@ pub(super) fn is_call(op: &Op) -> bool {
     matches!(
         op,
         Op::MatMul
+            | Op::Fp8MatMul
+            | Op::Fp8Transpose(_)
             | Op::Convolution(_)
             | Op::Pool(_)
             | Op::Gather
@@ -26,6 +28,7 @@ pub(super) fn can_write(value: Value, to: &Destination) -> bool {
     match value.op() {
         Op::MatMul if value.inputs().len() == 3 => plainly && to.view.is_contiguous(),
         Op::MatMul => (same_type || to.dtype == DType::F32) && matrices(&to.view).is_some(),
+        Op::Fp8MatMul => (plainly || to.dtype == DType::F32) && aligned_matrix(&to.view).is_some(),
         Op::Convolution(_) | Op::Pool(_) | Op::Gather | Op::CumulativeSum => {
             plainly && to.view.is_contiguous()
         }
@@ -71,6 +74,25 @@ pub(super) fn matrices(view: &View) -> Option<View> {
     let (rows, columns) =
         ordered(rows, columns).or_else(|| ordered(columns, rows).map(|(c, r)| (r, c)))?;
     (batch.stride >= 0).then(|| View { offset: stack.offset, axes: vec![batch, rows, columns] })
+}
+
+/// One of [`matrices`], whose lines start where an FP8 product needs them to.
+pub(super) fn aligned_matrix(view: &View) -> Option<View> {
+    let is_aligned = |x: usize| x.is_multiple_of(Op::FP8_ALIGNMENT);
+    matrices(view).filter(|View { offset, axes }| {
+        is_aligned(*offset) && is_aligned(axes[1].stride.max(axes[2].stride) as usize)
+    })
+}
+
+/// The operand of an FP8 product: an [`aligned_matrix`] that is row-major.
+pub(super) fn aligned_rows(view: &View) -> Option<View> {
+    aligned_matrix(view).filter(|matrix| matrix.axes[2].stride == 1)
+}
+
+/// Rows that follow each other, from anywhere in their buffer.
+pub(super) fn consecutive_rows(view: &View) -> Option<View> {
+    let whole = View { offset: view.offset, ..View::contiguous(&view.shape()) };
+    (view.merged() == whole.merged()).then_some(whole)
 }
 
 /// The form of the queries, keys, values and output of `attention`, and of their gradients.

@@ -19,7 +19,7 @@ pub(super) fn lower(graph: &Graph) -> Graph {
     let graph = moves_on_inputs(&graph);
     let uses = graph.uses();
     graph.rebuild(|graph, old, inputs| match old.op() {
-        Op::Detach | Op::Within(_) => inputs[0],
+        Op::Detach | Op::Within(_) | Op::Fp8Operand(_) => inputs[0],
         Op::CumulativeSum => inputs[0].cast(old.dtype()).then(Op::CumulativeSum),
         Op::Reduce(reduction, axes) => swept(inputs[0], reduction, &axes),
         Op::Attention(settings) | Op::AttentionGradient(settings) => {
@@ -63,8 +63,8 @@ fn moved<'g>(value: Value<'g>, movement: &Move, shared: &FxHashSet<Id>, depth: u
     let core = value.unreshaped();
     let plain = value.then(Op::Move(movement.clone()));
     let is_rounded_weight = matches!(core.op(), Op::Cast(_)) && core.input(0).leaf().is_some();
-    if depth == 0 || !core.op().is_elementwise() || shared.contains(&core.id()) || is_rounded_weight
-    {
+    let is_kept = shared.contains(&core.id()) && !is_scaled_product(core);
+    if depth == 0 || !core.op().is_elementwise() || is_kept || is_rounded_weight {
         return plain;
     }
     // Inputs are only ever split into more axes, which is free. Merging axes might need a copy.
@@ -79,6 +79,15 @@ fn moved<'g>(value: Value<'g>, movement: &Move, shared: &FxHashSet<Id>, depth: u
     let input = |x: Value<'g>| moved(x.reshape(&shape), &movement, shared, depth - 1);
     let inputs: Vec<_> = core.inputs().into_iter().map(input).collect();
     value.graph().apply(core.op(), &inputs).reshape(&plain.shape())
+}
+
+/// Whether `value` only gives an FP8 product its rows' scales, or then its bias. Each reader does that
+/// for itself, or else it would take a pass of its own.
+fn is_scaled_product(value: Value) -> bool {
+    let Op::Binary(Binary::Mul | Binary::Add) = value.op() else { return false };
+    let (whole, broadcast) = (value.input(0).unmoved(), value.input(1));
+    broadcast.unmoved().elements() < value.elements()
+        && (whole.op() == Op::Fp8MatMul || is_scaled_product(whole))
 }
 
 /// The axes of `fine` that make up each axis of `coarse`, if `fine` only splits them.

@@ -106,12 +106,12 @@ impl MemoryPlanner {
         }
 
         let place = |buffer: BufferId| places[buffer].expect("every buffer in use is placed");
-        let task = |UnplacedTask { mut work, buffers, layer, position }| {
+        let task = |UnplacedTask { mut work, buffers, layer, position, is_for_weights }| {
             let mut arguments: Vec<_> = buffers.into_iter().map(place).collect();
             if let Work::Kernel(kernel) = &mut work {
                 skip_unused_starts(kernel, &mut arguments);
             }
-            Task { work, arguments, layer, position }
+            Task { work, arguments, layer, position, is_for_weights }
         };
         let [forward, backward, weight_gradient] =
             passes.map(|tasks| Program { tasks: tasks.into_iter().map(task).collect() });

@@ -41,7 +41,8 @@ pub use effort::Effort;
 pub use kernel::{Access, Extent, Instruction, Kernel, Register, Store, Varies, Write};
 pub use program::{
     ALIGNMENT_BYTES, Arena, AttentionGradients, AttentionWork, ConvolutionWork, Decode, Direction,
-    MatMul, Operand, Phase, Place, PoolWork, Program, Residence, Task, Transfer, Work,
+    Fp8Transpose, MatMul, Operand, Phase, Place, PoolWork, Program, Residence, Task, Transfer,
+    Work,
 };
 pub use stream::Streaming;
 

@@ -20,6 +20,7 @@ impl fmt::Display for Work {
             Self::Kernel(kernel) => kernel.fmt(f),
             Self::MatMul(MatMul { a, b, bias, write, .. }) => {
                 write!(f, "matmul {:?}·{:?}", a.view.shape(), b.view.shape())?;
+                f.write_str(if a.dtype.is_fp8() { " in fp8" } else { "" })?;
                 f.write_str(if bias.is_some() { " + bias" } else { "" })?;
                 f.write_str(if *write == Write::Add { ", added" } else { "" })
             }
@@ -45,6 +46,9 @@ impl fmt::Display for Work {
             Self::Gather { out, .. } => write!(f, "gather {:?}", out.view.shape()),
             Self::ScatterAdd { updates, .. } => write!(f, "scatter {:?}", updates.view.shape()),
             Self::CumulativeSum { out, .. } => write!(f, "cumulative sum {:?}", out.view.shape()),
+            Self::Fp8Transpose(work) => {
+                write!(f, "transpose {:?} to fp8", work.matrix.view.shape())
+            }
             Self::Decode(work) => write!(f, "decode [{}]", work.elements),
             &Self::Transfer(Transfer { direction, phase, bytes }) => {
                 let phase = if phase == Phase::Start { "start" } else { "finish" };

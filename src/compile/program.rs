@@ -24,6 +24,8 @@ pub struct Task {
     pub layer: String,
     /// That layer's place in the source model.
     pub position: usize,
+    /// Whether it works on weights alone, and so takes as long for a micro-batch of any size.
+    pub is_for_weights: bool,
 }
 
 impl Task {
@@ -120,6 +122,7 @@ pub enum Work {
     Attention(Box<AttentionWork>),
     Convolution(ConvolutionWork),
     Pool(PoolWork),
+    Fp8Transpose(Fp8Transpose),
     Decode(Decode),
     Transfer(Transfer),
 }
@@ -131,6 +134,7 @@ impl Work {
         match self {
             Self::Kernel(kernel) => kernel.stores.iter().any(|store| store.argument == argument),
             Self::MatMul(MatMul { out, .. })
+            | Self::Fp8Transpose(Fp8Transpose { out, .. })
             | Self::Gather { out, .. }
             | Self::ScatterAdd { table: out, .. }
             | Self::CumulativeSum { out, .. }
@@ -208,19 +212,32 @@ pub struct Operand {
     pub view: View,
 }
 
-/// `out = a·b + bias`, for `[batch, m, k]` and `[batch, k, n]`, summed in f32.
+/// `out = scale·a·b + bias`, for `[batch, m, k]` and `[batch, k, n]`, summed in f32.
 ///
 /// Each matrix is row-major or column-major: one stride is 1, and the other is at least that
 /// axis's size. That holds even for axes of size one. The batch stride of `a` or `b` may be 0, and
 /// an offset may be unaligned. `a` and `b` have one float type; `out` has that or f32.
+///
+/// With a scale, `a` and `b` are in FP8 and contiguous along `k`, `out` is in bf16 or f32, and there
+/// is no batch. Every offset and longer stride is a multiple of 16.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct MatMul {
     pub a: Operand,
     pub b: Operand,
     /// `[n]`, of `out`'s type. Only with `Write::Overwrite` into a row-major `out`, and no batch.
     pub bias: Option<Operand>,
+    /// One f32. Never with a bias.
+    pub scale: Option<Operand>,
     pub out: Operand,
     pub write: Write,
+}
+
+/// As `Op::Fp8Transpose` defines it. The matrix may have an offset, and the factors any stride.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Fp8Transpose {
+    pub matrix: Operand,
+    pub factors: Option<Operand>,
+    pub out: Operand,
 }
 
 /// A convolution, which sums in f32 and overwrites the side that is its result.

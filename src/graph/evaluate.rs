@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 use super::{
     Binary, Convolution, Graph, Leaf, Move, Op, Pool, Pooling, Port, Reduction, Side, Value,
 };
-use crate::tensor::{DType, Scalar};
+use crate::tensor::{DType, E4m3, E5m2, Scalar};
 
 pub type Array = ArrayD<Scalar>;
 
@@ -76,8 +76,8 @@ pub(super) fn primitive(
             .and(&inputs[1])
             .and(&inputs[2])
             .map_collect(|condition, &a, &b| if condition.as_bool() { a } else { b }),
-        Op::Cast(dtype) => x().mapv(|x| x.cast(*dtype)),
-        Op::Detach | Op::RecomputeBarrier | Op::Within(_) => x().to_owned(),
+        Op::Cast(dtype) => x().mapv(|x| cast(x, *dtype)),
+        Op::Detach | Op::RecomputeBarrier | Op::Within(_) | Op::Fp8Operand(_) => x().to_owned(),
         Op::Move(movement) => moved(movement, x(), shape),
         Op::Concat(axis) => ndarray::concatenate(Axis(*axis), inputs).expect("the parts fit"),
         Op::Reduce(reduction, axes) => axes.iter().fold(x().to_owned(), |x, &axis| {
@@ -93,6 +93,18 @@ pub(super) fn primitive(
         Op::Gather => gather(x(), &inputs[1], shape, dtype),
         Op::ScatterAdd(_) => scatter_add(x(), &inputs[1], shape, dtype),
         Op::MatMul => matmul(x(), &inputs[1], shape),
+        Op::Fp8MatMul => {
+            let scale = inputs[2][[0, 0]];
+            matmul(x(), &inputs[1].t(), shape).mapv(|sum| Binary::Mul.apply(scale, sum))
+        }
+        Op::Fp8Transpose(format) => Array::from_shape_fn(shape, |at| {
+            let (column, row) = (at[0], at[1]);
+            let Some(&x) = x().get([row, column]) else { return Scalar::Float(0.0) };
+            cast(
+                inputs.get(1).map_or(x, |factors| Binary::Mul.apply(x, factors[[row, 0]])),
+                *format,
+            )
+        }),
         Op::Convolution(settings) => convolve(settings, inputs, shape),
         Op::Pool(settings) => pool(settings, inputs, shape),
         Op::Input(_) | Op::Weight(_) => unreachable!("leaves are looked up"),
@@ -101,6 +113,15 @@ pub(super) fn primitive(
         | Op::Attention(_)
         | Op::AttentionGradient(_)
         | Op::Part(_) => panic!("{op:?} must be expanded first"),
+    }
+}
+
+/// The narrow types keep every bit here, but FP8's rounding is too coarse to leave out.
+fn cast(x: Scalar, dtype: DType) -> Scalar {
+    match dtype {
+        DType::E4m3 => Scalar::Float(E4m3::from_f32(x.as_f64() as f32).to_f32().into()),
+        DType::E5m2 => Scalar::Float(E5m2::from_f32(x.as_f64() as f32).to_f32().into()),
+        _ => x.cast(dtype),
     }
 }
 

@@ -52,7 +52,7 @@ pub fn needing_gradients<'g>(
     for &value in values.iter().filter(|value| value.dtype().is_float()) {
         let is_needed = match value.op() {
             Op::Input(_) | Op::Weight(_) => wanted(value),
-            Op::Detach | Op::Unary(Unary::Floor | Unary::Round) => false,
+            Op::Detach | Op::Unary(Unary::Floor | Unary::Round | Unary::Binade) => false,
             Op::Pool(pool) if pool.kind == Pooling::Winner => false,
             _ => value.inputs().iter().any(|x| needed.contains(x)),
         };
@@ -185,7 +185,11 @@ fn rule<'g>(y: Value<'g>, dy: Value<'g>) -> Vec<(Value<'g>, Value<'g>)> {
         Op::Scalar(_) | Op::Constant(_) | Op::Iota(_) | Op::Detach | Op::Attention(_) => {
             unreachable!("no gradient arrives here")
         }
-        Op::Dropout(_) | Op::AttentionGradient(_) => panic!("cannot differentiate {:?}", y.op()),
+        Op::Dropout(_)
+        | Op::AttentionGradient(_)
+        | Op::Fp8Operand(_)
+        | Op::Fp8MatMul
+        | Op::Fp8Transpose(_) => panic!("cannot differentiate {:?}", y.op()),
     }
 }
 
@@ -215,7 +219,7 @@ fn unary<'g>(op: Unary, x: Value<'g>, y: Value<'g>, dy: Value<'g>) -> Value<'g> 
         Unary::Tanh => dy * (1.0 - y * y),
         Unary::Sigmoid => dy * y * (1.0 - y),
         Unary::Erf => dy * (-(x * x)).exp() * FRAC_2_SQRT_PI,
-        Unary::Floor | Unary::Round => unreachable!("no gradient arrives here"),
+        Unary::Floor | Unary::Round | Unary::Binade => unreachable!("no gradient arrives here"),
     }
 }
 

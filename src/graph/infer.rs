@@ -39,7 +39,8 @@ impl Op {
                 let joined = with_size(shape(0), total);
                 let fit = inputs.iter().all(|x| with_size(x.shape(), total) == joined);
                 assert!(fit, "cannot join {inputs:?} along axis {axis}");
-                (joined, common_dtype(inputs))
+                let is_uniform = inputs.iter().all(|x| x.dtype() == inputs[0].dtype());
+                (joined, if is_uniform { inputs[0].dtype() } else { common_dtype(inputs) })
             }
             Self::Reduce(_, axes) => {
                 let mut reduced = shape(0);
@@ -61,12 +62,23 @@ impl Op {
                 a[m + 1] = b[m + 1];
                 (a, common_dtype(inputs))
             }
+            Self::Fp8MatMul => {
+                let (a, b) = (inputs[0], inputs[1]);
+                let fit = a.size(1) == b.size(1) && a.dtype().is_fp8() && b.dtype().is_fp8();
+                assert!(fit, "cannot multiply {a:?} by the transpose of {b:?}");
+                (vec![a.size(0), b.size(0)], DType::Bf16)
+            }
+            Self::Fp8Transpose(format) => {
+                let padded = inputs[0].size(0).next_multiple_of(Self::FP8_ALIGNMENT);
+                (vec![inputs[0].size(1), padded], *format)
+            }
             Self::Convolution(settings) => {
                 (settings.infer([inputs[0], inputs[1]]), inputs[0].dtype())
             }
             Self::Pool(settings) => settings.infer(inputs[0]),
             Self::Part(index) => Attention::infer_part(inputs[0], *index),
             Self::Unary(_)
+            | Self::Fp8Operand(_)
             | Self::Detach
             | Self::RecomputeBarrier
             | Self::Within(_)

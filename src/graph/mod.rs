@@ -47,4 +47,4 @@ pub use ops::{
 pub use padding::padded_shape;
 pub use passes::{Siblings, WeightLayout, Widest};
 pub use port::{Port, ReadingId, ReadingPart, StepInput};
-pub use scalar::{random, round_to_bf16};
+pub use scalar::{binade, random, round_to_bf16};

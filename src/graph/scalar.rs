@@ -31,6 +31,7 @@ impl Unary {
             Self::Erf => libm::erf(x),
             Self::Floor => x.floor(),
             Self::Round => x.round_ties_even(),
+            Self::Binade => binade(x as f32).into(),
         }
     }
 }
@@ -106,6 +107,12 @@ impl Reduction {
             Self::Max => Float(f64::NEG_INFINITY).cast(dtype),
         }
     }
+}
+
+/// [`Unary::Binade`]: clears the sign and the mantissa.
+#[inline(always)]
+pub fn binade(x: f32) -> f32 {
+    f32::from_bits(x.to_bits() & f32::INFINITY.to_bits())
 }
 
 /// [`Binary::RoundToBf16`]: adds `draw` of a bf16's last place to the magnitude, and truncates.

@@ -3,13 +3,12 @@
 use std::sync::Arc;
 
 use crate::plan::Plan;
-use crate::tensor::DType;
 
 /// What is being trained.
 pub struct RunInfo {
     pub plan: Arc<Plan>,
     pub model: String,
-    pub precision: DType,
+    pub precision: String,
     /// The step after which this process starts.
     pub first_step: u64,
     /// The job's last step.

@@ -205,7 +205,7 @@ impl Metrics {
         let labels = [
             Label::new("version", env!("CARGO_PKG_VERSION")),
             Label::new("model", model.clone()),
-            Label::new("precision", precision.to_string()),
+            Label::new("precision", precision.clone()),
             Label::new("schedule", plan.schedule.kind.to_string()),
             Label::new("stages", plan.pipeline().len().to_string()),
             Label::new("replicas", plan.replicas().to_string()),

@@ -422,6 +422,7 @@ impl ChunkWork<'_> {
         if let Some(bytes) = self.tile_bytes {
             graph = graph.tiled(bytes);
         }
+        let graph = graph.with_fp8_products();
         Arc::new(compile_streaming(&graph, &self.store.ports(&graph, last_pass), self.streaming))
     }
 }

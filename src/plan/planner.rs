@@ -89,8 +89,8 @@ impl<'a> Planner<'a> {
             whole.differentiate(&self.whole, self.workload);
             let store =
                 Store::for_stages(&[&whole], &[0], &self.weights.siblings, self.workload).remove(0);
-            let compiled =
-                compile(&whole.graphs[0], &store.ports(&whole.graphs[0], Pass::Backward));
+            let graph = whole.graphs.remove(0).with_fp8_products();
+            let compiled = compile(&graph, &store.ports(&graph, Pass::Backward));
             let model = WholeModel {
                 graph: &self.whole,
                 compiled: &compiled,

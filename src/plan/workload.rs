@@ -21,6 +21,8 @@ pub struct Workload<'a> {
     pub optimizer: Option<&'a Optimizer>,
     /// The type that the graphs store activations in.
     pub dtype: DType,
+    /// Whether the training entries' large products are in FP8.
+    pub is_fp8: bool,
     /// If the loss is scaled: what to divide the loss scale by, to get the loss's own gradient.
     pub scale_divisor: Option<f64>,
     pub deterministic: bool,

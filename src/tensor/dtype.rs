@@ -12,6 +12,9 @@ pub enum DType {
     F16,
     /// A storage format for floats that are whole numbers from −127 to 127.
     I8,
+    /// The two FP8 formats. Only products read them.
+    E4m3,
+    E5m2,
     I64,
     /// One byte, 0 or 1.
     Bool,
@@ -23,7 +26,7 @@ impl DType {
             Self::F32 => 4,
             Self::Bf16 | Self::F16 => 2,
             Self::I64 => 8,
-            Self::I8 | Self::Bool => 1,
+            Self::I8 | Self::E4m3 | Self::E5m2 | Self::Bool => 1,
         }
     }
 
@@ -35,9 +38,13 @@ impl DType {
         matches!(self, Self::Bf16 | Self::F16)
     }
 
+    pub fn is_fp8(self) -> bool {
+        matches!(self, Self::E4m3 | Self::E5m2)
+    }
+
     /// The type that arithmetic on this one is done in.
     pub fn widened(self) -> Self {
-        if self.is_narrow() || self == Self::I8 { Self::F32 } else { self }
+        if matches!(self, Self::I64 | Self::Bool) { self } else { Self::F32 }
     }
 }
 

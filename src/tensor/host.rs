@@ -44,7 +44,7 @@ impl Tensor {
     /// The nearest tensor of type `dtype`, where all float types give `F32`.
     pub fn from_scalars(scalars: &ArrayD<Scalar>, dtype: DType) -> Self {
         match dtype {
-            DType::F32 | DType::Bf16 | DType::F16 | DType::I8 => {
+            DType::F32 | DType::Bf16 | DType::F16 | DType::I8 | DType::E4m3 | DType::E5m2 => {
                 Self::F32(scalars.mapv(|x| x.as_f64() as f32))
             }
             DType::I64 => Self::I64(scalars.mapv(Scalar::as_i64)),

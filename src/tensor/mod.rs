@@ -5,6 +5,7 @@
 mod dtype;
 pub mod file;
 mod format;
+mod fp8;
 mod host;
 mod mapping;
 mod quantized;
@@ -17,6 +18,7 @@ mod view;
 
 pub use dtype::DType;
 pub use format::Format;
+pub use fp8::{E4m3, E5m2, Fp8};
 pub use host::Tensor;
 pub use mapping::{Extent, FileChanged, map_file, release_pages, require_unchanged};
 pub use quantized::{Quantization, Quantized, QuantizedWeight};

@@ -47,7 +47,9 @@ impl Scalar {
     /// Converts between kinds of number. A float keeps all its digits.
     pub fn cast(self, dtype: DType) -> Self {
         match dtype {
-            DType::F32 | DType::Bf16 | DType::F16 | DType::I8 => Self::Float(self.as_f64()),
+            DType::F32 | DType::Bf16 | DType::F16 | DType::I8 | DType::E4m3 | DType::E5m2 => {
+                Self::Float(self.as_f64())
+            }
             DType::I64 => Self::Int(self.as_i64()),
             DType::Bool => Self::Bool(self.as_bool()),
         }

@@ -163,6 +163,7 @@ impl From<DType> for Encoding {
             DType::Bf16 => Self::Bf16,
             DType::F16 => Self::F16,
             DType::I8 => Self::I8,
+            DType::E4m3 | DType::E5m2 => panic!("no tensor is stored in {dtype}"),
             DType::I64 => Self::I64,
             DType::Bool => Self::Bool,
         }

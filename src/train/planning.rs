@@ -211,6 +211,7 @@ impl Planning<'_> {
         let optimizer = self.optimizer.fitted_to(&graphs.training.graph);
         let kinds = graphs.entry_kinds(self.inspects && purpose == Purpose::Training);
         let workload = Workload {
+            is_fp8: self.precision == Precision::Fp8,
             entries: &Vec::from_iter(
                 kinds.into_iter().map(|kind| self.entry(graphs, kind, purpose)),
             ),

@@ -1,5 +1,6 @@
 //! The job file's `[train]` table.
 
+use std::fmt;
 use std::num::{NonZeroU64, NonZeroUsize};
 
 use serde::{Deserialize, Serialize};
@@ -43,6 +44,14 @@ pub enum Precision {
     Bf16,
     /// With dynamic loss scaling.
     F16,
+    /// bf16, with the large products of training in 8 bits.
+    Fp8,
+}
+
+impl fmt::Display for Precision {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&format!("{self:?}").to_lowercase())
+    }
 }
 
 impl Precision {
@@ -50,13 +59,19 @@ impl Precision {
     pub fn dtype(self) -> DType {
         match self {
             Self::Auto | Self::F32 => DType::F32,
-            Self::Bf16 => DType::Bf16,
+            Self::Bf16 | Self::Fp8 => DType::Bf16,
             Self::F16 => DType::F16,
         }
     }
 
     /// The precision that it stands for on these devices: never `Auto`.
     pub(crate) fn on(self, placement: &Placement) -> Result<Self, ProblemError> {
+        if let (Self::Fp8, Some(gpu)) = (self, placement.without_fp8()) {
+            return Err(unfit(
+                format!("`train.precision` is fp8, which the {gpu} does not have"),
+                "use auto; fp8 needs compute capability 8.9, as in an RTX 4090, an L4 or an H100",
+            ));
+        }
         match (self, placement.without_bf16()) {
             (Self::Bf16, Some(gpu)) => Err(unfit(
                 format!("`train.precision` is bf16, which the {gpu} does not have"),

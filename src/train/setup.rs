@@ -169,7 +169,7 @@ impl Setup {
         RunInfo {
             plan: self.plan.clone(),
             model: self.problem.model.name(),
-            precision: dtype,
+            precision: self.precision.to_string(),
             first_step,
             total_steps: self.steps,
             peak_flops_per_second: sites

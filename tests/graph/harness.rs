@@ -1,6 +1,6 @@
 //! Runs a graph and its gradients on a device, and compares both with the reference evaluator.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use troupe::compile::{
     ALIGNMENT_BYTES, Arena, Compiled, Pass, Place, PortBinding, PortBindings, Residence, Write,
@@ -19,11 +19,12 @@ pub enum Precision {
     F32,
     Bf16,
     F16,
+    Fp8,
 }
 
 impl Precision {
     pub fn dtype(self) -> DType {
-        [DType::F32, DType::Bf16, DType::F16][self as usize]
+        [DType::F32, DType::Bf16, DType::F16, DType::Bf16][self as usize]
     }
 }
 
@@ -75,7 +76,11 @@ pub fn compile_with_gradients(
     graph: &Graph,
     precision: Precision,
 ) -> (Graph, PortBindings, Compiled) {
-    let graph = with_gradients(&graph.in_precision(precision.dtype()));
+    let narrow = graph.in_precision(precision.dtype());
+    let mut graph = with_gradients(&narrow);
+    if precision == Precision::Fp8 {
+        graph = in_fp8(&graph, &narrow.fp8_weights());
+    }
     let (mut ports, mut offset_bytes) = (PortBindings::new(), 0);
     let backward = PortBinding { pass: Pass::Backward, ..PortBinding::default() };
     let inputs = graph.live().into_iter().filter_map(leaf_port);
@@ -101,6 +106,20 @@ pub fn compile_with_gradients(
     }
     let compiled = compile(&graph, &ports);
     (graph, ports, compiled)
+}
+
+/// FP8's passes know a gradient by its port, so the outputs named `∂x` have such a port meanwhile.
+fn in_fp8(graph: &Graph, weights: &BTreeSet<String>) -> Graph {
+    let is_gradient = |port: &Port| port.name().is_some_and(|name| name.starts_with('∂'));
+    let ports = Vec::from_iter(graph.outputs().into_keys().filter(is_gradient));
+    for port in &ports {
+        graph.set_output(port.gradient(), graph.take_output(port.clone()).unwrap());
+    }
+    let graph = graph.with_fp8_operands(weights).with_fp8_products();
+    for port in ports {
+        graph.set_output(port.clone(), graph.take_output(port.gradient()).unwrap());
+    }
+    graph
 }
 
 fn leaf_port(value: Value) -> Option<Port> {

@@ -8,6 +8,7 @@ mod compiled;
 #[path = "../onnx/file.rs"]
 #[allow(dead_code, reason = "the ONNX tests use the rest")]
 mod file;
+mod fp8;
 mod fusion;
 mod gpu;
 mod gradients;

@@ -18,6 +18,7 @@ mod compact;
 mod data_files;
 mod exports;
 mod figures;
+mod fp8;
 mod holdout;
 mod images;
 mod inputs;

@@ -62,12 +62,12 @@ fn stage_bytes(plan: &Value) -> u64 {
 }
 
 /// `offloaded` has the parts of the tables, activations, optimizer, weights and gradients.
-fn savings(tile_halvings: u32, offloaded: [u8; 5]) -> Value {
+pub fn savings(tile_halvings: u32, offloaded: [u8; 5]) -> Value {
     json!({"tile_halvings": tile_halvings, "keeps_attention": false, "offloaded": offloaded})
 }
 
 /// Trains one step, and the rest with these savings on each stage, by way of the run's stored plan.
-fn train_saving(project: &Project, run: &str, settings: &[&str], savings: &Value) {
+pub fn train_saving(project: &Project, run: &str, settings: &[&str], savings: &Value) {
     project.troupe(&format!("train job.toml --out {run} --stop-after 1"), settings);
     let file = format!("{run}/plan.json");
     let mut plan: Value = project.read(&file).parse().unwrap();
@@ -234,7 +234,7 @@ fn few_targets_agree(device: &str) {
 }
 
 /// A Llama of these sizes, as a config alone, and one batch of `rows × length` tokens.
-fn llama(mut config: Value, [rows, length]: [usize; 2]) -> Project {
+pub fn llama(mut config: Value, [rows, length]: [usize; 2]) -> Project {
     let project = Project::empty();
     config["model_type"] = "llama".into();
     config["max_position_embeddings"] = length.into();

@@ -77,6 +77,15 @@ fn attention_is_fused_only_by_a_cudnn_whose_gradients_are_right() {
 }
 
 #[test]
+fn fp8_is_refused_on_a_gpu_that_lacks_it() {
+    let project = with_stand_in(crate::zoo::project("gpt2"));
+    let settings = ["pipeline.devices=['cuda:0']", "train.precision=fp8"];
+    on(&project, &[("SM", 86)], "plan job.toml", &settings).assert_refusal(&["fp8", "8.9"]);
+    let plan = on(&project, &[("SM", 89)], "plan job.toml --json", &settings).json();
+    assert_eq!(plan["precision"], "fp8");
+}
+
+#[test]
 fn attention_that_blackwell_has_no_engine_for_is_expanded() {
     let deterministic = ["train.deterministic=true"];
     let plain = with_stand_in(crate::zoo::project("gpt2"));

@@ -7,7 +7,7 @@ use super::lanes::vectorized;
 use super::loops::map;
 use super::memory::{LINE_FLOATS, prefetch};
 use crate::compile::Write;
-use crate::tensor::{DType, Scalar};
+use crate::tensor::{DType, E4m3, E5m2, Scalar};
 
 /// A loop this short costs more to start than to run.
 const SHORT: usize = 16;
@@ -34,6 +34,8 @@ vectorized! {
             (F32, Bf16, Overwrite) => update(from, to, |x, _| bf16::from_f32(x)),
             (F32, F16, Overwrite) => update(from, to, |x, _| f16::from_f32(x)),
             (F32, I8, Overwrite) => update(from, to, |x: f32, _| x as i8),
+            (F32, DType::E4m3, Overwrite) => update(from, to, |x, _| E4m3::from_f32(x)),
+            (F32, DType::E5m2, Overwrite) => update(from, to, |x, _| E5m2::from_f32(x)),
             (F32, I64, Overwrite) => update(from, to, |x: f32, _| x as i64),
             (F32, Bool, Overwrite) => update(from, to, |x: f32, _| u8::from(x != 0.0)),
             (Bf16, F32, Overwrite) => update(from, to, |x: bf16, _| x.to_f32()),
@@ -43,6 +45,8 @@ vectorized! {
             (F16, F32, Add) => update(from, to, |x: f16, old: f32| old + x.to_f32()),
             (F16, F16, Overwrite) => update(from, to, |x: f16, _| x),
             (I8, F32, Overwrite) => update(from, to, |x: i8, _| f32::from(x)),
+            (DType::E4m3, F32, Overwrite) => update(from, to, |x: E4m3, _| x.to_f32()),
+            (DType::E5m2, F32, Overwrite) => update(from, to, |x: E5m2, _| x.to_f32()),
             (I64, F32, Overwrite) => update(from, to, |x: i64, _| x as f32),
             (I64, I64, Overwrite) => update(from, to, |x: i64, _| x),
             (I64, I64, Add) => update(from, to, i64::wrapping_add),
@@ -51,6 +55,14 @@ vectorized! {
             (Bool, Bool, Add) => update(from, to, |x: u8, old: u8| x | old),
             (from, to, write) => panic!("cannot {write:?} {to} with {from}"),
         }
+    }
+}
+
+vectorized! {
+    /// Multiplies f32s by `factors`, which are repeated to fit.
+    pub fn rescale<S>(simd, values: Grid, factors: Grid) {
+        let factors = factors.stretched(values.shape());
+        map!(simd, values, |values, factors| values * factors);
     }
 }
 
@@ -108,6 +120,8 @@ pub fn fill(grid: Grid, value: Scalar) {
         DType::Bf16 => fill_with(grid, bf16::from_f64(value.as_f64())),
         DType::F16 => fill_with(grid, f16::from_f64(value.as_f64())),
         DType::I8 => fill_with(grid, value.as_i64() as i8),
+        DType::E4m3 => fill_with(grid, E4m3::from_f32(value.as_f64() as f32)),
+        DType::E5m2 => fill_with(grid, E5m2::from_f32(value.as_f64() as f32)),
         DType::I64 => fill_with(grid, value.as_i64()),
         DType::Bool => fill_with(grid, u8::from(value.as_bool())),
     }

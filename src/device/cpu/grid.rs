@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use half::{bf16, f16};
 
-use crate::tensor::DType;
+use crate::tensor::{DType, E4m3, E5m2};
 
 /// Elements that may be read and written, under the rules of [`super::memory`].
 ///
@@ -39,6 +39,14 @@ impl GridElement for f16 {
 
 impl GridElement for i8 {
     const DTYPE: DType = DType::I8;
+}
+
+impl GridElement for E4m3 {
+    const DTYPE: DType = DType::E4m3;
+}
+
+impl GridElement for E5m2 {
+    const DTYPE: DType = DType::E5m2;
 }
 
 impl GridElement for i64 {

@@ -3,7 +3,7 @@
 //! A block of `b` is packed once and stays in the second-level cache, while a few rows of `a` at a
 //! time stay in the first. Only [`DEPTH`] affects the order of a sum.
 
-use super::copy::{copy, fill};
+use super::copy::{copy, fill, rescale};
 use super::grid::{Grid, piece, pieces};
 use super::memory::{ByteSpan, LINE_FLOATS, bytes_for, section, vector};
 use super::product::{Panels, TILE_ROWS, WIDEST_TILE, multiply};
@@ -49,18 +49,22 @@ impl CpuMatMul {
         [self.sizes[3].min(DEPTH), self.block[1]]
     }
 
-    /// Room for f32 sums, if `out` is narrower.
-    fn sums_shape(&self) -> [usize; 2] {
-        if self.work.out.dtype == DType::F32 { [0, 0] } else { self.block }
+    /// Whether the sums can build up in `out` itself.
+    fn sums_in_place(&self) -> bool {
+        self.work.out.dtype == DType::F32 && self.work.scale.is_none()
     }
 
-    fn run_block(&self, a: Grid, b: Grid, bias: Option<Grid>, out: Grid, mut scratch: ByteSpan) {
+    fn sums_shape(&self) -> [usize; 2] {
+        if self.sums_in_place() { [0, 0] } else { self.block }
+    }
+
+    fn run_block(&self, Block { a, b, bias, scale, out }: Block, mut scratch: ByteSpan) {
         let panels = Panels::take(&mut scratch, self.panels_shape());
         let band = scratch.take(BAND);
-        let narrow = out.dtype() != DType::F32;
-        let sums = if narrow { scratch.take(out.shape()) } else { out };
-        let mut addend = if self.work.write == Write::Add { Some(out) } else { bias };
-        if narrow || self.sizes[3] == 0 {
+        let in_place = self.sums_in_place();
+        let sums = if in_place { out } else { scratch.take(out.shape()) };
+        let mut addend = if in_place && self.work.write == Write::Add { Some(out) } else { bias };
+        if !in_place || self.sizes[3] == 0 {
             match addend.replace(sums) {
                 Some(addend) => copy(addend, sums, Write::Overwrite),
                 None => fill(sums, Scalar::Float(0.0)),
@@ -72,10 +76,22 @@ impl CpuMatMul {
             add_product(a, b, addend, sums, band);
             addend = Some(sums);
         }
-        if narrow {
-            copy(sums, out, Write::Overwrite);
+        if let Some(scale) = scale {
+            rescale(sums, scale);
+        }
+        if !in_place {
+            copy(sums, out, self.work.write);
         }
     }
+}
+
+/// One job's part of each operand.
+struct Block {
+    a: Grid,
+    b: Grid,
+    bias: Option<Grid>,
+    scale: Option<Grid>,
+    out: Grid,
 }
 
 impl Runnable for CpuMatMul {
@@ -92,7 +108,7 @@ impl Runnable for CpuMatMul {
     }
 
     fn run(&self, arguments: &[ByteSpan], worker: &mut Worker) {
-        let MatMul { a, b, bias, out, .. } = &self.work;
+        let MatMul { a, b, bias, scale, out, .. } = &self.work;
         let [batch, m, n, _] = self.sizes;
         let [height, width] = self.block;
         let down = m.div_ceil(height);
@@ -102,13 +118,14 @@ impl Runnable for CpuMatMul {
             let columns = piece(n, width, job % across);
             let [a, b, out] =
                 [a, b, out].map(|x| section(arguments, x, [1, 2], &[(0, job / across / down)]));
-            self.run_block(
-                a.rows(rows.clone()),
-                b.columns(columns.clone()),
-                bias.as_ref().map(|bias| vector(arguments, bias).columns(columns.clone())),
-                out.rows(rows).columns(columns),
-                memory.scratch.span(),
-            );
+            let block = Block {
+                a: a.rows(rows.clone()),
+                b: b.columns(columns.clone()),
+                bias: bias.as_ref().map(|bias| vector(arguments, bias).columns(columns.clone())),
+                scale: scale.as_ref().map(|scale| vector(arguments, scale)),
+                out: out.rows(rows).columns(columns),
+            };
+            self.run_block(block, memory.scratch.span());
         });
     }
 }

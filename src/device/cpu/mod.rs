@@ -8,6 +8,7 @@ mod available;
 mod channelwise;
 mod convolution;
 mod copy;
+mod fp8_transpose;
 mod grid;
 mod kernel;
 mod lanes;
@@ -114,6 +115,7 @@ fn runnable(work: &Work, threads: usize) -> Box<dyn Runnable> {
         Work::ScatterAdd { table, indices, updates } => {
             Box::new(table::ScatterAdd { table, indices, updates })
         }
+        Work::Fp8Transpose(work) => Box::new(work),
         Work::Decode(work) => Box::new(work),
         Work::Transfer(work) => Box::new(work),
         Work::CumulativeSum { input, out } => Box::new(table::CumulativeSum { input, out }),

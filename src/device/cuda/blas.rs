@@ -36,6 +36,7 @@ pub struct BlasProduct {
     /// The two factors and the result, in cuBLAS's order.
     matrices: [(ArgumentOffset, Owned<sys::cublasLtMatrixLayout_t>); 3],
     bias: Option<ArgumentOffset>,
+    scale: Option<ArgumentOffset>,
     beta: f32,
     pub algorithms: Vec<Algorithm>,
 }
@@ -59,6 +60,7 @@ impl BlasProduct {
             })?,
             matrices: [matrix(left)?, matrix(right)?, matrix(&work.out)?],
             bias: work.bias.as_ref().map(ArgumentOffset::of),
+            scale: work.scale.as_ref().map(ArgumentOffset::of),
             beta: if work.write == Write::Add { 1.0 } else { 0.0 },
             algorithms: Vec::new(),
         };
@@ -73,6 +75,12 @@ impl BlasProduct {
             let address = ALIGNMENT_BYTES + bias.offset_bytes % ALIGNMENT_BYTES;
             product.set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, address)?;
             out_alignment = out_alignment.min(1 << address.trailing_zeros());
+        }
+        if product.scale.is_some() {
+            product.set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, ALIGNMENT_BYTES)?;
+            // Tensor cores sum FP8 in fewer bits than f32's. Only a gradient's long sums need more.
+            let is_forward = [left, right].iter().all(|x| x.dtype == DType::E4m3);
+            product.set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, i8::from(is_forward))?;
         }
         let alignments = [alignment_bytes(left), alignment_bytes(right), out_alignment];
         product.algorithms = product.candidates(blas, work, alignments, most_algorithms)?;
@@ -92,6 +100,9 @@ impl BlasProduct {
         stream.context.enter()?;
         if let Some(bias) = self.bias {
             self.set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias.address(arguments))?;
+        }
+        if let Some(scale) = self.scale {
+            self.set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, scale.address(arguments))?;
         }
         let [a, b, out] =
             self.matrices.each_ref().map(|(at, shape)| (at.address(arguments), shape.raw));
@@ -212,6 +223,8 @@ fn data_type(dtype: DType) -> cudaDataType {
         DType::F32 => cudaDataType::CUDA_R_32F,
         DType::Bf16 => cudaDataType::CUDA_R_16BF,
         DType::F16 => cudaDataType::CUDA_R_16F,
+        DType::E4m3 => cudaDataType::CUDA_R_8F_E4M3,
+        DType::E5m2 => cudaDataType::CUDA_R_8F_E5M2,
         DType::I8 | DType::I64 | DType::Bool => panic!("a product of {dtype}"),
     }
 }

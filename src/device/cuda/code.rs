@@ -5,7 +5,7 @@
 use std::ffi::CStr;
 use std::fmt::Write as _;
 
-use crate::compile::{Decode, Operand, PoolWork};
+use crate::compile::{Decode, Fp8Transpose, Operand, PoolWork};
 use crate::graph::{Pooling, Slide};
 use crate::tensor::{DType, Quantization};
 
@@ -123,6 +123,32 @@ impl Code {
         }
     }
 
+    pub fn fp8_transpose(Fp8Transpose { matrix, factors, out }: &Fp8Transpose) -> Self {
+        const SIDE: usize = 8;
+        let [columns, padded_rows] = [0, 1].map(|axis| out.view.axes[axis].size);
+        let sizes = [
+            ("ROWS", matrix.view.axes[0].size),
+            ("PADDED_ROWS", padded_rows),
+            ("COLUMNS", columns),
+            ("SIDE", SIDE),
+            ("HAS_FACTORS", usize::from(factors.is_some())),
+            ("FACTOR_STRIDE", factors.as_ref().map_or(0, |x| x.view.axes[0].stride as usize)),
+        ];
+        let text = format!(
+            "typedef {} Out;\n{}",
+            type_name(out.dtype),
+            include_str!("../../../kernels/fp8_transpose.cu")
+        );
+        let blocks = columns.div_ceil(16 * SIDE) * padded_rows.div_ceil(16 * SIDE);
+        let factors = factors.as_ref().unwrap_or(matrix);
+        Self {
+            source: prelude([matrix.dtype, out.dtype]) + &sized(matrix.dtype, &sizes, &text),
+            operands: [matrix, factors, out].map(ArgumentOffset::of).into(),
+            launches: vec![KernelLaunch { function: c"fp8_transpose", blocks, threads: 256 }],
+            workspace_bytes: 0,
+        }
+    }
+
     pub fn cumulative_sum(input: &Operand, out: &Operand) -> Self {
         let [rows, columns] = [0, 1].map(|axis| input.view.axes[axis].size);
         let threads = columns.next_multiple_of(32).clamp(32, 512);
@@ -217,9 +243,15 @@ impl KernelLaunch {
 
 /// The text that a kernel with these types starts with.
 pub fn prelude(dtypes: impl IntoIterator<Item = DType>) -> String {
-    let f16 = dtypes.into_iter().any(|dtype| dtype == DType::F16);
-    let f16 = if f16 { include_str!("../../../kernels/f16.cuh") } else { "" };
-    [include_str!("../../../kernels/prelude.cuh"), f16].concat()
+    let dtypes = Vec::from_iter(dtypes);
+    let mut text = String::from(include_str!("../../../kernels/prelude.cuh"));
+    if dtypes.contains(&DType::F16) {
+        text += include_str!("../../../kernels/f16.cuh");
+    }
+    if dtypes.iter().any(|dtype| dtype.is_fp8()) {
+        text += include_str!("../../../kernels/fp8.cuh");
+    }
+    text
 }
 
 /// The name of a type in the [`prelude`].
@@ -229,6 +261,8 @@ pub fn type_name(dtype: DType) -> &'static str {
         DType::Bf16 => "bf16",
         DType::F16 => "f16",
         DType::I8 => "i8",
+        DType::E4m3 => "e4m3",
+        DType::E5m2 => "e5m2",
         DType::I64 => "i64",
         DType::Bool => "bool",
     }

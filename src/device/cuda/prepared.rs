@@ -159,6 +159,7 @@ fn codes(work: &Work, target: GpuTarget) -> Vec<Code> {
         Work::ScatterAdd { table, indices, updates } => Code::scatter_add(table, indices, updates),
         Work::CumulativeSum { input, out } => Code::cumulative_sum(input, out),
         Work::Pool(work) => Code::pool(work),
+        Work::Fp8Transpose(work) => Code::fp8_transpose(work),
         Work::Decode(work) => Code::decode(work),
         Work::Convolution(_) | Work::Transfer(_) => return Vec::new(),
         Work::MatMul(_) => Code::noise(),

@@ -39,7 +39,11 @@ pub(super) fn tuned(
     let product = BlasProduct::new(blas, work, candidates(flops, priority))?;
     let algorithms = &product.algorithms;
     let benchmark = Benchmark {
-        operands: [&work.a, &work.b, &work.out].into_iter().chain(&work.bias).collect(),
+        operands: [&work.a, &work.b, &work.out]
+            .into_iter()
+            .chain(&work.bias)
+            .chain(&work.scale)
+            .collect(),
         workspace_bytes: algorithms.iter().map(|x| x.workspaceSize).max().unwrap_or(0),
         candidates: algorithms.len(),
         // SAFETY: a benchmark sizes the arguments and the workspace as it is told here.

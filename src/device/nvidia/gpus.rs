@@ -45,6 +45,10 @@ impl Gpu {
     pub fn has_bf16(&self) -> bool {
         self.compute_capability >= (8, 0)
     }
+
+    pub fn has_fp8(&self) -> bool {
+        self.compute_capability >= (8, 9)
+    }
 }
 
 /// The visible GPUs: none if the machine has none, and an error if it has one that cannot be used.

@@ -19,6 +19,8 @@ pub enum Unary {
     Floor,
     /// Ties go to the even neighbour.
     Round,
+    /// The power of two that a normal f32's exponent stands for. NaN gives infinity.
+    Binade,
 }
 
 /// The operations on two inputs, which are both floats, both integers or both booleans.

@@ -55,6 +55,14 @@ pub enum Op {
     Convolution(Convolution),
     Pool(Pool),
 
+    /// The input, unchanged. The product that reads it is to take its rows in this format.
+    Fp8Operand(DType),
+    /// `[a, b, scale]`: `scale · a · bᵀ` in bf16, for matrices in FP8 and one f32.
+    Fp8MatMul,
+    /// `[matrix]` or `[matrix, factors]`: the transpose in this format, each row first multiplied by
+    /// its factor. Zeros pad the result's rows to [`Op::FP8_ALIGNMENT`].
+    Fp8Transpose(DType),
+
     /// The input, unchanged, with no gradient flowing back.
     Detach,
     /// The input as a new value, so that what is computed from it is computed again, no
@@ -106,6 +114,9 @@ impl Bounds {
 }
 
 impl Op {
+    /// The rows of an FP8 product's operands and result are a multiple of this long.
+    pub const FP8_ALIGNMENT: usize = 16;
+
     pub fn is_elementwise(&self) -> bool {
         matches!(self, Self::Unary(_) | Self::Binary(_) | Self::Select | Self::Cast(_))
     }

@@ -14,8 +14,10 @@
 //! | 7 | [`Siblings::merge`] | It rounds each merged weight as a whole, to the type that pass 6 gave its layers. |
 //! | 8 | [`Graph::with_narrow_weights`] | It needs pass 6's casts, and pass 7's merged weights. |
 //! | | *the graph is cut into chunks, and each is differentiated* | |
-//! | 9 | [`Graph::recomputing`] | It rewires what the backward pass reads, so that pass must exist. |
-//! | 10 | [`Graph::tiled`] | An MLP can be tiled only once pass 9 has stopped its wide values from being saved. |
+//! | 9 | [`Graph::with_fp8_operands`] | Only now are there gradients, and every other value is still the forward pass's. |
+//! | 10 | [`Graph::recomputing`] | It rewires what the backward pass reads, so that pass must exist. |
+//! | 11 | [`Graph::tiled`] | An MLP can be tiled only once pass 10 has stopped its wide values from being saved. |
+//! | 12 | [`Graph::with_fp8_products`] | Last, so that passes 10 and 11 see plain products. |
 //!
 //! Passes 3 to 5 are [`Graph::optimized`], and passes 7 and 8 are [`WeightLayout`].
 //!
@@ -24,6 +26,7 @@
 //! has no dropout, and leaves out passes 2 and 4.
 
 mod channels_last;
+mod fp8;
 mod fuse_attention;
 mod key_dropout;
 mod merge_linears;

@@ -138,7 +138,7 @@ fn form_of(value: Value, rows: usize) -> Option<Form> {
         Op::Reduce(Reduction::Sum, _) => {
             value.shape()[..leading?].iter().all(|&size| size == 1).then_some(Form::Sum)
         }
-        Op::Detach | Op::Within(_) => by_row(leading.is_some()),
+        Op::Detach | Op::Within(_) | Op::Fp8Operand(_) => by_row(leading.is_some()),
         op => by_row(op.is_elementwise() && leading.is_some()),
     }
 }

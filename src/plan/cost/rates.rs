@@ -126,6 +126,7 @@ impl CostModel {
 struct Rates {
     f32_flops: f64,
     narrow_flops: f64,
+    fp8_flops: f64,
     /// The share of those that attention reaches on long rows, and that a convolution does.
     attention_share: f64,
     convolution_share: f64,
@@ -151,6 +152,7 @@ impl Rates {
             return Self {
                 f32_flops: 4.5e13,
                 narrow_flops: 7.2e14,
+                fp8_flops: 1.2e15,
                 attention_share: 0.85,
                 convolution_share: 0.6,
                 attention_overhead: 3200.0,
@@ -167,6 +169,7 @@ impl Rates {
         Self {
             f32_flops: flops,
             narrow_flops: flops,
+            fp8_flops: flops,
             attention_share: 0.5,
             convolution_share: 0.85,
             attention_overhead: 0.0,
@@ -181,7 +184,7 @@ impl Rates {
 
     fn task(&self, task: &Task) -> [f64; 2] {
         let Effort { flops, dtype, operations, bytes } = task.work.effort();
-        if let Work::Decode(_) = task.work {
+        if flops == 0 && task.is_for_weights {
             return [self.task_seconds + bytes as f64 / self.bytes, 0.0];
         }
         if flops == 0 {
@@ -198,7 +201,11 @@ impl Rates {
             let seconds = (operations as f64 / self.operations).max(bytes as f64 / self.bytes);
             return [self.task_seconds, seconds.max(on_bus)];
         }
-        let rate = if dtype.is_narrow() { self.narrow_flops } else { self.f32_flops };
+        let rate = match dtype {
+            _ if dtype.is_fp8() => self.fp8_flops,
+            _ if dtype.is_narrow() => self.narrow_flops,
+            _ => self.f32_flops,
+        };
         let seconds = match &task.work {
             Work::Attention(work) => {
                 let queries =

@@ -231,6 +231,12 @@ impl Placement {
         self.sites().into_iter().find_map(|site| offer(site).without_bf16.as_deref())
     }
 
+    /// The name of one of its GPUs that is too old for FP8.
+    pub fn without_fp8(&self) -> Option<&str> {
+        let offer = |site: Site| self.processes[site.rank].offer(site.device);
+        self.sites().into_iter().find_map(|site| offer(site).without_fp8.as_deref())
+    }
+
     /// The numbers of stages to choose among, fewest first, for a model with so many `points` to cut at.
     pub(crate) fn stage_counts(&self, points: usize) -> Result<Vec<usize>, PlanError> {
         let (asked, most) = (self.most_stages(), points / self.chunks_per_stage);

@@ -34,6 +34,7 @@ pub struct Offer {
     pub limit_bytes: u64,
     /// Its name, if it is a GPU that is too old for bf16.
     pub without_bf16: Option<String>,
+    pub without_fp8: Option<String>,
 }
 
 /// A process's place among those that share something.
@@ -78,19 +79,22 @@ impl Resources {
         let own = portions.devices.among(&all);
         let wanted = own.iter().copied().chain(by_hand.iter().filter_map(|stage| stage.device));
         let gpus = cuda::describe(BTreeSet::from_iter(wanted.filter_map(DeviceId::gpu)))?;
-        let offer = |device, free_bytes: u64, without_bf16| {
+        let offer = |device, free_bytes: u64| {
             let limit_bytes =
                 settings.memory_limit.map_or(usual_limit(device, free_bytes), |x| x.as_u64());
-            Offer { device, limit_bytes, without_bf16 }
+            Offer { device, limit_bytes, without_bf16: None, without_fp8: None }
         };
         let on_gpu = |gpu: &Gpu| {
             let free_bytes = gpu.free_bytes / portions.devices.of.div_ceil(all.len().max(1));
-            let name = (!gpu.has_bf16()).then(|| gpu.name.clone());
-            offer(DeviceId::Cuda(gpu.index), free_bytes as u64, name)
+            Offer {
+                without_bf16: (!gpu.has_bf16()).then(|| gpu.name.clone()),
+                without_fp8: (!gpu.has_fp8()).then(|| gpu.name.clone()),
+                ..offer(DeviceId::Cuda(gpu.index), free_bytes as u64)
+            }
         };
         let free_bytes = cpu::free_bytes() / portions.memory.of as u64;
         let host_limit = settings.host_memory_limit.map(|x| x.as_u64() / portions.memory.of as u64);
-        let mut on_cpu = offer(DeviceId::Cpu, free_bytes, None);
+        let mut on_cpu = offer(DeviceId::Cpu, free_bytes);
         on_cpu.limit_bytes = on_cpu.limit_bytes.min(host_limit.unwrap_or(u64::MAX));
         let own_gpus = gpus.iter().filter(|gpu| own.contains(&DeviceId::Cuda(gpu.index)));
         Ok(Self {
@@ -106,7 +110,8 @@ impl Resources {
     pub(crate) fn of_gpus(count: usize, limit_bytes: u64, host_limit_bytes: u64) -> Vec<Self> {
         let machine = |first: usize| {
             let devices = (0..GPUS_TO_A_MACHINE.min(count - first)).map(DeviceId::Cuda);
-            let offer = |device| Offer { device, limit_bytes, without_bf16: None };
+            let offer =
+                |device| Offer { device, limit_bytes, without_bf16: None, without_fp8: None };
             let (offers, host) = (devices.clone().map(offer).collect(), first.to_string());
             Self { host, host_limit_bytes, cores: cpu::cores(), devices: devices.collect(), offers }
         };

@@ -153,6 +153,10 @@ impl Chunks {
                 }
             }
         }
+        if workload.is_fp8 {
+            let weights = whole.fp8_weights();
+            self.graphs.iter_mut().for_each(|graph| *graph = graph.with_fp8_operands(&weights));
+        }
     }
 
     /// What crosses between each two chunks, with its ports in both.

@@ -8,7 +8,7 @@ use crate::device::cpu::copy::copy;
 use crate::device::cpu::grid::Grid;
 use crate::device::cpu::lanes::vectorized;
 use crate::device::cpu::loops::{each, generate, map};
-use crate::graph::{Binary, Unary, random, round_to_bf16};
+use crate::graph::{Binary, Unary, binade, random, round_to_bf16};
 use crate::tensor::DType;
 use crate::tensor::Scalar::{Bool, Int};
 
@@ -76,7 +76,7 @@ pub fn compute<S: Simd>(simd: S, operation: VectorOp, operands: [Grid; 3], out: 
         VectorOp::Cast(DType::Bool) => map!(simd, out, |a| a.equal(0.0).select(0.0, 1.0)),
         VectorOp::Cast(DType::Bf16) => each!(out, |a: f32| bf16::from_f32(a).to_f32()),
         VectorOp::Cast(DType::F16) => each!(out, |a: f32| f16::from_f32(a).to_f32()),
-        VectorOp::Cast(DType::F32 | DType::I8 | DType::I64) => copy(a, out, Write::Overwrite),
+        VectorOp::Cast(_) => copy(a, out, Write::Overwrite),
     }
 }
 
@@ -94,6 +94,7 @@ fn unary<S: Simd>(simd: S, op: Unary, x: Grid, out: Grid) {
         Unary::Erf => map!(simd, out, |x| x.erf()),
         Unary::Floor => each!(out, |x: f32| x.floor()),
         Unary::Round => each!(out, |x: f32| x.round_ties_even()),
+        Unary::Binade => each!(out, |x: f32| binade(x)),
         Unary::Log1p => call(|x, _| x.ln_1p(), x, x, out),
         Unary::Sin => call(|x, _| x.sin(), x, x, out),
         Unary::Cos => call(|x, _| x.cos(), x, x, out),
@@ -143,7 +144,7 @@ vectorized! {
             VectorOp::Cast(DType::Bool) => each!(out, |a: i64| f32::from(a != 0)),
             VectorOp::Cast(DType::Bf16) => each!(out, |a: i64| bf16::from_f32(a as f32).to_f32()),
             VectorOp::Cast(DType::F16) => each!(out, |a: i64| f16::from_f32(a as f32).to_f32()),
-            VectorOp::Cast(DType::F32 | DType::I8 | DType::I64) => copy(a, out, Write::Overwrite),
+            VectorOp::Cast(_) => copy(a, out, Write::Overwrite),
             VectorOp::Logic(_) | VectorOp::MulAdd | VectorOp::MulSub | VectorOp::SubMul => {
                 unreachable!("these take no integers")
             }

@@ -67,6 +67,7 @@ impl Memory {
         };
         let places: Vec<_> = contents.iter().map(place).collect();
         let task = Task {
+            is_for_weights: false,
             work: work.clone(),
             arguments: places.clone(),
             layer: String::new(),
@@ -97,6 +98,7 @@ fn encode(dtype: DType, x: f64) -> Vec<u8> {
         DType::Bf16 => bf16::from_f64(x).to_ne_bytes().into(),
         DType::F16 => f16::from_f64(x).to_ne_bytes().into(),
         DType::I8 => (x as i8).to_ne_bytes().into(),
+        DType::E4m3 | DType::E5m2 => unimplemented!("tests/graph has the FP8 cases"),
         DType::I64 => (x as i64).to_ne_bytes().into(),
         DType::Bool => vec![Scalar::Float(x).as_bool().into()],
     }
@@ -108,6 +110,7 @@ fn decode(dtype: DType, bytes: &[u8]) -> f64 {
         DType::Bf16 => bytemuck::pod_read_unaligned::<bf16>(bytes).into(),
         DType::F16 => bytemuck::pod_read_unaligned::<f16>(bytes).into(),
         DType::I8 => (bytes[0] as i8).into(),
+        DType::E4m3 | DType::E5m2 => unimplemented!("tests/graph has the FP8 cases"),
         DType::I64 => bytemuck::pod_read_unaligned::<i64>(bytes) as f64,
         DType::Bool => bytes[0].into(),
     }

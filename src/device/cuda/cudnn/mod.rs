@@ -29,6 +29,8 @@ pub fn data_type(dtype: DType) -> DataType {
         DType::Bf16 => DataType::CUDNN_DATA_BFLOAT16,
         DType::F16 => DataType::CUDNN_DATA_HALF,
         DType::I8 => DataType::CUDNN_DATA_INT8,
+        DType::E4m3 => DataType::CUDNN_DATA_FP8_E4M3,
+        DType::E5m2 => DataType::CUDNN_DATA_FP8_E5M2,
         DType::I64 => I64,
         DType::Bool => DataType::CUDNN_DATA_BOOLEAN,
     }

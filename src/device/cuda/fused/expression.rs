@@ -36,6 +36,7 @@ pub fn unary(op: Unary, dtype: DType, accuracy: Accuracy, x: &str) -> String {
         Unary::Erf => "erff",
         Unary::Floor => "floorf",
         Unary::Round => "rintf",
+        Unary::Binade => "binade",
     };
     format!("{function}({x})")
 }
@@ -74,7 +75,7 @@ pub fn binary(op: Binary, dtype: DType, accuracy: Accuracy, a: &str, b: &str) ->
 
 pub fn cast(from: DType, to: DType, x: &str) -> String {
     match to {
-        DType::F32 | DType::I8 => format!("float({x})"),
+        DType::F32 | DType::I8 | DType::E4m3 | DType::E5m2 => format!("float({x})"),
         DType::Bf16 | DType::F16 => format!("rounded_to_{to}({x})"),
         DType::I64 if from.is_float() => format!("truncated({x})"),
         DType::I64 => format!("i64({x})"),

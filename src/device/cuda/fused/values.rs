@@ -142,7 +142,7 @@ impl<'k> RegisterValues<'k> {
     }
 }
 
-/// `Quick` where bf16 goes in and only bf16 elements come out, unless an instruction could turn an
+/// `Quick` where bf16 goes in and only bf16 or FP8 elements come out, unless an instruction could turn an
 /// error in the last place, such as that of 6 · (1 / 3), into a whole one. f16 keeps too many bits
 /// for the approximations.
 fn accuracy(kernel: &Kernel) -> Accuracy {
@@ -157,7 +157,7 @@ fn accuracy(kernel: &Kernel) -> Accuracy {
         )
     };
     let is_quick = access::loads(kernel).any(|(argument, _)| is_bf16(argument))
-        && elements.all(|store| is_bf16(store.argument))
+        && elements.all(|x| is_bf16(x.argument) || kernel.arguments[x.argument].is_fp8())
         && !kernel.instructions.iter().any(truncates);
     if is_quick { Accuracy::Quick } else { Accuracy::Full }
 }
