@@ -146,8 +146,7 @@ impl Assembly<'_> {
         // is whether any is needed.
         let tried = remedies.len();
         if self.placement.may_offload(site) {
-            let parts = |kind: OffloadKind| repeat_n(Remedy::Offload(kind), kind.parts().into());
-            remedies.extend(OffloadKind::ALL.into_iter().flat_map(parts));
+            remedies.extend(OffloadKind::of_each_part().into_iter().map(Remedy::Offload));
         }
         remedies.extend(halve(halvings.most - halvings.cheap));
         RemedySearch { counts: 0..remedies.len(), tried, remedies }

@@ -97,7 +97,7 @@ fn verifies(device: &str) {
 fn tiles_keep_their_products_in_fp8() {
     let project = small_llama(1).with(&[CPU, "pipeline.recompute=always"]);
     project.troupe("train job.toml --out whole", &[]);
-    train_saving(&project, "tiled", &["train.micro_batch_size=4"], &savings(1, [0; 5]));
+    train_saving(&project, "tiled", &["train.micro_batch_size=4"], &savings(1, [0; 6]));
     let [whole, tiled] = ["whole", "tiled"].map(|run| project.log(&format!("{run}/metrics.jsonl")));
     for figure in ["loss", "grad_norm"] {
         let [a, b] = [&whole, &tiled].map(|log| log[1][figure].as_f64().unwrap());

@@ -61,8 +61,9 @@ fn stage_bytes(plan: &Value) -> u64 {
     plan["stages"][0]["memory_bytes"].as_u64().unwrap()
 }
 
-/// `offloaded` has the parts of the tables, activations, optimizer, weights and gradients.
-pub fn savings(tile_halvings: u32, offloaded: [u8; 5]) -> Value {
+/// `offloaded` has the parts of the tables, activations, optimizer, weights, gradients, and the
+/// largest weight.
+pub fn savings(tile_halvings: u32, offloaded: [u8; 6]) -> Value {
     json!({"tile_halvings": tile_halvings, "keeps_attention": false, "offloaded": offloaded})
 }
 
@@ -106,7 +107,7 @@ fn offloading_changes_no_bit(device: &str) {
             dense().with(&ADAMW).with(&[device, "train.deterministic=true"]).with(settings);
         project.troupe("train job.toml --out resident", &[]);
         project.troupe("train job.toml --out whole", &[ALWAYS, "checkpoint.every=1"]);
-        let some = savings(0, [1, 7, 5, 9, 12]);
+        let some = savings(0, [1, 7, 5, 9, 12, 0]);
         train_saving(&project, "part", &[], &some);
         for run in ["whole", "part"] {
             assert!(project.checkpoint(run) == project.checkpoint("resident"), "{run}");
@@ -164,7 +165,7 @@ fn tiles_agree(device: &str) {
     for_all(&variants, |settings| {
         let project = dense().with(&[device, "train.precision=f32"]).with(settings);
         project.troupe("train job.toml --out whole", &[]);
-        train_saving(&project, "tiled", &[], &savings(4, [1, 16, 0, 8, 8]));
+        train_saving(&project, "tiled", &[], &savings(4, [1, 16, 0, 8, 8, 1]));
         let [whole, tiled] = ["whole", "tiled"].map(|run| weights(&project.checkpoint(run)));
         assert_same_weights(&tiled, &whole);
     });
@@ -177,7 +178,7 @@ fn tiles_of_every_zoo_case_give_the_result_of_whole_rows() {
             [CPU, "pipeline.stages=2", "pipeline.recompute=always", "metrics.listen=off"];
         let project = zoo::project(case).with(&settings);
         project.troupe("train job.toml --out whole", &[]);
-        train_saving(&project, "tiled", &[], &savings(6, [0; 5]));
+        train_saving(&project, "tiled", &[], &savings(6, [0; 6]));
         let [whole, tiled] =
             ["whole", "tiled"].map(|run| project.log(&format!("{run}/metrics.jsonl")));
         for (a, b) in whole.iter().zip(&tiled) {

@@ -19,6 +19,9 @@ use crate::graph::{Graph, Move, Op, Port, Reduction, Value};
 /// Each tile repeats its region's tasks. There is only one head, but there are many MLPs.
 const MOST_TILES: usize = 64;
 const MOST_TILES_WITHIN_A_PASS: usize = 8;
+/// An MLP's backward pass holds about so many times its widest value. Logits become their gradient in
+/// place.
+const WIDE_VALUES_OF_AN_MLP: usize = 3;
 /// Products are fastest on a multiple of so many rows.
 const ALIGNED_ROWS: usize = 128;
 
@@ -241,8 +244,11 @@ impl<'g> RegionFinder<'g> {
             return None;
         }
         let is_mlp = members.keys().all(|x| !matches!(x.op(), Op::Reduce(Reduction::Max, _)));
-        let most = if is_mlp && !spans_passes { MOST_TILES_WITHIN_A_PASS } else { MOST_TILES };
-        let tile_rows = rows.div_ceil(widest_bytes.div_ceil(tile_bytes.max(1)).min(most));
+        let (most, live_bytes) = match is_mlp && !spans_passes {
+            true => (MOST_TILES_WITHIN_A_PASS, WIDE_VALUES_OF_AN_MLP * widest_bytes),
+            false => (MOST_TILES, widest_bytes),
+        };
+        let tile_rows = rows.div_ceil(live_bytes.div_ceil(tile_bytes.max(1)).min(most));
         let unit = if tile_rows < 4 * ALIGNED_ROWS { 1 } else { ALIGNED_ROWS };
         Some(Region { rows, tile_rows: tile_rows.next_multiple_of(unit), members, spans_passes })
     }

@@ -1,6 +1,8 @@
 //! What a stage does to need less of its device's memory, beside its choice of blocks to
 //! recompute.
 
+use std::iter::repeat_n;
+
 use serde::{Deserialize, Serialize};
 
 #[derive(
@@ -36,16 +38,35 @@ pub enum OffloadKind {
     Optimizer,
     Weights,
     Gradients,
+    /// The largest weight that a pass reads whole, which is usually the head's, and its gradient. Its
+    /// transfers outlast the work beside them, so the two kinds above leave it out.
+    Largest,
 }
 
 impl OffloadKind {
-    /// In the order in which they are given up, which is that of their traffic for each byte freed.
-    pub const ALL: [Self; 5] =
-        [Self::Tables, Self::Activations, Self::Optimizer, Self::Weights, Self::Gradients];
+    /// In the order of their traffic for each byte freed.
+    pub const ALL: [Self; 6] = [
+        Self::Tables,
+        Self::Activations,
+        Self::Optimizer,
+        Self::Weights,
+        Self::Gradients,
+        Self::Largest,
+    ];
 
     /// The number of equal parts in which it is offloaded.
-    pub fn parts(self) -> u8 {
-        if self == Self::Tables { 1 } else { 16 }
+    fn parts(self) -> u8 {
+        if matches!(self, Self::Tables | Self::Largest) { 1 } else { 16 }
+    }
+
+    /// The kind of each part, in the order in which the parts are given up.
+    pub fn of_each_part() -> Vec<Self> {
+        let parts = Self::ALL.into_iter().flat_map(|kind| repeat_n(kind, kind.parts().into()));
+        let mut parts = Vec::from_iter(parts);
+        // The last activations would be evicted as one pass ends and fetched as the next begins.
+        let activations = parts.remove(Self::Tables.parts().into());
+        parts.insert(parts.len() - 1, activations);
+        parts
     }
 }
 

@@ -119,6 +119,9 @@ impl Store {
         let (trained, frozen) = blocks.split_at(blocks.partition_point(|x| x.role != Role::Frozen));
         let on = |is_on_host| if is_on_host { Residence::Host } else { Residence::Device };
         let share = |content| offloaded.share(self.offload_kind(content));
+        let read_whole = blocks.iter().filter(|block| !block.is_table);
+        let largest = read_whole.max_by_key(|x| x.format.bytes(x.span.len())).map(|x| &x.span);
+        let is_largest_on_host = offloaded.share(OffloadKind::Largest) > 0.0;
 
         let compute_copy = self.narrow.filter(|_| self.has_compute_copy).map(Format::Plain);
         for content in [Content::Master, Content::ComputeCopy, Content::Gradient] {
@@ -130,7 +133,13 @@ impl Store {
                     _ => Some(Format::Plain(DType::F32)),
                 };
                 let Some(format) = format else { break };
-                segments.push(content, span.clone(), format, on((span.start as f64) < front));
+                let is_on_host = match self.offload_kind(content) {
+                    OffloadKind::Weights | OffloadKind::Gradients if largest == Some(span) => {
+                        is_largest_on_host
+                    }
+                    _ => (span.start as f64) < front,
+                };
+                segments.push(content, span.clone(), format, on(is_on_host));
             }
         }
         for index in 0..self.state.len() {
@@ -146,13 +155,15 @@ impl Store {
         for HeldWeight { span, format, is_table, .. } in frozen.iter().copied() {
             let bytes = format.bytes(span.len()) as f64;
             let share = share(Content::Frozen);
-            let is_on_host = match is_table {
-                true => offloaded.share(OffloadKind::Tables) > 0.0,
-                false => owed + share * bytes >= bytes / 2.0,
+            let is_on_host = if *is_table {
+                offloaded.share(OffloadKind::Tables) > 0.0
+            } else if largest == Some(span) {
+                is_largest_on_host
+            } else {
+                let is_due = owed + share * bytes >= bytes / 2.0;
+                owed += share * bytes - if is_due { bytes } else { 0.0 };
+                is_due
             };
-            if !is_table {
-                owed += share * bytes - if is_on_host { bytes } else { 0.0 };
-            }
             segments.push(Content::Frozen, span.clone(), *format, on(is_on_host));
         }
         store.segments = segments;

@@ -78,6 +78,8 @@ impl ChunkDemand<'_> {
                 OffloadKind::Optimizer => (optimizer, None),
                 OffloadKind::Weights => (weights, Some(largest.frozen + largest.compute)),
                 OffloadKind::Gradients => (gradients, Some(largest.gradients)),
+                // The two above count it, with its windows.
+                OffloadKind::Largest => (0.0, None),
             };
             let layer = for_head.map_or(0.0, |_| bytes / load.blocks.max(LAYERS_IN_WINDOWS));
             let for_head = for_head.unwrap_or(0.0).min(bytes) + layer;

@@ -227,7 +227,7 @@ impl<'a> Search<'a> {
                 + update::estimated_memory_bytes(owned, replicas),
         };
         let fit = demand.fit(budget.budget_bytes, self.placement.recompute, budget.offload);
-        let [_, activations, optimizer, weights, gradients] = fit.offloaded_bytes;
+        let [_, activations, optimizer, weights, gradients, _] = fit.offloaded_bytes;
         let on_host: f64 = fit.offloaded_bytes.iter().sum();
         let excess = fit.excess_bytes.max(on_host - budget.host_budget_bytes);
 
