@@ -50,7 +50,12 @@ def main() -> None:
         shared, own = FORMATS[name]
         baseline = held_out_loss(args.troupe, args.text, shared)
         after = held_out_loss(args.troupe, args.text, [*shared, *own])
-        figures = {"format": name, "before": before, "baseline": baseline, "after": after}
+        figures = {
+            "format": name,
+            "before": before,
+            "baseline": baseline,
+            "after": after,
+        }
         share = (before - after) / (before - baseline)
         print(json.dumps(figures | {"share_of_gain": round(share, 4)}), flush=True)
 

@@ -9,6 +9,7 @@ pub struct RunInfo {
     pub plan: Arc<Plan>,
     pub model: String,
     pub precision: String,
+    pub decodes_images: bool,
     /// The step after which this process starts.
     pub first_step: u64,
     /// The job's last step.

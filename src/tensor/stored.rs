@@ -156,6 +156,26 @@ impl Encoding {
     }
 }
 
+/// As [`Stored::encode`], but floats that lie in order are not copied.
+impl From<Tensor> for Stored {
+    fn from(tensor: Tensor) -> Self {
+        struct Floats(ArrayD<f32>);
+        impl AsRef<[u8]> for Floats {
+            fn as_ref(&self) -> &[u8] {
+                bytemuck::cast_slice(self.0.as_slice().expect("they lie in order"))
+            }
+        }
+        match tensor {
+            Tensor::F32(array) if array.is_standard_layout() => Self {
+                encoding: Encoding::F32,
+                shape: array.shape().into(),
+                bytes: Bytes::from_owner(Floats(array)),
+            },
+            other => Self::encode(&other),
+        }
+    }
+}
+
 impl From<DType> for Encoding {
     fn from(dtype: DType) -> Self {
         match dtype {

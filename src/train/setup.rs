@@ -170,6 +170,7 @@ impl Setup {
             plan: self.plan.clone(),
             model: self.problem.model.name(),
             precision: self.precision.to_string(),
+            decodes_images: self.problem.training.is_decoded(),
             first_step,
             total_steps: self.steps,
             peak_flops_per_second: sites

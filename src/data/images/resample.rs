@@ -6,6 +6,9 @@ use std::ops::Range;
 /// Weights are in fixed point, with this many bits after the point.
 const FRACTION_BITS: u32 = 22;
 
+/// Lines are resized across so many at a time, each in its own lanes of a vector.
+const STRIP_LINES: usize = 16;
+
 /// A resize along one axis: the `source` pixels are scaled to `scaled` pixels, of which a range is
 /// `kept`.
 #[derive(Clone, Debug, PartialEq)]
@@ -69,40 +72,83 @@ fn across_and_down<const CHANNELS: usize>(
     width: usize,
     [down, across]: &[AxisResize; 2],
 ) -> Vec<u8> {
-    let down = down.taps();
-    let across = across.taps();
-    let last = &down[down.len() - 1];
-    let lines = down[0].first..last.first + last.weights.len();
-    let line_bytes = across.len() * CHANNELS;
+    let (down, across) = (down.taps(), across.taps());
+    let lines = reach(&down);
+    let pixels = &pixels[lines.start * width..lines.end * width];
+    pulp::Arch::new().dispatch(
+        #[inline(always)]
+        || {
+            let narrowed = resize_across(pixels, width, &across);
+            resize_down(narrowed.as_flattened(), across.len() * CHANNELS, &down)
+        },
+    )
+}
 
-    let mut narrowed = Vec::with_capacity(lines.len() * line_bytes);
-    for line in pixels.chunks(width).take(lines.end).skip(lines.start) {
-        for FilterTaps { first, weights } in &across {
-            let mut sums = [0; CHANNELS];
-            for (pixel, &weight) in line[*first..].iter().zip(weights) {
-                accumulate(&mut sums, pixel, weight);
+/// The source pixels that any of these `taps` reads.
+fn reach(taps: &[FilterTaps]) -> Range<usize> {
+    let last = &taps[taps.len() - 1];
+    taps[0].first..last.first + last.weights.len()
+}
+
+#[inline(always)]
+fn resize_across<const CHANNELS: usize>(
+    pixels: &[[u8; CHANNELS]],
+    width: usize,
+    taps: &[FilterTaps],
+) -> Vec<[u8; CHANNELS]> {
+    let read = reach(taps);
+    let mut resized = vec![[0; CHANNELS]; pixels.len() / width * taps.len()];
+    let mut columns = vec![[[0; CHANNELS]; STRIP_LINES]; read.len()];
+    let mut new_columns = vec![[[0; CHANNELS]; STRIP_LINES]; taps.len()];
+    let new_strips = resized.chunks_mut(STRIP_LINES * taps.len());
+    for (strip, new_strip) in pixels.chunks(STRIP_LINES * width).zip(new_strips) {
+        for (index, line) in (0..STRIP_LINES).zip(strip.chunks(width)) {
+            for (column, &pixel) in columns.iter_mut().zip(&line[read.clone()]) {
+                column[index] = pixel;
             }
-            narrowed.extend(sums.map(rounded));
         }
-    }
-    let mut resized = Vec::with_capacity(down.len() * line_bytes);
-    for FilterTaps { first, weights } in &down {
-        let mut sums = vec![0; line_bytes];
-        for (line, &weight) in narrowed.chunks(line_bytes).skip(first - lines.start).zip(weights) {
-            accumulate(&mut sums, line, weight);
+        for (new, FilterTaps { first, weights }) in new_columns.iter_mut().zip(taps) {
+            let mut sums = [[0; CHANNELS]; STRIP_LINES];
+            for (column, &weight) in columns[first - read.start..].iter().zip(weights) {
+                accumulate(sums.as_flattened_mut(), column.as_flattened(), weight);
+            }
+            round(sums.as_flattened(), new.as_flattened_mut());
         }
-        resized.extend(sums.into_iter().map(rounded));
+        for (index, line) in (0..STRIP_LINES).zip(new_strip.chunks_mut(taps.len())) {
+            for (pixel, column) in line.iter_mut().zip(&new_columns) {
+                *pixel = column[index];
+            }
+        }
     }
     resized
 }
 
-#[inline]
+/// `samples` start at the first line that the `taps` read.
+#[inline(always)]
+fn resize_down(samples: &[u8], line_bytes: usize, taps: &[FilterTaps]) -> Vec<u8> {
+    let mut resized = vec![0; taps.len() * line_bytes];
+    let mut sums = vec![0; line_bytes];
+    for (new, FilterTaps { first, weights }) in resized.chunks_mut(line_bytes).zip(taps) {
+        sums.fill(0);
+        let lines = samples.chunks(line_bytes).skip(first - taps[0].first);
+        for (line, &weight) in lines.zip(weights) {
+            accumulate(&mut sums, line, weight);
+        }
+        round(&sums, new);
+    }
+    resized
+}
+
+#[inline(always)]
 fn accumulate(sums: &mut [u32], samples: &[u8], weight: u32) {
     for (sum, &sample) in sums.iter_mut().zip(samples) {
         *sum += u32::from(sample) * weight;
     }
 }
 
-fn rounded(sum: u32) -> u8 {
-    ((sum + (1 << (FRACTION_BITS - 1))) >> FRACTION_BITS).min(255) as u8
+#[inline(always)]
+fn round(sums: &[u32], samples: &mut [u8]) {
+    for (sample, sum) in samples.iter_mut().zip(sums) {
+        *sample = ((sum + (1 << (FRACTION_BITS - 1))) >> FRACTION_BITS).min(255) as u8;
+    }
 }

@@ -101,20 +101,33 @@ impl ImageTransform {
             (true, Some(rng)) => self.random_part(sides, rng),
         };
         let colours = image.as_chunks::<3>().0;
-        let channels = self.levels.len();
-        let bytes = match channels {
-            1 => resample(&Vec::from_iter(colours.iter().map(grey)), sides[1], &resizes),
-            _ => resample(colours, sides[1], &resizes),
-        };
-        let [height, width] = self.size;
-        let [pixel_step, channel_step] =
-            if self.channels_last { [channels, 1] } else { [1, height * width] };
-        for (y, line) in bytes.chunks(width * channels).enumerate() {
-            for (x, pixel) in line.chunks(channels).enumerate() {
-                let at = (y * width + if is_mirrored { width - 1 - x } else { x }) * pixel_step;
-                for (channel, (&byte, levels)) in pixel.iter().zip(&self.levels).enumerate() {
-                    row[at + channel * channel_step] = levels[usize::from(byte)];
-                }
+        if self.levels.len() == 1 {
+            let greys = Vec::from_iter(colours.iter().map(grey));
+            self.normalise::<1>(resample(&greys, sides[1], &resizes), is_mirrored, row);
+        } else {
+            self.normalise::<3>(resample(colours, sides[1], &resizes), is_mirrored, row);
+        }
+    }
+
+    fn normalise<const CHANNELS: usize>(
+        &self,
+        mut bytes: Vec<u8>,
+        is_mirrored: bool,
+        row: &mut [f32],
+    ) {
+        let pixels = bytes.as_chunks_mut::<CHANNELS>().0;
+        if is_mirrored {
+            pixels.chunks_mut(self.size[1]).for_each(<[_]>::reverse);
+        }
+        let levels: &[_; CHANNELS] = self.levels[..].try_into().expect("one for each channel");
+        let level = |pixel: &[u8; CHANNELS], at: usize| levels[at][usize::from(pixel[at])];
+        if self.channels_last {
+            for (values, pixel) in row.as_chunks_mut::<CHANNELS>().0.iter_mut().zip(&*pixels) {
+                *values = std::array::from_fn(|channel| level(pixel, channel));
+            }
+        } else {
+            for (channel, plane) in (0..CHANNELS).zip(row.chunks_mut(pixels.len())) {
+                plane.iter_mut().zip(&*pixels).for_each(|(x, pixel)| *x = level(pixel, channel));
             }
         }
     }

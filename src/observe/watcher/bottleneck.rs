@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use super::percent;
 use super::totals::RunTotals;
 use crate::device::DeviceId;
-use crate::observe::Delay;
-use crate::plan::{Plan, ScheduleKind, StageName};
+use crate::observe::{Delay, RunInfo};
+use crate::plan::{ScheduleKind, StageName};
 use crate::run::Occupation;
 
 /// A cause that costs a smaller share of the time than this is not reported.
@@ -19,10 +19,11 @@ pub(super) struct PipelineShape {
     names: Vec<StageName>,
     schedule: ScheduleKind,
     micro_batches: usize,
+    decodes_images: bool,
 }
 
 impl PipelineShape {
-    pub fn of(plan: &Plan) -> Self {
+    pub fn of(&RunInfo { ref plan, decodes_images, .. }: &RunInfo) -> Self {
         let mut processors = BTreeMap::<_, Vec<_>>::new();
         for (index, stage) in plan.stages.iter().enumerate() {
             let site = stage.site();
@@ -32,7 +33,13 @@ impl PipelineShape {
         let schedule = plan.schedule.kind;
         let micro_batches = plan.schedule.micro_batches;
         let names = plan.stages.iter().map(|stage| stage.name).collect();
-        Self { processors: processors.into_values().collect(), names, schedule, micro_batches }
+        Self {
+            processors: processors.into_values().collect(),
+            names,
+            schedule,
+            micro_batches,
+            decodes_images,
+        }
     }
 
     /// The largest share of a step that a balanced pipeline spends filling and draining.
@@ -72,9 +79,14 @@ pub(super) fn find(totals: &RunTotals, shape: &PipelineShape) -> Option<String> 
         percent(most),
         percent(least)
     );
+    let waiting = if shape.decodes_images {
+        cause(data, "waiting for images to be decoded", "use more cores, or store smaller images")
+    } else {
+        cause(data, "waiting for data", "keep `data.train` and `data.cache` on a fast local disk")
+    };
     let causes = [
         (most - mean, imbalance),
-        cause(data, "waiting for data", "keep `data.train` and `data.cache` on a fast local disk"),
+        waiting,
         cause(checkpoints, "waiting for checkpoints", "raise `checkpoint.every`"),
         cause(evaluation, "evaluation", "raise `train.eval_every`, or make `data.eval` smaller"),
         cause(
@@ -115,7 +127,13 @@ mod tests {
     fn shape(processors: &[&[usize]], micro_batches: usize) -> PipelineShape {
         let processors = processors.iter().map(|stages| stages.to_vec()).collect();
         let names = [0, 1].map(|stage| StageName { stage, replica: None }).into();
-        PipelineShape { processors, names, schedule: ScheduleKind::OneFOneB, micro_batches }
+        PipelineShape {
+            processors,
+            names,
+            schedule: ScheduleKind::OneFOneB,
+            micro_batches,
+            decodes_images: false,
+        }
     }
 
     #[test]
@@ -149,6 +167,14 @@ mod tests {
         30% of the time goes on waiting for checkpoints
         30% of the time goes on evaluation
         ");
+    }
+
+    #[test]
+    fn waiting_for_images_is_put_down_to_decoding() {
+        let mut totals = totals(&[0.6, 0.5]);
+        totals.delay_seconds[Delay::Data as usize] = 0.3;
+        let shape = PipelineShape { decodes_images: true, ..shape(&[&[0], &[1]], 32) };
+        assert!(find(&totals, &shape).unwrap().contains("decoded; use more cores"));
     }
 
     #[test]

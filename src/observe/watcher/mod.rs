@@ -183,7 +183,7 @@ impl WatcherThread {
             idle_share: totals.idle_share(),
             flops_per_second,
             utilisation: peak_flops_per_second.map(|peak| flops_per_second / peak),
-            bottleneck: bottleneck::find(totals, &PipelineShape::of(plan)),
+            bottleneck: bottleneck::find(totals, &PipelineShape::of(&self.info)),
             stages: plan.stages.iter().enumerate().map(stage).collect(),
             timeline: self.timeline.last_step(state),
         }

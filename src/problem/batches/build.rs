@@ -101,7 +101,7 @@ impl BatchBuilder<'_> {
             let input = |port: &Port| {
                 let values = match self.copied(port, rows)? {
                     Some(values) => values,
-                    None => Stored::encode(&self.input(port, rows, index * self.size, counts)?),
+                    None => self.input(port, rows, index * self.size, counts)?.into(),
                 };
                 Ok((port.clone(), values))
             };
