@@ -17,19 +17,31 @@ import transformers as hf
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from workloads import LR, WARM_UP_STEPS, WORKLOADS, Logits, Workload
+from models import Logits
+from workloads import LR, WARM_UP_STEPS, WORKLOADS, Workload
 
 COMPILE_MODES = {"compile": "default", "graphs": "reduce-overhead"}
 
 
 def fastest_attention(
-    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, _mask: None, **_: object
+    module: nn.Module,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    _mask: None,
+    scaling: float | None = None,
+    **_: object,
 ) -> tuple[Tensor, None]:
     """Attention without the dense mask that transformers builds under torch.compile."""
     backends = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION]
     with sdpa_kernel(backends, set_priority=True):
         out = F.scaled_dot_product_attention(
-            q, k, v, is_causal=module.is_causal, enable_gqa=q.shape[1] != k.shape[1]
+            q,
+            k,
+            v,
+            is_causal=module.is_causal,
+            scale=scaling,
+            enable_gqa=q.shape[1] != k.shape[1],
         )
     return out.transpose(1, 2), None
 

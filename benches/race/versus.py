@@ -84,6 +84,22 @@ def shown(figures: Figures) -> Figures:
     return figures
 
 
+def race(
+    troupe: str, workload: str, stages: str, modes: str, settings: list[str]
+) -> tuple[list[Figures], list[Figures]]:
+    """troupe's figures for each number of stages, and PyTorch's for each mode."""
+    job = exported(workload)
+    ours = [
+        shown(time_troupe(troupe, job, [f"pipeline.stages={count}", *settings]))
+        for count in stages.split(",")
+    ]
+    return ours, [shown(time_peer(workload, mode)) for mode in modes.split(",") if mode]
+
+
+def fastest(runs: list[Figures]) -> Figures:
+    return min(runs, key=lambda run: run["step_seconds"])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("troupe")
@@ -98,19 +114,12 @@ def main() -> None:
     )
     args = parser.parse_args()
 
-    job = exported(args.workload)
-    ours = [
-        shown(time_troupe(args.troupe, job, [f"pipeline.stages={count}", *args.set]))
-        for count in args.stages.split(",")
-    ]
-    peers = [
-        shown(time_peer(args.workload, mode)) for mode in args.modes.split(",") if mode
-    ]
+    ours, peers = race(args.troupe, args.workload, args.stages, args.modes, args.set)
     if not peers:
         return
     if not all(agrees(run, peers[0]) for run in ours):
         sys.exit(f"{args.workload}: the losses or gradients differ from PyTorch's")
-    ratio = min(p["step_seconds"] for p in peers) / min(o["step_seconds"] for o in ours)
+    ratio = fastest(peers)["step_seconds"] / fastest(ours)["step_seconds"]
     print(f"{args.workload}: {ratio:.2f} times PyTorch's best speed")
     sys.exit(0 if ratio >= args.at_least else 1)
 
