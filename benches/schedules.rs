@@ -47,7 +47,7 @@ fn main() -> miette::Result<()> {
         let trainer = Engine::start(setup, Start::default(), &metrics)?;
         let steps = trainer.steps(STEPS)?;
         // Stages count a command's time after they answer it, but before they take the next.
-        trainer.weights()?;
+        trainer.with_weights(|_| ())?;
         let steady = &steps[1..steps.len() - 1];
         let measured =
             steady.iter().map(|step| step.step_seconds).sum::<f64>() / steady.len() as f64;

@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
 
 use indicatif::{ProgressBar, WeakProgressBar};
 
@@ -21,6 +22,14 @@ pub fn say(line: impl Display) {
         Some(bar) => bar.suspend(write),
         None => write(),
     }
+}
+
+/// Shows `message` on a terminal until the result is dropped, and nothing elsewhere.
+pub fn spinner(message: String) -> ProgressBar {
+    let spinner = ProgressBar::new_spinner().with_message(message);
+    spinner.enable_steady_tick(Duration::from_millis(200));
+    print_above(&spinner);
+    spinner
 }
 
 /// Makes [`say`] print above `bar` until the bar is dropped.

@@ -5,9 +5,11 @@ use std::collections::BTreeSet;
 use std::num::NonZeroUsize;
 
 use bytesize::ByteSize;
+use indicatif::BinaryBytes;
 
 use super::resolved::ResolvedJob;
 use super::settings::Job;
+use crate::console::spinner;
 use crate::model::LoraSettings;
 use crate::optimizer::{MasterFormat, StateFormat};
 use crate::plan::{Placement, PlanError, ScheduleKind, Shortfall, micro_batch_sizes};
@@ -31,6 +33,10 @@ pub(super) fn with_advice(
         let mut job = job.clone();
         job.settings.pipeline.measure = false;
         let trial = Trial { job, placement: placement.afresh() };
+        // For a large model, this takes most of a minute.
+        let excess = BinaryBytes(shortfall.needed_bytes - shortfall.limit_bytes);
+        let _spinner =
+            spinner(format!("the job is {excess} too large; looking for changes that fit"));
         let found = [
             trial.recomputation(),
             trial.offloading(),
@@ -164,7 +170,11 @@ impl Trial {
         let have = BTreeSet::from_iter(self.placement.sites()).len();
         let mut counts = [2, 4, 8, 16].into_iter().map(|factor| factor * have);
         let count = counts.find(|&count| self.fits_on(&self.placement.with_gpus(count)))?;
-        Some(format!("{count} GPUs with that much memory, and a stage on each"))
+        let hosts = match self.placement.with_gpus(count).processes.len() {
+            1 => String::new(),
+            machines => format!(", in {machines} machines"),
+        };
+        Some(format!("{count} GPUs with that much memory, and a stage on each{hosts}"))
     }
 }
 

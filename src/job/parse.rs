@@ -181,6 +181,9 @@ fn explain(error: &serde_path_to_error::Error<toml::de::Error>) -> (String, Opti
         [missing] if message.starts_with("missing field") => {
             (format!("`{key}.{missing}` is required"), None)
         }
+        _ if message.ends_with("expected string only") => {
+            (format!("`{key}` must be the name of one of its choices, in quotes"), None)
+        }
         _ => (in_plain_words(&key, message).unwrap_or_else(|| format!("`{key}`: {message}")), None),
     }
 }

@@ -8,9 +8,9 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard};
 
-use xxhash_rust::xxh3::xxh3_128;
+use xxhash_rust::xxh3::Xxh3;
 
-use crate::tensor::map_file;
+use crate::tensor::{map_file, release_pages};
 
 const FILE_NAME: &str = "written.txt";
 
@@ -112,5 +112,12 @@ fn real_path(path: &Path) -> PathBuf {
 }
 
 fn hash(path: &Path) -> io::Result<String> {
-    Ok(format!("{:032x}", xxh3_128(&map_file(path)?)))
+    // In blocks, so that a model's pages are never all resident beside the stages' copy.
+    const BLOCK_BYTES: usize = 8 << 20;
+    let (file, mut hasher) = (map_file(path)?, Xxh3::new());
+    for block in file.chunks(BLOCK_BYTES) {
+        hasher.update(block);
+        release_pages(&file.slice_ref(block));
+    }
+    Ok(format!("{:032x}", hasher.digest128()))
 }

@@ -100,7 +100,7 @@ impl Assembly<'_> {
         let placement = self.placement;
         let of_device = |(Site { rank, device }, needed_bytes)| Shortfall {
             rank,
-            device: Some(device),
+            device: (!placement.processes[rank].is_bound_by_host(device)).then_some(device),
             needed_bytes,
             limit_bytes: placement.limit_bytes(Site { rank, device }),
         };

@@ -10,13 +10,14 @@
 //! | where the graph can be cut, and what each part would cost | `planner`, `split`, `cost`, `schedule` |
 //! | the choice of layout, micro-batch size and cuts | `search` |
 //! | the programs, and the least tiling, recomputation and offloading that fits | `assembly`, `fitting`, `memory`, `update`, `instrument` |
-//! | the [`Plan`] | `result`, `link`, `report` |
+//! | the [`Plan`] | `result`, `footprint`, `link`, `report` |
 
 mod assembly;
 mod cost;
 mod devices;
 mod error;
 mod fitting;
+mod footprint;
 mod instrument;
 mod link;
 mod memory;
@@ -35,12 +36,13 @@ pub use devices::{
     Choice, HypotheticalGpus, Layout, Placement, Portion, Portions, Resources, Site,
 };
 pub use error::{PlacementError, PlanError, Shortfall};
+pub use footprint::Memory;
 pub use instrument::{Probe, Probes, Summary, Taps};
 pub use link::{Crossing, Link, Payload};
 pub use memory::{Content, GRANULE, HeldWeight, Role, Segment, Store, overlap};
 pub use planner::Planner;
 pub use report::Report;
-pub use result::{Memory, Plan, StageName, StagePlan};
+pub use result::{Plan, StageName, StagePlan};
 pub use schedule::{Action, Kind as ScheduleKind, Schedule, Simulator};
 pub use search::{MOST_MICRO_BATCHES, ScheduleEstimate, micro_batch_sizes};
 pub use settings::{Offload, Recompute, Reduction, Settings, StageSettings};

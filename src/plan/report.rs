@@ -8,13 +8,15 @@ use indicatif::{BinaryBytes, HumanCount};
 use serde::Serialize;
 
 use super::devices::{Choice, Site};
+use super::footprint::Memory;
 use super::memory::{OffloadKind, Role};
-use super::result::{Memory, Plan, StagePlan};
+use super::result::{Plan, StagePlan};
 use super::schedule::{Kind, Simulator};
 use crate::compile::Residence;
 use crate::device::DeviceId;
 use crate::format::duration;
 use crate::names::listed;
+use crate::tensor::Format;
 
 const DRAWING_WIDTH: usize = 92;
 
@@ -22,6 +24,8 @@ const DRAWING_WIDTH: usize = 92;
 pub struct Report {
     pub trained: BTreeSet<String>,
     pub frozen: BTreeSet<String>,
+    /// The frozen weights that are held as codes, by their format.
+    pub quantized: BTreeMap<String, BTreeSet<String>>,
     /// The weights that several stages use.
     pub shared: BTreeSet<String>,
     pub cuts: Vec<String>,
@@ -107,7 +111,14 @@ impl Plan {
         let stages: Vec<_> = self.pipeline().iter().map(stage).collect();
         let mut seen = BTreeSet::new();
         let slot = stages.iter().flat_map(|stage| &stage.weights);
-        let frozen = self.pipeline().iter().flat_map(|stage| stage.store.with_role(Role::Frozen));
+        let frozen =
+            || self.pipeline().iter().flat_map(|stage| stage.store.with_role(Role::Frozen));
+        let mut quantized = BTreeMap::<_, BTreeSet<_>>::new();
+        for weight in frozen() {
+            if let Format::Quantized(format) = weight.format {
+                quantized.entry(format.to_string()).or_default().insert(weight.name.clone());
+            }
+        }
         let on_host = |rank: usize| {
             let stages = self.stages_of(rank).map(|index| &self.stages[index]);
             let on_cpu = stages.filter(|stage| stage.processor.device == DeviceId::Cpu);
@@ -115,7 +126,8 @@ impl Plan {
         };
         Report {
             trained: self.trained().into_iter().map(String::from).collect(),
-            frozen: frozen.map(|slot| slot.name.clone()).collect(),
+            frozen: frozen().map(|slot| slot.name.clone()).collect(),
+            quantized,
             shared: slot.filter(|&name| !seen.insert(name)).cloned().collect(),
             cuts: self.cuts.clone(),
             unfused: self
@@ -192,6 +204,9 @@ impl fmt::Display for Report {
             if !names.is_empty() {
                 writeln!(f, "{label:<10} {}", listed(names))?;
             }
+        }
+        for (format, names) in &self.quantized {
+            writeln!(f, "quantised  to {format}: {}", listed(names))?;
         }
         for (index, stage) in self.stages.iter().enumerate() {
             if let Some(bytes) = stage.tile_bytes {

@@ -100,13 +100,13 @@ impl Workload<'_> {
         self.quantized.get(weight).filter(|_| is_whole && padded_shape(shape) == *shape)
     }
 
-    /// A number that weights must share if they are to lie end to end, as siblings.
-    pub(crate) fn sibling_class(&self, weight: &str) -> usize {
+    /// What weights must share if they are to lie end to end, as siblings.
+    pub(crate) fn sibling_class(&self, weight: &str) -> SiblingClass {
         // A checkpoint holds each weight's moments apart, so no block of them may span two weights.
         let block = self.optimizer.and_then(|x| x.state_format().block()).unwrap_or(1);
         match self.weights[weight].iter().product::<usize>().is_multiple_of(block) {
-            true => self.group_of(weight),
-            false => xxhash_rust::xxh3::xxh3_64(weight.as_bytes()) as usize,
+            true => SiblingClass::Group(self.group_of(weight)),
+            false => SiblingClass::Alone(weight.into()),
         }
     }
 
@@ -114,6 +114,14 @@ impl Workload<'_> {
     pub(crate) fn optimizer_state(&self) -> &'static [&'static str] {
         self.optimizer.map_or(&[], Optimizer::state)
     }
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum SiblingClass {
+    /// The optimizer's group.
+    Group(usize),
+    /// The weight's own name, which no other shares.
+    Alone(String),
 }
 
 impl Entry {

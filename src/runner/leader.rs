@@ -12,7 +12,7 @@ use miette::miette;
 
 use super::controls::Controls;
 use super::error::{Error, Failure, Result, failed};
-use super::notes::{describe, peft_advice};
+use super::notes::{describe, peft_advice, warn_of_start};
 use super::origin::{RunOrigin, require_same_origin};
 use super::overview::{Overview, disk_bytes, stored_choice};
 use super::ranks;
@@ -217,6 +217,7 @@ impl<'a> Leader<'a> {
             Some(other) => say(format_args!("new run in {path}, from {}", other.path().display())),
             None => say(format_args!("new run in {path}")),
         }
+        warn_of_start(&candidate.planned.setup, &start)?;
         for damage in claim.into_iter().flat_map(Claim::damaged) {
             say(format_args!("warning: {damage}; it is set aside, and an earlier one is used"));
         }

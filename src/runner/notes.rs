@@ -9,7 +9,9 @@ use crate::device::cpu;
 use crate::format;
 use crate::names::listed;
 use crate::plan::Report;
-use crate::train::{DeviceCounts, Setup};
+use crate::run;
+use crate::runtime::{Saved, Start};
+use crate::train::{DeviceCounts, Precision, Setup};
 
 /// Says where the stages are and what is trained, and then the [`notes`].
 pub(super) fn describe(setup: &Setup) {
@@ -60,6 +62,9 @@ pub fn notes(setup: &Setup) -> Vec<String> {
             mixer.node
         ));
     }
+    if setup.precision == Precision::Fp8 && !setup.plan.has_fp8_products() {
+        notes.push("no product is large enough to gain from fp8, so all are in bf16".into());
+    }
     notes.extend(data_reports(&setup.problem.training, setup.problem.evaluation.as_ref()));
     let lengths = Vec::from_iter(setup.shorter_lengths.iter().rev().map(usize::to_string));
     if !lengths.is_empty() {
@@ -78,6 +83,20 @@ pub fn notes(setup: &Setup) -> Vec<String> {
         notes.push(format!("no stage runs on {idle} of the {offered} devices"));
     }
     notes.iter().map(|note| format!("note: {note}")).collect()
+}
+
+/// Warns of what a job cannot take from its checkpoint as that was trained.
+pub(super) fn warn_of_start(setup: &Setup, start: &Start) -> run::Result<()> {
+    let Some(checkpoint) = &start.checkpoint else { return Ok(()) };
+    if checkpoint.state::<Saved>()?.fingerprints.quantized != *setup.problem.model.quantized() {
+        say("warning: the checkpoint was trained with another `model.quantize`, so the frozen \
+             weights have changed under it");
+    }
+    if start.position.updates > 0 && start.lacks(setup.optimizer.state()) {
+        say("warning: the checkpoint was trained with another `optimizer.kind` or \
+             `optimizer.state`, so the optimizer's state starts again from zero");
+    }
+    Ok(())
 }
 
 /// What became of each data set, but for arrays, which are used as they are.

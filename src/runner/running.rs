@@ -150,8 +150,8 @@ impl RunningJob {
 
     /// A copy of the weights that training changes, by their names in the model.
     pub fn weights(&self) -> Result<BTreeMap<String, ArrayD<f32>>> {
-        let weights = self.engine.weights()?.into_iter();
-        Ok(weights.map(|(name, values)| (name, values.floats())).collect())
+        let copy = |all: &Tensors| all.iter().map(|(name, x)| (name.clone(), x.floats())).collect();
+        Ok(self.engine.with_weights(copy)?)
     }
 
     /// Saves a checkpoint in `folder`, with the job and the steps' log, and retires old ones.
@@ -179,7 +179,9 @@ impl RunningJob {
         require_outside_private_folders(path)?;
         let to = Destination { path, ledger: &self.ledger, foreign };
         let Setup { problem, precision, .. } = &self.planned.setup;
-        Ok(problem.model.write(&self.engine.weights()?, precision.dtype(), &to)?)
+        Ok(self
+            .engine
+            .with_weights(|trained| problem.model.write(trained, precision.dtype(), &to))??)
     }
 
     fn checkpoint_writer(&self, run: Run) -> Result<CheckpointWriter> {

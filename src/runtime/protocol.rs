@@ -59,7 +59,7 @@ messages! {
     /// Gives the state as it stands to a writer of checkpoints.
     Save<Writer>(pub Writer) -> ();
 
-    /// Asks for the weights that have been trained.
+    /// Asks for the weights that have been trained. They must be dropped before the next step.
     Weights() -> Tensors;
 
     /// Trains to the end of the job or until it is stopped, and gives a recorder what is to be kept.

@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use std::sync::OnceLock;
 use std::thread;
 
-use bytes::Bytes;
 use half::bf16;
 
 use super::error::TrainError;
@@ -82,13 +81,11 @@ impl OwnShares {
         Self { snapshots, inherited, tensors: OnceLock::new() }
     }
 
-    /// A copy of the trained weights, by their names in the model. It may outlive any loan.
+    /// The trained weights, by their names in the model. No update runs until those that are lent
+    /// have been dropped.
     pub fn weights(&self) -> Tensors {
-        let weight = |(name, values): (&String, &Stored)| {
-            let name = weight_named(name)?.to_owned();
-            let bytes = Bytes::copy_from_slice(values.bytes());
-            Some((name, Stored::new(values.encoding(), values.shape().into(), bytes)?))
-        };
+        let weight =
+            |(name, values): (&String, &Stored)| Some((weight_named(name)?.into(), values.clone()));
         self.tensors().values().flatten().filter_map(weight).collect()
     }
 

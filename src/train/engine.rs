@@ -83,9 +83,10 @@ impl Engine {
         self.ask(runtime::Save(writer))
     }
 
-    /// The values of the weights that have been trained.
-    pub fn weights(&self) -> Result<Tensors> {
-        self.ask(runtime::Weights())
+    /// Lets `read` see the trained weights, which may lie in the stages' own memory. So the next step
+    /// would wait for any clone of them to be dropped.
+    pub fn with_weights<T>(&self, read: impl FnOnce(&Tensors) -> T) -> Result<T> {
+        Ok(read(&self.ask(runtime::Weights())?))
     }
 
     /// Trains to the end of the job or until `stop`, with evaluations and checkpoints on the way.

@@ -192,6 +192,24 @@ fn a_resumed_run_keeps_its_base_and_another_is_a_change() {
 }
 
 #[test]
+fn a_new_run_on_another_base_is_warned() {
+    let project = copy("nf4_llama");
+    project.troupe(TRAIN, &[]);
+    for (settings, out, is_warned) in [(NF4, "same", false), (INT8, "other", true)] {
+        let line = format!("train job.toml --out {out} --weights-from run");
+        let said = project.troupe(&line, &[settings]).stderr;
+        assert_eq!(said.contains("another `model.quantize`"), is_warned, "{said}");
+    }
+}
+
+#[test]
+fn the_plan_names_what_is_quantised() {
+    let project = copy("nf4_llama");
+    let named = project.plan(&[])["quantized"]["nf4"].clone();
+    assert_eq!(named, serde_json::json!(quantized(&project)));
+}
+
+#[test]
 fn trained_values_are_never_replaced_by_the_codes_of_the_source() {
     let project = copy("mistral");
     project.troupe(TRAIN, &[]);

@@ -112,6 +112,20 @@ fn a_run_resumed_on_other_splits_rounds_as_an_unbroken_one_does() {
 }
 
 #[test]
+fn a_run_resumed_with_another_state_says_that_it_starts_from_zero() {
+    let project = network();
+    project.troupe("train job.toml --stop-after 1", &[]);
+    let changed = project.troupe("train job.toml --stop-after 2 --accept-changes", &[STATE]);
+    assert!(changed.stderr.contains("starts again from zero"), "{}", changed.stderr);
+    assert!(!project.troupe("train job.toml", &[STATE]).stderr.contains("from zero"));
+}
+
+#[test]
+fn a_number_in_place_of_a_format_is_told_to_be_a_name() {
+    network().assert_refused(&["optimizer.state=8"], &["`optimizer.state`", "in quotes"]);
+}
+
+#[test]
 fn bf16_gains_that_begin_at_one_move_on_average_as_in_f32() {
     moves_on_average("pipeline.devices=['cpu']");
 }

@@ -39,7 +39,7 @@ impl Observed {
 
     fn page(&self) -> Page {
         // A stage counts its time after it answers a command, and before it takes the next.
-        (0..2).for_each(|_| drop(self.trainer.weights().unwrap()));
+        (0..2).for_each(|_| self.trainer.with_weights(|_| ()).unwrap());
         Page(self.metrics.render())
     }
 }

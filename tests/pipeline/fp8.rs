@@ -94,6 +94,18 @@ fn verifies(device: &str) {
 }
 
 #[test]
+fn a_model_too_small_to_gain_is_told_so() {
+    let config = json!({
+        "vocab_size": 64, "hidden_size": 32, "intermediate_size": 64,
+        "num_hidden_layers": 1, "num_attention_heads": 2,
+    });
+    let is_told = |project: Project| {
+        project.troupe("plan job.toml --json", &[CPU, FP8]).stderr.contains("all are in bf16")
+    };
+    assert!(is_told(llama(config, [2, 8])) && !is_told(small_llama(1)));
+}
+
+#[test]
 fn tiles_keep_their_products_in_fp8() {
     let project = small_llama(1).with(&[CPU, "pipeline.recompute=always"]);
     project.troupe("train job.toml --out whole", &[]);

@@ -119,7 +119,7 @@ impl From<Setup> for Learned {
         let trainer = Engine::start(setup.clone(), Start::default(), &metrics).unwrap();
         Self {
             steps: trainer.steps(setup.steps).unwrap(),
-            weights: weights(&trainer.weights().unwrap()),
+            weights: trainer.with_weights(weights).unwrap(),
             evaluation: setup.problem.evaluation.as_ref().map(|x| trainer.evaluate(x).unwrap()),
             setup,
         }

@@ -139,9 +139,9 @@ fn weights_that_the_library_took_stay_as_they_were_while_training_goes_on() {
     let metrics = Metrics::unobserved(&setup.plan).unwrap();
     let trainer = Engine::start(setup, Start::default(), &metrics).unwrap();
     trainer.steps(2).unwrap();
-    let early = trainer.weights().unwrap();
+    let early = trainer.with_weights(weights).unwrap();
     trainer.steps(2).unwrap();
-    assert_eq!(weights(&early), project.learn(&["train.steps=2"]).weights);
+    assert_eq!(early, project.learn(&["train.steps=2"]).weights);
 }
 
 #[test]
@@ -314,13 +314,44 @@ fn a_host_that_is_too_small_is_named_with_its_key() {
 }
 
 #[test]
+fn a_cpu_stage_that_the_hosts_limit_bounds_is_offered_that_key() {
+    let project = dense().with(&["pipeline.devices=['cpu']"]);
+    let refused = project.attempt("plan job.toml", &["pipeline.host_memory_limit='1 KiB'"]);
+    refused.assert_refusal(&["in the host's memory"]);
+    let mut quoted = refused.stderr.split('`');
+    project.plan(&[quoted.find(|x| x.starts_with("pipeline.host_memory_limit = ")).unwrap()]);
+}
+
+#[test]
 #[cfg(target_os = "linux")]
 fn a_limit_bounds_the_whole_process_on_the_cpu_through_its_checkpoints() {
     let layer = |net: Net, n| net.layer(&format!("h.{n}"), "x = MatMul x w:1024x1024; x = Tanh x");
     let net = (0..16).fold(Net::of_x().layer("in", "x = MatMul x w:4x1024"), layer);
     let columns = [("x", floats("x", &[8, 4])), ("labels", integers("labels", &[8], 4))];
     let project = Project::new(&net.file(), &columns).with(&ADAMW);
-    let project = project.with(&["pipeline.stages=1", "train.steps=3", "checkpoint.every=1"]);
+    assert_keeps_to_its_plan(project.with(&["train.steps=3", "checkpoint.every=1"]));
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_limit_bounds_the_whole_process_while_it_saves_the_model() {
+    let sized = |vocabulary: usize, layers: usize| {
+        let config = json!({
+            "vocab_size": vocabulary, "hidden_size": 1024, "intermediate_size": 4096,
+            "num_hidden_layers": layers, "num_attention_heads": 4,
+        });
+        llama(config, [1, 4]).with(&["train.steps=1"])
+    };
+    assert_keeps_to_its_plan(sized(512, 4));
+    // Here one weight, in floats, is most of what the stage holds.
+    let quantized = ["lora.rank=4", "model.quantize=nf4", "train.precision=bf16"];
+    assert_keeps_to_its_plan(sized(48000, 1).with(&quantized));
+}
+
+/// Trains in one stage, limited to the memory that the job is planned to take.
+#[cfg(target_os = "linux")]
+fn assert_keeps_to_its_plan(project: Project) {
+    let project = project.with(&["pipeline.stages=1", "pipeline.devices=['cpu']"]);
     let limit = stage_bytes(&project.plan(&[]));
 
     let mut command =

@@ -87,7 +87,9 @@ where
         let cause = catch_unwind(|| check(item)).err()?;
         Some(format!("{item:?}: {}", cause.downcast_ref::<String>().map_or("", String::as_str)))
     };
-    let threads = rayon::ThreadPoolBuilder::new().build().unwrap();
+    // Each item may start processes with a CUDA context each, and several tests share one GPU.
+    let at_once = std::thread::available_parallelism().unwrap().get().min(4);
+    let threads = rayon::ThreadPoolBuilder::new().num_threads(at_once).build().unwrap();
     let failures: Vec<_> = threads.install(|| items.par_iter().filter_map(failure).collect());
     assert!(failures.is_empty(), "{} failed:\n{}", failures.len(), failures.join("\n"));
 }

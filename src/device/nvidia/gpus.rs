@@ -67,15 +67,16 @@ pub fn describe(indices: BTreeSet<usize>) -> Result<Vec<Gpu>> {
         let gpu = GpuHandle::new(index)?;
         // A lone GPU is about to be used, and making its context twice would slow every start.
         let free_bytes = match count {
-            1 => CudaContext::of(index).and_then(CudaContext::free_bytes),
-            _ => gpu.free_bytes(),
+            1 => CudaContext::of(index)?.free_bytes()?,
+            // One of several that is too busy to give a context is passed over.
+            _ => gpu.free_bytes().unwrap_or(0),
         };
         Ok(Gpu {
             index,
             name: gpu.name()?,
             compute_capability: gpu.compute_capability()?,
             memory_bytes: gpu.memory_bytes()?,
-            free_bytes: free_bytes.unwrap_or(0),
+            free_bytes,
         })
     };
     indices.into_par_iter().map(describe).collect()

@@ -22,11 +22,11 @@ impl Siblings {
     /// Finds the layers of one module that can be merged, because they are alike in every way and
     /// nothing else reads their weights. `loss` is the value that is differentiated, and `group_of`
     /// tells apart the weights that the optimizer treats differently.
-    pub fn find(
+    pub fn find<Group: Ord>(
         graph: &Graph,
         loss: Option<Value>,
         frozen: &BTreeSet<String>,
-        group_of: impl Fn(&str) -> usize,
+        group_of: impl Fn(&str) -> Group,
     ) -> Self {
         let live = graph.live();
         let uses = graph.uses();

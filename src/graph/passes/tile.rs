@@ -243,6 +243,7 @@ impl<'g> RegionFinder<'g> {
         if is_too_late || !members.iter().all(reads_rightly) {
             return None;
         }
+        // Only the loss's softmax takes a maximum, so any other region is an MLP.
         let is_mlp = members.keys().all(|x| !matches!(x.op(), Op::Reduce(Reduction::Max, _)));
         let (most, live_bytes) = match is_mlp && !spans_passes {
             true => (MOST_TILES_WITHIN_A_PASS, WIDE_VALUES_OF_AN_MLP * widest_bytes),

@@ -166,12 +166,8 @@ impl Placement {
 
     /// This placement with another limit on each process's share of its host's memory.
     pub fn with_host_memory_limit(&self, bytes: u64) -> Self {
-        let limited = |process: &Resources| {
-            let mut process = process.clone();
-            process.host_limit_bytes = bytes;
-            process
-        };
-        Self { processes: self.processes.iter().map(limited).collect(), ..self.clone() }
+        let processes = self.processes.iter().map(|x| x.clone().with_host_limit(bytes));
+        Self { processes: processes.collect(), ..self.clone() }
     }
 
     /// How many of the job's processes share the machine of this one.
@@ -284,7 +280,11 @@ impl Placement {
     }
 
     pub(crate) fn limit_bytes(&self, Site { rank, device }: Site) -> u64 {
-        if self.is_unlimited { u64::MAX } else { self.processes[rank].offer(device).limit_bytes }
+        match &self.processes[rank] {
+            _ if self.is_unlimited => u64::MAX,
+            process if process.is_bound_by_host(device) => process.host_limit_bytes,
+            process => process.offer(device).limit_bytes,
+        }
     }
 
     pub(crate) fn host_limit_bytes(&self, rank: usize) -> u64 {

@@ -22,6 +22,8 @@ pub struct Resources {
     pub(crate) cores: usize,
     /// Its share of what the job may use of the host's memory.
     pub(crate) host_limit_bytes: u64,
+    /// Whether the job sets that, in which case it bounds stages on the CPU too.
+    is_host_limit_set: bool,
     /// The devices, which are assigned to its stages in turn.
     pub(crate) devices: Vec<DeviceId>,
     /// The capacity of those devices, and of any that a `[[stage]]` names.
@@ -94,12 +96,12 @@ impl Resources {
         };
         let free_bytes = cpu::free_bytes() / portions.memory.of as u64;
         let host_limit = settings.host_memory_limit.map(|x| x.as_u64() / portions.memory.of as u64);
-        let mut on_cpu = offer(DeviceId::Cpu, free_bytes);
-        on_cpu.limit_bytes = on_cpu.limit_bytes.min(host_limit.unwrap_or(u64::MAX));
+        let on_cpu = offer(DeviceId::Cpu, free_bytes);
         let own_gpus = gpus.iter().filter(|gpu| own.contains(&DeviceId::Cuda(gpu.index)));
         Ok(Self {
             host: host.into(),
             host_limit_bytes: host_limit.unwrap_or(usual_limit(DeviceId::Cpu, free_bytes)),
+            is_host_limit_set: host_limit.is_some(),
             cores: (cpu::cores() / portions.cores.of).max(1),
             devices: if settings.devices.is_some() { own.into() } else { free_devices(own_gpus) },
             offers: gpus.iter().map(on_gpu).chain([on_cpu]).collect(),
@@ -113,7 +115,14 @@ impl Resources {
             let offer =
                 |device| Offer { device, limit_bytes, without_bf16: None, without_fp8: None };
             let (offers, host) = (devices.clone().map(offer).collect(), first.to_string());
-            Self { host, host_limit_bytes, cores: cpu::cores(), devices: devices.collect(), offers }
+            Self {
+                host,
+                host_limit_bytes,
+                is_host_limit_set: false,
+                cores: cpu::cores(),
+                devices: devices.collect(),
+                offers,
+            }
         };
         (0..count).step_by(GPUS_TO_A_MACHINE).map(machine).collect()
     }
@@ -122,6 +131,18 @@ impl Resources {
     pub(crate) fn with_device_limit(mut self, limit_bytes: u64) -> Self {
         self.offers.iter_mut().for_each(|offer| offer.limit_bytes = limit_bytes);
         self
+    }
+
+    /// These resources, if the job set the host's limit to this.
+    pub(crate) fn with_host_limit(self, host_limit_bytes: u64) -> Self {
+        Self { host_limit_bytes, is_host_limit_set: true, ..self }
+    }
+
+    /// Whether the host's limit leaves a device less than its own does.
+    pub(crate) fn is_bound_by_host(&self, device: DeviceId) -> bool {
+        device == DeviceId::Cpu
+            && self.is_host_limit_set
+            && self.host_limit_bytes < self.offer(device).limit_bytes
     }
 
     pub(crate) fn offer(&self, device: DeviceId) -> &Offer {

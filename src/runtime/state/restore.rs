@@ -36,11 +36,16 @@ impl Start {
     pub(crate) fn fitted_to(self, optimizer_state: &[&str], scales_loss: bool) -> Self {
         let mut position = self.position;
         // Adam's bias corrections count from when its moments were zero.
-        if optimizer_state.first().is_some_and(|kind| !self.holds(kind)) {
+        if self.lacks(optimizer_state) {
             (position.earlier_updates, position.updates) = (position.all_updates(), 0);
         }
         position.loss_scale = scales_loss.then(|| position.loss_scale.unwrap_or_default());
         Self { position, ..self }
+    }
+
+    /// Whether the optimizer has state, which starts at zero.
+    pub(crate) fn lacks(&self, optimizer_state: &[&str]) -> bool {
+        optimizer_state.first().is_some_and(|kind| !self.holds(kind))
     }
 
     /// Whether the checkpoint has this kind of tensor for any weight.
