@@ -1,68 +1,104 @@
-"""Prints the planner's predictions for large models on many GPUs, as a table. It trains nothing.
+"""Prints the planner's predictions for large models, as a table. It trains nothing.
 
-python predict.py TROUPE
+python predict.py TROUPE scaling   # on many GPUs
+python predict.py TROUPE fits      # on small GPUs, by each method of fine-tuning
 """
 
 import argparse
 import json
 import subprocess
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from chats import ARCHITECTURES, SIZES
 
-ROW_TOKENS = 4096
-BATCH_ROWS = 1024
-GPUS = [8, 16, 32, 64, 128, 256, 512]
-JOB = f"""\
-model = {{ path = ".", init = "random" }}
-data = {{ train = "tokens.bin", token_type = "u32", sequence_length = {ROW_TOKENS} }}
-train = {{ steps = 1, batch_size = {BATCH_ROWS} }}
+JOB = """\
+model = { path = ".", init = "random" }
+data = { train = "tokens.bin", token_type = "u32" }
+train.steps = 1
 optimizer.lr = 1e-4
 """
+METHODS = {
+    "QLoRA": ["lora.rank=16", "model.quantize=nf4"],
+    "LoRA": ["lora.rank=16"],
+    "in full, with compact state": ["optimizer.state=8bit", "optimizer.master=bf16"],
+    "in full": [],
+}
 
 
-def prediction(troupe: str, job: Path, gpus: int) -> str:
-    """The cells of a row, after the model and the GPUs."""
-    command = [troupe, "plan", str(job), "--json", f"--devices={gpus}x80GiB"]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
+def plan(
+    troupe: str, model: str, devices: str, batch: tuple[int, int], settings: list[str]
+) -> dict[str, Any] | None:
+    """The plan for a batch of (rows, tokens in each), if the job fits."""
+    rows, length = batch
+    settings = [f"train.batch_size={rows}", f"data.sequence_length={length}", *settings]
+    sizes = dict(zip(SIZES, ARCHITECTURES[model], strict=True))
+    config = {"model_type": "llama", "max_position_embeddings": length, **sizes}
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "config.json").write_text(json.dumps(config))
+        (folder / "tokens.bin").write_bytes(bytes([1, 0, 0, 0]) * 2 * length)
+        (folder / "job.toml").write_text(JOB)
+        command = [troupe, "plan", "job.toml", "--json", f"--devices={devices}"]
+        command += [f"--set={setting}" for setting in settings]
+        done = subprocess.run(
+            command, cwd=folder, capture_output=True, text=True, check=False
+        )
     if "may use" in done.stderr:
-        return "does not fit | | | | |"
+        return None
     if done.returncode:
         raise SystemExit(done.stderr)
-    plan = json.loads(done.stdout)
-    stages, seconds = plan["stages"], plan["step_seconds"]
-    recomputed = sum(len(stage["recomputed"]) for stage in stages)
-    return (
-        f"{len(stages)} × {plan['replicas']} | {recomputed} | {seconds:.1f} s"  # noqa: RUF001
-        f" | {BATCH_ROWS * ROW_TOKENS / seconds / gpus:,.0f} | {plan['idle_share']:.0%}"
-        f" | {max(stage['memory_bytes'] for stage in stages) / 2**30:.0f} GiB"
-    )
+    return dict(json.loads(done.stdout))
+
+
+def scaling(troupe: str) -> Iterator[list[str]]:
+    rows, length = 1024, 4096
+    for model in ("llama_8b", "llama_70b"):
+        for gpus in (8, 16, 32, 64, 128, 256, 512):
+            found = plan(troupe, model, f"{gpus}x80GiB", (rows, length), [])
+            if not found:
+                yield [model, str(gpus), "does not fit"]
+                continue
+            stages, seconds = found["stages"], found["step_seconds"]
+            yield [
+                model,
+                str(gpus),
+                f"{len(stages)} × {found['replicas']}",  # noqa: RUF001
+                str(sum(len(stage["recomputed"]) for stage in stages)),
+                f"{seconds:.1f} s",
+                f"{rows * length / seconds / gpus:,.0f}",
+                f"{found['idle_share']:.0%}",
+                f"{max(stage['memory_bytes'] for stage in stages) / 2**30:.0f} GiB",
+            ]
+
+
+def fits(troupe: str) -> Iterator[list[str]]:
+    """For each size of GPU, the host's memory and the tokens a second."""
+    rows, length = 16, 2048
+    jobs = [("llama_8b", method) for method in METHODS] + [("llama_70b", "QLoRA")]
+    for model, method in jobs:
+        cells = [f"{model}, {method}"]
+        for devices in ("1x8GiB", "1x24GiB", "2x24GiB", "1x80GiB"):
+            found = plan(troupe, model, devices, (rows, length), METHODS[method])
+            cells.append(
+                f"{found['host_memory_bytes'] / 2**30:.0f} GiB, "
+                f"{rows * length / found['step_seconds']:,.0f}"
+                if found
+                else "does not fit"
+            )
+        yield cells
 
 
 def main() -> None:
+    tables = {"scaling": scaling, "fits": fits}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("troupe")
-    troupe = parser.parse_args().troupe
-    for model in ("llama_8b", "llama_70b"):
-        with tempfile.TemporaryDirectory() as name:
-            folder, sizes = (
-                Path(name),
-                dict(zip(SIZES, ARCHITECTURES[model], strict=True)),
-            )
-            config = {
-                "model_type": "llama",
-                "max_position_embeddings": ROW_TOKENS,
-                **sizes,
-            }
-            (folder / "config.json").write_text(json.dumps(config))
-            (folder / "tokens.bin").write_bytes(bytes([1, 0, 0, 0]) * 2 * ROW_TOKENS)
-            (folder / "job.toml").write_text(JOB)
-            for gpus in GPUS:
-                print(
-                    f"| {model} | {gpus} | {prediction(troupe, folder / 'job.toml', gpus)} |",
-                    flush=True,
-                )
+    parser.add_argument("troupe", type=Path)
+    parser.add_argument("table", choices=tables)
+    args = parser.parse_args()
+    for cells in tables[args.table](str(args.troupe.absolute())):
+        print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":
