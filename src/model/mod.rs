@@ -60,7 +60,7 @@ use vocabulary::Vocabulary;
 use crate::graph::{Graph, Mode};
 use crate::names::{any_matches, require_matches};
 use crate::signature::Signature;
-use crate::tensor::release_pages;
+use crate::tensor::release_files;
 use crate::tensor::{QuantizedWeight, Shape, Stored, require_unchanged};
 
 pub struct Model {
@@ -157,7 +157,7 @@ impl Model {
 
     /// Takes what has been read of the model's files out of the process's resident memory.
     pub fn release_pages(&self) {
-        self.contents.iter().for_each(release_pages);
+        release_files(&self.contents);
     }
 
     pub fn adapters(&self) -> Option<&Adapters> {

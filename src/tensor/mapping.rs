@@ -5,7 +5,7 @@
 //! uses the copy. A file that is deleted or replaced by a rename has not changed, since the mapping
 //! keeps its content.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::fs::{self, File};
 use std::io;
 use std::ops::Range;
@@ -64,10 +64,30 @@ pub fn release_pages(bytes: &Bytes) {
     let Some(file) = file_at(range.start.addr()) else { return };
     let start = (range.start.addr() / UNIT * UNIT).max(file.addresses.start);
     let end = range.end.addr().next_multiple_of(UNIT).min(file.addresses.end);
-    // SAFETY: `bytes` keeps the whole file mapped, and a read-only mapping has no changes to lose.
+    // SAFETY: `bytes` keeps the whole file mapped.
+    unsafe { release(start..end) };
+}
+
+/// Like [`release_pages`], for the whole of each file that these `slices` lie in, and in every
+/// mapping of it: a file may have been opened more than once.
+pub fn release_files<'a>(slices: impl IntoIterator<Item = &'a Bytes>) {
+    let files = Vec::from_iter(slices.into_iter().filter_map(|x| file_at(x.as_ptr().addr())));
+    let paths = HashSet::<_>::from_iter(files.iter().map(|file| file.path.as_os_str()));
+    let mappings = mappings();
+    for file in mappings.values().filter(|file| paths.contains(file.path.as_os_str())) {
+        // SAFETY: a mapping leaves the table before it is unmapped, and the table is locked.
+        unsafe { release(file.addresses.clone()) };
+    }
+}
+
+/// # Safety
+/// The `addresses` must lie in a read-only mapping of a file, which has no changes to lose.
+unsafe fn release(addresses: Range<usize>) {
+    // SAFETY: as the caller promises.
     #[cfg(unix)]
     unsafe {
-        libc::madvise(std::ptr::without_provenance_mut(start), end - start, libc::MADV_DONTNEED)
+        let start = std::ptr::without_provenance_mut(addresses.start);
+        libc::madvise(start, addresses.len(), libc::MADV_DONTNEED)
     };
 }
 

@@ -348,14 +348,35 @@ fn a_limit_bounds_the_whole_process_while_it_saves_the_model() {
     assert_keeps_to_its_plan(sized(48000, 1).with(&quantized));
 }
 
+#[test]
+#[cfg(target_os = "linux")]
+fn the_files_of_a_base_that_is_quantised_do_not_stay_resident() {
+    let config = json!({
+        "vocab_size": 64, "hidden_size": 512, "intermediate_size": 2048,
+        "num_hidden_layers": 16, "num_attention_heads": 4,
+    });
+    let quantized = ["lora.rank=4", "model.quantize=nf4", "train.steps=1", "pipeline.stages=1"];
+    let project = llama(config, [1, 4]).with(&quantized).with(&[CPU]);
+    let drawn = peak_bytes(&project, "train job.toml --out drawn", &[]);
+    let saved = ["model.path='drawn/model'", "model.init=pretrained"];
+    let read = peak_bytes(&project, "train job.toml --out read", &saved);
+    let file = project.path("drawn/model/model.safetensors").metadata().unwrap().len();
+    assert!(read < drawn + file / 4, "{read} bytes, against {drawn} with no file of {file}");
+}
+
 /// Trains in one stage, limited to the memory that the job is planned to take.
 #[cfg(target_os = "linux")]
 fn assert_keeps_to_its_plan(project: Project) {
     let project = project.with(&["pipeline.stages=1", "pipeline.devices=['cpu']"]);
     let limit = stage_bytes(&project.plan(&[]));
+    let peak = peak_bytes(&project, "train job.toml", &[&format!("pipeline.memory_limit={limit}")]);
+    assert!((limit / 2..=limit).contains(&peak), "{peak} of {limit} bytes");
+}
 
-    let mut command =
-        project.command("train job.toml", &[&format!("pipeline.memory_limit={limit}")]);
+/// The most memory that a command has resident.
+#[cfg(target_os = "linux")]
+fn peak_bytes(project: &Project, line: &str, settings: &[&str]) -> u64 {
+    let mut command = project.command(line, settings);
     let mut child = command.stderr(Stdio::null()).spawn().unwrap();
     let mut peak_kib = 0;
     while child.try_wait().unwrap().is_none() {
@@ -366,7 +387,7 @@ fn assert_keeps_to_its_plan(project: Project) {
         std::thread::sleep(std::time::Duration::from_millis(2));
     }
     assert!(child.wait().unwrap().success());
-    assert!((limit / 2..=limit).contains(&(peak_kib << 10)), "{peak_kib} KiB of {limit} bytes");
+    peak_kib << 10
 }
 
 #[test]
