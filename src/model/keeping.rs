@@ -10,7 +10,7 @@ use super::Model;
 use super::error::{ModelError, unwritable};
 use super::kept::{ADAPTER, SIDE_FILES, WEIGHTS};
 use crate::hub;
-use crate::tensor::map_file;
+use crate::tensor::{map_file, released_blocks};
 
 /// A file to keep.
 struct KeptFile {
@@ -100,7 +100,7 @@ fn replace(run: &Path, folder: &Path, entries: Option<Vec<KeptFile>>) -> io::Res
 
 impl KeptFile {
     fn is_at(&self, path: &Path) -> bool {
-        map_file(path).is_ok_and(|bytes| bytes == self.bytes)
+        map_file(path).is_ok_and(|bytes| released_blocks(&bytes).eq(released_blocks(&self.bytes)))
     }
 
     /// Writes the file at `path`. A hard link takes no room and is tried first, but it cannot cross
@@ -114,7 +114,7 @@ impl KeptFile {
             fs::remove_file(path)?;
         }
         let mut file = File::create_new(path)?;
-        file.write_all(&self.bytes)?;
+        released_blocks(&self.bytes).try_for_each(|block| file.write_all(block))?;
         file.sync_all()
     }
 }

@@ -10,7 +10,7 @@ use std::sync::{Mutex, MutexGuard};
 
 use xxhash_rust::xxh3::Xxh3;
 
-use crate::tensor::{map_file, release_pages};
+use crate::tensor::{map_file, released_blocks};
 
 const FILE_NAME: &str = "written.txt";
 
@@ -112,12 +112,7 @@ fn real_path(path: &Path) -> PathBuf {
 }
 
 fn hash(path: &Path) -> io::Result<String> {
-    // In blocks, so that a model's pages are never all resident beside the stages' copy.
-    const BLOCK_BYTES: usize = 8 << 20;
     let (file, mut hasher) = (map_file(path)?, Xxh3::new());
-    for block in file.chunks(BLOCK_BYTES) {
-        hasher.update(block);
-        release_pages(&file.slice_ref(block));
-    }
+    released_blocks(&file).for_each(|block| hasher.update(block));
     Ok(format!("{:032x}", hasher.digest128()))
 }

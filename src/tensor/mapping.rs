@@ -68,6 +68,20 @@ pub fn release_pages(bytes: &Bytes) {
     unsafe { release(start..end) };
 }
 
+/// `bytes` in blocks, each released once the next is asked for, so that reading through a large
+/// file never makes all of it resident.
+pub fn released_blocks(bytes: &Bytes) -> impl Iterator<Item = &[u8]> {
+    const BLOCK_BYTES: usize = 8 << 20;
+    let (mut blocks, mut last) = (bytes.chunks(BLOCK_BYTES), None);
+    std::iter::from_fn(move || {
+        if let Some(block) = last {
+            release_pages(&bytes.slice_ref(block));
+        }
+        last = blocks.next();
+        last
+    })
+}
+
 /// Like [`release_pages`], for the whole of each file that these `slices` lie in, and in every
 /// mapping of it: a file may have been opened more than once.
 pub fn release_files<'a>(slices: impl IntoIterator<Item = &'a Bytes>) {

@@ -20,7 +20,9 @@ pub use dtype::DType;
 pub use format::Format;
 pub use fp8::{E4m3, E5m2, Fp8};
 pub use host::Tensor;
-pub use mapping::{Extent, FileChanged, map_file, release_files, release_pages, require_unchanged};
+pub use mapping::{
+    Extent, FileChanged, map_file, release_files, release_pages, released_blocks, require_unchanged,
+};
 pub use quantized::{Quantization, Quantized, QuantizedWeight};
 pub use scalar::Scalar;
 pub use shape::{Shape, broadcast_shapes, inverse_permutation};

@@ -12,7 +12,7 @@ use super::entries::Files;
 use super::format::{Format, is_image};
 use super::listing::bare_name;
 use crate::data::error::DataError;
-use crate::tensor::map_file;
+use crate::tensor::{map_file, released_blocks};
 
 const TRAINING_WORDS: &[&str] = &["train", "training", "trainset"];
 
@@ -105,8 +105,11 @@ impl<'a> Copies<'a> {
     /// Whether `file` has the same bytes as one of the indexed files.
     fn include(&self, file: &Path) -> bool {
         let alike = || self.0.get(&length(file)?)?.get(&hash_of_start(file)?);
-        let bytes = |file| map_file(file).ok();
-        alike().is_some_and(|alike| alike.iter().any(|other| bytes(other) == bytes(file)))
+        let is_same = |other: &Path| match (map_file(file), map_file(other)) {
+            (Ok(file), Ok(other)) => released_blocks(&file).eq(released_blocks(&other)),
+            _ => false,
+        };
+        alike().is_some_and(|alike| alike.iter().any(|other| is_same(other)))
     }
 }
 
