@@ -90,8 +90,10 @@ impl RateSchedule {
     }
 
     fn phases(&self, steps: u64) -> Phases {
+        // Shares round up, as in transformers, but a run's only step is left to train at full rate.
+        let divisible = if steps > 1 { steps as f64 } else { 0.0 };
         let in_steps =
-            |length: f64| if length < 1.0 { (length * steps as f64).ceil() } else { length };
+            |length: f64| if length < 1.0 { (length * divisible).ceil() } else { length };
         Phases { warmup: in_steps(self.warmup), decay: in_steps(self.decay) }
     }
 
@@ -140,6 +142,13 @@ mod tests {
                 }
             }
         }
+    }
+
+    #[test]
+    fn a_share_of_a_run_of_one_step_is_no_warm_up() {
+        let schedule = schedule("warmup_steps = 0.03\nlr_schedule = 'cosine'").unwrap();
+        schedule.check_length(1).unwrap();
+        assert_eq!(schedule.factor(0, 1), 1.0);
     }
 
     #[test]

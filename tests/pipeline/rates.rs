@@ -71,7 +71,7 @@ fn a_schedule_that_does_not_fit_in_the_run_is_refused() {
     let long = ["optimizer.warmup_steps=4"];
     project.assert_refused(&long, &["`optimizer.warmup_steps` is 4", "step 3"]);
     project.attempt("plan job.toml", &long).assert_refusal(&["`optimizer.warmup_steps`"]);
-    project.assert_refused(&["optimizer.warmup_steps=0.1", "train.steps=1"], &["a rate of 0"]);
+    project.assert_refused(&["optimizer.warmup_steps=1", "train.steps=1"], &["a rate of 0"]);
     let decay =
         ["optimizer.lr_schedule=wsd", "optimizer.warmup_steps=1", "optimizer.decay_steps=3"];
     project.assert_refused(&decay, &["`optimizer.decay_steps`"]);
