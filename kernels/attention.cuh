@@ -114,9 +114,8 @@ template <int N> INLINE void accumulate(float (&sums)[N][4], const Pairs& pairs,
     }
 }
 
-// Visits `count` tiles, each once it and the block's own rows have arrived.
+// Visits `count` tiles, each once it and the block's own rows have arrived. The first has been asked for.
 template <class Fetch, class Visit> INLINE void each_tile(int count, Fetch fetch, Visit visit) {
-    fetch(0, 0);
     _Pragma("unroll 1") for (int tile = 0; tile < count; ++tile) {
         finish_copies();
         __syncthreads();  // This tile has arrived, and the one before it has been read.
@@ -187,6 +186,7 @@ INLINE void each_key_tile(const Share& share, const Masks& masks, K k, V v, Visi
         k.fetch<TILE>(other_rows(stage, 0), share.sequence, start + tile * TILE, share.head / GROUP);
         v.fetch<TILE>(other_rows(stage, 1), share.sequence, start + tile * TILE, share.head / GROUP);
     };
+    fetch(0, 0);
     each_tile((end - start + TILE - 1) / TILE, fetch, [&](int tile, int stage) {
         if (!share.is_idle()) visit(start + tile * TILE, other_rows(stage, 0), other_rows(stage, 1));
     });

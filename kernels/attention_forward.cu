@@ -4,6 +4,7 @@
 //
 // Launch: a block for each part of each ROWS queries of each head.
 KERNEL(THREADS) attend(INPUTS, Out out, float* statistics) {
+    AWAIT_INPUTS
     const Share<QUERIES, HEADS, QUERY_PARTS> share;
     const Masks masks(share.sequence, bias, positions, random_key, first_sequence);
     q.fetch<ROWS>(own_rows(0), share.sequence, share.top, share.head);

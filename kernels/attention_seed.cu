@@ -8,6 +8,7 @@
 //
 // Launch: one thread.
 KERNEL(1) attention_seed(const u64* key, const u64* first, u64* out) {
+    AWAIT_INPUTS
     out[0] = *key;
     out[2] = 32 * HEADS * *first;
 }

@@ -10,6 +10,7 @@
 //
 // Launch: a block a row, which takes THREADS tokens at a time. THREADS is a multiple of 32.
 KERNEL(THREADS) attention_slots(const i64* positions, i64* tables) {
+    AWAIT_INPUTS
     const i64 strides[] = {STRIDES};
     constexpr int TABLES = sizeof(strides) / sizeof(i64);
     const u64 row = blockIdx.x;

@@ -4,6 +4,7 @@
 //
 // Launch: a block a row, which takes THREADS columns at a time. THREADS is a multiple of 32.
 KERNEL(THREADS) cumulative_sum(const T* input, Wide<T>* out) {
+    AWAIT_INPUTS
     __shared__ Wide<T> warp_totals[THREADS / 32];
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
     Wide<T> carried = 0;

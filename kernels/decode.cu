@@ -8,6 +8,7 @@
 // Launch: a thread for each DEPTH runs of 8 values, which lie THREADS runs apart.
 // Cost:   memory-bound, mostly by writing `out`.
 KERNEL(THREADS) decode(const unsigned char* codes, const float* scales, T* out) {
+    AWAIT_INPUTS
     // Neighbouring threads read different entries, which constant memory would serve one by one.
     __shared__ float codebook[16];
     if (BITS == 4) {

@@ -87,6 +87,7 @@ struct Patch {
 
 // Each block leaves the sums of its workers, which take patches in turn.
 KERNEL(THREADS) correlate(const T* input, T*, T* output, float* work) {
+    AWAIT_INPUTS
     float sums[TAPS][WIDTH] = {};
     _Pragma("unroll 1")
     for (u32 index = own_worker(); index < PATCHES && own_channel() < CHANNELS; index += GROUPS * WORKERS) {
@@ -122,6 +123,7 @@ KERNEL(THREADS) correlate(const T* input, T*, T* output, float* work) {
 
 // Eight threads for each element of the filter.
 KERNEL(256) sum_groups(const T*, T* filter, const T*, const float* work) {
+    AWAIT_INPUTS
     const u32 element = thread_index() / 8;
     float sum = 0;
     _Pragma("unroll 8") for (i64 group = threadIdx.x % 8; group < GROUPS; group += 8) {
@@ -137,11 +139,13 @@ KERNEL(256) sum_groups(const T*, T* filter, const T*, const float* work) {
 
 // Puts the channels last, so that neighbouring threads read neighbouring weights.
 KERNEL(256) arrange_filter(const T*, const T* filter, const T*, float* work) {
+    AWAIT_INPUTS
     const u32 element = thread_index();
     if (element < TAPS * CHANNELS) work[element] = load(filter + element % CHANNELS * TAPS + element / CHANNELS);
 }
 
 KERNEL(THREADS) convolve(T* input, const T*, T* output, const float* work) {
+    AWAIT_INPUTS
     if (own_worker() >= PATCHES || own_channel() >= CHANNELS) return;
     Pack<float, WIDTH> weights[TAPS];
     UNROLL for (int tap = 0; tap < TAPS; ++tap) weights[tap].load<true>(work + tap * CHANNELS + own_channel());

@@ -11,6 +11,7 @@
 constexpr u64 TILES_ACROSS = (COLUMNS + 16 * SIDE - 1) / (16 * SIDE);
 
 KERNEL(256) fp8_transpose(const T* matrix, const float* factors, Out* out) {
+    AWAIT_INPUTS
     const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32;
     const u64 left = (blockIdx.x % TILES_ACROSS * 16 + warp % 4 * 4 + lane % 4) * SIDE;
     const u64 top = (blockIdx.x / TILES_ACROSS * 16 + warp / 4 * 8 + lane / 4) * SIDE;

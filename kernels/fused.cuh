@@ -3,22 +3,40 @@
 // A block is HEIGHT rows of LANES threads. A thread takes DEPTH rows at a time, and from each
 // CHUNKS runs of WIDTH columns. The grid is GROUPS blocks down and TILES across; each block walks
 // down the rows, so that it can keep its share of a column's sum in registers.
+//
+// A product's epilogue is instead the threads from FIRST_THREAD on, in a block of the product. Its
+// groups are that product's tiles, of GROUP_ROWS consecutive rows.
 
 constexpr int THREADS = LANES * HEIGHT, WARPS = (LANES + 31) / 32;
 // The columns that a row's threads cover at once.
 constexpr Index SPAN = LANES * CHUNKS * WIDTH;
 
-INLINE int lane() { return HEIGHT == 1 ? threadIdx.x : threadIdx.x % LANES; }
-INLINE int level() { return HEIGHT == 1 ? 0 : threadIdx.x / LANES; }
-INLINE Index group() { return blockIdx.x / TILES; }
-INLINE Index tile_start() { return Index(blockIdx.x % TILES) * SPAN; }
+constexpr bool IS_EPILOGUE = FIRST_THREAD > 0;
+constexpr Index BAND_ROWS = HEIGHT * DEPTH;
 
-#define EACH_BAND                                                                \
-    _Pragma("unroll 1") for (Index top = group() * (HEIGHT * DEPTH) + level();   \
-                             top < ROWS; top += GROUPS * HEIGHT * DEPTH)
+INLINE u32 thread() { return threadIdx.x - FIRST_THREAD; }
+INLINE int lane() { return HEIGHT == 1 ? thread() : thread() % LANES; }
+INLINE int level() { return HEIGHT == 1 ? 0 : thread() / LANES; }
+
+// A block's place in the grid.
+struct Block {
+    Index group, left;
+
+    static INLINE Block launched() { return {Index(blockIdx.x / TILES), Index(blockIdx.x % TILES) * SPAN}; }
+    INLINE Index bottom() const { return IS_EPILOGUE ? min((group + 1) * GROUP_ROWS, ROWS) : ROWS; }
+};
+
+INLINE void block_barrier() {
+    if constexpr (IS_EPILOGUE) asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory");
+    else __syncthreads();
+}
+
+#define EACH_BAND                                                                                \
+    _Pragma("unroll 1") for (Index top = block.group * GROUP_ROWS + level(); top < block.bottom(); \
+                             top += IS_EPILOGUE ? BAND_ROWS : GROUPS * BAND_ROWS)
 #define EACH_ROW                                \
     UNROLL for (int u = 0; u < DEPTH; ++u)      \
-    if (const Index row = top + u * HEIGHT; ROWS % (HEIGHT * DEPTH) == 0 || row < ROWS)
+    if (const Index row = top + u * HEIGHT; (!IS_EPILOGUE && ROWS % BAND_ROWS == 0) || row < block.bottom())
 // For a row that is too long to hold.
 #define EACH_SPAN \
     _Pragma("unroll 1") for (Index left = lane() * WIDTH; left < COLUMNS; left += SPAN)
@@ -48,6 +66,11 @@ template <bool ADD, class T> INLINE void store_chunk(T* to, const Wide<T>* value
     EACH_ELEMENT store<ADD>(to + i, values[i]);
 }
 
+// Asks for what is read later, so that it is in the L2 cache by then.
+INLINE void prefetch_line(const void* from) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
+}
+
 // What follows needs a whole row in one block: LANES is a power of two or a multiple of 32.
 
 INLINE u32 row_mask() {
@@ -66,7 +89,7 @@ INLINE void row_barrier() {
 template <int BARRIERS> INLINE void pass_barriers_of_missing_row() {
     static_assert(DEPTH == 1, "a band is HEIGHT rows");
     if constexpr (WARPS > 1 && ROWS % HEIGHT != 0) {
-        if (group() != ROWS / HEIGHT % GROUPS || level() < ROWS % HEIGHT) return;
+        if (Block::launched().group != ROWS / HEIGHT % GROUPS || level() < ROWS % HEIGHT) return;
         UNROLL for (int i = 0; i < BARRIERS; ++i) row_barrier();
     }
 }
@@ -121,15 +144,16 @@ INLINE float* share(float* partials, int sum, Index group) {
 __shared__ __align__(16) float stacked[HEIGHT][LANES * WIDTH];
 
 // Adds up the block's rows of threads, and calls `emit(column, total)` once for each column.
-template <class Emit> INLINE void sum_block(const float (&sums)[CHUNKS][WIDTH], Emit emit) {
+template <class Emit>
+INLINE void sum_block(Block block, const float (&sums)[CHUNKS][WIDTH], Emit emit) {
     UNROLL for (int k = 0; k < CHUNKS; ++k) {
-        __syncthreads();  // The last chunk has been read.
+        block_barrier();  // The last chunk has been read.
         store<false, WIDTH>(&stacked[level()][lane() * WIDTH], sums[k]);
-        __syncthreads();  // This one has been written.
-        for (int x = threadIdx.x; x < LANES * WIDTH; x += THREADS) {
+        block_barrier();  // This one has been written.
+        for (int x = thread(); x < LANES * WIDTH; x += THREADS) {
             float total = 0;
             _Pragma("unroll 16") for (int y = 0; y < HEIGHT; ++y) total += stacked[y][x];
-            const Index column = tile_start() + k * LANES * WIDTH + x;
+            const Index column = block.left + k * LANES * WIDTH + x;
             if (column < COLUMNS) emit(column, total);
         }
     }

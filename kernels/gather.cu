@@ -6,6 +6,7 @@
 //
 // Launch: a thread for each WIDTH values of `out`.
 KERNEL(THREADS) gather(const T* table, const i64* indices, T* out) {
+    AWAIT_INPUTS
     const u64 i = thread_index();
     if (i >= COUNT * CHUNKS) return;
     const i64 row = row_at(indices[i / CHUNKS], ROWS);

@@ -22,6 +22,10 @@ struct Barrier {
         asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     }
 
+    INLINE void arrive() const {
+        asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
+    }
+
     INLINE void arrive_expecting(u32 bytes) const {
         asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
                      ::"r"(address), "r"(bytes) : "memory");

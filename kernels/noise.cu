@@ -5,6 +5,7 @@
 //
 // Launch: any.
 KERNEL(THREADS) noise(u32* words, u64 count) {
+    AWAIT_INPUTS
     for (u64 i = thread_index(); i < count; i += gridDim.x * THREADS) {
         const u64 mixed = i * 0x9e3779b97f4a7c15ull;
         const u32 bits = (mixed ^ mixed >> 32) * 0xd6e8feb86659fd93ull >> 32;

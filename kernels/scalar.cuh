@@ -84,3 +84,9 @@ INLINE float quick_tanh(float x) {
     return tanhf(x);
 #endif
 }
+
+// A fit of atanh(erf x), within 4e-5 of erf. Beyond 4 the result is 1 anyway.
+INLINE float quick_erf(float x) {
+    const float square = fminf(x * x, 16);
+    return quick_tanh(x * (1.128143f + square * (0.1040812f + square * -0.001786475f)));
+}

@@ -27,6 +27,7 @@ INLINE u32 rank(const u64* sorted, u32 count, u32 limit, u64 key) {
 
 // A thread for each update. Sorts each run of THREADS keys by counting the smaller ones.
 KERNEL(THREADS) sort_runs(const Wide<T>*, const i64* indices, const T*, u64* work) {
+    AWAIT_INPUTS
     __shared__ u64 run[THREADS];
     const u64 i = thread_index();
     const u64 key = i < COUNT ? u64(row_at(indices[i], ROWS)) << 32 | i : ~0ull;
@@ -39,6 +40,7 @@ KERNEL(THREADS) sort_runs(const Wide<T>*, const i64* indices, const T*, u64* wor
 
 // WAYS threads for each key, each of which ranks it in one of the WAYS runs that are merged.
 KERNEL(THREADS) merge_runs(const Wide<T>*, const i64*, const T*, u64* work, u64 launch) {
+    AWAIT_INPUTS
     u64 length = THREADS;
     for (int merge = 1; merge < launch; ++merge) length *= WAYS;
     const u64* from = keys(work, launch - 1);
@@ -71,6 +73,7 @@ INLINE void accumulate(Wide<T>* sums, const U* from, u64 chunk, u64 start, u64 e
 
 // A thread for each chunk of each slab. Sums the updates that carry on a row from the slab before.
 KERNEL(THREADS) sum_slabs(const Wide<T>*, const i64*, const T* updates, u64* work) {
+    AWAIT_INPUTS
     const u64* sorted = keys(work, MERGES);
     const u64 slab = thread_index() / CHUNKS, chunk = thread_index() % CHUNKS, i = slab * SLAB;
     if (slab == 0 || i >= COUNT || row_of(sorted[i - 1]) != row_of(sorted[i])) return;
@@ -82,6 +85,7 @@ KERNEL(THREADS) sum_slabs(const Wide<T>*, const i64*, const T* updates, u64* wor
 
 // A thread for each chunk of each update. The first of each row adds them all to the table.
 KERNEL(THREADS) add_rows(Wide<T>* table, const i64*, const T* updates, u64* work) {
+    AWAIT_INPUTS
     const u64* sorted = keys(work, MERGES);
     const u64 i = thread_index() / CHUNKS, chunk = thread_index() % CHUNKS;
     if (i >= COUNT) return;

@@ -94,6 +94,12 @@ impl UnplacedTask {
         }
     }
 
+    /// The buffers that it writes.
+    pub fn results(&self) -> impl Iterator<Item = BufferId> {
+        let arguments = self.buffers.iter().enumerate();
+        arguments.filter(|&(argument, _)| self.work.writes(argument)).map(|(_, &buffer)| buffer)
+    }
+
     /// A task that serves this one, and so counts as part of its layer.
     pub fn beside(&self, work: Work, buffers: Vec<BufferId>) -> Self {
         Self {

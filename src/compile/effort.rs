@@ -20,7 +20,7 @@ impl Work {
     pub fn effort(&self) -> Effort {
         let bytes = |operand: &Operand| operand.view.elements() * operand.dtype.bytes();
         let (flops, dtype, bytes) = match self {
-            Self::Kernel(kernel) => (0, DType::F32, kernel.traffic_bytes()),
+            Self::Kernel(_) => (0, DType::F32, 0),
             Self::MatMul(work) => {
                 let factors: usize = work.terms().map(|x| bytes(&x.a) + bytes(&x.b)).sum();
                 let flops = work.terms().map(MatMul::flops).sum();
@@ -63,13 +63,13 @@ impl Work {
             }
         };
         let operations = match self {
-            Self::Kernel(kernel) => kernel.operations(),
             Self::Pool(work) => {
                 let places = work.input.view.elements().min(work.out.view.elements());
                 places * work.settings.windows.count(Side::Filter)
             }
-            _ => 0,
+            _ => self.kernel().map_or(0, Kernel::operations),
         };
+        let bytes = bytes + self.kernel().map_or(0, Kernel::traffic_bytes);
         Effort { flops, dtype, operations, bytes }
     }
 }
@@ -84,7 +84,7 @@ impl Kernel {
         each.sum::<usize>() + self.stores.len() * self.rows * self.columns
     }
 
-    fn traffic_bytes(&self) -> usize {
+    pub fn traffic_bytes(&self) -> usize {
         let bytes = |argument: usize, access: &Access| {
             let distinct =
                 access.rows.iter().chain(&access.columns).filter(|axis| axis.stride != 0);

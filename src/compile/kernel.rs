@@ -93,6 +93,20 @@ impl Instruction {
             Self::Select(condition, a, b) => vec![condition, a, b],
         }
     }
+
+    /// The instruction with each operand replaced by what `renamed` gives for it.
+    pub fn with_operands(self, renamed: impl Fn(Register) -> Register) -> Self {
+        match self {
+            Self::Load(..) | Self::Index(_) | Self::Constant(_) => self,
+            Self::Unary(op, x) => Self::Unary(op, renamed(x)),
+            Self::Cast(dtype, x) => Self::Cast(dtype, renamed(x)),
+            Self::Reduce(reduction, x) => Self::Reduce(reduction, renamed(x)),
+            Self::Binary(op, a, b) => Self::Binary(op, renamed(a), renamed(b)),
+            Self::Select(condition, a, b) => {
+                Self::Select(renamed(condition), renamed(a), renamed(b))
+            }
+        }
+    }
 }
 
 impl Access {
@@ -119,6 +133,19 @@ impl Kernel {
     pub(super) fn copy(elements: usize, dtypes: [DType; 2], write: Write) -> Self {
         let load = Instruction::Load(0, Access::vector(0, elements));
         Self::over_vector(elements, dtypes.into(), load, write)
+    }
+
+    /// The argument and the access of each load and store.
+    pub fn accesses_mut(&mut self) -> impl Iterator<Item = (&mut usize, &mut Access)> {
+        let loads = self.instructions.iter_mut().filter_map(|instruction| match instruction {
+            Instruction::Load(argument, access) => Some((argument, access)),
+            _ => None,
+        });
+        loads.chain(self.stores.iter_mut().map(|store| (&mut store.argument, &mut store.access)))
+    }
+
+    pub fn writes(&self, argument: usize) -> bool {
+        self.stores.iter().any(|store| store.argument == argument)
     }
 
     /// Each register's type, which is never narrow.

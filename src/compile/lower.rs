@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use rustc_hash::FxHashSet;
 
+use super::aligned::with_aligned_products;
 use super::forms::is_fp8_product;
 use super::joined::with_parts_read_in_place;
 use super::sweep::swept;
@@ -18,7 +19,7 @@ pub(super) fn lower(graph: &Graph) -> Graph {
         Op::Softmax(_) => value.expansion(),
         _ => None,
     });
-    let graph = with_updated_products(with_parts_read_in_place(graph));
+    let graph = with_aligned_products(with_updated_products(with_parts_read_in_place(graph)));
     moves_on_inputs(&with_biased_products(&graph)).rebuild(|graph, old, inputs| match old.op() {
         Op::Detach | Op::Within(_) | Op::Fp8Operand(_) | Op::Replicated(_) => inputs[0],
         Op::CumulativeSum => inputs[0].cast(old.dtype()).then(Op::CumulativeSum),

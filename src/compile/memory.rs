@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use super::buffer::{BufferId, BufferRole, Buffers, Destination, UnplacedBuffer, UnplacedTask};
 use super::{
-    ALIGNMENT_BYTES, Access, Arena, Compiled, Extent, Instruction, Kernel, Place, PortBinding,
-    PortBindings, Program, Residence, SavedBuffer, Store, Task, Work, Write,
+    ALIGNMENT_BYTES, Access, Arena, Compiled, Extent, Instruction, Kernel, MatMul, Place,
+    PortBinding, PortBindings, Program, Residence, SavedBuffer, Store, Task, Work, Write,
 };
 use crate::graph::{Op, Port, Value};
 use crate::tensor::{DType, Format};
@@ -110,8 +110,12 @@ impl MemoryPlanner {
         let place = |buffer: BufferId| places[buffer].expect("every buffer in use is placed");
         let task = |UnplacedTask { mut work, buffers, layer, position, is_for_weights, .. }| {
             let mut arguments: Vec<_> = buffers.into_iter().map(place).collect();
-            if let Work::Kernel(kernel) = &mut work {
-                skip_unused_starts(kernel, &mut arguments);
+            match &mut work {
+                Work::Kernel(kernel) => skip_unused_starts(kernel, &mut arguments, 0),
+                Work::MatMul(MatMul { epilogue: Some(x), .. }) => {
+                    skip_unused_starts(&mut x.kernel, &mut arguments, x.product_arguments)
+                }
+                _ => {}
             }
             Task { work, arguments, layer, position, is_for_weights }
         };
@@ -178,7 +182,10 @@ impl MemoryPlanner {
         // Indexed by each range's latest buffer.
         let mut live_ranges: Vec<_> = self.buffers.iter().enumerate().map(own).collect();
         for (tick, UnplacedTask { work, buffers, .. }) in tasks {
-            let Work::Kernel(kernel) = work else { continue };
+            let Some(kernel) = work.kernel() else { continue };
+            // Other tiles of a product still read its factors while its epilogue writes.
+            let factors = (0..work.product_arguments()).filter(|&argument| !work.writes(argument));
+            let factors = Vec::from_iter(factors.map(|argument| buffers[argument]));
             for store in &kernel.stores {
                 let result = buffers[store.argument];
                 let temporary = |id: BufferId| {
@@ -190,7 +197,8 @@ impl MemoryPlanner {
                     continue;
                 };
                 let dies = |old: &LiveRange| old.ticks.end == tick + 1 && old.bytes == new.bytes;
-                let mut inputs = overwritable(kernel, store).map(|argument| buffers[argument]);
+                let inputs = overwritable(kernel, store).map(|argument| buffers[argument]);
+                let mut inputs = inputs.filter(|id| !factors.contains(id));
                 if let Some(input) = inputs.find(|&id| temporary(id).is_some_and(dies)) {
                     let old = live_ranges[input].take().expect("it was just seen");
                     let new = live_ranges[result].as_mut().expect("it was just seen");
@@ -222,15 +230,12 @@ fn overwritable(kernel: &Kernel, store: &Store) -> impl Iterator<Item = usize> {
 }
 
 /// Starts each planned argument near the first element that the kernel touches. The steps of a
-/// recurrent layer, which differ only in their slices, then share one kernel's code.
-fn skip_unused_starts(kernel: &mut Kernel, places: &mut [Place]) {
-    let Kernel { arguments: dtypes, instructions, stores, .. } = kernel;
-    let loads = instructions.iter_mut().filter_map(|instruction| match instruction {
-        Instruction::Load(argument, access) => Some((*argument, access)),
-        _ => None,
-    });
-    let stores = stores.iter_mut().map(|store| (store.argument, &mut store.access));
-    let accesses: Vec<_> = loads.chain(stores).collect();
+/// recurrent layer, which differ only in their slices, then share one kernel's code. The first
+/// `unmoved` arguments stay as they are.
+fn skip_unused_starts(kernel: &mut Kernel, places: &mut [Place], unmoved: usize) {
+    let dtypes = kernel.arguments.clone();
+    let accesses: Vec<_> =
+        kernel.accesses_mut().map(|(argument, access)| (*argument, access)).collect();
     let unused_bytes = |(argument, access): &(usize, &mut Access)| {
         let rises = access.rows.iter().chain(&access.columns).all(|axis| axis.stride >= 0);
         let is_planned = matches!(places[*argument].arena, Arena::Slot | Arena::Scratch);
@@ -239,7 +244,8 @@ fn skip_unused_starts(kernel: &mut Kernel, places: &mut [Place]) {
     // Arguments that share memory move together, so that equal accesses stay equal.
     let skip = |place: &Place| {
         let own = accesses.iter().filter(|(argument, _)| places[*argument] == *place);
-        own.map(unused_bytes).min().unwrap_or(0) / ALIGNMENT_BYTES * ALIGNMENT_BYTES
+        let least = own.map(unused_bytes).min().filter(|_| !places[..unmoved].contains(place));
+        least.unwrap_or(0) / ALIGNMENT_BYTES * ALIGNMENT_BYTES
     };
     let skips: Vec<_> = places.iter().map(skip).collect();
     for (argument, access) in accesses {

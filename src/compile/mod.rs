@@ -6,17 +6,19 @@
 //!
 //! | step | decides |
 //! | --- | --- |
-//! | `lower`, `joined`, `updates`, `sweep` | the forms that devices run |
+//! | `lower`, `joined`, `updates`, `aligned`, `sweep` | the forms that devices run |
 //! | `layout` | which values are computed just once, and who writes straight to their destination |
 //! | `order` | the pass that each value is in, and its turn there |
 //! | `fuse`, `group` | which of those values share a kernel |
 //! | `emit` | each kernel's instructions |
 //! | `calls`, `forms` | the work that is not fused, such as a matmul, and the strides that it accepts |
+//! | `epilogue` | which kernels join the product that they read |
 //! | `derive` | where weights that are held in another format are decoded |
 //! | `shards` | where sharded weights are gathered, and their gradients reduced |
 //! | `stream` | when buffers in the host's memory are fetched and evicted |
 //! | `memory` | each buffer's place |
 
+mod aligned;
 mod binding;
 mod buffer;
 mod calls;
@@ -25,6 +27,7 @@ mod compiled;
 mod derive;
 mod effort;
 mod emit;
+mod epilogue;
 mod forms;
 mod fuse;
 mod group;
@@ -48,8 +51,8 @@ pub use effort::Effort;
 pub use kernel::{Access, Extent, Instruction, Kernel, Register, Store, Varies, Write};
 pub use program::{
     ALIGNMENT_BYTES, Arena, AttentionGradients, AttentionWork, ConvolutionWork, Decode, Direction,
-    Fp8Transpose, MatMul, Operand, Phase, Place, PoolWork, Program, Residence, Task, Transfer,
-    Work,
+    Epilogue, Fp8Transpose, MatMul, Operand, Phase, Place, PoolWork, Program, Residence, Task,
+    Transfer, Work,
 };
 pub use stream::Streaming;
 
@@ -71,6 +74,7 @@ fn compile_with(graph: &Graph, ports: &PortBindings, streaming: Option<Streaming
     let mut memory = memory::MemoryPlanner::default();
     let layout = layout::ValueLayout::new(&graph, ports, &mut memory);
     let passes = order::tasks(&graph, ports, &layout, &mut memory);
+    let passes = epilogue::with_epilogues(passes, &memory.buffers);
     let passes = passes.map(|tasks| derive::with_decoding(tasks, &mut memory.buffers));
     let mut passes = passes.map(|tasks| shards::with_collectives(tasks, &mut memory.buffers));
     if let Some(streaming) = streaming {

@@ -18,14 +18,15 @@ impl fmt::Display for Work {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Kernel(kernel) => kernel.fmt(f),
-            Self::MatMul(MatMul { a, b, bias, write, updates, .. }) => {
+            Self::MatMul(MatMul { a, b, bias, write, updates, epilogue, .. }) => {
                 write!(f, "matmul {:?}·{:?}", a.view.shape(), b.view.shape())?;
                 f.write_str(if a.dtype.is_fp8() { " in fp8" } else { "" })?;
                 f.write_str(if bias.is_some() { " + bias" } else { "" })?;
                 for MatMul { b, .. } in updates {
                     write!(f, " + rank {}", b.view.axes[1].size)?;
                 }
-                f.write_str(if *write == Write::Add { ", added" } else { "" })
+                f.write_str(if *write == Write::Add { ", added" } else { "" })?;
+                epilogue.iter().try_for_each(|epilogue| write!(f, ", then {}", epilogue.kernel))
             }
             Self::Convolution(work) => {
                 let [x, filter, _] = work.sides.each_ref().map(|side| side.view.shape());

@@ -35,7 +35,7 @@ impl Task {
     /// off.
     pub fn adds_weight_gradient(&self) -> bool {
         let writes_gradient = self.arguments.iter().any(|place| place.arena == Arena::Gradients);
-        writes_gradient && !matches!(self.work, Work::Kernel(_))
+        writes_gradient && self.work.kernel().is_none()
     }
 }
 
@@ -132,13 +132,30 @@ pub enum Work {
 }
 
 impl Work {
+    /// The kernel that the work is, or ends with.
+    pub fn kernel(&self) -> Option<&Kernel> {
+        match self {
+            Self::Kernel(kernel) => Some(kernel),
+            Self::MatMul(work) => Some(&work.epilogue.as_ref()?.kernel),
+            _ => None,
+        }
+    }
+
+    /// How many arguments come before those that only its [`Self::kernel`] uses.
+    pub(super) fn product_arguments(&self) -> usize {
+        let Self::MatMul(work) = self else { return 0 };
+        work.epilogue.as_ref().map_or(0, |epilogue| epilogue.product_arguments)
+    }
+
     /// Whether the work changes this one of its task's arguments.
     pub fn writes(&self, argument: usize) -> bool {
         let is = |operand: &Operand| operand.argument == argument;
         match self {
-            Self::Kernel(kernel) => kernel.stores.iter().any(|store| store.argument == argument),
-            Self::MatMul(MatMul { out, .. })
-            | Self::Fp8Transpose(Fp8Transpose { out, .. })
+            Self::Kernel(kernel) => kernel.writes(argument),
+            Self::MatMul(work) => {
+                is(&work.out) || self.kernel().is_some_and(|x| x.writes(argument))
+            }
+            Self::Fp8Transpose(Fp8Transpose { out, .. })
             | Self::Gather { out, .. }
             | Self::ScatterAdd { table: out, .. }
             | Self::CumulativeSum { out, .. }
@@ -251,11 +268,12 @@ pub struct MatMul {
     /// Plain products that are added, each to a run of the columns of a row-major `out`, before that
     /// is rounded. Two runs are the same or do not overlap.
     pub updates: Vec<MatMul>,
+    pub epilogue: Option<Box<Epilogue>>,
 }
 
 impl MatMul {
     pub fn new(a: Operand, b: Operand, out: Operand, write: Write) -> Self {
-        Self { a, b, bias: None, scale: None, out, write, updates: Vec::new() }
+        Self { a, b, bias: None, scale: None, out, write, updates: Vec::new(), epilogue: None }
     }
 
     /// The product itself, and then its updates.
@@ -269,8 +287,8 @@ impl MatMul {
         first..first + term.out.view.axes[2].size
     }
 
-    /// The same work as products that have no updates. The updates come first: added to a result
-    /// that is already rounded, a small one would always be rounded away.
+    /// The same work, up to any epilogue, as products that have no updates. The updates come first:
+    /// added to a result that is already rounded, a small one would always be rounded away.
     pub fn steps(&self) -> Vec<Self> {
         let mut is_written = vec![false; self.out.view.axes[2].size];
         let write = |is_written| if is_written { Write::Add } else { self.write };
@@ -284,7 +302,8 @@ impl MatMul {
         for run in is_written.chunk_by(|a, b| a == b) {
             let part = |x: &Operand| Operand { view: x.view.slice(2, first, 1, run.len()), ..*x };
             let (b, out) = (part(&self.b), part(&self.out));
-            steps.push(Self { b, out, write: write(run[0]), updates: Vec::new(), ..self.clone() });
+            let (bias, scale) = (self.bias.clone(), self.scale.clone());
+            steps.push(Self { bias, scale, ..Self::new(self.a.clone(), b, out, write(run[0])) });
             first += run.len();
         }
         steps
@@ -294,6 +313,18 @@ impl MatMul {
     pub fn flops(&self) -> usize {
         2 * self.out.view.elements() * self.a.view.axes[2].size
     }
+}
+
+/// A kernel that runs after a [`MatMul`], on the same task's arguments. It has the product's rows, and
+/// no row reduction. It reads the product in place, or else its two halves side by side, as a gated MLP
+/// does. It does not write what the product reads.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Epilogue {
+    pub kernel: Kernel,
+    /// How many of the arguments, from the first, are the product's.
+    pub product_arguments: usize,
+    /// Whether a later task reads the product too. If none does, it need not be written.
+    pub keeps_product: bool,
 }
 
 /// As `Op::Fp8Transpose` defines it. The matrix may have an offset, and the factors any stride.

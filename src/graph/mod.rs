@@ -44,7 +44,7 @@ pub use ops::{
     Attention, Bias, Binary, Bounds, Collective, CollectiveKind, Convolution, Dropout, Leaf,
     MaskedRow, MeshAxis, Move, Op, Pool, Pooling, Reduction, Running, Side, Slide, Unary, Windows,
 };
-pub use padding::padded_shape;
+pub use padding::{ALIGNED, padded_shape};
 pub use passes::{LayerOutputs, SavedResults, Siblings, TensorSplit, WeightLayout, Widest};
 pub use port::{Port, ReadingId, ReadingPart, StepInput};
 pub use scalar::{binade, random, round_to_bf16};

@@ -4,7 +4,7 @@ use super::{Move, Value};
 use crate::tensor::Shape;
 
 /// Matmul libraries run several times slower on long rows that are not a multiple of this.
-pub(super) const ALIGNED: usize = 8;
+pub const ALIGNED: usize = 8;
 /// A padded axis is rounded up to a multiple of this.
 const PADDED_TO: usize = 64;
 /// Shorter axes are never padded.

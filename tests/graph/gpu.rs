@@ -287,6 +287,9 @@ fn fused_variants() -> impl Iterator<Item = Variant> {
         Variant { queries: 67, keys: 67, size: 512, causal: true, ..ONE },
         Variant { queries: 131, keys: 131, size: 128, causal: true, mask: Mask::Keys, ..ONE },
         Variant { queries: 140, keys: 13, mask: Mask::Pairs, ..PLAIN },
+        // The most keys that one block can own, and one more.
+        Variant { queries: 70, keys: 256, size: 64, mask: Mask::LearnedByHead, ..ONE },
+        Variant { queries: 70, keys: 257, size: 64, mask: Mask::LearnedByHead, ..ONE },
     ];
     // cuDNN draws other masks than the expansion does.
     let is_comparable = |x: &Variant| x.size.is_multiple_of(8) && (!x.dropout || x.keys <= 128);

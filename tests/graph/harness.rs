@@ -79,7 +79,7 @@ pub fn compile_with_gradients(
     let narrow = graph.in_precision(precision.dtype());
     let mut graph = with_gradients(&narrow);
     if precision == Precision::Fp8 {
-        graph = in_fp8(&graph, &narrow.fp8_weights());
+        graph = in_fp8(&graph, &narrow.weights_faster_in_fp8());
     }
     let (mut ports, mut offset_bytes) = (PortBindings::new(), 0);
     let backward = PortBinding { pass: Pass::Backward, ..PortBinding::default() };

@@ -5,6 +5,7 @@ mod attention;
 #[allow(dead_code, reason = "the ONNX tests use the rest")]
 mod cases;
 mod compiled;
+mod epilogues;
 #[path = "../onnx/file.rs"]
 #[allow(dead_code, reason = "the ONNX tests use the rest")]
 mod file;

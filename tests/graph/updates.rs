@@ -71,7 +71,7 @@ fn updated(graph: &Graph, precision: Precision) -> String {
 #[test]
 fn adapters_join_their_layers_product_in_both_directions() {
     assert_snapshot!(updated(&SMALL.graph(), Precision::Bf16), @r"
-    matmul [1, 5, 16]·[1, 16, 32] + rank 8 + rank 8
+    matmul [1, 5, 16]·[1, 16, 32] + rank 8 + rank 8, then kernel 5×16: 1 in, 1 out
     matmul [1, 5, 32]·[1, 32, 16] + rank 8 + rank 8
     ");
     for precision in [Precision::F32, Precision::Bf16, Precision::F16] {

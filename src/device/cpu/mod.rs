@@ -106,9 +106,12 @@ impl Cpu {
 fn runnable(work: &Work, threads: usize) -> Box<dyn Runnable> {
     match work.clone() {
         Work::Kernel(kernel) => Box::new(kernel::CpuKernel::new(kernel)),
-        Work::MatMul(work) => Box::new(Vec::from_iter(
-            work.steps().into_iter().map(|x| matmul::CpuMatMul::new(x, threads)),
-        )),
+        Work::MatMul(work) => {
+            let product = |x| Box::new(matmul::CpuMatMul::new(x, threads)) as Box<dyn Runnable>;
+            let steps = work.steps().into_iter().map(product);
+            let epilogue = work.epilogue.map(|x| runnable(&Work::Kernel(x.kernel), threads));
+            Box::new(Vec::from_iter(steps.chain(epilogue)))
+        }
         Work::Attention(work) => Box::new(attention::CpuAttention::new(*work)),
         Work::Convolution(work) => {
             if let Some(depthwise) = depthwise::CpuDepthwise::new(&work) {

@@ -16,13 +16,13 @@ pub trait Runnable: Sync {
 }
 
 /// Steps that run one after another, on the same arguments.
-impl<Step: Runnable> Runnable for Vec<Step> {
+impl Runnable for Vec<Box<dyn Runnable>> {
     fn workspace(&self) -> WorkspaceSize {
-        WorkspaceSize::largest(self.iter().map(Step::workspace))
+        WorkspaceSize::largest(self.iter().map(|step| step.workspace()))
     }
 
     fn cycles(&self) -> usize {
-        self.iter().map(Step::cycles).sum()
+        self.iter().map(|step| step.cycles()).sum()
     }
 
     fn run(&self, arguments: &[ByteSpan], worker: &mut Worker) {

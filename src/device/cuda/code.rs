@@ -10,8 +10,8 @@ use crate::device::nvidia::tensor_map::TensorMapLayout;
 use crate::graph::{Pooling, Slide};
 use crate::tensor::{DType, Quantization};
 
-/// CUDA source, and the launches that run it. Each launch is passed the tensor maps of any matrices,
-/// as one parameter; then the operands' addresses, the workspace's, and its own index in the list.
+/// CUDA source, and the launches that run it. Each launch is passed the operands' addresses, the
+/// workspace's, and its own index in the list. Before those, the first has the tensor maps of any matrices.
 pub struct Code {
     pub source: String,
     pub matrices: Vec<TiledMatrix>,
@@ -303,7 +303,7 @@ pub fn source(dtype: DType, sizes: &[(&str, usize)], text: &str) -> String {
 }
 
 /// A kernel's text, with its type `T` and its sizes as constants.
-fn sized(dtype: DType, sizes: &[(&str, usize)], text: &str) -> String {
+pub fn sized(dtype: DType, sizes: &[(&str, usize)], text: &str) -> String {
     let mut source = format!("\ntypedef {} T;\n", type_name(dtype));
     for (name, size) in sizes {
         let _ = writeln!(source, "constexpr u64 {name} = {size};");

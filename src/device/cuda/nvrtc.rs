@@ -46,7 +46,8 @@ impl LoadedCode {
         let operands = self.operands.iter().map(|operand| operand.address(arguments));
         for (index, &(function, launch)) in self.launches.iter().enumerate() {
             let words = Vec::from_iter(operands.clone().chain([workspace, index as u64]));
-            let mut parameters = Vec::from_iter((!maps.is_empty()).then(|| cast_slice(&maps)));
+            let mut parameters =
+                Vec::from_iter((index == 0 && !maps.is_empty()).then(|| cast_slice(&maps)));
             parameters.extend(words.iter().map(bytes_of));
             if launch.blocks > 0 {
                 // SAFETY: these are the parameters that `Code` promises; the caller, their sizes.

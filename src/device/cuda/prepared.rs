@@ -23,6 +23,8 @@ pub enum PreparedWork {
     Products(Vec<(BlasProduct, Algorithm)>),
     Attention(CudnnAttention),
     Convolution(CudnnConvolution),
+    /// A product, and then its epilogue as a kernel of its own.
+    Apart(Box<[PreparedWork; 2]>),
 }
 
 impl PreparedWork {
@@ -32,6 +34,7 @@ impl PreparedWork {
             Self::Products(steps) => steps.iter().map(|(_, x)| x.workspaceSize).max().unwrap_or(0),
             Self::Attention(attention) => attention.workspace_bytes(),
             Self::Convolution(convolution) => convolution.plan.workspace_bytes(),
+            Self::Apart(parts) => parts[0].workspace_bytes().max(parts[1].workspace_bytes()),
         }
     }
 
@@ -57,6 +60,9 @@ impl PreparedWork {
                 Self::Convolution(convolution) => {
                     convolution.launch(0, stream, arguments, workspace)
                 }
+                Self::Apart(parts) => parts
+                    .iter()
+                    .try_for_each(|part| part.launch(blas, stream, arguments, workspace)),
             }
         }
     }
@@ -75,33 +81,43 @@ impl Preparer<'_> {
     /// algorithms.
     pub fn prepare(&self, tasks: &[&Task]) -> Result<Vec<PreparedWork>> {
         let (context, target, priority) = (self.stream.context, self.target, self.priority);
-        let build = |task: &&Task| Candidates::of(&task.work, context, target, priority);
+        let with_parts = |&task: &&Task| {
+            let works = parts(&task.work).into_iter().flatten().chain([task.work.clone()]);
+            Vec::from_iter(works.map(|work| Task { work, ..task.clone() }))
+        };
+        let tasks = Vec::from_iter(tasks.iter().flat_map(with_parts));
+        let build = |task: &Task| Candidates::of(&task.work, context, target, priority);
         let mut built = Vec::new();
         let products: Vec<_> = rayon::in_place_scope(|scope| {
             scope.spawn(|_| built = tasks.par_iter().with_max_len(1).map(build).collect());
             tasks.iter().map(|task| self.products(task)).collect()
         });
-        let choose = |built: Result<_>, products: Result<Option<_>>, task| match built? {
+        let choose = |built: Result<_>, last: Result<Option<_>>, task| match built? {
             Candidates::Kernels(kernels) => {
                 let kernels = kernels.into_iter().map(PreparedWork::Code);
-                self.fastest(kernels.chain(products?).collect(), task)
+                self.fastest(kernels.chain(last?).collect(), task)
             }
             Candidates::Attention(attention) => {
                 attention.plan.attach(self.stream).map(|()| PreparedWork::Attention(attention))
             }
             Candidates::Convolution(engines) => self.convolution(engines, task),
         };
-        let outcomes =
-            built.into_iter().zip(products).zip(tasks).map(|((built, products), task)| {
-                choose(built, products, task).map_err(|error| in_layer(&task.layer, error))
-            });
-        outcomes.collect()
+        let mut prepared = Vec::new();
+        for ((built, mut last), task) in built.into_iter().zip(products).zip(&tasks) {
+            if parts(&task.work).is_some() {
+                let [kernel, product] =
+                    [(); 2].map(|()| prepared.pop().expect("the parts come first"));
+                last = Ok(Some(PreparedWork::Apart(Box::new([product, kernel]))));
+            }
+            prepared.push(choose(built, last, task).map_err(|error| in_layer(&task.layer, error))?);
+        }
+        Ok(prepared)
     }
 
     /// cuBLASLt's fastest algorithm for each step, if the task is a product that our kernel does not take.
     fn products(&self, task: &Task) -> Result<Option<PreparedWork>> {
         let Work::MatMul(work) = &task.work else { return Ok(None) };
-        if product::takes(work, self.target) {
+        if work.epilogue.is_some() || product::takes(work, self.target) {
             return Ok(None);
         }
         let library = format!("cuBLASLt {}", BlasLt::get()?.version());
@@ -140,6 +156,7 @@ impl Preparer<'_> {
 
     /// The fastest of `all`, or the first if they are not worth timing.
     fn fastest(&self, mut all: Vec<PreparedWork>, task: &Task) -> Result<PreparedWork> {
+        all.truncate(candidates(task.work.effort().flops, self.priority));
         // SAFETY: as in `products`.
         let launch = |index: usize, arguments: &[Address], workspace| unsafe {
             all[index].launch(self.blas, self.stream, arguments, workspace)
@@ -206,13 +223,20 @@ pub fn check_kernels(programs: &[&Program], architecture: u32) -> Result<()> {
     let target = GpuTarget { architecture, multiprocessors: 132 };
     let tasks = programs.iter().flat_map(|program| &program.tasks);
     let on_device = |task: &Task| match task.work {
-        Work::Collective(work) => work.contributions().map(Work::Kernel).collect(),
-        ref work => vec![work.clone()],
+        Work::Collective(work) => Vec::from_iter(work.contributions().map(Work::Kernel)),
+        ref work => parts(work).into_iter().flatten().chain([work.clone()]).collect(),
     };
     let works = tasks.flat_map(on_device);
     let codes = works.flat_map(|work| kernels(&work, target).into_iter().chain(helpers(&work)));
     let sources = BTreeSet::from_iter(codes.map(|code| code.source));
     sources.par_iter().try_for_each(|source| nvrtc::compile(source, target).map(drop))
+}
+
+/// The product and the kernel that `work` is, if it has an epilogue.
+fn parts(work: &Work) -> Option<[Work; 2]> {
+    let Work::MatMul(work) = work else { return None };
+    let kernel = work.epilogue.as_ref()?.kernel.clone();
+    Some([Work::MatMul(MatMul { epilogue: None, ..work.clone() }), Work::Kernel(kernel)])
 }
 
 /// Our kernels for the work, each of which does all of it. The likeliest to be fastest is first.

@@ -383,24 +383,26 @@ impl Stream {
         let blocks = u32::try_from(blocks).expect("no tensor has that many blocks");
         let mut pointers: Vec<*mut c_void> =
             parameters.iter().map(|bytes| bytes.as_ptr().cast_mut().cast()).collect();
-        let threads = threads as u32;
+        let mut early_start = sys::CUlaunchAttribute {
+            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            pad: [0; 4],
+            value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
+        };
+        let config = sys::CUlaunchConfig {
+            gridDimX: blocks,
+            gridDimY: 1,
+            gridDimZ: 1,
+            blockDimX: threads as u32,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: function.shared_bytes,
+            hStream: self.raw,
+            attrs: &mut early_start,
+            numAttrs: function.starts_early.into(),
+        };
         let pointers = pointers.as_mut_ptr();
         // SAFETY: the driver copies the parameters during the call; the caller promises the rest.
-        self.call(|raw| unsafe {
-            (api().launch_kernel)(
-                function.raw,
-                blocks,
-                1,
-                1,
-                threads,
-                1,
-                1,
-                function.shared_bytes,
-                raw,
-                pointers,
-                null_mut(),
-            )
-        })
+        self.call(|_| unsafe { (api().launch_kernel)(&config, function.raw, pointers, null_mut()) })
     }
 
     /// Records what `enqueue` puts on the stream, and runs none of it.
@@ -546,6 +548,9 @@ pub struct CudaModule {
 pub struct Function {
     raw: sys::CUfunction,
     shared_bytes: u32,
+    /// Whether its blocks may start before the previous kernel ends, as `AWAIT_INPUTS` in
+    /// `kernels/prelude.cuh` allows.
+    starts_early: bool,
 }
 
 impl CudaModule {
@@ -567,7 +572,10 @@ impl CudaModule {
             // SAFETY: the function has just been found.
             check(unsafe { (api().set_function)(raw, limit, shared_bytes as i32) })?;
         }
-        Ok(Function { raw, shared_bytes: shared_bytes as u32 })
+        // Earlier drivers cannot capture such a launch.
+        let starts_early =
+            self.context.gpu.compute_capability()?.0 >= 9 && api().version() >= (12, 3);
+        Ok(Function { raw, shared_bytes: shared_bytes as u32, starts_early })
     }
 }
 

@@ -9,7 +9,7 @@ use std::sync::LazyLock;
 
 use cudarc::driver::sys::{
     CUcontext, CUdevice, CUdevice_attribute, CUevent, CUfunction, CUfunction_attribute, CUgraph,
-    CUgraphExec, CUmodule, CUresult, CUstream, CUstreamCaptureMode, CUtensorMap,
+    CUgraphExec, CUlaunchConfig, CUmodule, CUresult, CUstream, CUstreamCaptureMode, CUtensorMap,
     CUtensorMapDataType, CUtensorMapFloatOOBfill, CUtensorMapInterleave, CUtensorMapL2promotion,
     CUtensorMapSwizzle,
 };
@@ -83,9 +83,8 @@ functions! {
         *const u32, CUtensorMapInterleave, CUtensorMapSwizzle, CUtensorMapL2promotion,
         CUtensorMapFloatOOBfill
     ) -> CUresult;
-    launch_kernel = cuLaunchKernel(
-        CUfunction, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, CUstream,
-        *mut *mut c_void, *mut *mut c_void
+    launch_kernel = cuLaunchKernelEx(
+        *const CUlaunchConfig, CUfunction, *mut *mut c_void, *mut *mut c_void
     ) -> CUresult;
 }
 

@@ -28,9 +28,18 @@ const LEAST_INTENSITY: usize = 400;
 const LEAST_MAGNITUDE: f64 = 1.0 / (1u64 << 48) as f64;
 
 impl Graph {
-    /// The weights whose products gain from FP8. One that several products read is left out, since
-    /// their gradients are joined in a way that depends on the micro-batch.
+    /// The weights whose products are in FP8. A head's is not: its input's gradient is a small difference
+    /// of large terms, and rounding those costs more loss than all the other layers do.
     pub fn fp8_weights(&self) -> BTreeSet<String> {
+        let layers = self.live().into_iter().filter(|&x| weight_of(x).is_some());
+        let before_a_layer = Value::ancestors(layers.map(|product| product.input(0)));
+        let inner = before_a_layer.into_iter().filter_map(weight_of).map(|(name, _)| name);
+        &inner.collect() & &self.weights_faster_in_fp8()
+    }
+
+    /// One that several products read is left out, since their gradients are joined in a way that
+    /// depends on the micro-batch.
+    pub fn weights_faster_in_fp8(&self) -> BTreeSet<String> {
         let mut products = BTreeMap::<_, Vec<_>>::new();
         for (name, weight) in self.live().into_iter().filter_map(weight_of) {
             products.entry(name).or_default().push(weight);

@@ -19,9 +19,8 @@ pub(super) fn with_paired_pixels(value: Value) -> Option<Value> {
         return None;
     }
     let taps = slide.taps.div_ceil(2);
-    let padding = slide.padding;
-    *slide =
-        Slide { positions: slide.places + taps - 1, places: slide.places, taps, ..Slide::UNIT };
+    let Slide { padding, places, .. } = *slide;
+    *slide = Slide { positions: places + taps - 1, places, taps, ..Slide::UNIT };
     let [x, filter] =
         [(x, padding, slide.positions), (filter, 0, taps)].map(|(x, before, pairs)| {
             let after = (2 * pairs).saturating_sub(before + x.size(last - 1));
@@ -30,5 +29,12 @@ pub(super) fn with_paired_pixels(value: Value) -> Option<Value> {
             let shape = [&x.shape()[..last - 1], &[pairs, ALIGNED]].concat();
             padded.slice(last - 1, 0..2 * pairs).reshape(&shape)
         });
-    Some(settings.of(x, filter))
+    if taps < 3 {
+        return Some(settings.of(x, filter));
+    }
+    // Eight channels still leave them mostly idle, so a wide window's pairs become channels too.
+    *settings.windows.0.last_mut()? = Slide { positions: places, places, ..Slide::UNIT };
+    let pairs = Vec::from_iter((0..taps).map(|tap| x.slice(last - 1, tap..tap + places)));
+    let shape = [&filter.shape()[..last - 1], &[1, taps * ALIGNED]].concat();
+    Some(settings.of(Value::concat(&pairs, last), filter.reshape(&shape)))
 }

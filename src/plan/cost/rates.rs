@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, VecDeque};
 use rustc_hash::FxHashMap;
 
 use super::links::{LinkCost, Reach, bus_bytes_per_second};
-use crate::compile::{Arena, Effort, Phase, Program, Residence, Task, Transfer, Work};
+use crate::compile::{Arena, Effort, Kernel, Phase, Program, Residence, Task, Transfer, Work};
 use crate::device::DeviceId;
 use crate::device::cuda::Card;
 use crate::graph::MeshAxis;
@@ -222,7 +222,11 @@ impl Rates {
             Work::Convolution(_) => {
                 (flops as f64 / (rate * self.convolution_share)).max(bytes as f64 / self.bytes)
             }
-            _ => flops as f64 / rate,
+            // An epilogue counts as a kernel of its own, which it is on most devices.
+            work => {
+                let bytes = work.kernel().map_or(0, Kernel::traffic_bytes) as f64;
+                flops as f64 / rate + (operations as f64 / self.operations).max(bytes / self.bytes)
+            }
         };
         let weights = task
             .arguments

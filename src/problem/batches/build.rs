@@ -1,10 +1,11 @@
 //! Rows to micro-batches: the values of all a graph's inputs.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, LazyLock, Mutex};
 
 use ndarray::{ArrayD, arr0};
 use rayon::prelude::*;
+use rayon::{ThreadPool, ThreadPoolBuilder};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::data::{AugmentationSeed, DataError, Dataset};
@@ -13,6 +14,17 @@ use crate::problem::inputs::InputBinding;
 use crate::tensor::{Shape, Stored, Tensor};
 
 type Result<T> = std::result::Result<T, DataError>;
+
+/// One core copies a smaller micro-batch in about a millisecond.
+const WORTH_A_CORE_ELEMENTS: usize = 1 << 20;
+
+/// The threads that make the next batch while the stages upload this one. An upload needs the global
+/// pool and a few idle cores, or else it waits for the whole batch to be made.
+static GATHERERS: LazyLock<ThreadPool> = LazyLock::new(|| {
+    let cores = rayon::current_num_threads();
+    let builder = ThreadPoolBuilder::new().thread_name(|_| "gatherer".into());
+    builder.num_threads(cores - cores / 8).build().expect("threads can be started")
+});
 
 /// The inputs of one pass.
 pub type MicroBatch = BTreeMap<Port, Stored>;
@@ -107,9 +119,12 @@ impl BatchBuilder<'_> {
             };
             ports.iter().filter(|port| is_read(index, port)).map(input).collect()
         };
+        let row_elements = self.binding.0.values().map(|x| x.row_shape.iter().product::<usize>());
+        let is_large = self.size * row_elements.sum::<usize>() >= WORTH_A_CORE_ELEMENTS;
         // Gathered first, so that of several errors it is always the earliest that is reported.
-        let batch: Vec<Result<MicroBatch>> = match self.data.is_decoded() {
-            true => rows.par_chunks(self.size).enumerate().map(micro_batch).collect(),
+        let batch: Vec<Result<MicroBatch>> = match is_large || self.data.is_decoded() {
+            true => GATHERERS
+                .install(|| rows.par_chunks(self.size).enumerate().map(micro_batch).collect()),
             false => rows.chunks(self.size).enumerate().map(micro_batch).collect(),
         };
         batch.into_iter().collect()

@@ -25,6 +25,7 @@ pub fn constant(source: &str, name: &str) -> usize {
 
 /// Each use of the argument `variable`, of the type `ty`, in a kernel's `body`.
 pub fn spans(source: &str, body: &str, ty: &str, variable: &str) -> Vec<Span> {
+    let ty = ty.trim_start_matches("const ");
     let element_bytes = match ty {
         "i64*" => 8,
         "float*" => 4,

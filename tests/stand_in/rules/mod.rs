@@ -119,5 +119,9 @@ const COPYING_KERNEL: &str = "KERNEL(32) kernel(const float* from, float* to) {\
 
 fn launch(kernel: usize, arguments: &[usize], stream: usize) {
     let pointers = Vec::from_iter(arguments.iter().map(std::ptr::from_ref));
-    cuLaunchKernel(kernel, 1, 1, 1, 32, 1, 1, 0, stream, pointers.as_ptr());
+    cuLaunchKernelEx(
+        &LaunchConfig { sizes: [1, 1, 1, 32, 1, 1, 0], stream },
+        kernel,
+        pointers.as_ptr(),
+    );
 }

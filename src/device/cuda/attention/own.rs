@@ -11,6 +11,8 @@ use crate::device::cuda::code::{
 /// How many columns of sums a warp can hold. For a key there are two results.
 const WIDEST_PART: usize = 256;
 const MOST_ROWS: usize = 64;
+/// The most keys, times their head's size, whose gradients one block's registers hold.
+const MOST_OWNED_ELEMENTS: usize = 256 * 64;
 const SUMMING_WARPS: usize = 16;
 
 /// How the work is divided, and what a block holds in shared memory.
@@ -23,6 +25,8 @@ struct Tiles {
     tile: usize,
     stages: usize,
     own_matrices: usize,
+    /// Whether one block has all of a head's keys, and so can finish its queries' gradients too.
+    owns_all_keys: bool,
 }
 
 impl Tiles {
@@ -44,7 +48,12 @@ impl Tiles {
             tile: tile.min(enough),
             stages: if has_one_tile { 1 } else { stages },
             own_matrices,
+            owns_all_keys: false,
         };
+        let rows = work.k.view.axes[1].size.next_multiple_of(16);
+        let whole = Self { rows, owns_all_keys: true, stages: 2, ..with((rows, 32, 2)) };
+        let is_short = key_parts == 1 && rows * padded_size.max(64) <= MOST_OWNED_ELEMENTS;
+        let whole = (work.gradients.is_some() && is_short).then_some(whole);
         let choices = [
             (MOST_ROWS, longest_tile, 2),
             (MOST_ROWS, 16, 2),
@@ -52,14 +61,22 @@ impl Tiles {
             (32, 16, 1),
             (16, 16, 1),
         ];
-        let mut choices = choices.into_iter().map(with);
+        let mut choices = whole.into_iter().chain(choices.map(with));
         choices
             .find(|x| x.shared_bytes() <= target.shared_bytes())
             .expect("the head is not too large")
     }
 
     fn shared_bytes(self) -> usize {
-        (self.own_matrices * self.rows + 2 * self.stages * self.tile) * (self.padded_size + 8) * 2
+        let tokens = self.own_matrices * self.rows + 2 * self.stages * self.tile;
+        let scores = if self.owns_all_keys { self.rows * (self.tile + 8) } else { 0 };
+        (tokens * (self.padded_size + 8) + scores) * 2
+    }
+
+    /// How many blocks should fit on a multiprocessor, so that one's loads overlap another's products.
+    fn residents(self) -> usize {
+        let is_light = self.owns_all_keys && self.padded_size <= 64;
+        if is_light { (256 / self.rows).max(1) } else { 1 }
     }
 }
 
@@ -89,7 +106,9 @@ pub fn code(work: &AttentionWork, target: GpuTarget) -> Code {
         text += include_str!("../../../../kernels/attention_backward.cu");
         operands.extend([&gradients.out, &gradients.q, &gradients.k, &gradients.v].map(Some));
         operands.push(gradients.bias.as_ref());
-        launches.push(launch(c"query_gradients", queries, heads, tiles.query_parts));
+        if !tiles.owns_all_keys {
+            launches.push(launch(c"query_gradients", queries, heads, tiles.query_parts));
+        }
         launches.push(launch(c"key_gradients", keys, kv_heads, tiles.key_parts));
         if shares_bias(work) {
             let blocks = (heads * queries * keys).div_ceil(32);
@@ -136,6 +155,7 @@ fn constants(work: &AttentionWork, tiles: Tiles) -> String {
         ("ROWS", tiles.rows),
         ("TILE", tiles.tile),
         ("STAGES", tiles.stages),
+        ("RESIDENTS", tiles.residents()),
         ("SUMMING_WARPS", SUMMING_WARPS),
         ("IS_CAUSAL", settings.causal.into()),
         ("WINDOW", settings.window.map_or(keys, |window| window.min(keys))),
@@ -154,6 +174,7 @@ fn constants(work: &AttentionWork, tiles: Tiles) -> String {
     for (name, value) in [("SCALE", settings.scale.as_f64()), ("RATE", rate), ("GAIN", gain)] {
         let _ = writeln!(text, "constexpr float {name} = {:e}f;", value as f32);
     }
+    let _ = writeln!(text, "#define OWNS_ALL_KEYS {}", u8::from(tiles.owns_all_keys));
     let _ = writeln!(text, "#define NARROW {:?}", type_name(work.q.dtype));
     text += "template <int, i64, i64, i64> struct Heads;\n";
     let mut tensors = vec![("Q", &work.q), ("K", &work.k), ("V", &work.v), ("Out", &work.out)];

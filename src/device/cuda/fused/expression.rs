@@ -22,6 +22,7 @@ pub fn unary(op: Unary, dtype: DType, accuracy: Accuracy, x: &str) -> String {
         Unary::Exp if quick => "quick_exp",
         Unary::Sqrt if quick => "quick_sqrt",
         Unary::Tanh if quick => "quick_tanh",
+        Unary::Erf if quick => "quick_erf",
         Unary::Neg => "-",
         Unary::Abs => "fabsf",
         Unary::Exp => "expf",

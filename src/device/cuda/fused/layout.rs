@@ -38,28 +38,44 @@ const BLOCK_THREADS: usize = 256;
 
 impl ThreadLayout {
     pub fn choose(kernel: &Kernel, target: GpuTarget) -> Self {
-        let width = width(kernel);
-        let loads = streamed_loads(kernel).map(|(dtype, access)| {
-            if is_vector(access, width) {
-                (width * dtype.bytes()).div_ceil(4)
-            } else {
-                width * dtype.bytes().div_ceil(4)
-            }
-        });
-        let sums = kernel.stores.iter().filter(|store| store.extent == Extent::ColumnSum);
-        let demand = KernelDemands {
-            rows: kernel.rows.max(1),
-            vectors: kernel.columns.div_ceil(width).max(1),
-            width,
-            loaded_registers: loads.sum::<usize>().max(1),
-            sum_registers: width * sums.count(),
-            multiprocessors: target.multiprocessors,
-        };
+        let demand = KernelDemands::of(kernel, width(kernel), target);
         if needs_whole_rows(kernel) {
             demand.whole_rows()
         } else {
             demand.tiled(streams(kernel).any(|(_, access)| is_transposed(access)))
         }
+    }
+
+    /// The layout in which so many `threads`, with so many `registers` each, cover one tile of a product
+    /// at a time. `None` if the kernel does not move whole vectors, or needs more registers.
+    pub fn of_epilogue(
+        kernel: &Kernel,
+        [rows, columns]: [usize; 2],
+        [threads, registers]: [usize; 2],
+        target: GpuTarget,
+    ) -> Option<Self> {
+        const WIDTH: usize = 8;
+        let demand = KernelDemands::of(kernel, WIDTH, target);
+        let (lanes, height) = (columns / WIDTH, threads * WIDTH / columns);
+        let spare = registers.saturating_sub(WORKING_REGISTERS + 2 * WIDTH + demand.sum_registers);
+        let most = (spare / demand.loaded_registers).min(8);
+        let is_vectorised = streams(kernel).all(|(_, access)| is_vector(access, WIDTH));
+        (is_vectorised && most > 0).then(|| Self {
+            depth: rows.div_ceil(height * rows.div_ceil(height * most)),
+            lanes,
+            height,
+            tiles: kernel.columns.div_ceil(columns),
+            groups: kernel.rows.div_ceil(rows),
+            ..demand.plain()
+        })
+    }
+
+    /// The lanes and the height of a block that adds the groups' column sums.
+    pub fn finishing_block(self, columns: usize) -> [usize; 2] {
+        // With few columns there are few blocks, so each thread must add fewer groups.
+        let tallest = if self.groups > 256 && columns <= 1024 { 128 } else { 32 };
+        let height = self.groups.next_power_of_two().min(tallest);
+        [(BLOCK_THREADS / height).max(8), height]
     }
 
     pub fn threads(self) -> usize {
@@ -81,6 +97,25 @@ struct KernelDemands {
 }
 
 impl KernelDemands {
+    fn of(kernel: &Kernel, width: usize, target: GpuTarget) -> Self {
+        let loads = streamed_loads(kernel).map(|(dtype, access)| {
+            if is_vector(access, width) {
+                (width * dtype.bytes()).div_ceil(4)
+            } else {
+                width * dtype.bytes().div_ceil(4)
+            }
+        });
+        let sums = kernel.stores.iter().filter(|store| store.extent == Extent::ColumnSum);
+        Self {
+            rows: kernel.rows.max(1),
+            vectors: kernel.columns.div_ceil(width).max(1),
+            width,
+            loaded_registers: loads.sum::<usize>().max(1),
+            sum_registers: width * sums.count(),
+            multiprocessors: target.multiprocessors,
+        }
+    }
+
     /// The layout for a kernel whose elements are independent.
     fn tiled(&self, transposes: bool) -> ThreadLayout {
         let lanes = match self.vectors {

@@ -28,26 +28,61 @@ macro_rules! emit {
 
 pub fn generate(kernel: &Kernel, layout: ThreadLayout) -> Code {
     let mut writer = SourceWriter::new(kernel, layout);
-    let sums = writer.column_sums().len();
-    let finish_height = layout.groups.next_power_of_two().min(32);
-    let finish_lanes = 256 / finish_height;
-    writer.constants(finish_lanes, finish_height);
-    writer.main_function();
-    let blocks = layout.tiles * layout.groups;
-    let threads = layout.threads();
-    let mut code = Code::new(
-        String::new(),
-        ArgumentOffset::whole_arguments(kernel.arguments.len()),
-        vec![KernelLaunch::new(c"fused", blocks, threads)],
-    );
-    if sums > 0 && writer.leaves_partial_sums() {
-        writer.finishing_function();
-        let blocks = kernel.columns.div_ceil(finish_lanes);
-        code.launches.push(KernelLaunch::new(c"finish", blocks, 256));
-        let padded_columns = kernel.columns.next_multiple_of(layout.width);
-        code.workspace_bytes = sums * layout.groups * padded_columns * size_of::<f32>();
+    writer.text = prelude_of(kernel);
+    writer.constants(0, layout.height * layout.depth);
+    let residents = match layout.residents {
+        1 => String::new(),
+        residents => format!(", {residents}"),
+    };
+    emit!(writer, "KERNEL(THREADS{residents}) fused({}) {{", writer.parameters());
+    writer.line("AWAIT_INPUTS");
+    writer.line("const Block block = Block::launched();");
+    writer.body(layout.groups * layout.height * layout.depth >= kernel.rows);
+    let mut code = writer.finished();
+    let launch = KernelLaunch::new(c"fused", layout.tiles * layout.groups, layout.threads());
+    code.launches.insert(0, launch);
+    code
+}
+
+/// The kernel as a product's epilogue, for the threads from `first_thread` on and tiles of so many
+/// rows. The first argument is the tile. The source, which lacks its [`prelude_of`], has the functions
+/// `prefetch` and `run` of a `Block`. The only launch finishes any column sums, and takes the same
+/// arguments.
+pub fn generate_epilogue(
+    kernel: &Kernel,
+    layout: ThreadLayout,
+    first_thread: usize,
+    tile_rows: usize,
+) -> Code {
+    let mut writer = SourceWriter::new(kernel, layout);
+    writer.constants(first_thread, tile_rows);
+    emit!(writer, "INLINE void prefetch(Block block, {}) {{", writer.parameters());
+    writer.line("const Index left = block.left + lane() * WIDTH;");
+    for (_, argument, access) in writer.loads(&Vec::from_iter(writer.registers())) {
+        if argument > 0 && is_streamed(kernel, access) {
+            let at = position(access, "column");
+            emit!(writer, "EACH_BAND EACH_ROW EACH_CHUNK prefetch_line(a{argument} + {at});");
+        }
     }
-    Code { source: writer.text, ..code }
+    writer.line("}");
+    emit!(writer, "INLINE void run(Block block, {}) {{", writer.parameters());
+    writer.body(false);
+    writer.finished()
+}
+
+/// The types and functions that the kernel's source needs.
+pub fn prelude_of(kernel: &Kernel) -> String {
+    let casts = kernel.instructions.iter().filter_map(|instruction| match instruction {
+        Instruction::Cast(dtype, _) => Some(dtype),
+        _ => None,
+    });
+    prelude(kernel.arguments.iter().chain(casts).copied())
+        + include_str!("../../../../kernels/scalar.cuh")
+}
+
+pub fn pointer_type(kernel: &Kernel, argument: usize) -> String {
+    let qualifier = if kernel.writes(argument) { "" } else { "const " };
+    format!("{qualifier}{}*", type_name(kernel.arguments[argument]))
 }
 
 /// An `Instruction::Reduce`.
@@ -73,22 +108,37 @@ struct SourceWriter<'k> {
 
 impl<'k> SourceWriter<'k> {
     fn new(kernel: &'k Kernel, layout: ThreadLayout) -> Self {
-        let casts = kernel.instructions.iter().filter_map(|instruction| match instruction {
-            Instruction::Cast(dtype, _) => Some(dtype),
-            _ => None,
-        });
-        let prelude = prelude(kernel.arguments.iter().chain(casts).copied());
         Self {
             kernel,
             layout,
             values: RegisterValues::new(kernel, layout.width),
             row_barriers: 0,
-            text: prelude + include_str!("../../../../kernels/scalar.cuh"),
+            text: String::new(),
             indent: 0,
         }
     }
 
-    fn constants(&mut self, finish_lanes: usize, finish_height: usize) {
+    /// The source so far, with the launch that finishes its column sums if they need one.
+    fn finished(mut self) -> Code {
+        let (kernel, sums) = (self.kernel, self.column_sums().len());
+        let operands = ArgumentOffset::whole_arguments(kernel.arguments.len());
+        let mut code = Code::new(String::new(), operands, Vec::new());
+        if sums > 0 && self.leaves_partial_sums() {
+            self.finishing_function();
+            let [lanes, height] = self.layout.finishing_block(kernel.columns);
+            code.launches.push(KernelLaunch::new(
+                c"finish",
+                kernel.columns.div_ceil(lanes),
+                lanes * height,
+            ));
+            let padded_columns = kernel.columns.next_multiple_of(self.layout.width);
+            code.workspace_bytes = sums * self.layout.groups * padded_columns * size_of::<f32>();
+        }
+        Code { source: self.text, ..code }
+    }
+
+    fn constants(&mut self, first_thread: usize, group_rows: usize) {
+        let [finish_lanes, finish_height] = self.layout.finishing_block(self.kernel.columns);
         let ThreadLayout { width, chunks, depth, lanes, height, tiles, groups, .. } = self.layout;
         let Kernel { rows, columns, .. } = self.kernel;
         let (signed, unsigned) =
@@ -96,9 +146,15 @@ impl<'k> SourceWriter<'k> {
         emit!(self, "typedef {signed} Index;");
         emit!(self, "typedef {unsigned} Unsigned;");
         emit!(self, "constexpr Index ROWS = {rows}, COLUMNS = {columns};");
-        emit!(self, "constexpr Index TILES = {tiles}, GROUPS = {groups};");
+        emit!(
+            self,
+            "constexpr Index TILES = {tiles}, GROUPS = {groups}, GROUP_ROWS = {group_rows};"
+        );
         emit!(self, "constexpr int WIDTH = {width}, CHUNKS = {chunks}, DEPTH = {depth};");
-        emit!(self, "constexpr int LANES = {lanes}, HEIGHT = {height};");
+        emit!(
+            self,
+            "constexpr int LANES = {lanes}, HEIGHT = {height}, FIRST_THREAD = {first_thread};"
+        );
         emit!(
             self,
             "constexpr int FINISH_LANES = {finish_lanes}, FINISH_HEIGHT = {finish_height};"
@@ -106,18 +162,14 @@ impl<'k> SourceWriter<'k> {
         self.text += include_str!("../../../../kernels/fused.cuh");
     }
 
-    fn main_function(&mut self) {
-        let residents = match self.layout.residents {
-            1 => String::new(),
-            residents => format!(", {residents}"),
-        };
-        emit!(self, "KERNEL(THREADS{residents}) fused({}) {{", self.parameters());
-        self.line("const Index left = tile_start() + lane() * WIDTH;");
+    /// The rest of a function that has the `block`.
+    fn body(&mut self, has_one_band: bool) {
+        self.line("const Index left = block.left + lane() * WIDTH;");
         self.line("int turn = 0;");
         self.define_all(|values, r| values.varies[r] == Varies::default());
         for (sum, _) in self.column_sums() {
             if self.layout.rereads {
-                emit!(self, "float* const s{sum} = share(partials, {sum}, group());");
+                emit!(self, "float* const s{sum} = share(partials, {sum}, block.group);");
                 emit!(self, "const float zeros{sum}[WIDTH] = {{}};");
                 emit!(
                     self,
@@ -134,7 +186,7 @@ impl<'k> SourceWriter<'k> {
         self.line("EACH_ROW {");
         self.row();
         self.line("}");
-        if self.layout.groups * self.layout.height * self.layout.depth >= self.kernel.rows {
+        if has_one_band {
             self.line("break;");
         }
         self.line("}");
@@ -144,10 +196,10 @@ impl<'k> SourceWriter<'k> {
         let held_sums = if self.layout.rereads { Vec::new() } else { self.column_sums() };
         for (sum, store) in held_sums {
             let keep = match self.leaves_partial_sums() {
-                true => format!("share(partials, {sum}, group())[column] = total;"),
+                true => format!("share(partials, {sum}, block.group)[column] = total;"),
                 false => store_sum(store, "total"),
             };
-            emit!(self, "sum_block(s{sum}, [&](Index column, float total) {{ {keep} }});");
+            emit!(self, "sum_block(block, s{sum}, [&](Index column, float total) {{ {keep} }});");
         }
         self.line("}");
     }
@@ -155,6 +207,7 @@ impl<'k> SourceWriter<'k> {
     fn finishing_function(&mut self) {
         let sums = self.column_sums();
         emit!(self, "KERNEL(FINISH_LANES * FINISH_HEIGHT) finish({}) {{", self.parameters());
+        self.line("AWAIT_INPUTS");
         emit!(
             self,
             "sum_shares<{}>(partials, [&](Index column, const float* totals) {{",
@@ -389,9 +442,8 @@ impl<'k> SourceWriter<'k> {
     }
 
     fn parameters(&self) -> String {
-        let parameter = |(index, &dtype)| format!("{}* a{index}, ", type_name(dtype));
-        self.kernel.arguments.iter().enumerate().map(parameter).collect::<String>()
-            + "float* partials"
+        let parameter = |index| format!("{} a{index}, ", pointer_type(self.kernel, index));
+        (0..self.kernel.arguments.len()).map(parameter).collect::<String>() + "float* partials"
     }
 
     fn line(&mut self, line: &str) {

@@ -288,17 +288,21 @@ functions! {
         map[..2].copy_from_slice(&[start, (rows - 1) * row_bytes + (columns << dtype)]);
     }
 
-    fn cuLaunchKernel(
-        kernel: Handle, _: u32, _: u32, _: u32, _: u32, _: u32, _: u32, _: u32, stream: Handle,
-        parameters: *const *const usize
-    ) {
+    fn cuLaunchKernelEx(config: &LaunchConfig, kernel: Handle, parameters: *const *const usize) {
         let Code { modules, kernels, .. } = &mut *code();
         let (module, kernel) = kernels.own(kernel);
         modules.own(*module);
         // SAFETY: the caller passes a pointer to each parameter that the kernel declares.
         let word = |index, word| unsafe { parameters.add(index).read().add(word).read_unaligned() };
-        gpus().launch(stream, kernel.work(word));
+        gpus().launch(config.stream, kernel.work(word));
     }
+}
+
+/// The start of a `CUlaunchConfig`.
+#[repr(C)]
+pub struct LaunchConfig {
+    pub sizes: [u32; 7],
+    pub stream: Handle,
 }
 
 pub(super) fn text(start: *const c_char) -> String {
