@@ -138,6 +138,15 @@ INLINE float token_sum(float x) {
     return across_token(x, [](float a, float b) { return a + b; });
 }
 
+// tanh(product · SCALE / CAP). The hardware's own tanh is too coarse once it is multiplied by CAP.
+INLINE float squashed(float product) {
+    constexpr float FACTOR = CAP > 0 ? 2 * LOG2_E * SCALE / CAP : 0;
+    return 1 - 2 * quick_reciprocal(1 + quick_exp2(product * FACTOR));
+}
+
+// What soft-capping multiplies a score's gradient by.
+INLINE float cap_slope(float product) { return CAP > 0 ? 1 - squashed(product) * squashed(product) : 1; }
+
 // The masks, the bias and the dropout of one sequence.
 struct Masks {
     const T* bias;
@@ -165,7 +174,8 @@ struct Masks {
         const bool is_seen = exists && (!IS_CAUSAL || u32(query - key) <= u32(reach(query)));
         const T* at = bias + head * BIAS_HEAD_STRIDE + query * BIAS_QUERY_STRIDE + key;
         const float added = HAS_BIAS && exists ? __fmul_rn(load<true>(at), LOG2_E) : 0;
-        return is_seen ? fmaf(product, SCALE * LOG2_E, added) : -INFINITE;
+        if (!is_seen) return -INFINITE;
+        return CAP > 0 ? fmaf(squashed(product), CAP * LOG2_E, added) : fmaf(product, SCALE * LOG2_E, added);
     }
 
     // What dropout multiplies a weight by.
@@ -192,4 +202,4 @@ INLINE void each_key_tile(const Share& share, const Masks& masks, K k, V v, Visi
     });
 }
 
-#define INPUTS Q q, K k, V v, const T* bias, const i64* positions, const i64* random_key, const i64* first_sequence
+#define INPUTS Q q, K k, V v, const T* bias, const float* sinks, const i64* positions, const i64* random_key, const i64* first_sequence

@@ -66,10 +66,11 @@ KERNEL(THREADS) query_gradients(PARAMETERS) {
         EACH_PAIR(first) {
             const int query = share.token(half);
             const float weight = quick_exp2(masks.score(products[n][e], head, query, other) - statistic[half]);
-            gradients[n][e] = weight * (gradients[n][e] * masks.gain(head, query, other) - delta[half]);
-        }
-        if (HAS_BIAS_GRADIENT && share.left == 0) EACH_PAIR(first) {
-            store_score_gradient(d_bias, work, sequence, head, share.token(half), other, gradients[n][e]);
+            const float d_score = weight * (gradients[n][e] * masks.gain(head, query, other) - delta[half]);
+            if (HAS_BIAS_GRADIENT && share.left == 0) {
+                store_score_gradient(d_bias, work, sequence, head, query, other, d_score);
+            }
+            gradients[n][e] = d_score * cap_slope(products[n][e]);
         }
         accumulate(sums, gradients, keys + share.left);
     });
@@ -152,7 +153,11 @@ KERNEL(THREADS, RESIDENTS) key_gradients(PARAMETERS) {
             const float statistic = neighbours[e % 2 * 2], delta = neighbours[e % 2 * 2 + 1];
             const float weight = quick_exp2(masks.score(weights[n][e], head, other, share.token(half)) - statistic);
             const float gain = masks.gain(head, other, share.token(half));
-            gradients[n][e] = weight * (gradients[n][e] * gain - delta);
+            const float d_score = weight * (gradients[n][e] * gain - delta);
+            if (HAS_BIAS_GRADIENT && OWNS_ALL_KEYS) {
+                store_score_gradient(d_bias, work, sequence, head, other, share.token(half), d_score);
+            }
+            gradients[n][e] = d_score * cap_slope(weights[n][e]);
             weights[n][e] = weight * gain;
         }
         accumulate(value_sums, weights, d_outs + share.left);
@@ -160,9 +165,8 @@ KERNEL(THREADS, RESIDENTS) key_gradients(PARAMETERS) {
         if (!OWNS_ALL_KEYS) return;
 
         EACH_PAIR(first) {
-            const int key = share.token(half);
-            if (e % 2 == 0) store<false, 2>(score_rows() + key * SCORE_PITCH + other - first, &gradients[n][e]);
-            if (HAS_BIAS_GRADIENT) store_score_gradient(d_bias, work, sequence, head, other, key, gradients[n][e]);
+            T* const row = score_rows() + share.token(half) * SCORE_PITCH;
+            if (e % 2 == 0) store<false, 2>(row + other - first, &gradients[n][e]);
         }
         __syncthreads();  // Every key's gradients are there.
         write_query_gradients(d_q, sequence, head, first);

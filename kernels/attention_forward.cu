@@ -36,7 +36,8 @@ KERNEL(THREADS) attend(INPUTS, Out out, float* statistics) {
 
     float factors[2];
     UNROLL for (int half = 0; half < 2; ++half) {
-        const float total = token_sum(totals[half]);
+        float total = token_sum(totals[half]);
+        if (HAS_SINKS) total += quick_exp2(load<true>(sinks + share.head) * LOG2_E - peaks[half]);
         factors[half] = total == 0 ? 0 : 1 / total;
         if (share.speaks_for_token() && share.token(half) < QUERIES) {
             const i64 at = (i64(share.sequence) * HEADS + share.head) * QUERIES + share.token(half);

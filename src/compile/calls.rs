@@ -153,6 +153,7 @@ impl<'g> CallBuilder<'_, '_, 'g> {
         let mut next = || inputs.next().expect("the settings count the inputs");
         let [q, k, v] = [(); 3].map(|()| self.input(next(), heads));
         let bias = (settings.bias != Bias::None).then(|| self.input(next(), dense));
+        let sinks = settings.has_sinks.then(|| self.input(next(), dense));
         let positions = settings.documents.map(|_| self.input(next(), dense));
         let seed = settings.dropout.map(|_| [(); 2].map(|()| self.input(next(), vector)));
         let (out, statistics, gradients) = if let Op::Attention(_) = node.op() {
@@ -172,6 +173,18 @@ impl<'g> CallBuilder<'_, '_, 'g> {
             };
             (out, statistics, Some(gradients))
         };
-        AttentionWork { settings, q, k, v, bias, positions, seed, out, statistics, gradients }
+        AttentionWork {
+            settings,
+            q,
+            k,
+            v,
+            bias,
+            sinks,
+            positions,
+            seed,
+            out,
+            statistics,
+            gradients,
+        }
     }
 }

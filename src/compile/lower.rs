@@ -10,6 +10,7 @@ use super::joined::with_parts_read_in_place;
 use super::sweep::swept;
 use super::updates::with_updated_products;
 use crate::graph::{Bias, Binary, Graph, Id, Move, Op, Value};
+use crate::tensor::DType;
 
 /// How many operations a move is carried up through.
 const MOVED_DEPTH: usize = 8;
@@ -28,6 +29,9 @@ pub(super) fn lower(graph: &Graph) -> Graph {
             let mut inputs = inputs.to_vec();
             if settings.bias != Bias::None {
                 inputs[3] = inputs[3].cast(inputs[0].dtype());
+            }
+            if let Some(sinks) = settings.sinks_input() {
+                inputs[sinks] = inputs[sinks].cast(DType::F32);
             }
             graph.apply(old.op(), &inputs)
         }

@@ -365,13 +365,16 @@ pub struct AttentionWork {
     pub k: Operand,
     pub v: Operand,
     pub bias: Option<Operand>,
+    /// f32 `[1, heads]`.
+    pub sinks: Option<Operand>,
     /// With documents: i64 `[batch, queries]`. A device must stay in bounds whatever they hold.
     pub positions: Option<Operand>,
     /// With dropout: the key, and how many sequences precede this batch. One i64 each.
     pub seed: Option<[Operand; 2]>,
     /// The forward direction writes this and `statistics`; the backward one reads them.
     pub out: Operand,
-    /// f32 `[batch, heads, queries]`: whatever the device wants to keep about each query.
+    /// f32 `[batch, heads, queries]`: whatever the device wants to keep about each query, unless
+    /// there are sinks.
     pub statistics: Operand,
     /// Present in the backward direction.
     pub gradients: Option<AttentionGradients>,

@@ -1,7 +1,7 @@
 //! Reverse-mode differentiation. Rules build graph and touch no numbers.
 
 use std::collections::BTreeMap;
-use std::f64::consts::FRAC_2_SQRT_PI;
+use std::f64::consts::{FRAC_2_SQRT_PI, LN_2};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -9,6 +9,7 @@ use super::{
     Bias, Binary, CollectiveKind, Convolution, Move, Op, Pool, Pooling, Reduction, Side, StepInput,
     Unary, Value,
 };
+use crate::tensor::DType;
 use crate::tensor::inverse_permutation;
 
 /// The gradient of each `wanted` value that has one, given the gradients of some results. They flow
@@ -282,7 +283,14 @@ fn attention<'g>(node: Value<'g>, y: Value<'g>, dy: Value<'g>) -> Vec<(Value<'g>
     inputs.extend([y, node.then(Op::Part(1)), dy.cast(y.dtype())]);
     let all = y.graph().apply(Op::AttentionGradient(settings), &inputs);
     let count = if settings.bias == Bias::Learned { 4 } else { 3 };
-    (0..count).map(|index| (inputs[index], all.then(Op::Part(index)))).collect()
+    let sinks = settings.sinks_input().map(|index| {
+        let sinks = inputs[index];
+        let log_total = node.then(Op::Part(1)) * LN_2;
+        let weight = (sinks.unsqueeze(2) - log_total).exp();
+        let delta = (dy.cast(DType::F32) * y).sum(&[3]).squeeze(3).transpose();
+        (sinks, -(weight * delta).sum(&[0, 2]).squeeze(2))
+    });
+    (0..count).map(|index| (inputs[index], all.then(Op::Part(index)))).chain(sinks).collect()
 }
 
 impl Convolution {

@@ -17,6 +17,8 @@ pub struct Variant {
     pub causal: bool,
     pub mask: Mask,
     pub dropout: bool,
+    pub capped: bool,
+    pub sinks: bool,
     /// About what is added to every score, which changes nothing but the log-sum-exp.
     pub offset: f64,
 }
@@ -41,11 +43,13 @@ pub const PLAIN: Variant = Variant {
     causal: false,
     mask: Mask::None,
     dropout: false,
+    capped: false,
+    sinks: false,
     offset: 0.0,
 };
 const LONG: Variant = Variant { queries: 150, keys: 150, heads: 2, kv_heads: 2, size: 16, ..PLAIN };
 
-pub const VARIANTS: [Variant; 15] = [
+pub const VARIANTS: [Variant; 21] = [
     PLAIN,
     Variant { causal: true, ..PLAIN },
     Variant { causal: true, kv_heads: 2, mask: Mask::Keys, ..PLAIN },
@@ -61,6 +65,20 @@ pub const VARIANTS: [Variant; 15] = [
     Variant { causal: true, kv_heads: 1, ..LONG },
     Variant { causal: true, mask: Mask::LearnedByHead, ..LONG },
     Variant { causal: true, dropout: true, ..LONG },
+    Variant {
+        capped: true,
+        sinks: true,
+        causal: true,
+        queries: 270,
+        keys: 270,
+        kv_heads: 1,
+        ..LONG
+    },
+    Variant { capped: true, mask: Mask::LearnedByHead, ..PLAIN },
+    Variant { capped: true, mask: Mask::LearnedByHead, queries: 9, keys: 261, ..PLAIN },
+    Variant { sinks: true, causal: true, kv_heads: 2, mask: Mask::Keys, ..PLAIN },
+    Variant { sinks: true, queries: 64, keys: 64, dropout: true, ..PLAIN },
+    Variant { sinks: true, size: 64, ..LONG },
 ];
 
 impl Variant {
@@ -96,11 +114,14 @@ impl Variant {
             Mask::LearnedByRow => Some(graph.weight("bias", &[batch, heads, queries, keys])),
         };
         inputs.extend(bias);
+        inputs.extend(self.sinks.then(|| graph.weight("sinks", &[1, heads]) * 2.0 + 2.0));
         if self.dropout {
             inputs.extend(["key", "first"].map(|name| graph.input(name, &[], DType::I64)));
         }
         let settings = Attention {
             causal: self.causal,
+            cap: self.capped.then(|| 1.5.into()),
+            has_sinks: self.sinks,
             bias: bias
                 .map_or(Bias::None, |x| if x.reads_weight() { Bias::Learned } else { Bias::Fixed }),
             dropout: self.dropout.then_some(Dropout { rate: 0.25.into() }),

@@ -99,6 +99,26 @@ fn guarded_softmaxes_and_infinite_masks_are_fused() {
 }
 
 #[test]
+fn soft_capping_and_sinks_are_fused_and_exact() {
+    fn with_sinks(scores: Value, is_shifted: bool) -> Value {
+        let sinks = scores.graph().weight("sinks", &[2]).reshape(&[1, 2, 1, 1]);
+        let all = Value::concat(&[scores, sinks.expand(&[3, 2, TOKENS, 1])], 3);
+        let all = if is_shifted { all - all.largest(&[3]) } else { all };
+        all.softmax(3).slice(3, 0..TOKENS)
+    }
+    let forms: [Weights; 4] = [
+        |x| x.past.select((x.scores * 0.5 / 0.3).tanh() * 0.3, LEAST).softmax(3),
+        |x| ((x.scores.tanh() + x.real_key.select(0.0, LEAST)) * 0.5).softmax(3),
+        |x| with_sinks(x.scores + (x.past & x.real_key).select(0.0, LEAST), true),
+        |x| with_sinks(x.real_key.select(x.scores.tanh(), LEAST), false),
+    ];
+    for graph in forms.map(attention) {
+        assert!(is_fused(&graph), "{graph}");
+        assert_exact(&graph);
+    }
+}
+
+#[test]
 fn a_quotient_that_decides_a_step_stays_a_division() {
     let divides = |reader: fn(Value) -> Value| {
         let graph = Graph::new();

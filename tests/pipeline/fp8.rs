@@ -14,7 +14,7 @@ const GPU: &str = "pipeline.devices=['cuda:0']";
 const CPU: &str = "pipeline.devices=['cpu']";
 const LORA: [&str; 2] = ["lora.rank=4", "lora.alpha=4"];
 
-/// The smallest Llama whose MLPs and head are in FP8. Its attention's projections are not.
+/// The smallest Llama whose MLPs are in FP8. Its attention's projections are not.
 fn small_llama(layers: usize) -> Project {
     let config = json!({
         "vocab_size": 2048, "hidden_size": 512, "intermediate_size": 2048, "attention_bias": true,

@@ -51,12 +51,13 @@ impl CpuAttention {
     }
 
     /// The shapes of a job's scratch grids. The forward direction uses the first four.
-    fn grids(&self) -> [[usize; 2]; 8] {
-        // An odd number of cache lines, so that a column does not crowd into one cache set.
+    fn grids(&self) -> [[usize; 2]; 9] {
+        // An odd number of cache lines, so that a column does not crowd into one cache set. That also
+        // leaves a column for a sink.
         let scores = [BLOCK_QUERIES, self.keys.next_multiple_of(2 * LINE_FLOATS) + LINE_FLOATS];
         let tokens = [BLOCK_QUERIES, self.key_size.max(self.value_size)];
         let (dk, dv) = ([self.keys, self.key_size], [self.keys, self.value_size]);
-        [scores, scores, tokens, [BLOCK_QUERIES, 1], scores, scores, dk, dv]
+        [scores, scores, tokens, [BLOCK_QUERIES, 1], scores, scores, scores, dk, dv]
     }
 
     /// The shapes of `kᵀ` and `v`; then, for the backward direction, `k`, `vᵀ` and some tokens.
@@ -99,7 +100,7 @@ impl CpuAttention {
         let parts = self.queries.div_ceil(JOB_QUERIES);
         let sequence = job / parts / self.kv_heads;
         let kv_head = job / parts % self.kv_heads;
-        let [weights, spare, tokens, totals, ..] = self.grids().map(|shape| scratch.take(shape));
+        let [room, spare, tokens, totals, ..] = self.grids().map(|shape| scratch.take(shape));
         let [keys, values, ..] = self.panels().map(|shape| Panels::take(&mut scratch, shape));
         let keys = keys.pack(head(arguments, &self.work.k, sequence, kv_head).transposed());
         let values = values.pack(head(arguments, &self.work.v, sequence, kv_head));
@@ -108,9 +109,11 @@ impl CpuAttention {
         for block in self.blocks(arguments, sequence, kv_head, queries) {
             let keys = keys.skipping([0, block.keys.start]);
             let values = values.skipping([block.keys.start, 0]);
-            let [weights, spare] = [weights, spare].map(|grid| grid.corner(block.shape()));
+            let [weights, spare] = [room, spare].map(|grid| grid.corner(block.shape()));
             multiply(widen(block.tokens(arguments, &self.work.q), tokens), keys, None, weights);
-            self.softmax(arguments, &block, weights, spare, totals);
+            self.scale_and_cap(weights, None);
+            self.softmax(arguments, &block, room, spare, totals);
+            self.write_statistics(arguments, &block, room);
             if self.draw_gains(arguments, &block, spare) {
                 product(weights, spare, weights);
             }
@@ -125,7 +128,7 @@ impl CpuAttention {
         [sequence, kv_head]: [usize; 2],
         mut scratch: ByteSpan,
     ) {
-        let [weights, spare, tokens, totals, d_scores, kept, dk, dv] =
+        let [room, spare, tokens, totals, d_scores, kept, slopes, dk, dv] =
             self.grids().map(|shape| scratch.take(shape));
         let [keys_across, _, keys, values_across, packed] =
             self.panels().map(|shape| Panels::take(&mut scratch, shape));
@@ -140,14 +143,15 @@ impl CpuAttention {
             let [keys_across, values_across] =
                 [keys_across, values_across].map(|x| x.skipping([0, block.keys.start]));
             let keys = keys.skipping([block.keys.start, 0]);
-            let [weights, spare, d_scores, mut kept] =
-                [weights, spare, d_scores, kept].map(|grid| grid.corner(block.shape()));
+            let [weights, spare, d_scores, mut kept, slopes] =
+                [room, spare, d_scores, kept, slopes].map(|grid| grid.corner(block.shape()));
             let [q, d_out, dq] =
                 [&self.work.q, &gradients.out, &gradients.q].map(|x| block.tokens(arguments, x));
             let [dk, dv] = [dk, dv].map(|grid| grid.rows(block.keys.clone()));
 
             multiply(widen(q, tokens), keys_across, None, weights);
-            self.softmax(arguments, &block, weights, spare, totals);
+            self.scale_and_cap(weights, Some(slopes));
+            self.softmax(arguments, &block, room, spare, totals);
             multiply(widen(d_out, tokens), values_across, None, d_scores);
             if self.draw_gains(arguments, &block, spare) {
                 product(d_scores, spare, d_scores);
@@ -162,6 +166,9 @@ impl CpuAttention {
                 self.write_bias_gradient(block.bias(arguments, bias), &block, d_scores, spare);
             }
             scale(d_scores, self.scale());
+            if self.work.settings.cap.is_some() {
+                product(d_scores, slopes, d_scores);
+            }
             multiply(d_scores.transposed(), packed.pack(q), Some(dk), dk);
             multiply_into(d_scores, keys, dq, tokens);
         }
@@ -173,16 +180,47 @@ impl CpuAttention {
         self.work.settings.scale.as_f64() as f32
     }
 
-    /// Turns `q·kᵀ` into weights, in place.
+    /// Turns `q·kᵀ` into scores, in place. `slopes` gets the derivative of any cap.
+    fn scale_and_cap(&self, products: Grid, slopes: Option<Grid>) {
+        let Some(cap) = self.work.settings.cap.map(|cap| cap.as_f64() as f32) else {
+            return scale(products, self.scale());
+        };
+        squash(products, self.scale() / cap);
+        if let Some(slopes) = slopes {
+            tanh_slope(products, slopes);
+        }
+        scale(products, cap);
+    }
+
+    fn sink(&self, arguments: &[ByteSpan], block: &QueryBlock) -> Option<f32> {
+        Some(section(arguments, self.work.sinks.as_ref()?, [0, 1], &[]).get(0, block.head))
+    }
+
+    /// With sinks, finds each query's statistic from its sink's weight.
+    fn write_statistics(&self, arguments: &[ByteSpan], block: &QueryBlock, weights: Grid) {
+        let Some(sink) = self.sink(arguments, block) else { return };
+        let statistics = section(arguments, &self.work.statistics, [1, 2], &[(0, block.sequence)]);
+        for (row, query) in block.queries.clone().enumerate() {
+            let weight: f32 = weights.get(row, block.keys.len());
+            statistics.set(
+                block.head,
+                query,
+                sink * std::f32::consts::LOG2_E - libm::log2f(weight),
+            );
+        }
+    }
+
+    /// Turns the scores in the corner of `room` into weights. Any sink's follow them, as a column.
     fn softmax(
         &self,
         arguments: &[ByteSpan],
         block: &QueryBlock,
-        scores: Grid,
+        room: Grid,
         spare: Grid,
         totals: Grid,
     ) {
-        scale(scores, self.scale());
+        let [rows, keys] = block.shape();
+        let scores = room.corner([rows, keys]);
         if let Some(bias) = &self.work.bias {
             copy(
                 widen(block.bias(arguments, bias).columns(block.keys.clone()), spare),
@@ -198,7 +236,12 @@ impl CpuAttention {
                 hidden.for_each(|key| scores.set(row, key - start, f32::NEG_INFINITY));
             }
         }
-        softmax(scores, totals.rows(0..block.queries.len()));
+        let sink = self.sink(arguments, block);
+        let scores = room.corner([rows, keys + usize::from(sink.is_some())]);
+        if let Some(sink) = sink {
+            (0..rows).for_each(|row| scores.set(row, keys, sink));
+        }
+        softmax(scores, totals.rows(0..rows));
     }
 
     /// Writes what dropout multiplies each weight by, and says whether there is any dropout.
@@ -306,6 +349,18 @@ fn multiply_into(a: Grid, b: Panels, out: Grid, room: Grid) {
 vectorized! {
     fn scale<S>(simd, x: Grid, factor: f32) {
         map!(simd, x, |x| x * factor);
+    }
+}
+
+vectorized! {
+    fn squash<S>(simd, x: Grid, factor: f32) {
+        map!(simd, x, |x| (x * factor).tanh());
+    }
+}
+
+vectorized! {
+    fn tanh_slope<S>(simd, y: Grid, out: Grid) {
+        map!(simd, out, |y| (-y).mul_add(y, y.all(1.0)));
     }
 }
 

@@ -44,6 +44,9 @@ impl Attention {
             repeated.reshape(&[batch, q.size(1), keys, size])
         };
         let mut scores = q.matmul(per_query_head(k).transpose()).cast(DType::F32) * self.scale;
+        if let Some(cap) = self.cap {
+            scores = (scores / cap).tanh() * cap;
+        }
         if self.bias != Bias::None {
             scores = scores + inputs[3].cast(DType::F32);
         }
@@ -59,7 +62,13 @@ impl Attention {
             }
             scores = seen.select(scores, f64::NEG_INFINITY);
         }
-        let mut weights = softmax(scores, MaskedRow::Zeros);
+        let keys = scores.size(3);
+        if let Some(input) = self.sinks_input() {
+            let sinks = inputs[input].cast(DType::F32).unsqueeze(2).unsqueeze(3);
+            let sinks = sinks.expand(&scores.slice(3, 0..1).shape());
+            scores = Value::concat(&[scores, sinks], 3);
+        }
+        let mut weights = softmax(scores, MaskedRow::Zeros).slice(3, 0..keys);
         if let Some(dropout) = self.dropout {
             let &[key, first] = &inputs[self.tensor_count()..] else {
                 panic!("dropout has no key")

@@ -10,6 +10,7 @@ use crate::tensor::Scalar;
 /// | `q` | `[batch, queries, heads, size]` |
 /// | `k`, `v` | `[batch, keys, kv_heads, size]`; each serves `heads / kv_heads` neighbours |
 /// | bias, unless [`Bias::None`] | `[batch or 1, heads or 1, queries or 1, keys]` |
+/// | with sinks: their scores | `[1, heads]` |
 /// | with documents: positions | integers, `[batch, queries]`, that count from 0 in each document |
 /// | with dropout: key, first | integers with no axes; `first` sequences precede this batch |
 ///
@@ -26,7 +27,12 @@ pub struct Attention {
     pub window: Option<usize>,
     /// A query sees only its own document. A sequence holds at most this many, and starts one.
     pub documents: Option<usize>,
+    /// Soft-capping: each `x = q·kᵀ·scale` becomes `cap·tanh(x / cap)`, before the bias.
+    pub cap: Option<Scalar>,
     pub bias: Bias,
+    /// Each head has one more key, which every query sees. Its score is given, and its value is zero.
+    /// The statistic of a query is then defined: the log₂ of its softmax's denominator.
+    pub has_sinks: bool,
     pub dropout: Option<Dropout>,
 }
 
@@ -54,14 +60,22 @@ impl Attention {
             causal: false,
             window: None,
             documents: None,
+            cap: None,
             bias: Bias::None,
+            has_sinks: false,
             dropout: None,
         }
     }
 
+    /// Which input has the sinks' scores, if any does.
+    pub fn sinks_input(self) -> Option<usize> {
+        self.has_sinks.then(|| 3 + usize::from(self.bias != Bias::None))
+    }
+
     /// How many inputs come before dropout's.
     pub(in crate::graph) fn tensor_count(self) -> usize {
-        3 + usize::from(self.bias != Bias::None) + usize::from(self.documents.is_some())
+        let optional = [self.bias != Bias::None, self.has_sinks, self.documents.is_some()];
+        3 + optional.map(usize::from).iter().sum::<usize>()
     }
 
     /// The FLOPs of the forward direction's two products, less what masks skip. Only the data knows

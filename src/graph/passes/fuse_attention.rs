@@ -8,7 +8,9 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::graph::{Attention, Bias, Binary, Graph, Id, MaskedRow, Move, Op, Reduction, Value};
+use crate::graph::{
+    Attention, Bias, Binary, Graph, Id, MaskedRow, Move, Op, Reduction, Unary, Value,
+};
 use crate::tensor::{DType, Scalar};
 
 /// A score this low gets no weight, and is the exporters' way of saying −∞.
@@ -54,8 +56,14 @@ fn attention<'g>(value: Value<'g>, masks: &mut MaskCache) -> Option<Value<'g>> {
         }
         softmax => (None, Vec::new(), softmax),
     };
-    let Op::Softmax(masked_row) = softmax.op() else { return None };
-    let scores = ScoreFormula::of(softmax.input(0))?;
+    let (logits, sinks, masked_row) = match softmax.op() {
+        Op::Softmax(masked_row) => (softmax.input(0), None, masked_row),
+        // A query that sees no key gives all its weight to the sink.
+        _ => {
+            beside_sinks(softmax).map(|(logits, sinks)| (logits, Some(sinks), MaskedRow::Zeros))?
+        }
+    };
+    let scores = ScoreFormula::of(logits)?;
     let [(q, q_scale), (k_t, k_scale)] = [0, 1].map(|side| unscaled(scores.product.input(side)));
 
     let (queries, keys) = (softmax.size(softmax.rank() - 2), softmax.size(softmax.rank() - 1));
@@ -77,19 +85,48 @@ fn attention<'g>(value: Value<'g>, masks: &mut MaskCache) -> Option<Value<'g>> {
         inputs.push(bias.expand(&[bias.size(0), heads, queries, keys]));
         if learned { Bias::Learned } else { Bias::Fixed }
     });
+    if let Some(sinks) = sinks {
+        inputs.push(Some(sinks).filter(|x| x.size(1) == heads)?);
+    }
     if let &[key, first_element] = &seed[..] {
         inputs.extend([key, first_element / (heads * queries * keys) as i64]);
     }
     let scale = scores.scale * q_scale * k_scale * k_scale_before;
-    let settings = Attention { causal: mask.causal, bias, dropout, ..Attention::plain(scale) };
+    let settings = Attention {
+        causal: mask.causal,
+        cap: scores.cap.map(Scalar::Float),
+        bias,
+        has_sinks: sinks.is_some(),
+        dropout,
+        ..Attention::plain(scale)
+    };
     let out = value.graph().apply(Op::Attention(settings), &inputs).then(Op::Part(0));
     Some(out.permute(&[0, 2, 1, 3]).reshape(&value.shape()))
 }
 
-/// `product · scale + Σ terms`.
+/// The scores and each head's sink, if `weights` are a softmax over both with the sink's column dropped.
+fn beside_sinks(weights: Value) -> Option<(Value, Value)> {
+    let (Move::Slice { axis: 3, start: 0, step: 1, size }, softmax) = weights.as_move()? else {
+        return None;
+    };
+    let (Op::Softmax(_), 4) = (softmax.op(), softmax.rank()) else { return None };
+    // Subtracting what is the same for all keys, such as their maximum, changes no softmax.
+    let shifted = softmax.input(0).as_binary(Binary::Sub);
+    let shifted = shifted.filter(|(_, shift)| shift.unexpanded().size(3) == 1);
+    let joined = shifted.map_or(softmax.input(0), |(x, _)| x);
+    let (Op::Concat(3), &[scores, sinks]) = (joined.op(), &joined.inputs()[..]) else {
+        return None;
+    };
+    let (heads, by_head) = (joined.size(1), sinks.unexpanded());
+    let fits = scores.size(3) == size && sinks.size(3) == 1 && by_head.shape() == [1, heads, 1, 1];
+    fits.then(|| (scores, by_head.reshape(&[1, heads])))
+}
+
+/// `product · scale`, under any cap, plus `Σ terms`.
 struct ScoreFormula<'g> {
     product: Value<'g>,
     scale: f64,
+    cap: Option<f64>,
     terms: Vec<Value<'g>>,
     /// Whether a term stands for `masked_fill`, which also stops the gradient.
     filled: bool,
@@ -102,7 +139,11 @@ impl<'g> ScoreFormula<'g> {
             |scores: Self, term| Self { terms: [scores.terms, vec![term]].concat(), ..scores };
         let scores = match (value.op(), &value.inputs()[..]) {
             (Op::MatMul, _) if value.rank() > 2 => {
-                Self { product: value, scale: 1.0, terms: vec![], filled: false }
+                Self { product: value, scale: 1.0, cap: None, terms: vec![], filled: false }
+            }
+            (Op::Unary(Unary::Tanh), &[x]) => {
+                let bare = Self::of(x).filter(|x| x.terms.is_empty() && x.cap.is_none())?;
+                Self { cap: Some(1.0), ..bare }
             }
             (Op::Binary(Binary::Add), &[a, b]) => {
                 Self::of(a).map(|a| plus(a, b)).or_else(|| Self::of(b).map(|b| plus(b, a)))?
@@ -117,7 +158,8 @@ impl<'g> ScoreFormula<'g> {
             _ => return None,
         };
         let terms = scores.terms.into_iter().map(|term| term * scale).collect();
-        Some(Self { scale: scores.scale * scale, terms, ..scores })
+        let cap = scores.cap.map(|cap| cap * scale);
+        Some(Self { scale: scores.scale * scale, cap, terms, ..scores })
     }
 
     /// The number of heads. Models that merge rows and heads into one axis still show them apart

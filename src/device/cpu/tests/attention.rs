@@ -33,6 +33,7 @@ fn check(settings: Attention, sizes: Sizes, bias: [usize; 3], dtype: DType, edit
         k,
         v,
         bias: (settings.bias != Bias::None).then_some(bias),
+        sinks: None,
         positions: None,
         seed: settings.dropout.map(|_| seed),
         out: out.clone(),

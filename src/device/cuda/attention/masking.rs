@@ -32,7 +32,13 @@ impl Masking {
             work.bias.as_ref().is_some_and(|bias| bias.view.shape()[1..3] == [heads, queries]);
         let fits = size <= 128 && queries.min(keys) > 1 && sequences.max(heads) <= MOST_SEQUENCES;
         let drops_all = settings.dropout.is_some_and(|dropout| dropout.gain() == 0.0);
-        if !fits || drops_all || has_bias_by_head || !engines.are_sound_for(settings, priority) {
+        let is_plain = settings.cap.is_none() && !settings.has_sinks;
+        if !fits
+            || !is_plain
+            || drops_all
+            || has_bias_by_head
+            || !engines.are_sound_for(settings, priority)
+        {
             return None;
         }
         // A repeatable ragged gradient needs room for every slot's scores at full length.

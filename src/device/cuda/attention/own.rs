@@ -7,6 +7,7 @@ use crate::compile::{AttentionWork, Operand};
 use crate::device::cuda::code::{
     ArgumentOffset, Code, GpuTarget, KernelLaunch, integers, source, type_name,
 };
+use crate::tensor::Scalar;
 
 /// How many columns of sums a warp can hold. For a key there are two results.
 const WIDEST_PART: usize = 256;
@@ -94,7 +95,7 @@ pub fn code(work: &AttentionWork, target: GpuTarget) -> Code {
     };
     let [key, first] = work.seed.as_ref().map_or([None; 2], |seed| seed.each_ref().map(Some));
     let mut operands = Vec::from([&work.q, &work.k, &work.v].map(Some));
-    operands.extend([work.bias.as_ref(), work.positions.as_ref(), key, first]);
+    operands.extend([work.bias.as_ref(), work.sinks.as_ref(), work.positions.as_ref(), key, first]);
     operands.extend([&work.out, &work.statistics].map(Some));
 
     let mut text = constants(work, tiles);
@@ -162,6 +163,7 @@ fn constants(work: &AttentionWork, tiles: Tiles) -> String {
         ("HAS_DOCUMENTS", work.positions.is_some().into()),
         ("HAS_DROPOUT", settings.dropout.is_some().into()),
         ("HAS_BIAS", work.bias.is_some().into()),
+        ("HAS_SINKS", work.sinks.is_some().into()),
         ("HAS_BIAS_GRADIENT", gradients.is_some_and(|x| x.bias.is_some()).into()),
         ("SHARES_BIAS", shares_bias(work).into()),
     ]);
@@ -171,7 +173,10 @@ fn constants(work: &AttentionWork, tiles: Tiles) -> String {
             writeln!(text, "constexpr i64 BIAS_{name}_STRIDE = {};", axis.map_or(0, |x| x.stride));
     }
     let [rate, gain] = settings.dropout.map_or([0.0, 1.0], |x| [x.rate.as_f64(), x.gain()]);
-    for (name, value) in [("SCALE", settings.scale.as_f64()), ("RATE", rate), ("GAIN", gain)] {
+    let cap = settings.cap.map_or(0.0, Scalar::as_f64);
+    for (name, value) in
+        [("SCALE", settings.scale.as_f64()), ("CAP", cap), ("RATE", rate), ("GAIN", gain)]
+    {
         let _ = writeln!(text, "constexpr float {name} = {:e}f;", value as f32);
     }
     let _ = writeln!(text, "#define OWNS_ALL_KEYS {}", u8::from(tiles.owns_all_keys));

@@ -159,6 +159,7 @@ fn for_attention(node: Value, settings: Attention, division: Division) -> Option
     let operand = |(index, x)| match index {
         0..3 => divided(x, Some(2)),
         3 if settings.bias != Bias::None => divided(x, Some(1)),
+        _ if settings.sinks_input() == Some(index) => divided(x, Some(1)),
         _ => divided(x, None),
     };
     let operands = operands(node).into_iter().enumerate().map(operand).collect::<Option<_>>()?;
