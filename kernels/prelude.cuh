@@ -11,15 +11,14 @@ typedef long long i64;
 typedef unsigned long long u64;
 
 // The first statement of every kernel. From sm_90 on, a kernel's blocks start while the previous one
-// ends. They wait here for its results, and then let the next kernel start. The compiler may move a
-// read-only load above the wait, but not above a branch on the clock, which is never taken.
+// ends, and wait here for its results. The compiler may move a read-only load above the wait, but not
+// above a branch on the clock, which is never taken. No kernel lets the next start before it exits,
+// since that one may be a library's, and some of those have read their inputs too early.
 #if __CUDA_ARCH__ >= 900
 #define AWAIT_INPUTS                                                                         \
     {                                                                                        \
         i64 now;                                                                             \
-        asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;"                \
-                     "mov.u64 %0, %%clock64;"                                                \
-                     : "=l"(now)::"memory");                                                 \
+        asm volatile("griddepcontrol.wait; mov.u64 %0, %%clock64;" : "=l"(now)::"memory");   \
         if (now < 0) return;                                                                 \
     }
 #else

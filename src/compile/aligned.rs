@@ -5,6 +5,8 @@ use crate::graph::{ALIGNED, Graph, Move, Op, Value};
 
 /// A product with a shorter side is bound by memory, and gains less than padding costs.
 const SHORTEST_SIDE: usize = 64;
+/// A larger weight is left as it is, since each micro-batch would keep its padded copy.
+const LARGEST_WEIGHT: usize = 1 << 20;
 const LEAST_MULTIPLICATIONS: usize = 1 << 27;
 
 pub(super) fn with_aligned_products(graph: Graph) -> Graph {
@@ -34,7 +36,10 @@ fn padding(product: Value) -> Option<[usize; 3]> {
     });
     let is_large = sides.iter().all(|&side| side >= SHORTEST_SIDE)
         && sides.iter().product::<usize>() >= LEAST_MULTIPLICATIONS;
-    (is_large && extra != [0; 3]).then_some(extra)
+    // A product of two activations is taken for a weight's gradient.
+    let mut factors = product.inputs().into_iter();
+    let weight = factors.find(|x| !x.reads_input()).unwrap_or(product);
+    (is_large && weight.elements() <= LARGEST_WEIGHT && extra != [0; 3]).then_some(extra)
 }
 
 /// A matrix and its transpose share one padded copy.

@@ -96,6 +96,7 @@ fn joined(
     let is_epilogue = [width, 2 * width].contains(&columns)
         && kernel.instructions.iter().all(fits)
         && kernel.stores.iter().all(|store| store.extent != Extent::Row);
+    // Two of the result's users are the product and this reader.
     let (product_arguments, keeps_product) = (product.buffers.len(), users[result] > 2);
     let epilogue = Some(Box::new(Epilogue { kernel, product_arguments, keeps_product }));
     let work = Work::MatMul(MatMul { epilogue, ..work.clone() });

@@ -202,11 +202,8 @@ impl CpuAttention {
         let statistics = section(arguments, &self.work.statistics, [1, 2], &[(0, block.sequence)]);
         for (row, query) in block.queries.clone().enumerate() {
             let weight: f32 = weights.get(row, block.keys.len());
-            statistics.set(
-                block.head,
-                query,
-                sink * std::f32::consts::LOG2_E - libm::log2f(weight),
-            );
+            let log_total = sink * std::f32::consts::LOG2_E - libm::log2f(weight);
+            statistics.set(block.head, query, if weight > 0.0 { log_total } else { f32::INFINITY });
         }
     }
 

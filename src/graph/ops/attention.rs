@@ -31,7 +31,8 @@ pub struct Attention {
     pub cap: Option<Scalar>,
     pub bias: Bias,
     /// Each head has one more key, which every query sees. Its score is given, and its value is zero.
-    /// The statistic of a query is then defined: the log₂ of its softmax's denominator.
+    /// The statistic of a query is then defined: the log₂ of its softmax's denominator, or +∞ where
+    /// the sink's score gets no gradient.
     pub has_sinks: bool,
     pub dropout: Option<Dropout>,
 }

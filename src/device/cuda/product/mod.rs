@@ -39,8 +39,10 @@ fn can_multiply(work: &MatMul, target: GpuTarget) -> bool {
         && is_aligned(&work.out)
         && work.terms().all(|term| {
             // A box that starts before an update's first column must be aligned too.
-            let is_placed = is_aligned(&term.out) && term.a.dtype != DType::E5m2;
-            is_placed && term.a.is_row_major() && is_aligned(&term.a) && is_aligned(&term.b)
+            [&term.a, &term.b, &term.out]
+                .into_iter()
+                .all(|x| is_aligned(x) && x.dtype != DType::E5m2)
+                && term.a.is_row_major()
         })
 }
 
