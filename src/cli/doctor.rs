@@ -14,7 +14,7 @@ use crate::format::figure;
 use crate::job::{JobSource, PlannedJob};
 use crate::plan;
 use crate::runner::failed;
-use crate::runtime::{proven_route, route_speed};
+use crate::runtime::{collective_speeds, proven_route, route_speed};
 
 const TRIAL_STEPS: u64 = 5;
 
@@ -57,6 +57,7 @@ pub fn run() -> Result {
 
     let gpus = Vec::from_iter(gpus?.iter().map(|gpu| DeviceId::Cuda(gpu.index)));
     try_links(&[&gpus[..], &[DeviceId::Cpu]].concat())?;
+    try_collectives(&gpus)?;
     try_training(&gpus)
 }
 
@@ -71,6 +72,19 @@ fn try_links(devices: &[DeviceId]) -> Result {
             Route::Peer => "peer copy",
         };
         print(format_args!("  {from} to {to}: {route}, {speed:.1} GB/s"))?;
+    }
+    Ok(())
+}
+
+fn try_collectives(devices: &[DeviceId]) -> Result {
+    let gpus = Vec::from_iter(devices.iter().filter_map(|device| device.gpu()));
+    if gpus.len() < 2 || !cuda::has_nccl() {
+        return Ok(());
+    }
+    print(format_args!("\nNCCL's collectives on {} GPUs, each checked and timed", gpus.len()))?;
+    for (operation, speed) in collective_speeds(&gpus)? {
+        let name = operation.name().replace('_', "-");
+        print(format_args!("  {name}: each GPU sends {:.1} GB/s", speed / 1e9))?;
     }
     Ok(())
 }

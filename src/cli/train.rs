@@ -66,7 +66,7 @@ impl TrainCommand {
 /// Starts the program again with all of a GPU's 32 work queues, or goes on as it is if it cannot.
 ///
 /// A GPU deals its streams to eight queues unless it is told otherwise before its driver starts, and
-/// two transfers that wait for each other must not share one. So the variable is overridden even
+/// a pass must not share one with a transfer that waits. So the variable is overridden even
 /// where it has been set to 1, as other trainers want it.
 fn widen_gpu_queues() {
     const QUEUES: &str = "CUDA_DEVICE_MAX_CONNECTIONS";

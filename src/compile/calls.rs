@@ -57,7 +57,12 @@ pub(super) fn call<'g>(fuser: &mut Fuser<'_, 'g>, value: Value<'g>) {
         Op::Collective(settings) => {
             let Operand { dtype, view, .. } = call.input(inputs[0], vector);
             call.output(value, vector);
-            Work::Collective(CollectiveWork { settings, dtype, elements: view.elements() })
+            Work::Collective(CollectiveWork {
+                settings,
+                dtype,
+                elements: view.elements(),
+                phase: None,
+            })
         }
         Op::Gather => Work::Gather {
             table: call.input(inputs[0], rows(inputs[0].size(0))),

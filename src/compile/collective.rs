@@ -16,6 +16,16 @@ pub struct CollectiveWork {
     pub dtype: DType,
     /// Of the input.
     pub elements: usize,
+    /// `None` if it is one task. Otherwise it may run beside the tasks between its two phases, which
+    /// have the same arguments.
+    pub phase: Option<Phase>,
+}
+
+/// One end of work that runs beside other tasks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Phase {
+    Start,
+    Finish,
 }
 
 impl CollectiveWork {

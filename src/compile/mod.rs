@@ -45,14 +45,14 @@ mod sweep;
 mod updates;
 
 pub use binding::{Pass, PortBinding, PortBindings};
-pub use collective::CollectiveWork;
+pub use collective::{CollectiveWork, Phase};
 pub use compiled::{Compiled, SavedBuffer};
 pub use effort::Effort;
 pub use kernel::{Access, Extent, Instruction, Kernel, Register, Store, Varies, Write};
 pub use program::{
     ALIGNMENT_BYTES, Arena, AttentionGradients, AttentionWork, ConvolutionWork, Decode, Direction,
-    Epilogue, Fp8Transpose, MatMul, Operand, Phase, Place, PoolWork, Program, Residence, Task,
-    Transfer, Work,
+    Epilogue, Fp8Transpose, MatMul, Operand, Place, PoolWork, Program, Residence, Task, Transfer,
+    Work,
 };
 pub use stream::Streaming;
 
@@ -76,7 +76,9 @@ fn compile_with(graph: &Graph, ports: &PortBindings, streaming: Option<Streaming
     let passes = order::tasks(&graph, ports, &layout, &mut memory);
     let passes = epilogue::with_epilogues(passes, &memory.buffers);
     let passes = passes.map(|tasks| derive::with_decoding(tasks, &mut memory.buffers));
-    let mut passes = passes.map(|tasks| shards::with_collectives(tasks, &mut memory.buffers));
+    let layers = streaming.map_or(1, |streaming| streaming.layers);
+    let mut passes =
+        passes.map(|tasks| shards::with_collectives(tasks, &mut memory.buffers, layers));
     if let Some(streaming) = streaming {
         passes = stream::stream(passes, &mut memory.buffers, streaming);
     }

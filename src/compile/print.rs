@@ -53,11 +53,15 @@ impl fmt::Display for Work {
             Self::Fp8Transpose(work) => {
                 write!(f, "transpose {:?} to fp8", work.matrix.view.shape())
             }
-            Self::Collective(work) => match work.settings.kind {
-                CollectiveKind::AllReduce(_) => write!(f, "all-reduce [{}]", work.elements),
-                CollectiveKind::ReduceScatter => write!(f, "reduce-scatter [{}]", work.elements),
-                CollectiveKind::AllGather => write!(f, "all-gather [{}]", work.elements),
-            },
+            Self::Collective(work) => {
+                let phase = work.phase.map_or("", |x| ["start ", "finish "][x as usize]);
+                let name = match work.settings.kind {
+                    CollectiveKind::AllReduce(_) => "all-reduce",
+                    CollectiveKind::ReduceScatter => "reduce-scatter",
+                    CollectiveKind::AllGather => "all-gather",
+                };
+                write!(f, "{phase}{name} [{}]", work.elements)
+            }
             Self::Decode(work) => write!(f, "decode [{}]", work.elements),
             &Self::Transfer(Transfer { direction, phase, bytes }) => {
                 let phase = if phase == Phase::Start { "start" } else { "finish" };

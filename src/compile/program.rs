@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{CollectiveWork, Extent, Instruction, Kernel, Store, Write};
+use super::{CollectiveWork, Extent, Instruction, Kernel, Phase, Store, Write};
 use crate::graph::{Attention, Convolution, MeshAxis, Pool};
 use crate::tensor::{Axis, DType, Quantization, View};
 
@@ -219,12 +219,6 @@ pub enum Direction {
     Evict,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Phase {
-    Start,
-    Finish,
-}
-
 /// One of a task's arguments, seen as a tensor. Unless its work says otherwise, it is contiguous
 /// from the start of the argument: indices a vector, and the others matrices.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -392,9 +386,10 @@ pub struct AttentionGradients {
 }
 
 impl Program {
-    /// Its collectives along one axis of the mesh.
+    /// Its collectives along one axis of the mesh, each once.
     pub fn collectives(&self, axis: MeshAxis) -> impl Iterator<Item = CollectiveWork> {
         self.tasks.iter().filter_map(move |task| match task.work {
+            Work::Collective(CollectiveWork { phase: Some(Phase::Finish), .. }) => None,
             Work::Collective(work) => Some(work).filter(|_| work.settings.axis == axis),
             _ => None,
         })

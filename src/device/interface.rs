@@ -6,6 +6,7 @@ use std::vec;
 
 use bytes::Bytes;
 
+use super::nvidia::nccl::{Call, Communicator, Operation};
 use super::{Result, TransferBuffer};
 use crate::compile::{Arena, Place, Program, Residence};
 
@@ -75,7 +76,36 @@ pub trait Device {
 
     /// The memory that the device holds beyond the buffers from `allocate`.
     fn workspace_bytes(&self) -> usize;
+
+    /// `None` unless it is a GPU.
+    fn nccl(&mut self) -> Option<&mut dyn NcclDevice> {
+        None
+    }
 }
+
+/// A device's second queue, for NCCL's operations. Each starts after all that both queues hold, and
+/// runs beside the first queue's later work. Each `start` and `transfer` gives the device an interval.
+pub trait NcclDevice {
+    /// Queues `calls` as one group. Their regions are in use until the ticket has been finished.
+    fn start(&mut self, communicator: &Communicator, calls: &[Call<Region>]) -> Result<Ticket>;
+
+    /// Puts the first queue's later work behind the ticket's calls, and all before them.
+    fn finish(&mut self, ticket: Ticket) -> Result<()>;
+
+    /// Sends or receives the first `bytes` of a transfer buffer that has this device at both ends. The
+    /// communicator has two ranks.
+    fn transfer(
+        &mut self,
+        communicator: &Communicator,
+        operation: Operation,
+        transfer_buffer: &mut TransferBuffer,
+        bytes: usize,
+    ) -> Result<()>;
+}
+
+/// Calls from [`NcclDevice::start`].
+#[derive(Clone, Copy, Debug)]
+pub struct Ticket(pub(super) u64);
 
 /// What decides between two ways of doing the same work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -19,6 +19,8 @@ mod transfer;
 pub use error::{DeviceError, Result};
 pub use id::DeviceId;
 pub use interface::{
-    Arenas, Bound, Buffer, BusyInterval, BusyIntervals, Device, Loaded, Priority, Region,
+    Arenas, Bound, Buffer, BusyInterval, BusyIntervals, Device, Loaded, NcclDevice, Priority,
+    Region, Ticket,
 };
+pub use nvidia::nccl::{Call, Communicator, Operation};
 pub use transfer::{Route, TransferBuffer};

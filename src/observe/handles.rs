@@ -152,6 +152,11 @@ impl LinkMetrics {
         self.queued.increment(1);
     }
 
+    /// Counts bytes that wait in no queue, as those of NCCL's collectives.
+    pub fn sent(&self, bytes: usize) {
+        self.bytes.increment(bytes as u64);
+    }
+
     pub fn received(&self) {
         self.queued.decrement(1);
     }

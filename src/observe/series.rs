@@ -339,7 +339,12 @@ mod tests {
                 tokens: Some(32),
             };
             metrics.run().step(&record);
-            let label = SpanLabel { kind: Occupation::Backward, step: Some(step), action: None };
+            let label = SpanLabel {
+                kind: Occupation::Backward,
+                step: Some(step),
+                action: None,
+                nccl: None,
+            };
             let start = Instant::now();
             let end = start + Duration::from_millis(125);
             metrics.stage(1).record(vec![Span { label, start, end }]);

@@ -2,10 +2,12 @@
 
 use std::time::Instant;
 
+use crate::device::Operation;
 use crate::plan::Action;
 use crate::run::Occupation;
 
-/// A stretch of one stage's time. A stage's spans follow each other with no gaps.
+/// A stretch of one stage's time. A stage's spans follow each other with no gaps, apart from
+/// NCCL's, which run beside them.
 #[derive(Clone, Copy, Debug)]
 pub struct Span {
     pub label: SpanLabel,
@@ -21,6 +23,8 @@ pub struct SpanLabel {
     pub step: Option<u64>,
     /// `None` for work that belongs to a whole step, such as the update.
     pub action: Option<Action>,
+    /// What NCCL did, if the span is on its stream.
+    pub nccl: Option<Operation>,
 }
 
 /// The seconds spent on each occupation, indexed by `Occupation as usize`.
@@ -33,6 +37,7 @@ impl Span {
 }
 
 pub(super) fn add_up(spans: &[Span], mut seconds: OccupationSeconds) -> OccupationSeconds {
-    spans.iter().for_each(|span| seconds[span.label.kind as usize] += span.seconds());
+    let own = spans.iter().filter(|span| span.label.nccl.is_none());
+    own.for_each(|span| seconds[span.label.kind as usize] += span.seconds());
     seconds
 }

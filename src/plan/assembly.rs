@@ -4,15 +4,18 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::communicators::NcclGroup;
 use super::devices::{Choice, DeviceMap, Layout, Placement};
 use super::instrument::{Probes, Taps};
 use super::link::{Link, Payload};
-use super::memory::{OffloadKind, Offloaded, Savings, Store};
+use super::memory::{OffloadKind, Savings, Store};
+use super::pace::Pace;
 use super::planner::Planner;
+use super::replicas::{Pipeline, Replicas};
 use super::result::{ChunkPlan, EntryPlan, Plan, StageName, StagePlan};
-use super::schedule::{Schedule, Simulator};
+use super::schedule::{Schedule, Simulator, most_unread};
 use super::split::Chunks;
-use super::update::{self, Exchange, Ring, Routine, StepEnd};
+use super::update::{self, StepEnd};
 use super::workload::{Entry, EntryId, Instrument, Passes};
 use crate::compile::{Arena, Compiled, Pass, Place, Streaming, compile_streaming};
 use crate::device::DeviceId;
@@ -34,18 +37,6 @@ pub struct Assembly<'a> {
     /// By stage, as one replica would have them with nothing offloaded.
     whole_stores: Vec<Store>,
     replicas: Replicas,
-}
-
-/// What the stages of all replicas hold, and do between steps.
-#[derive(Default)]
-struct Replicas {
-    /// By stage of one replica: what the rest was made for.
-    offloaded: Vec<Offloaded>,
-    /// This and the next two are by stage, for every replica and tensor rank.
-    stores: Vec<Store>,
-    routines: Vec<BTreeMap<Routine, Arc<Compiled>>>,
-    exchanges: Vec<Exchange>,
-    ring_links: Vec<Link>,
 }
 
 /// An entry's chunks, differentiated and instrumented as it asks.
@@ -139,53 +130,18 @@ impl<'a> Assembly<'a> {
         }
     }
 
-    /// Gives each replica of each stage its shard, and its part in the ring.
-    fn replicate(&self, offloaded: Vec<Offloaded>) -> Replicas {
-        let (workload, layout) = (self.planner.workload, self.device_map.layout);
-        let wholes = &self.whole_stores;
-        // Replicas that shard their weights have nothing left to exchange after the passes.
-        let count = layout.replicas / layout.weight_shards();
-        let shards = Vec::from_iter(wholes.iter().map(|x| x.shards(count, workload.optimizer)));
-        let store = |index: usize| {
-            let [replica, tensor_rank, stage] = layout.coordinates(index);
-            let mut store = match layout.weight_shards() {
-                1 => wholes[stage].laid_out(shards[stage][replica].clone(), offloaded[stage]),
-                replicas => {
-                    let own = wholes[stage].with_sharded_weights(replica, replicas);
-                    own.laid_out(own.owned(), offloaded[stage])
-                }
-            };
-            store.tensor_rank = tensor_rank;
-            store
-        };
-        let stores = Vec::from_iter((0..layout.count()).map(store));
-        let ring =
-            |stage: usize| Ring::new(&stores[stage], &shards[stage], self.placement.reduction);
-        let rings = Vec::from_iter((0..wholes.len()).map(ring));
-        let mut replicas = Replicas::default();
-        for (index, store) in stores.iter().enumerate() {
-            let [replica, _, stage] = layout.coordinates(index);
-            let (exchange, mut routines) = rings[stage].exchange(replica % count);
-            let pipeline = &stores[index - stage..][..wholes.len()];
-            routines.extend(store.routines(workload, stage, pipeline, self.schedule.kind));
-            replicas.ring_links.extend(rings[stage].largest().map(|largest| Link {
-                stages: [index, self.device_map.next_in_ring(index)],
-                payload: Payload::Shards,
-                sources: vec![largest],
-                targets: vec![largest],
-                capacity: update::CAPACITY,
-            }));
-            replicas.routines.push(routines);
-            replicas.exchanges.push(exchange);
-        }
-        Replicas { offloaded, stores, ..replicas }
-    }
-
     /// With the first `recomputed[chunk]` blocks of each chunk recomputed, and each stage's `savings`.
     pub(super) fn plan(&mut self, recomputed: &[usize], savings: &[Savings]) -> Plan {
         let offloaded = Vec::from_iter(savings.iter().map(|savings| savings.offloaded));
         if offloaded != self.replicas.offloaded {
-            self.replicas = self.replicate(offloaded);
+            let pipeline = Pipeline {
+                workload: self.planner.workload,
+                schedule: &self.schedule,
+                stores: &self.whole_stores,
+                chunks: self.entries.iter().map(|entry| &entry.chunks).collect(),
+            };
+            self.replicas =
+                pipeline.replicate(self.device_map, offloaded, self.placement.reduction);
         }
         self.compile_missing(recomputed, savings);
         let (Planner { workload, cost_model, cuts, .. }, schedule) = (self.planner, &self.schedule);
@@ -208,42 +164,8 @@ impl<'a> Assembly<'a> {
 
         let (device_map, layout @ Layout { stages: count, replicas, tensor, .. }) =
             (self.device_map, self.device_map.layout);
-        let around = |stage: usize| {
-            let exchange = &self.replicas.exchanges[stage];
-            let hops = 2 * (replicas / layout.weight_shards() - 1);
-            device_map.ring(cost_model, stage).seconds(hops, exchange.bytes() as f64)
-        };
-        let mut updates = Vec::from_iter((0..count).map(around));
-        for link in &links {
-            let seconds = device_map.link(cost_model, link.stages).seconds(1, link.bytes() as f64);
-            match link.crossing() {
-                Some(crossing) if crossing.entry == EntryId::MAIN => {
-                    for chunk in crossing.chunks {
-                        chunks[chunk].pass_seconds[crossing.pass as usize] += seconds;
-                    }
-                }
-                Some(_) => {}
-                None => link.stages.iter().for_each(|&stage| updates[stage] += seconds),
-            }
-        }
-        for (index, chunk) in chunks.iter_mut().enumerate() {
-            let stage = schedule.stage_of(index);
-            let ring = device_map.ring(cost_model, stage);
-            for pass in Pass::ALL {
-                let program = chunk.compiled(EntryId::MAIN).program(pass);
-                let collectives = program.collectives(MeshAxis::Replicas);
-                let sending = collectives.map(|x| ring.seconds(x.hops(), x.sent_bytes() as f64));
-                let seconds =
-                    cost_model.program(device_map.processor(stage), program) + sending.sum::<f64>();
-                chunk.pass_seconds[pass as usize] += seconds;
-            }
-        }
-        for (stage, routines) in self.replicas.routines[..count].iter().enumerate() {
-            let each_step = routines.iter().filter(|(routine, _)| routine.runs_each_step());
-            updates[stage] += each_step
-                .map(|(_, x)| cost_model.program(device_map.processor(stage), &x.forward))
-                .sum::<f64>();
-        }
+        let pace = Pace { cost_model, device_map, schedule, replicas: &self.replicas };
+        let updates = pace.estimate(&mut chunks, &links);
         let passes: Vec<_> = chunks.iter().map(|chunk| chunk.pass_seconds).collect();
         let (step_seconds, idle_share) = device_map.pace(schedule, &simulator, &passes, &updates);
 
@@ -252,7 +174,25 @@ impl<'a> Assembly<'a> {
             links.iter().map(move |link| Link { stages: moved(link), ..link.clone() })
         };
         let rings = self.replicas.ring_links.iter().cloned().chain(self.collective_links(&chunks));
-        let links = Vec::from_iter((0..replicas * tensor).flat_map(in_pipeline).chain(rings));
+        let mut links = Vec::from_iter((0..replicas * tensor).flat_map(in_pipeline).chain(rings));
+        for link in &mut links {
+            // Under `async`, an owner and a borrower do not update at the same point of a step.
+            let has_turn = link.payload != Payload::Weights || schedule.kind.versions() == 1;
+            link.is_by_nccl = has_turn && device_map.sends_by_nccl(link.stages);
+        }
+        let nccl_groups = NcclGroup::all(layout, &links, |stage, axis| {
+            let exchanges =
+                axis == MeshAxis::Replicas && !self.replicas.stores[stage].owned().is_empty();
+            device_map.processor(stage).has_nccl_collectives
+                && (exchanges || self.largest_block_bytes(&chunks, stage, axis).is_some())
+        });
+        let mut nccl_bytes = vec![0; device_map.sites.len()];
+        for NcclGroup { stages, axis } in &nccl_groups {
+            for &index in stages {
+                nccl_bytes[index] +=
+                    NcclGroup::bytes(axis.is_some(), device_map.processor(index).card);
+            }
+        }
         let mut transfer_buffer_bytes = vec![0; device_map.sites.len()];
         for link @ Link { stages: [from, to], capacity, .. } in &links {
             let leaves = device_map.sites[*from].rank != device_map.sites[*to].rank;
@@ -284,6 +224,8 @@ impl<'a> Assembly<'a> {
                     &self.replicas.routines[index],
                     &self.replicas.exchanges[index],
                 ),
+                buckets: self.replicas.buckets[stage].clone(),
+                nccl_bytes: nccl_bytes[index],
                 transfer_buffer_bytes: transfer_buffer_bytes[index],
                 tile_bytes: self.tile_bytes(savings[stage]),
                 is_first_on_device: device_map
@@ -313,6 +255,7 @@ impl<'a> Assembly<'a> {
             unfused: self.entries[EntryId::MAIN.0].unfused.clone(),
             entries: self.entries.iter().map(|entry| entry.plan.clone()).collect(),
             links,
+            nccl_groups,
             step_seconds,
             idle_share,
         }
@@ -373,45 +316,52 @@ impl<'a> Assembly<'a> {
                 },
             }
         });
-        let last_pass = if self.schedule.kind.splits_backward() {
-            Pass::WeightGradient
-        } else {
-            Pass::Backward
-        };
+        let last_pass = self.schedule.kind.last_pass();
         let compiled: Vec<_> =
             Vec::from_iter(work).into_par_iter().map(|x| x.compile(last_pass)).collect();
         self.compiled.extend(missing.into_iter().zip(compiled));
     }
 
-    /// The ring of each group whose programs have collectives.
+    /// The ring of each group whose programs have collectives that NCCL does not perform.
     fn collective_links(&self, chunks: &[ChunkPlan]) -> Vec<Link> {
         let layout = self.device_map.layout;
         let ring = |stage: usize, axis: MeshAxis| {
-            let own = (0..chunks.len()).filter(|&chunk| self.schedule.stage_of(chunk) == stage);
-            let entries = own.flat_map(|chunk| &chunks[chunk].entries);
-            let routines = self.device_map.replicas_of(stage).map(|x| &self.replicas.routines[x]);
-            let compiled = entries.chain(routines.flat_map(BTreeMap::values));
-            let programs = compiled.flat_map(|x| Pass::ALL.map(|pass| x.program(pass)));
-            let blocks = programs.flat_map(|x| x.collectives(axis)).map(|x| x.block_bytes(0).len());
-            let largest = Place::on_device(Arena::Scratch, 0, blocks.max()?);
-            Some(self.device_map.replicas_of(stage).map(move |index| Link {
-                stages: [index, layout.next(index, axis)],
-                payload: Payload::Blocks(axis),
-                sources: vec![largest],
-                targets: vec![largest],
-                capacity: update::CAPACITY,
+            let largest =
+                Place::on_device(Arena::Scratch, 0, self.largest_block_bytes(chunks, stage, axis)?);
+            Some(self.device_map.replicas_of(stage).map(move |index| {
+                let stages = [index, layout.next(index, axis)];
+                Link::of_size(stages, Payload::Blocks(axis), largest, update::CAPACITY)
             }))
         };
         let rings = |stage| [MeshAxis::Tensor, MeshAxis::Replicas].map(|axis| ring(stage, axis));
-        (0..layout.stages).flat_map(rings).flatten().flatten().collect()
+        let stages =
+            (0..layout.stages).filter(|&x| !self.device_map.processor(x).has_nccl_collectives);
+        stages.flat_map(rings).flatten().flatten().collect()
+    }
+
+    /// `None` if a stage's programs have no collective along `axis`.
+    fn largest_block_bytes(
+        &self,
+        chunks: &[ChunkPlan],
+        stage: usize,
+        axis: MeshAxis,
+    ) -> Option<usize> {
+        let own = (0..chunks.len()).filter(|&chunk| self.schedule.stage_of(chunk) == stage);
+        let entries = own.flat_map(|chunk| &chunks[chunk].entries);
+        let routines = self.device_map.replicas_of(stage).map(|x| &self.replicas.routines[x]);
+        let compiled = entries.chain(routines.flat_map(BTreeMap::values));
+        let programs = compiled.flat_map(|x| Pass::ALL.map(|pass| x.program(pass)));
+        programs.flat_map(|x| x.collectives(axis)).map(|x| x.block_bytes(0).len()).max()
     }
 
     /// The links of one pipeline, sized so that no sender waits while the stages keep pace, and
     /// checked for deadlock.
     fn links(&self, chunks: &[ChunkPlan], simulator: &Simulator) -> Vec<Link> {
         let schedule = &self.schedule;
-        let even = if schedule.kind.splits_backward() { [1.0; 3] } else { [1.0, 2.0, 0.0] };
-        let timeline = simulator.play(&vec![even; chunks.len()]);
+        let timeline = simulator.play(&schedule.even_seconds());
+        // Steps that overlap are ordered one at a time, which can leave more messages unread.
+        let is_ordered = schedule.kind.versions() > 1 && self.placement.processes.len() > 1;
+        let turns = if is_ordered { schedule.turns_of_a_run() } else { Vec::new() };
         let entries = self.entries.iter().enumerate();
         let crossings = entries.flat_map(|(index, entry)| entry.chunks.crossings(EntryId(index)));
         let mut links = Vec::new();
@@ -428,7 +378,8 @@ impl<'a> Assembly<'a> {
                 payload: Payload::Crossing(crossing),
                 sources,
                 targets,
-                capacity: room.capacity,
+                capacity: room.capacity.max(most_unread(&turns, crossing.pass, crossing.chunks)),
+                is_by_nccl: false,
             });
             rooms.push(room);
         }

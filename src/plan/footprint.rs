@@ -147,7 +147,9 @@ impl StagePlan {
             chunk.slots * programs.map(|program| program.tasks.len()).sum::<usize>()
         };
         let bound = self.versions * self.chunks.values().map(tasks).sum::<usize>();
-        first * device.context_bytes() as usize + bound * device.bound_task_bytes()
+        first * device.context_bytes() as usize
+            + bound * device.bound_task_bytes()
+            + self.nccl_bytes
     }
 
     /// Its tensors in one kind of memory.

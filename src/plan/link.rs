@@ -14,6 +14,8 @@ pub struct Link {
     pub targets: Vec<Place>,
     /// How many messages may be under way.
     pub capacity: usize,
+    /// Whether NCCL carries them, from one process to another.
+    pub is_by_nccl: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,6 +42,24 @@ pub struct Crossing {
 }
 
 impl Link {
+    /// One whose messages have places of their own, of at most the size of `largest`.
+    pub(super) fn of_size(
+        stages: [usize; 2],
+        payload: Payload,
+        largest: Place,
+        capacity: usize,
+    ) -> Self {
+        let places = vec![largest];
+        Self {
+            stages,
+            payload,
+            sources: places.clone(),
+            targets: places,
+            capacity,
+            is_by_nccl: false,
+        }
+    }
+
     pub fn bytes(&self) -> usize {
         self.sources.iter().map(|place| place.bytes).sum()
     }

@@ -4,13 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::Arc;
 
+use super::communicators::NcclGroup;
 use super::cost::Processor;
 use super::devices::{Choice, Site};
 use super::instrument::{Probes, Taps};
 use super::link::Link;
 use super::memory::{Role, Store};
 use super::schedule::Schedule;
-use super::update::{Routine, StepEnd};
+use super::update::{Bucket, Routine, StepEnd};
 use super::workload::{EntryId, Passes};
 use crate::compile::{Arena, Compiled, Pass, Program, Residence, Work};
 use crate::graph::Port;
@@ -23,6 +24,8 @@ pub struct Plan {
     /// stage's number.
     pub stages: Vec<Arc<StagePlan>>,
     pub links: Vec<Link>,
+    /// In the order in which they are joined.
+    pub nccl_groups: Vec<NcclGroup>,
     /// The schedule of each replica. Micro-batches are dealt to the replicas in turn, so some may get one fewer.
     pub schedule: Schedule,
     /// The micro-batches of the whole batch.
@@ -77,6 +80,10 @@ pub struct StagePlan {
     pub routines: BTreeMap<Routine, Arc<Compiled>>,
     pub update_seconds: f64,
     pub step_end: StepEnd,
+    /// Empty unless NCCL exchanges its replicas' shards.
+    pub buckets: Arc<[Bucket]>,
+    /// The allowance for NCCL's own memory.
+    pub(crate) nccl_bytes: usize,
     /// The memory of the transfer buffers that travel to it, and of those that leave its process.
     pub(crate) transfer_buffer_bytes: usize,
     /// The size to which it tiles wide values, if it does.
@@ -142,7 +149,7 @@ impl Plan {
     pub fn digest(&self) -> u64 {
         let links = self.links.iter().map(|link| (link.stages, link.payload, link.bytes()));
         let stages = self.stages.iter().map(|stage| (stage.rank, &stage.store.shard));
-        let all = (&self.choice, Vec::from_iter(links), Vec::from_iter(stages));
+        let all = (&self.choice, &self.nccl_groups, Vec::from_iter(links), Vec::from_iter(stages));
         xxhash_rust::xxh3::xxh3_64(format!("{all:?}").as_bytes())
     }
 
@@ -207,6 +214,10 @@ impl fmt::Display for StageName {
 impl StagePlan {
     pub fn site(&self) -> Site {
         Site { rank: self.rank, device: self.processor.device }
+    }
+
+    pub fn uses_nccl(&self) -> bool {
+        self.nccl_bytes > 0
     }
 
     /// Whether any of its passes takes this input.

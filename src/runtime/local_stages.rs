@@ -9,9 +9,9 @@ use crossbeam::channel::{Receiver, RecvTimeoutError, Sender, bounded, unbounded}
 
 use super::deployment::Deployment;
 use super::error::TrainError;
-use super::link::{connect_local, connect_remote};
+use super::link::{Communicators, connect_local, connect_remote, report_break};
 use super::protocol::{Batch, Command, Event, UpdateDecision};
-use super::stage::{Channels, Stage};
+use super::stage::{Channels, Connections, Stage};
 use super::state::Start;
 use crate::observe::Metrics;
 use crate::plan;
@@ -52,11 +52,27 @@ impl LocalStages {
         let (plan, rank) = (&deployment.plan, deployment.rank());
         let mut ends = connect_local(plan, rank, settings, metrics)?;
         if let Some(cluster) = &deployment.cluster {
-            ends.extend(connect_remote(plan, cluster, settings.peer_copy, metrics)?);
+            ends.extend(connect_remote(plan, cluster, metrics)?);
         }
+        let communicators = Communicators::join(plan, deployment.cluster.as_ref())?;
+        ends.extend(communicators.link_ends(metrics)?);
         // Stages send and receive a pass's values in this order, wherever their neighbours are.
         ends.sort_by_key(|end| end.link.stages);
         let ((cancel, cancelled), (event_sender, events)) = (bounded(0), unbounded());
+        match deployment.cluster.clone() {
+            // The others would take an earlier abort for a broken link.
+            Some(cluster) => communicators.watch(&cluster.ended().clone(), move |_, error| {
+                report_break(&cluster, &error.cause);
+            })?,
+            // As the watchers hold a sender, `close` waits for their aborts.
+            None => {
+                let events: Sender<_> = event_sender.clone();
+                let report = move |stage, error| {
+                    _ = events.send((stage, Event::Failed(TrainError::Device(error))))
+                };
+                communicators.watch(&cancelled, report)?;
+            }
+        }
         let skips_passes = Arc::<AtomicBool>::default();
         let spawn = |index| {
             let ((batches, fed), (decisions, decided)) =
@@ -68,11 +84,15 @@ impl LocalStages {
                 cancel: cancelled.clone(),
                 skips_passes: skips_passes.clone(),
             };
-            let ends = ends.extract_if(.., |end| end.stage() == index).collect();
+            let connections = Connections {
+                ends: ends.extract_if(.., |end| end.stage() == index).collect(),
+                memberships: communicators.memberships(index, metrics),
+            };
             let (deployment, start) = (deployment.clone(), start.clone());
             let (metrics, thread) = (metrics.stage(index), Arbiter::new());
-            let stage =
-                move |_: &mut _| Stage::new(index, deployment, start, ends, channels, metrics);
+            let stage = move |_: &mut _| {
+                Stage::new(index, deployment, start, connections, channels, metrics)
+            };
             let mailbox = Stage::start_in_arbiter(&thread.handle(), stage);
             Handle { thread, mailbox, batches, decisions }
         };

@@ -23,7 +23,7 @@ mod supervisor;
 
 pub use deployment::{Deployment, open_device};
 pub use error::TrainError;
-pub use link::{proven_route, route_speed};
+pub use link::{collective_speeds, proven_route, route_speed};
 pub use local_stages::LocalStages;
 pub use protocol::{
     Batch, BatchSpec, BeginRun, Command, Evaluate, Event, Examined, LocalSnapshot, Outcome,

@@ -7,7 +7,7 @@ use super::deployment::Deployment;
 use super::error::TrainError;
 use super::link::proven_route;
 use super::protocol::PassId;
-use super::stage::{Alone, During, Executor};
+use super::stage::{Alone, During, Executor, Performer};
 use super::state::Start;
 use crate::compile::{Pass, Program, Task, Work};
 use crate::device::TransferBuffer;
@@ -58,7 +58,7 @@ impl<'a> Rehearsal<'a> {
     ) -> Result<Self> {
         let (mut executors, mut links) = (Vec::new(), Vec::new());
         for stage in 0..plan.pipeline().len() {
-            executors.push(Executor::open(deployment, stage)?);
+            executors.push(Executor::open(deployment, stage, Performer::Kernels)?);
             executors[stage].load(&Start::default(), &deployment.model, || ())?;
         }
         for link in plan.links.iter().filter(|link| link.stages[0] < executors.len()) {
@@ -134,7 +134,7 @@ impl<'a> Rehearsal<'a> {
                 plan.schedule.stage_of(action.chunk),
                 program,
                 false,
-                executor.time_pass(id, &Alone)?,
+                executor.time_pass(id, &mut Alone)?,
             );
             Ok(())
         })?;
@@ -142,7 +142,7 @@ impl<'a> Rehearsal<'a> {
             for (&routine, compiled) in
                 plan.stages[stage].routines.iter().filter(|(x, _)| x.runs_each_step())
             {
-                record(stage, &compiled.forward, true, executor.time_routine(routine, &Alone)?);
+                record(stage, &compiled.forward, true, executor.time_routine(routine, &mut Alone)?);
             }
         }
         Ok(timings)
@@ -152,7 +152,7 @@ impl<'a> Rehearsal<'a> {
     fn sustained_seconds(&mut self) -> Result<Vec<f64>> {
         let (began, mut rounds) = (Instant::now(), Vec::new());
         while began.elapsed() < SUSTAINED || rounds.len() < 2 {
-            self.round(|executor, id| executor.run(id, &Alone))?;
+            self.round(|executor, id| executor.run(id, &mut Alone))?;
             let busy = |executor: &mut Executor| {
                 let mut spans = executor.synchronize().and_then(|()| executor.take_spans())?;
                 spans.retain(|x| !matches!(x.label.kind, Occupation::Transfer | Occupation::Wait));

@@ -1,5 +1,6 @@
 //! Builds a problem's graphs at the micro-batch sizes that the planner asks for.
 
+use std::cell::OnceCell;
 use std::num::NonZeroUsize;
 
 use super::entries::EntryKind;
@@ -19,7 +20,7 @@ use crate::problem::{
 
 type Result<T, E = ProblemError> = std::result::Result<T, E>;
 
-/// Tensor parallelism talks within every layer, so a larger group must be faster by more than this.
+/// Tensor groups and sharded weights talk within every layer, so each must gain more than this.
 const WORTH_DIVIDING: f64 = 1.05;
 
 pub struct Planning<'a> {
@@ -30,6 +31,8 @@ pub struct Planning<'a> {
     pub deterministic: bool,
     /// The devices that share each layer.
     pub tensor: usize,
+    /// Whether the planner may choose more of them.
+    pub may_divide: bool,
     /// Whether some steps are inspected.
     pub inspects: bool,
     /// The tokens that all rows are cut to, if they are.
@@ -57,25 +60,53 @@ pub struct Graphs {
     evaluation: Option<ObjectiveGraph>,
 }
 
+/// The choices that are made before the stages and the replicas.
+#[derive(Clone, Copy, PartialEq)]
+struct Mesh {
+    tensor: usize,
+    /// If not, they are sharded only where the job says so or nothing else fits.
+    shards_weights: bool,
+}
+
+/// Gives [`Planning::probe`], which is built on first use, unless the model cannot take two rows.
+type Probe<'a> = &'a dyn Fn() -> Option<&'a Graphs>;
+
+impl Mesh {
+    fn on(self, placement: &Placement) -> Placement {
+        let placement = placement.with_tensor(self.tensor);
+        placement.sharding_weights().filter(|_| self.shards_weights).unwrap_or(placement)
+    }
+}
+
 impl Planning<'_> {
-    /// As [`Self::first_that_fits`], with the size of tensor groups chosen too if that is open.
-    pub fn with_best_tensor(
+    /// As [`Self::first_that_fits`], with the size of tensor groups and the sharding of weights chosen
+    /// too if those are open.
+    pub fn with_best_mesh(
         &self,
         asked: Option<NonZeroUsize>,
         placement: &Placement,
     ) -> Result<(Plan, Graphs), SetupError> {
-        let fitting = |tensor| {
-            Self { tensor, ..*self }.first_that_fits(asked, &placement.with_tensor(tensor))
+        let built = OnceCell::new();
+        let probe = || built.get_or_init(|| self.probe().ok()).as_ref();
+        let fitting = |mesh: Mesh| {
+            Self { tensor: mesh.tensor, ..*self }.first_that_fits(
+                asked,
+                &mesh.on(placement),
+                &probe,
+            )
         };
-        let first = placement.kept_tensor().unwrap_or_else(|| self.best_tensor(asked, placement));
+        let plain = Mesh { tensor: placement.tensor, shards_weights: false };
+        let allowed = |tensor| if self.may_divide { tensor } else { placement.tensor };
+        let kept = placement.kept_tensor().map(|tensor| Mesh { tensor: allowed(tensor), ..plain });
+        let first = kept.unwrap_or_else(|| self.best_mesh(asked, placement, &probe));
         let outcome = fitting(first);
         let other = match &outcome {
             // Estimates are rough for a plan that streams, so whole layers are planned in full too.
-            Ok((plan, _)) if plan.offloads() && placement.kept.is_none() => placement.tensor,
-            // Estimates chose the size, perhaps for more memory than there is now.
+            Ok((plan, _)) if plan.offloads() && placement.kept.is_none() => plain,
+            // Estimates chose the mesh, perhaps for more memory than there is now.
             Err(SetupError::Plan(PlanError::DoesNotFit { .. })) => {
-                let best = self.best_tensor(asked, placement);
-                if best == first { placement.tensor } else { best }
+                let best = kept.map_or(first, |_| self.best_mesh(asked, placement, &probe));
+                if best == first { plain } else { best }
             }
             _ => first,
         };
@@ -90,27 +121,38 @@ impl Planning<'_> {
         }
     }
 
-    /// The size of tensor group with the shortest estimated step.
-    fn best_tensor(&self, asked: Option<NonZeroUsize>, placement: &Placement) -> usize {
-        let (placement, sizes) = (placement.afresh(), placement.tensor_sizes());
-        let Some(Ok(probe)) = (sizes.len() > 1).then(|| self.probe()) else { return sizes[0] };
+    /// The mesh with the shortest estimated step.
+    fn best_mesh(&self, asked: Option<NonZeroUsize>, placement: &Placement, probe: Probe) -> Mesh {
+        let (placement, mut sizes) = (placement.afresh(), placement.tensor_sizes());
+        let mut best = (Mesh { tensor: sizes[0], shards_weights: false }, f64::INFINITY);
+        let Some(Some(probe)) = (sizes.len() > 1).then(probe) else { return best.0 };
         // cuDNN's masks depend on how the heads are divided, and the planner must not change a result.
         let drops = |x: Value| matches!(x.op(), Op::Attention(it) if it.dropout.is_some());
-        if probe.training.graph.live().into_iter().any(drops) {
-            return sizes[0];
+        if !self.may_divide || probe.training.graph.live().into_iter().any(drops) {
+            sizes.truncate(1);
         }
         let whole = probe.mixer().map(|_| self.batch_size);
         let rows = asked.map(|rows| rows.get().min(self.batch_size)).or(whole);
-        let mut best = (sizes[0], f64::INFINITY);
+        let sharding =
+            [false, true].into_iter().take(1 + usize::from(placement.sharding_weights().is_some()));
         for tensor in sizes {
-            let step = |x: &Planner| x.best_step(&placement.with_tensor(tensor), rows);
-            let planning = Self { tensor, ..*self };
-            match planning.with_planner(&probe, &CostModel::default(), Purpose::Estimate, step) {
-                Ok(Some((_, seconds))) if WORTH_DIVIDING * seconds < best.1 => {
-                    best = (tensor, seconds)
+            let compare = |planner: &Planner| {
+                for mesh in sharding.clone().map(|shards_weights| Mesh { tensor, shards_weights }) {
+                    if let Ok(Some((_, seconds))) = planner.best_step(&mesh.on(&placement), rows)
+                        && WORTH_DIVIDING * seconds < best.1
+                    {
+                        best = (mesh, seconds);
+                    }
                 }
-                _ if best.1.is_finite() => break,
-                _ => {}
+            };
+            Self { tensor, ..*self }.with_planner(
+                probe,
+                &CostModel::default(),
+                Purpose::Estimate,
+                compare,
+            );
+            if best.1.is_finite() && best.0.tensor != tensor {
+                break;
             }
         }
         best.0
@@ -124,10 +166,11 @@ impl Planning<'_> {
     }
 
     /// The plan that `placement` keeps, if that still fits, or else a new one.
-    pub fn first_that_fits(
+    fn first_that_fits(
         &self,
         asked: Option<NonZeroUsize>,
         placement: &Placement,
+        probe: Probe,
     ) -> Result<(Plan, Graphs), SetupError> {
         if let Some(found) = placement
             .kept
@@ -137,7 +180,7 @@ impl Planning<'_> {
             return Ok(found);
         }
         let placement = &placement.afresh();
-        let (mut rows, is_free) = self.rows(asked, placement)?;
+        let (mut rows, is_free) = self.rows(asked, placement, probe)?;
         // Estimates chose the size, but only a compiled plan shows whether it fits.
         loop {
             let outcome = self.plan(rows, placement);
@@ -195,6 +238,7 @@ impl Planning<'_> {
         &self,
         asked: Option<NonZeroUsize>,
         placement: &Placement,
+        probe: Probe,
     ) -> Result<(usize, bool), SetupError> {
         let batch = self.batch_size;
         match (asked.map(|rows| rows.get().min(batch)), self.problem.fixed_rows) {
@@ -209,16 +253,18 @@ impl Planning<'_> {
             }
             (_, Some(rows)) | (Some(rows), None) => Ok((rows, false)),
             // A model that cannot take two rows may still take one.
-            (None, None) => match self.probe() {
-                Ok(probe) if probe.mixer().is_some() => Ok((batch, false)),
-                Ok(probe) => {
+            (None, None) => match probe() {
+                Some(probe) if probe.mixer().is_some() => Ok((batch, false)),
+                Some(probe) => {
                     let best = |planner: &Planner| planner.best_rows(placement);
                     let best =
-                        self.with_planner(&probe, &CostModel::default(), Purpose::Estimate, best)?;
+                        self.with_planner(probe, &CostModel::default(), Purpose::Estimate, best)?;
                     Ok((self.takeable(best), true))
                 }
-                Err(error) => {
-                    self.build(1, Mode::Training).map(|_| (1, false)).map_err(|_| error.into())
+                None => {
+                    let built =
+                        self.build(1, Mode::Training).or_else(|_| self.build(2, Mode::Training));
+                    Ok(built.map(|_| (1, false))?)
                 }
             },
         }

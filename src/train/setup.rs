@@ -105,13 +105,11 @@ impl Setup {
             precision,
             deterministic: settings.deterministic,
             tensor: placement.tensor,
+            may_divide,
             inspects: inspect_every.is_some(),
             shortened: None,
         };
-        let (plan, graphs) = match may_divide {
-            true => planning.with_best_tensor(settings.micro_batch_size, placement)?,
-            false => planning.first_that_fits(settings.micro_batch_size, placement)?,
-        };
+        let (plan, graphs) = planning.with_best_mesh(settings.micro_batch_size, placement)?;
         planning.tensor = plan.choice.layout.tensor;
         let placement = &placement.with_tensor(planning.tensor);
         graphs.check_data(&problem)?;
@@ -260,6 +258,7 @@ impl Setup {
             precision,
             deterministic: self.plan.stages[0].deterministic,
             tensor: self.placement.tensor,
+            may_divide: false,
             inspects: self.entries.inspect_every.is_some(),
             shortened: None,
         }

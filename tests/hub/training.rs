@@ -66,6 +66,14 @@ fn sharded_weights_follow_transformers_and_peft() {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
+fn gpu_processes_follow_transformers_and_peft_through_nccl() {
+    let common = [GPU, UNSPLIT, "metrics.listen=off"];
+    let meshes = [TENSOR, "pipeline.shard=weights"].map(|mesh| [&common[..], &[mesh]].concat());
+    all_follow_in(2, &["lora_gpt2", "nf4_llama"], &meshes.each_ref().map(Vec::as_slice));
+}
+
+#[test]
 fn a_tensor_group_repeats_only_norms_biases_positions_adapters_and_a_lone_head_of_keys() {
     for_all(&[&FAMILIES[..], &ADAPTED].concat(), |case| {
         let project = copy(case);
@@ -189,9 +197,13 @@ fn expected(project: &Project) -> Value {
 }
 
 fn all_follow(cases: &[&str], variants: &[&[&str]]) {
+    all_follow_in(1, cases, variants);
+}
+
+fn all_follow_in(processes: usize, cases: &[&str], variants: &[&[&str]]) {
     for_all(&pairs(cases, variants), |(case, settings)| {
         let project = copy(case);
-        project.troupe(TRAIN, settings);
+        project.troupe_in(processes, TRAIN, settings);
         let tolerance = Tolerance::of(&project, settings.contains(&BF16));
         let steps = tolerance.of_steps(&project, &expected(&project));
         assert_within([steps, weight_shares(&tolerance, &project)].concat());

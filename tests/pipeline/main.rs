@@ -30,6 +30,7 @@ mod lineage;
 mod lora;
 mod losses;
 mod memory;
+mod nccl;
 mod next_token;
 mod optimizers;
 mod outputs;

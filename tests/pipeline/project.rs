@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Output, Stdio};
+use std::process::{Child, Command, Output, Stdio};
 
 use serde_json::Value;
 use tempfile::TempDir;
@@ -122,6 +122,20 @@ impl Project {
         let finished = self.attempt(line, settings);
         assert_eq!(finished.status, Some(0), "troupe {line} {settings:?}:\n{}", finished.stderr);
         finished
+    }
+
+    /// Runs a command in so many processes, all of which must succeed.
+    pub fn troupe_in(&self, processes: usize, line: &str, settings: &[&str]) {
+        for process in Self::start_ranks(&mut self.command(line, settings), processes) {
+            let Finished { status, stderr, .. } = process.wait_with_output().unwrap().into();
+            assert_eq!(status, Some(0), "{stderr}");
+        }
+    }
+
+    /// Starts so many processes of one job.
+    pub fn start_ranks(command: &mut Command, processes: usize) -> Vec<Child> {
+        command.stdout(Stdio::null()).stderr(Stdio::piped());
+        (0..processes).map(|rank| as_rank(command, [rank, processes]).spawn().unwrap()).collect()
     }
 
     #[track_caller]

@@ -154,6 +154,8 @@ fn whichever_of_stages_and_replicas_is_open_uses_up_the_devices() {
 fn a_small_model_on_many_gpus_is_copied_and_one_that_does_not_fit_is_cut() {
     // The batch is large enough to outweigh the latency of a ring through four machines.
     let project = wide().with(&["train.batch_size=1048576", "train.micro_batch_size=1024"]);
+    // NCCL's buffers for links between machines would outweigh all that a cut saves of this model.
+    let project = project.with(&["pipeline.peer_copy=false"]);
     let plan =
         |gpus: &str| project.troupe(&format!("plan job.toml --json --devices {gpus}"), &[]).json();
     let stages = |plan: &Value| plan["stages"].as_array().unwrap().len() as u64;

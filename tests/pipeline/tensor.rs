@@ -1,10 +1,11 @@
 //! Devices that share each layer give the answer of one.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 use troupe::compile::Work;
 use troupe::plan::{EntryId, GRANULE, Plan};
 
 use crate::learn::{assert_close, assert_same_weights, weights};
+use crate::memory::llama;
 use crate::net::{Layout, Net, classified, floats, integers, tangle, tokens, transformer};
 use crate::project::Project;
 
@@ -106,6 +107,41 @@ fn dropout_padding_and_uneven_batches_change_nothing() {
             project.learn(&[&stages, &tensor, &replicas]).assert_same_as(&whole);
         }
     }
+}
+
+#[test]
+fn dropout_in_fused_attention_draws_the_masks_of_one_device() {
+    fused_attention_draws_the_same_masks("pipeline.devices=['cpu']");
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_dropout_in_cudnns_attention_draws_the_masks_of_one_device() {
+    fused_attention_draws_the_same_masks("pipeline.devices=['cuda:0']");
+}
+
+/// The rows are long enough for cuDNN. After one step the momentum is the gradient, and that of the
+/// norm before attention comes through every head.
+fn fused_attention_draws_the_same_masks(devices: &str) {
+    let gradient = |rate: f64, tensor: &str| {
+        let config = json!({
+            "vocab_size": 64, "hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1,
+            "num_attention_heads": 4, "attention_dropout": rate,
+        });
+        let project = llama(config, [2, 256]).with(&["train.steps=1", "optimizer.momentum=0.9"]);
+        let settings = [devices, tensor, "train.precision=bf16", "train.micro_batch_size=2"];
+        project.troupe("train job.toml --out run", &settings);
+        let mut saved = project.checkpoint("run").into_iter();
+        saved
+            .find(|(name, _)| name.contains("momentum") && name.contains("input_layernorm"))
+            .unwrap()
+            .1
+            .floats()
+    };
+    let whole = gradient(0.5, "pipeline.tensor=1");
+    let [divided, undropped] = [gradient(0.5, TWO), gradient(0.0, "pipeline.tensor=1")]
+        .map(|other| ((other - &whole).pow2().sum() / whole.pow2().sum()).sqrt());
+    assert!(divided < 0.03 && undropped > 0.3, "{divided} and {undropped}");
 }
 
 #[test]

@@ -3,13 +3,12 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::{Output, Stdio};
 
 use prost::Message;
 use serde_json::Value;
 use troupe::tensor::file;
 
-use crate::project::{Project, as_rank};
+use crate::project::Project;
 use crate::tolerance::{Shares, Tolerance, assert_within, distance, for_all, pairs};
 
 pub const CASES: [&str; 14] = [
@@ -185,7 +184,11 @@ fn follow_pytorch_through_nccl(stages: usize, replicas: usize) {
     let schedules = ["gpipe", "1f1b", "interleaved", "zero_bubble", "zbv"];
     let schedules = schedules.map(|schedule| format!("pipeline.schedule='{schedule}'"));
     let variants = schedules.each_ref().map(|schedule| [GPU, &layout[0], &layout[1], schedule]);
-    follow_pytorch(&["gpt2", "t5", "unet"], &variants.each_ref().map(|x| &x[..]), 2);
+    follow_pytorch(
+        &["gpt2", "t5", "unet"],
+        &variants.each_ref().map(|x| &x[..]),
+        stages * replicas,
+    );
 }
 
 #[test]
@@ -287,22 +290,16 @@ fn all_follow_pytorch(variants: &[&[&str]]) {
 fn follow_pytorch(cases: &[&str], variants: &[&[&str]], processes: usize) {
     for_all(&pairs(cases, variants), |(case, settings)| {
         let project = project(case).with(&["metrics.listen=off"]);
-        let mut command = project.command("train job.toml --out run", settings);
-        command.stderr(Stdio::piped());
-        let start = |rank| as_rank(&mut command, [rank, processes]).spawn().unwrap();
-        for process in Vec::from_iter((0..processes).map(start)) {
-            let Output { status, stderr, .. } = process.wait_with_output().unwrap();
-            assert!(status.success(), "{}", String::from_utf8_lossy(&stderr));
-        }
-        let tolerance = Tolerance::of(&project, settings.contains(&BF16));
-        assert_within(
-            [
-                tolerance.of_steps(&project, &expected(case)),
-                weight_shares(&tolerance, case, &project),
-            ]
-            .concat(),
-        );
+        project.troupe_in(processes, "train job.toml --out run", settings);
+        assert_follows_pytorch(case, &project, settings.contains(&BF16));
     });
+}
+
+/// Checks the steps and the weights in the folder `run`.
+pub fn assert_follows_pytorch(case: &str, project: &Project, is_bf16: bool) {
+    let tolerance = Tolerance::of(project, is_bf16);
+    let steps = tolerance.of_steps(project, &expected(case));
+    assert_within([steps, weight_shares(&tolerance, case, project)].concat());
 }
 
 fn fixture(case: &str, name: &str) -> PathBuf {

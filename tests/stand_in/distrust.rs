@@ -58,11 +58,15 @@ fn a_dead_route_is_not_proved_by_an_earlier_proofs_pattern() {
 
 /// The stand-in's kernels compute nothing, so its GPUs are faulty ones.
 #[test]
-fn the_doctor_times_every_link_and_finds_gpus_that_train_to_a_wrong_result() {
+fn the_doctor_times_every_link_and_collective_and_finds_gpus_that_train_to_a_wrong_result() {
     let machine = Machine::new(&[("GPUS", 3)]);
     let Finished { status, stdout, stderr } = machine.run(&Project::empty(), "doctor", &[]);
     let speed = |line: &str| line.strip_suffix(" GB/s")?.rsplit(' ').next()?.parse::<f64>().ok();
-    assert_eq!(stdout.lines().filter_map(speed).filter(|x| x.is_finite()).count(), 16, "{stdout}");
+    assert_eq!(stdout.lines().filter_map(speed).filter(|x| x.is_finite()).count(), 19, "{stdout}");
+    assert_has(
+        &stdout,
+        &["collectives on 3 GPUs", "all-reduce: ", "reduce-scatter: ", "all-gather: "],
+    );
     let split = "2 stages in 2 replicas on cuda:0, cuda:1, cuda:2: loss 1.000, differs";
     assert_has(&stdout, &["unsplit on cuda:0: loss 1.000, differs", split]);
     assert_has(&stderr, &["training unsplit on cuda:0 differs from the CPU's"]);

@@ -4,14 +4,14 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::sync::LazyLock;
 
 use tempfile::{NamedTempFile, TempDir};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::library::report::NOTES;
-use crate::project::{Finished, Project, as_rank};
+use crate::project::{Finished, Project};
 
 const LIBRARIES: [&str; 7] = [
     "libcuda.so.1",
@@ -56,9 +56,7 @@ impl Machine {
     /// Trains in so many processes, all of which must succeed, into the folder `run`.
     pub fn train(&self, project: &Project, settings: &[&str], processes: usize) {
         let mut command = self.troupe(project, "train job.toml --out run", settings);
-        command.stdout(Stdio::null()).stderr(Stdio::piped());
-        let start = |rank| as_rank(&mut command, [rank, processes]).spawn().unwrap();
-        let started = Vec::from_iter((0..processes).map(start));
+        let started = Project::start_ranks(&mut command, processes);
         let ended = started.into_iter().map(|x| Finished::from(x.wait_with_output().unwrap()));
         let failures = Vec::from_iter(ended.filter(|x| x.status != Some(0)).map(|x| x.stderr));
         assert!(failures.is_empty(), "{}", failures.concat());

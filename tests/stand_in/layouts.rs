@@ -56,13 +56,15 @@ impl Case {
         let count = |ending: &str| notes.iter().filter(|note| note.ends_with(ending)).count();
         assert_eq!(count("ran the kernel `fused`"), gpus, "{notes:#?}");
         assert_eq!(count("a graph with branches"), if offloads { gpus } else { 0 }, "{notes:#?}");
-        let has_neighbours = gpus > processes;
-        let routes = ["was direct", "was staged", "ran ncclSend"].map(|x| count(x) > 0);
-        let expected = [
-            has_neighbours && links == Links::PeerAccess,
-            has_neighbours && links == Links::NoPeerAccess,
-            processes > 1 && links != Links::NoPeerCopy,
-        ];
+        let ran = |ending: &str| count(ending) > 0;
+        let has_nccl = links != Links::NoPeerCopy;
+        // Neighbouring GPUs may hold a stage's replicas, so only the whole pipeline is sure to be near.
+        let is_near = stages > 1 && processes == 1;
+        assert!(!is_near || ran("was direct") == (links == Links::PeerAccess), "{notes:#?}");
+        assert!(!is_near || ran("was staged") == (links == Links::NoPeerAccess), "{notes:#?}");
+        let routes = ["ran ncclReduce", "ran ncclBroadcast", "ran ncclSend"].map(ran);
+        let exchanges = has_nccl && replicas > 1;
+        let expected = [exchanges, exchanges, has_nccl && stages > gpus / processes];
         assert_eq!(routes, expected, "{notes:#?}");
     }
 }
@@ -115,7 +117,7 @@ fn every_layout_and_schedule_keeps_the_rules_in_one_process() {
 
 #[test]
 fn every_schedule_keeps_the_rules_between_processes() {
-    for_all(&cases(&[([2, 1], 2), ([1, 3], 3), ([2, 2], 4), ([4, 2], 2)]), Case::check);
+    for_all(&cases(&[([2, 1], 2), ([1, 3], 3), ([2, 2], 4), ([4, 2], 4)]), Case::check);
 }
 
 #[test]
@@ -137,8 +139,7 @@ fn real_architectures_keep_the_rules_while_they_stream() {
     });
 }
 
-/// A step has two micro-batches, so one of three replicas is idle. Each of NCCL's many sends is slow
-/// on the stand-in, so the runs are short.
+/// A step has two micro-batches, so one of three replicas is idle.
 #[test]
 fn collectives_within_a_pass_keep_the_rules() {
     let sharded = "pipeline.shard=weights";
@@ -162,10 +163,57 @@ fn collectives_within_a_pass_keep_the_rules() {
             assert_every_step_applied(&project);
             let notes = machine.notes();
             let count = |ending: &str| notes.iter().filter(|note| note.ends_with(ending)).count();
-            assert_eq!(count("ran the kernel `fused`"), gpus, "{notes:#?}");
-            assert_eq!(count("ran ncclSend") > 0, processes > 1, "{notes:#?}");
+            // A stage may have no weight that trains, and its idle replica then computes nothing.
+            assert!(count("ran the kernel `fused`") >= gpus - gpus / 6, "{notes:#?}");
+            let has = |setting| mesh.iter().any(|x| x.starts_with(setting));
+            let by_nccl = |axis| if has(axis) && !has("pipeline.peer_copy") { gpus } else { 0 };
+            assert!(count("ran ncclReduceScatter") >= by_nccl(sharded) / 2, "{notes:#?}");
+            assert!(count("ran ncclAllReduce") >= by_nccl("pipeline.tensor"), "{notes:#?}");
         });
     }
+}
+
+/// Links between processes, a tensor group and replicas make up to four communicators on a GPU. The
+/// third replica has no micro-batch in the last round, and the model's embedding is tied to its head.
+#[test]
+fn all_the_communicators_of_a_mesh_keep_one_order_under_every_schedule() {
+    let ways = [
+        ("pipeline.shard=optimizer", "ncclReduce"),
+        ("pipeline.shard=weights", "ncclReduceScatter"),
+        ("train.deterministic=true", "ncclSend"),
+    ];
+    let turns = (0..).zip(ScheduleKind::ALL);
+    let cases =
+        Vec::from_iter(turns.flat_map(|(turn, kind)| [0, 1].map(|x| (kind, ways[(turn + x) % 3]))));
+    for_all(&cases, |&(schedule, (way, call))| {
+        let project = fixture("zoo/gpt2").with(&[
+            "train.steps=3",
+            "train.batch_size=4",
+            "train.micro_batch_size=1",
+            "data.eval=train.safetensors",
+            &format!("pipeline.schedule='{schedule}'"),
+            "pipeline.host_memory_limit='32 GiB'",
+            &devices(12),
+        ]);
+        let machine = Machine::new(&[("GPUS", 12)]);
+        machine.train(
+            &project,
+            &["pipeline.stages=2", "pipeline.tensor=2", "pipeline.replicas=3", way],
+            12,
+        );
+        assert_every_step_applied(&project);
+        machine.assert_noted(&format!("cuda:11 ran {call}"));
+        let has_collectives = machine.notes().iter().any(|note| note.ends_with("ncclAllReduce"));
+        assert_eq!(has_collectives, call != "ncclSend");
+    });
+}
+
+#[test]
+fn stages_that_share_a_gpu_within_a_process_do_without_nccl() {
+    let (project, machine) = (deep_tangle().with(&[&devices(2)]), Machine::new(&[("GPUS", 2)]));
+    machine.train(&project, &["pipeline.stages=2", "pipeline.replicas=2"], 2);
+    assert_every_step_applied(&project);
+    assert!(!machine.notes().iter().any(|note| note.contains("nccl")), "{:#?}", machine.notes());
 }
 
 #[test]

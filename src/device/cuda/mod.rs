@@ -14,7 +14,7 @@ mod copy_streams;
 mod cudnn;
 mod depthwise;
 mod fused;
-mod nccl;
+mod nccl_stream;
 mod nvrtc;
 mod prepared;
 mod product;
@@ -33,6 +33,7 @@ pub(super) use super::nvidia::gpus::peak_flops_per_second;
 pub use super::nvidia::gpus::{Gpu, describe, gpus, identities};
 pub use super::nvidia::inventory::{Installed, Library, libraries};
 pub use super::nvidia::machine::{gpu_count, has_driver};
+pub use super::nvidia::nccl::has_nccl;
 use super::nvidia::stopwatch::Stopwatch;
 pub use attention::attention_warning;
 pub(super) use attention::refuses_attention;
@@ -40,7 +41,7 @@ use blas::Blas;
 use bytes::Bytes;
 use code::GpuTarget;
 use copy_streams::{CopyStreams, TransferCounts};
-pub use nccl::NcclChannel;
+use nccl_stream::NcclStream;
 pub use prepared::check_kernels;
 use prepared::{PreparedWork, Preparer, in_layer};
 use queue::ProgramQueue;
@@ -49,10 +50,14 @@ use staging::Staging;
 pub(super) use staging::prefetch_bytes;
 
 use super::transfer::{Part, TransferBuffer};
-use super::{Arenas, Bound, Buffer, BusyIntervals, Device, Loaded, Priority, Region, Result};
+use super::{
+    Arenas, Bound, Buffer, BusyIntervals, Call, Communicator, Device, Loaded, NcclDevice,
+    Operation, Priority, Region, Result, Ticket,
+};
 use crate::compile::{
     ALIGNMENT_BYTES, Direction, Phase, Place, Program, Residence, Task, Transfer, Work,
 };
+use crate::tensor::DType;
 
 /// What a process holds on a GPU before it allocates: 0.6 GiB on an H200, and a margin.
 pub(super) const CONTEXT_BYTES: u64 = 768 << 20;
@@ -74,6 +79,7 @@ pub struct Cuda {
     workspaces: Vec<GpuMemory>,
     staging: Staging,
     copy_streams: CopyStreams,
+    nccl: NcclStream,
     stopwatch: Stopwatch,
     queue: ProgramQueue,
     blas: Blas,
@@ -121,6 +127,7 @@ impl Cuda {
             workspaces: Vec::new(),
             staging: Staging::new(context, 0)?,
             copy_streams: CopyStreams::new(context)?,
+            nccl: NcclStream::new(context)?,
             stopwatch: Stopwatch::default(),
             queue: ProgramQueue::of_gpu(index, context)?,
             blas: Blas::new(context)?,
@@ -338,6 +345,7 @@ impl Device for Cuda {
     }
 
     fn synchronize(&mut self) -> Result<()> {
+        self.nccl.stream.synchronize()?;
         self.stream.synchronize()
     }
 
@@ -349,12 +357,54 @@ impl Device for Cuda {
         self.workspaces.iter().map(|workspace| workspace.bytes).sum::<usize>()
             + self.staging.prefetch_bytes()
     }
+
+    fn nccl(&mut self) -> Option<&mut dyn NcclDevice> {
+        Some(self)
+    }
+}
+
+impl NcclDevice for Cuda {
+    fn start(&mut self, communicator: &Communicator, calls: &[Call<Region>]) -> Result<Ticket> {
+        let locate = |region: Region| (self.address(region), region.bytes);
+        let calls = Vec::from_iter(calls.iter().map(|call| call.map(locate)));
+        let stream = &self.nccl.stream;
+        self.nccl.follow(&self.stream)?;
+        self.stopwatch.time(stream, || communicator.issue(stream, &calls))?;
+        self.nccl.ticket()
+    }
+
+    fn finish(&mut self, ticket: Ticket) -> Result<()> {
+        self.nccl.join(&self.stream, ticket)
+    }
+
+    fn transfer(
+        &mut self,
+        communicator: &Communicator,
+        operation: Operation,
+        transfer_buffer: &mut TransferBuffer,
+        bytes: usize,
+    ) -> Result<()> {
+        let stream = &self.nccl.stream;
+        // A receive that started as soon as the host issued it would hold multiprocessors while it waits.
+        self.nccl.follow(&self.stream)?;
+        let transfer = |address| {
+            let call =
+                Call::in_place(operation, 1 - communicator.rank, DType::I8, (address, bytes));
+            self.stopwatch.time(stream, || communicator.issue(stream, &[call]))
+        };
+        transfer_buffer.on_gpu().transfer_with(
+            stream,
+            operation == Operation::Send,
+            bytes,
+            transfer,
+        )
+    }
 }
 
 impl Drop for Cuda {
     fn drop(&mut self) {
         // Nothing may be freed under running work. An error means that the work has stopped.
-        let _ = self.stream.synchronize();
+        let _ = (self.stream.synchronize(), self.nccl.stream.synchronize());
     }
 }
 

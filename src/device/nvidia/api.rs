@@ -153,6 +153,15 @@ functions! {
     join = ncclCommInitRank(*mut Communicator, c_int, NcclId, c_int) -> StatusCode;
     send = ncclSend(u64, usize, c_int, c_int, Communicator, CUstream) -> StatusCode;
     receive = ncclRecv(u64, usize, c_int, c_int, Communicator, CUstream) -> StatusCode;
+    all_reduce = ncclAllReduce(u64, u64, usize, c_int, c_int, Communicator, CUstream) -> StatusCode;
+    reduce_scatter = ncclReduceScatter(
+        u64, u64, usize, c_int, c_int, Communicator, CUstream
+    ) -> StatusCode;
+    all_gather = ncclAllGather(u64, u64, usize, c_int, Communicator, CUstream) -> StatusCode;
+    reduce = ncclReduce(u64, u64, usize, c_int, c_int, c_int, Communicator, CUstream) -> StatusCode;
+    broadcast = ncclBroadcast(u64, u64, usize, c_int, c_int, Communicator, CUstream) -> StatusCode;
+    start_group = ncclGroupStart() -> StatusCode;
+    end_group = ncclGroupEnd() -> StatusCode;
     late_error = ncclCommGetAsyncError(Communicator, *mut StatusCode) -> StatusCode;
     abort = ncclCommAbort(Communicator) -> StatusCode;
 }

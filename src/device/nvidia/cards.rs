@@ -67,7 +67,7 @@ const fn card(
 }
 
 #[rustfmt::skip]
-const CARDS: [Datasheet; 17] = [
+const CARDS: [Datasheet; 18] = [
     card(["", ""], 90, 80, [67.0, 989.0, 1979.0], 3350.0, 5, Pcie),
     card(["H100", "NVIDIA H100 80GB HBM3"], 90, 80, [67.0, 989.0, 1979.0], 3350.0, 5, NvLink(450.0)),
     card(["H100-PCIe", "NVIDIA H100 PCIe"], 90, 80, [51.0, 756.0, 1513.0], 2000.0, 5, Pcie),
@@ -86,6 +86,9 @@ const CARDS: [Datasheet; 17] = [
     card(["RTX4090", "NVIDIA GeForce RTX 4090"], 89, 24, [82.6, 165.0, 330.0], 1008.0, 4, ThroughHost),
     card(["RTX5090", "NVIDIA GeForce RTX 5090"], 120, 32, [105.0, 210.0, 419.0], 1792.0, 5, ThroughHost),
     card(["T4", "Tesla T4"], 75, 15, [8.1, 65.0, 0.0], 320.0, 3, Pcie),
+    // The H100 of Meta's Grand Teton, with HBM2e and 500 W. Its rates are not published, but lie between
+    // those of the SXM and the NVL. These are the NVL's.
+    card(["H100-96GB", "NVIDIA H100"], 90, 95, [60.0, 835.0, 1671.0], 2400.0, 5, NvLink(450.0)),
 ];
 
 impl Card {

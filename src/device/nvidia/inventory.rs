@@ -44,6 +44,6 @@ pub fn libraries() -> Vec<Library> {
         library("NVRTC", "any GPU", nvrtc),
         library("cuBLASLt", "any GPU", blas),
         library("cuDNN", "convolutions, and the fastest attention", cudnn),
-        library("NCCL", "GPUs in several processes", nccl),
+        library("NCCL", "GPUs in several processes, and the fastest collectives", nccl),
     ]
 }

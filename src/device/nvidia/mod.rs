@@ -11,6 +11,7 @@ mod functions;
 pub mod gpus;
 pub mod inventory;
 pub mod machine;
+pub mod nccl;
 pub mod search;
 pub mod stopwatch;
 pub mod tensor_map;

@@ -2,7 +2,8 @@
 //!
 //! CUDA events give only the time from one to another. So each interval is placed relative to the
 //! one before, and then clamped between two readings of the host's clock: when it was enqueued, and
-//! when it was seen to have ended. That keeps the two clocks from drifting apart.
+//! when it was seen to have ended. That keeps the two clocks from drifting apart. Intervals of different
+//! streams may overlap.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -51,10 +52,10 @@ impl Stopwatch {
         while self.running.front().map_or(Ok(false), has_ended)? {
             let (asked, events) = self.running.pop_front().expect("it has ended");
             let began = match &self.last {
-                Some((ended, last)) => asked.max(*ended + between(&last.end, &events.start)?),
+                Some((ended, last)) => asked.max(shifted(*ended, &last.end, &events.start)?),
                 None => asked,
             };
-            let ended = (began + between(&events.start, &events.end)?).min(Instant::now());
+            let ended = shifted(began, &events.start, &events.end)?.max(began).min(Instant::now());
             self.ended.push(began.min(ended)..ended);
             self.spare.extend(self.last.replace((ended, events)).map(|(_, events)| events));
         }
@@ -62,6 +63,9 @@ impl Stopwatch {
     }
 }
 
-fn between(from: &CudaEvent, to: &CudaEvent) -> Result<Duration> {
-    Ok(Duration::from_secs_f64(to.seconds_since(from)?.max(0.0)))
+/// The time of the event `to`, if that of `from` is `time`.
+fn shifted(time: Instant, from: &CudaEvent, to: &CudaEvent) -> Result<Instant> {
+    let seconds = to.seconds_since(from)?;
+    let gap = Duration::from_secs_f64(seconds.abs());
+    Ok(if seconds < 0.0 { time - gap } else { time + gap })
 }

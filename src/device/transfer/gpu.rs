@@ -139,7 +139,7 @@ impl GpuTransferBuffer {
         else {
             panic!("the transfer buffer does not lie on a GPU")
         };
-        if sends { ready.synchronize() } else { stream.wait_for(free) }?;
+        stream.wait_for(if sends { ready } else { free })?;
         transfer(memory.at(0, bytes))?;
         stream.record(if sends { free } else { ready })
     }

@@ -32,7 +32,7 @@ impl RecentSpans {
 
     pub fn add(&mut self, stage: usize, spans: Vec<Span>) {
         let Track { spans: kept, latest_step } = &mut self.stages[stage];
-        for span in spans {
+        for span in spans.into_iter().filter(|span| span.label.nccl.is_none()) {
             let Some(step) = span.label.step else { continue };
             *latest_step = step.max(*latest_step);
             kept.push_back(span);

@@ -15,6 +15,9 @@ use crate::run::Occupation;
 /// The largest size of a trace. Events that do not fit are dropped.
 const MOST_BYTES: usize = 64 << 20;
 
+/// The id of the thread that shows the first stage's NCCL stream. It is above any stage's own.
+const NCCL_THREADS: usize = 1_000_000;
+
 const HEAD: &str = r#"{"traceEvents":[
 {"ph":"M","pid":1,"name":"process_name","args":{"name":"troupe"}}"#;
 
@@ -38,10 +41,14 @@ impl TraceFile {
     pub fn new(path: PathBuf, plan: &Plan) -> Self {
         let mut trace = Self::within(path, MOST_BYTES);
         for (index, stage) in plan.stages.iter().enumerate() {
-            let args = json!({ "name": format!("{} ({})", stage.name, stage.processor.device) });
-            trace.push(json!({
-                "ph": "M", "pid": 1, "tid": thread_of(index), "name": "thread_name", "args": args
-            }));
+            let own = (thread_of(index), format!("{} ({})", stage.name, stage.processor.device));
+            let nccl = (NCCL_THREADS + index, format!("{} (NCCL)", stage.name));
+            for (thread, name) in [own].into_iter().chain(stage.uses_nccl().then_some(nccl)) {
+                let args = json!({ "name": name });
+                trace.push(json!({
+                    "ph": "M", "pid": 1, "tid": thread, "name": "thread_name", "args": args
+                }));
+            }
         }
         trace
     }
@@ -60,7 +67,7 @@ impl TraceFile {
     }
 
     pub fn add(&mut self, stage: usize, spans: &[Span]) {
-        for &Span { label: SpanLabel { kind, step, action }, start, end } in spans {
+        for &Span { label: SpanLabel { kind, step, action, nccl }, start, end } in spans {
             if self.is_cut_short || self.has_failed {
                 return;
             }
@@ -75,8 +82,12 @@ impl TraceFile {
                 "chunk": action.map(|action| action.chunk),
             });
             self.last_step = self.last_step.max(step.unwrap_or(0));
+            let (thread, name) = match nccl {
+                Some(operation) => (NCCL_THREADS + stage, operation.name()),
+                None => (thread_of(stage), kind.name()),
+            };
             self.push(json!({
-                "ph": "X", "pid": 1, "tid": thread_of(stage), "name": kind,
+                "ph": "X", "pid": 1, "tid": thread, "name": name,
                 "ts": start, "dur": end - start, "args": args
             }));
         }
@@ -140,7 +151,8 @@ mod tests {
         let mut counts = Vec::new();
         for step in 1..12 {
             let start = trace.began + Duration::from_millis(step);
-            let label = SpanLabel { kind: Occupation::Update, step: Some(step), action: None };
+            let label =
+                SpanLabel { kind: Occupation::Update, step: Some(step), action: None, nccl: None };
             trace.add(0, &[Span { label, start, end: start + Duration::from_millis(1) }]);
             trace.flush();
             let text = std::fs::read(&trace.path).unwrap();

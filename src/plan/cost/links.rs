@@ -43,6 +43,25 @@ impl LinkCost {
         Self { message_seconds: microseconds * 1e-6, byte_seconds: 1.0 / bytes_per_second }
     }
 
+    /// One hop of a ring of NCCL's, of which each machine has so many ranks. The latencies are those of
+    /// NCCL's own model, in `graph/tuning.cc`: of its LL128 protocol with NVLink, and else of the simple one.
+    ///
+    /// NCCL runs several rings side by side, which leave a machine by the network cards of all its ranks.
+    pub fn of_nccl(card: Card, reach: Reach, ranks_on_a_machine: usize) -> Self {
+        let gpus = [DeviceId::Cuda(0), DeviceId::Cuda(1)];
+        let [near, far] =
+            [Reach::Process, reach].map(|x| Self::nominal(gpus, card, x).byte_seconds);
+        let microseconds = match (card.datasheet().peers, reach) {
+            (Peers::NvLink(_), Reach::Network) if ranks_on_a_machine == 1 => 8.5,
+            (Peers::NvLink(_), Reach::Network) => 4.0,
+            (Peers::NvLink(_), _) => 1.9,
+            (_, Reach::Network) => 14.0,
+            _ => 5.7,
+        };
+        let byte_seconds = near.max(far / ranks_on_a_machine as f64);
+        Self { message_seconds: microseconds * 1e-6, byte_seconds }
+    }
+
     pub fn seconds(self, messages: usize, bytes: f64) -> f64 {
         messages as f64 * self.message_seconds + bytes * self.byte_seconds
     }

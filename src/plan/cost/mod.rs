@@ -6,4 +6,4 @@ mod rates;
 
 pub use layers::{LayerCosts, Load, WholeModel};
 pub use links::{LinkCost, Reach};
-pub use rates::{CostModel, Processor};
+pub use rates::{Beside, CostModel, NCCL_SHARE, Processor};

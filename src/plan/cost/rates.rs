@@ -17,6 +17,22 @@ pub struct Processor {
     pub device: DeviceId,
     pub cpu_threads: usize,
     pub card: Card,
+    /// Whether NCCL performs the stage's collectives, in place of a ring of links.
+    pub has_nccl_collectives: bool,
+}
+
+/// What starting a collective takes, in NCCL's own model.
+const NCCL_START_SECONDS: f64 = 14e-6;
+/// The share of a GPU that NCCL's kernels take from work beside them: 16 of an H100's 132 multiprocessors.
+pub const NCCL_SHARE: f64 = 0.12;
+
+/// Work on NCCL's stream that is no task of the program that it runs beside.
+#[derive(Clone, Copy)]
+pub enum Beside {
+    /// Takes so many seconds.
+    Start(f64),
+    /// The program waits for the start that has this number.
+    Await(usize),
 }
 
 /// The default model has measured nothing.
@@ -67,6 +83,11 @@ impl CostModel {
                 return [Rates::of(on).task_seconds, 0.0];
             }
             // The ranks count as neighbouring devices of one process.
+            if on.has_nccl_collectives {
+                let hop = LinkCost::of_nccl(on.card, Reach::Process, 1);
+                let latency = NCCL_START_SECONDS + hop.seconds(work.hops(), 0.0);
+                return [latency, hop.seconds(0, work.sent_bytes() as f64)];
+            }
             let device = on.device.gpu().map_or(on.device, |index| DeviceId::Cuda(index ^ 1));
             let link = self.link([on, Processor { device, ..on }], Reach::Process);
             let bytes = work.sent_bytes() as f64;
@@ -84,25 +105,55 @@ impl CostModel {
         nominal.map(|seconds| seconds * factor)
     }
 
-    pub(crate) fn program(&self, on: Processor, program: &Program) -> f64 {
-        let mut now = 0.0f64;
+    /// `ring` is a hop between the stage's replicas. Each of `beside` comes before the task at an index.
+    pub(crate) fn program(
+        &self,
+        on: Processor,
+        program: &Program,
+        ring: LinkCost,
+        beside: &[(usize, Beside)],
+    ) -> f64 {
+        let mut clock = Clock::default();
         // When each transfer that is under way will end, by direction.
         let mut ends = [VecDeque::new(), VecDeque::new()];
-        for task in &program.tasks {
-            let Work::Transfer(Transfer { direction, phase, bytes }) = task.work else {
-                now += self.task(on, task).iter().sum::<f64>();
-                continue;
-            };
-            let ends = &mut ends[direction as usize];
-            match phase {
-                Phase::Start => {
-                    let start = ends.back().map_or(now, |&end| now.max(end));
+        // The same for what runs beside, and for collectives by their results.
+        let (mut started, mut results) = (Vec::new(), FxHashMap::default());
+        let mut beside = beside.iter().peekable();
+        for index in 0..=program.tasks.len() {
+            while let Some(&(_, work)) = beside.next_if(|(at, _)| *at == index) {
+                match work {
+                    Beside::Start(seconds) => started.push(clock.start_nccl(seconds)),
+                    Beside::Await(number) => clock.wait_until(started[number]),
+                }
+            }
+            let Some(task) = program.tasks.get(index) else { break };
+            match task.work {
+                Work::Transfer(Transfer { direction, phase: Phase::Start, bytes }) => {
+                    let ends = &mut ends[direction as usize];
+                    let start = ends.back().map_or(clock.now, |&end| clock.now.max(end));
                     ends.push_back(start + self.bus(on, bytes as f64));
                 }
-                Phase::Finish => now = now.max(ends.pop_front().expect("it was started")),
+                Work::Transfer(Transfer { direction, phase: Phase::Finish, .. }) => {
+                    clock.wait_until(ends[direction as usize].pop_front().expect("it was started"));
+                }
+                Work::Collective(work) if work.phase == Some(Phase::Finish) => {
+                    clock.wait_until(results.remove(&task.arguments[1]).unwrap_or(0.0));
+                }
+                Work::Collective(work) => {
+                    let mut seconds = self.task(on, task).iter().sum();
+                    if work.settings.axis == MeshAxis::Replicas {
+                        seconds += ring.seconds(work.hops(), work.sent_bytes() as f64);
+                    }
+                    if on.has_nccl_collectives && work.phase.is_some() {
+                        results.insert(task.arguments[1], clock.start_nccl(seconds));
+                    } else {
+                        clock.now = clock.now.max(clock.nccl_free_at) + seconds;
+                    }
+                }
+                _ => clock.now += self.task(on, task).iter().sum::<f64>(),
             }
         }
-        now
+        clock.now.max(clock.nccl_free_at)
     }
 
     /// The time to move so many bytes one way between the device's memory and the host's.
@@ -120,6 +171,26 @@ impl CostModel {
     /// The time to pass so many bytes through memory.
     pub(crate) fn traffic(&self, on: Processor, bytes: f64) -> f64 {
         bytes / Rates::of(on).bytes
+    }
+}
+
+/// How far a program has got, and when NCCL's stream will have done all that it has been given.
+#[derive(Default)]
+struct Clock {
+    now: f64,
+    nccl_free_at: f64,
+}
+
+impl Clock {
+    /// Returns when the work will end.
+    fn start_nccl(&mut self, seconds: f64) -> f64 {
+        self.nccl_free_at = self.nccl_free_at.max(self.now) + seconds;
+        self.now += NCCL_SHARE * seconds;
+        self.nccl_free_at
+    }
+
+    fn wait_until(&mut self, time: f64) {
+        self.now = self.now.max(time);
     }
 }
 

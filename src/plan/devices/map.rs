@@ -58,10 +58,18 @@ impl Layout {
 
     /// The stage after this one, round its ring along `axis`.
     pub fn next(self, index: usize, axis: MeshAxis) -> usize {
+        self.moved(index, axis, 1)
+    }
+
+    pub fn previous(self, index: usize, axis: MeshAxis) -> usize {
+        self.moved(index, axis, self.tensor * self.replicas - 1)
+    }
+
+    fn moved(self, index: usize, axis: MeshAxis, places: usize) -> usize {
         let [mut replica, mut tensor_rank, stage] = self.coordinates(index);
         match axis {
-            MeshAxis::Tensor => tensor_rank = (tensor_rank + 1) % self.tensor,
-            MeshAxis::Replicas => replica = (replica + 1) % self.replicas,
+            MeshAxis::Tensor => tensor_rank = (tensor_rank + places) % self.tensor,
+            MeshAxis::Replicas => replica = (replica + places) % self.replicas,
         }
         (replica * self.tensor + tensor_rank) * self.stages + stage
     }
@@ -82,6 +90,19 @@ pub struct DeviceMap<'a> {
     pub sites: Vec<Site>,
     /// How many stages each site has.
     crowds: BTreeMap<Site, usize>,
+    nccl: NcclUse,
+    /// By stage of one pipeline.
+    has_nccl_collectives: Vec<bool>,
+}
+
+/// What NCCL may do for a job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum NcclUse {
+    Nothing,
+    /// It may carry links between processes.
+    Links,
+    /// It may also perform collectives, whose sums it orders as it sees fit.
+    Collectives,
 }
 
 impl<'a> DeviceMap<'a> {
@@ -109,7 +130,29 @@ impl<'a> DeviceMap<'a> {
         };
         let (sites, mut crowds) = (Vec::from_iter((0..dealt.len()).map(site)), BTreeMap::new());
         sites.iter().for_each(|&site| *crowds.entry(site).or_default() += 1);
-        Self { processes, layout, sites, crowds }
+        let has_nccl_collectives = vec![false; stages];
+        Self { processes, layout, sites, crowds, nccl: NcclUse::Nothing, has_nccl_collectives }
+    }
+
+    /// The same map, with NCCL wherever it is allowed and can serve.
+    pub fn with_nccl(self, nccl: NcclUse) -> Self {
+        let is_allowed = nccl == NcclUse::Collectives
+            && self.layout.replicas * self.layout.tensor > 1
+            && !self.processes.iter().any(|process| process.lacks_nccl);
+        let serves = |stage| is_allowed && self.replicas_of(stage).all(|x| self.has_own_gpu(x));
+        let has_nccl_collectives = (0..self.layout.stages).map(serves).collect();
+        Self { nccl, has_nccl_collectives, ..self }
+    }
+
+    pub fn sends_by_nccl(&self, stages: [usize; 2]) -> bool {
+        self.nccl >= NcclUse::Links
+            && self.reach(stages) != Reach::Process
+            && stages.iter().all(|&index| self.has_own_gpu(index))
+    }
+
+    /// NCCL needs all of a process's operations on one GPU in one order, which two stages have not.
+    fn has_own_gpu(&self, index: usize) -> bool {
+        self.sites[index].device != DeviceId::Cpu && self.stages_on(index) == 1
     }
 
     /// Whether each stage has one kind of device in all replicas, which share its programs.
@@ -124,7 +167,13 @@ impl<'a> DeviceMap<'a> {
         let on_cpu = self.crowds.get(&Site { rank, device: DeviceId::Cpu }).unwrap_or(&1);
         let process = &self.processes[rank];
         let card = process.offer(device).card;
-        Processor { device, cpu_threads: (process.cores / on_cpu).max(1), card }
+        let has_nccl_collectives = self.has_nccl_collectives[index % self.layout.stages];
+        Processor {
+            device,
+            cpu_threads: (process.cores / on_cpu).max(1),
+            card,
+            has_nccl_collectives,
+        }
     }
 
     /// How many stages share the site of this one.
@@ -138,7 +187,7 @@ impl<'a> DeviceMap<'a> {
     }
 
     /// The same stage in the next replica, round the ring.
-    pub fn next_in_ring(&self, index: usize) -> usize {
+    fn next_in_ring(&self, index: usize) -> usize {
         self.layout.next(index, MeshAxis::Replicas)
     }
 
@@ -153,7 +202,15 @@ impl<'a> DeviceMap<'a> {
     /// A hop round the ring of a stage's replicas. The slowest link sets the rate, but a block meets
     /// each link's latency only once.
     pub fn ring(&self, cost_model: &CostModel, stage: usize) -> LinkCost {
-        let hop = |index| self.between(cost_model, [index, self.next_in_ring(index)]);
+        let hop = |index| [index, self.next_in_ring(index)];
+        let leaving = self.replicas_of(stage).filter(|&x| self.reach(hop(x)) == Reach::Network);
+        let on_a_machine = self.layout.replicas * self.layout.tensor / leaving.count().max(1);
+        let hop = |index| match self.processor(index) {
+            on if on.has_nccl_collectives => {
+                LinkCost::of_nccl(on.card, self.reach(hop(index)), on_a_machine)
+            }
+            _ => self.between(cost_model, hop(index)),
+        };
         let hops = Vec::from_iter(self.replicas_of(stage).map(hop));
         LinkCost {
             message_seconds: hops.iter().map(|x| x.message_seconds).sum::<f64>()

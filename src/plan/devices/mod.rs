@@ -4,6 +4,6 @@ mod map;
 mod placement;
 mod resources;
 
-pub use map::{DeviceMap, Layout, Site};
+pub use map::{DeviceMap, Layout, NcclUse, Site};
 pub use placement::{Choice, Placement, Split};
 pub use resources::{HypotheticalGpus, Portion, Portions, Resources};

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::map::{DeviceMap, Layout, Site};
+use super::map::{DeviceMap, Layout, NcclUse, Site};
 use super::resources::{HypotheticalGpus, Portions, Resources};
 use crate::device::DeviceId;
 use crate::device::cuda::{Card, Peers};
@@ -35,6 +35,7 @@ pub struct Placement {
     pub(crate) offload: Offload,
     /// The type in which gradients travel between replicas.
     pub(crate) reduction: DType,
+    pub(crate) nccl: NcclUse,
     /// Whether a plan may take any amount of memory.
     is_unlimited: bool,
     /// An earlier plan's choices, to be used as they are.
@@ -141,6 +142,7 @@ impl Placement {
             recompute: settings.recompute,
             offload: settings.offload,
             reduction: settings.reduce_in.dtype(),
+            nccl: if settings.peer_copy { NcclUse::Collectives } else { NcclUse::Nothing },
             is_unlimited: false,
             kept: None,
         };
@@ -221,7 +223,7 @@ impl Placement {
     }
 
     /// This placement with sharded weights. `None` unless that is the planner's to choose.
-    pub(crate) fn sharding_weights(&self) -> Option<Self> {
+    pub fn sharding_weights(&self) -> Option<Self> {
         let is_open = self.shard == Shard::Auto && self.kept.is_none();
         is_open.then(|| Self { shard: Shard::Weights, ..self.clone() })
     }

@@ -28,6 +28,8 @@ pub struct Resources {
     pub(crate) devices: Vec<DeviceId>,
     /// The capacity of those devices, and of any that a `[[stage]]` names.
     offers: Vec<Offer>,
+    /// Whether it has several GPUs and no NCCL.
+    pub(crate) lacks_nccl: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
@@ -115,6 +117,7 @@ impl Resources {
             cores: (cpu::cores() / portions.cores.of).max(1),
             devices: if settings.devices.is_some() { own.into() } else { free_devices(own_gpus) },
             offers: gpus.iter().map(on_gpu).chain([on_cpu]).collect(),
+            lacks_nccl: gpus.len() > 1 && !cuda::has_nccl(),
         })
     }
 
@@ -145,6 +148,7 @@ impl Resources {
                 cores: cpu::cores(),
                 devices: devices.collect(),
                 offers,
+                lacks_nccl: false,
             }
         };
         (0..count).step_by(GPUS_TO_A_MACHINE).map(machine).collect()

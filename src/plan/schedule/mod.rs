@@ -5,11 +5,13 @@
 //! sequence of (pass, chunk), and one executor runs them all. Removing the last micro-batches from
 //! a valid order leaves it valid, which is how each schedule takes any number of them.
 
+mod order;
 mod simulator;
 
 use std::fmt;
 use std::iter::repeat_n;
 
+pub use order::{Turn, most_unread};
 use serde::{Deserialize, Serialize};
 pub use simulator::Simulator;
 
@@ -37,6 +39,11 @@ impl Kind {
     /// Whether the weights' gradients are a pass of their own, which fills what would be idle time.
     pub fn splits_backward(self) -> bool {
         matches!(self, Self::ZeroBubble | Self::Zbv)
+    }
+
+    /// The pass that adds the products to the weights' gradients.
+    pub fn last_pass(self) -> Pass {
+        if self.splits_backward() { WeightGradient } else { Backward }
     }
 
     /// How many versions of the weights, and of their gradients, are in use at once.
@@ -125,7 +132,7 @@ impl Schedule {
 
     /// The most micro-batches whose activations `chunk` holds at once.
     pub fn peak_in_flight(&self, chunk: usize) -> usize {
-        let last = if self.kind.splits_backward() { WeightGradient } else { Backward };
+        let last = self.kind.last_pass();
         let (mut in_flight, mut peak) = (0, 0);
         for (_, action) in
             self.actions_to_step_end(self.stage_of(chunk), false, self.kind == Kind::Async)

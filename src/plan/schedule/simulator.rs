@@ -31,10 +31,27 @@ pub struct Timeline<'a> {
 impl<'s> Simulator<'s> {
     /// `None` if the schedule deadlocks on links with this much room.
     pub fn new(schedule: &'s Schedule, rooms: &[Room]) -> Option<Self> {
-        let mut simulator = Self { schedule, order: Vec::new() };
-        let mut lists: Vec<_> =
-            (0..schedule.stages.len()).map(|s| simulator.unrolled(s).peekable()).collect();
-        let mut ended = vec![false; simulator.action_count()];
+        let blank = Self { schedule, order: Vec::new() };
+        let lists = Vec::from_iter((0..schedule.stages.len()).map(|s| blank.unrolled(s).collect()));
+        blank.ordering(lists, rooms)
+    }
+
+    /// Of one step, as [`Schedule::actions_to_step_end`] has it, on links with any room.
+    pub(super) fn of_step(schedule: &'s Schedule, begun: bool, followed: bool) -> Self {
+        let list = |stage| {
+            let actions = schedule.actions_to_step_end(stage, begun, followed).into_iter();
+            actions.map(|(ahead, action)| counted_on(schedule, ahead as usize, action)).collect()
+        };
+        let lists = (0..schedule.stages.len()).map(list).collect();
+        Self { schedule, order: Vec::new() }.ordering(lists, &[]).expect("no schedule deadlocks")
+    }
+
+    /// Actions that no stage lists count as ended.
+    fn ordering(self, lists: Vec<Vec<Action>>, rooms: &[Room]) -> Option<Self> {
+        let mut simulator = self;
+        let mut ended = vec![true; simulator.action_count()];
+        lists.iter().flatten().for_each(|&action| ended[simulator.index(action)] = false);
+        let mut lists = Vec::from_iter(lists.into_iter().map(|list| list.into_iter().peekable()));
         let mut order = Vec::new();
         loop {
             let before = order.len();
@@ -82,12 +99,10 @@ impl<'s> Simulator<'s> {
     fn unrolled(&self, stage: usize) -> impl Iterator<Item = Action> + use<'s> {
         let (schedule, steps) = (self.schedule, self.steps());
         (0..steps).flat_map(move |step| {
-            schedule.actions_to_step_end(stage, step > 0, step + 1 < steps).into_iter().map(
-                move |(ahead, action)| {
-                    let first = (step + ahead as usize) * schedule.micro_batches;
-                    Action { micro_batch: first + action.micro_batch, ..action }
-                },
-            )
+            let actions = schedule.actions_to_step_end(stage, step > 0, step + 1 < steps);
+            actions
+                .into_iter()
+                .map(move |(ahead, x)| counted_on(schedule, step + ahead as usize, x))
         })
     }
 
@@ -120,6 +135,11 @@ impl<'s> Simulator<'s> {
         });
         inputs.into_iter().flatten().chain(making_room).map(|need| self.index(need)).collect()
     }
+}
+
+/// The `action` of a later step, with its micro-batch counted on from the first step's.
+fn counted_on(schedule: &Schedule, steps: usize, action: Action) -> Action {
+    Action { micro_batch: steps * schedule.micro_batches + action.micro_batch, ..action }
 }
 
 impl Timeline<'_> {
@@ -171,6 +191,11 @@ impl Timeline<'_> {
             format!("{stage:>5}  {}\n", String::from_iter(cells))
         };
         lines.into_iter().enumerate().map(line).collect()
+    }
+
+    /// The start and the end of an action, so many steps `ahead` of the first.
+    pub(super) fn span_ahead(&self, ahead: u64, action: Action) -> [f64; 2] {
+        self.span(counted_on(self.simulator.schedule, ahead as usize, action))
     }
 
     fn span(&self, action: Action) -> [f64; 2] {

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 
 use super::partition::{Estimate, Search};
 use crate::plan::assembly::Assembly;
-use crate::plan::devices::{DeviceMap, Placement, Split};
+use crate::plan::devices::{DeviceMap, NcclUse, Placement, Split};
 use crate::plan::error::PlanError;
 use crate::plan::planner::Planner;
 use crate::plan::result::Plan;
@@ -143,7 +143,8 @@ impl<'a> Planner<'a> {
             let is_sound = kept.layout.stages.min(kept.layout.replicas) > 0
                 && kept.layout.tensor == placement.tensor;
             is_sound.then_some(()).ok_or(PlanError::Outdated)?;
-            return Ok(vec![(placement.device_map(kept.layout), Aim::Speed)]);
+            let device_map = placement.device_map(kept.layout).with_nccl(self.nccl(placement));
+            return Ok(vec![(device_map, Aim::Speed)]);
         }
         let counts = placement.stage_counts(self.cuts.positions.len())?;
         let most = counts[counts.len() - 1];
@@ -186,7 +187,13 @@ impl<'a> Planner<'a> {
                 .map(|bytes| bytes as u64)
         };
         let device_maps = placement.device_maps(stages, batch_rows.div_ceil(rows));
-        device_maps.into_iter().min_by_key(crossing).ok_or(PlanError::Uneven)
+        let best = device_maps.into_iter().min_by_key(crossing).ok_or(PlanError::Uneven)?;
+        Ok(best.with_nccl(self.nccl(placement)))
+    }
+
+    fn nccl(&self, placement: &Placement) -> NcclUse {
+        let most = if self.workload.deterministic { NcclUse::Links } else { NcclUse::Collectives };
+        placement.nccl.min(most)
     }
 
     fn estimate(

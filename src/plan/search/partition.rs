@@ -9,13 +9,15 @@ use std::rc::Rc;
 use super::memory::ChunkDemand;
 use super::runs::{partition, rough_partition};
 use crate::compile::Pass;
-use crate::plan::cost::{LayerCosts, LinkCost};
+use crate::plan::communicators::NcclGroup;
+use crate::plan::cost::{LayerCosts, LinkCost, NCCL_SHARE};
 use crate::plan::devices::{DeviceMap, Placement};
 use crate::plan::memory::OffloadKind;
 use crate::plan::planner::Planner;
 use crate::plan::schedule::{Schedule, Simulator};
 use crate::plan::settings::Offload;
 use crate::plan::update;
+use crate::tensor::DType;
 
 /// How far a cut is tried to each side, in candidates.
 const REACH: isize = 6;
@@ -33,6 +35,9 @@ const EXPOSED_SHARE: f64 = 0.1;
 /// About how many collectives a pass over one block has, if weights are sharded.
 const WEIGHTS_IN_A_BLOCK: f64 = 8.0;
 
+/// About how many stretches of work a tensor group's collectives cut a block into.
+const COLLECTIVE_GAPS_IN_A_BLOCK: f64 = 2.0;
+
 /// The best split for one way of running the job.
 pub struct Estimate {
     pub step_seconds: f64,
@@ -46,6 +51,8 @@ pub struct Search<'a> {
     device_map: &'a DeviceMap<'a>,
     rows: f64,
     schedule: Schedule,
+    /// The points at which a chunk may start.
+    candidates: Vec<usize>,
     /// By chunk.
     budgets: Vec<ChunkBudget>,
 }
@@ -64,6 +71,7 @@ struct ChunkBudget {
     links: [LinkCost; 2],
     /// To the next replica.
     ring: LinkCost,
+    has_nccl_collectives: bool,
     /// The seconds that a byte takes within its own memory.
     byte_seconds: f64,
     /// The seconds that a byte takes to or from the host.
@@ -76,6 +84,17 @@ struct Cost {
     update_seconds: f64,
     /// By how many times its budget it is over.
     overflow: f64,
+}
+
+impl ChunkBudget {
+    /// The transfer buffers in which so many `replicas` exchange its `owned` elements.
+    fn ring_bytes(&self, owned: f64, replicas: usize) -> f64 {
+        if self.has_nccl_collectives {
+            0.0
+        } else {
+            update::estimated_memory_bytes(owned, replicas)
+        }
+    }
 }
 
 impl<'a> Search<'a> {
@@ -91,8 +110,9 @@ impl<'a> Search<'a> {
         let budget_bytes = |index: usize| {
             let sharing = device_map.stages_on(index) * placement.chunks_per_stage;
             let site = device_map.sites[index];
-            placement.limit_bytes(site).saturating_sub(site.device.context_bytes()) as f64
-                / sharing as f64
+            let taken =
+                site.device.context_bytes() + NcclGroup::estimated_bytes(device_map, index) as u64;
+            placement.limit_bytes(site).saturating_sub(taken) as f64 / sharing as f64
         };
         let budget = |chunk: usize| {
             let stage = stage_of(chunk);
@@ -115,11 +135,13 @@ impl<'a> Search<'a> {
                     .fold(f64::MAX, f64::min),
                 links: neighbours.map(|stages| device_map.link(cost_model, stages)),
                 ring: device_map.ring(cost_model, stage),
+                has_nccl_collectives: device_map.processor(stage).has_nccl_collectives,
                 byte_seconds: cost_model.traffic(device_map.processor(stage), 1.0),
             }
         };
         let budgets = (0..schedule.chunks).map(budget).collect();
-        Self { planner, placement, device_map, rows: rows as f64, schedule, budgets }
+        let candidates = planner.cuts.candidates(schedule.chunks);
+        Self { planner, placement, device_map, rows: rows as f64, schedule, candidates, budgets }
     }
 
     /// The estimate for these starts, or else for ones that are good enough to compare by.
@@ -144,52 +166,46 @@ impl<'a> Search<'a> {
     /// The starts with which the largest chunk takes the least memory, whatever the limit.
     pub fn leanest_starts(mut self) -> Vec<usize> {
         self.budgets.iter_mut().for_each(|budget| budget.budget_bytes = 0.0);
-        let cuts = &self.planner.cuts;
-        let candidates = cuts.candidates(self.budgets.len());
-        let point = |at: usize| candidates.get(at).copied().unwrap_or(cuts.positions.len());
-        let bytes =
-            |chunk, run: Range<usize>| self.cost(chunk, point(run.start)..point(run.end)).overflow;
-        partition(candidates.len(), self.budgets.len(), bytes).into_iter().map(point).collect()
+        let bytes = |chunk, run| self.cost(chunk, self.points_of(run)).overflow;
+        self.starts_at(&partition(self.candidates.len(), self.budgets.len(), bytes))
+    }
+
+    /// The points of a run of the candidates.
+    fn points_of(&self, run: Range<usize>) -> Range<usize> {
+        let point =
+            |at| self.candidates.get(at).copied().unwrap_or(self.planner.cuts.positions.len());
+        point(run.start)..point(run.end)
+    }
+
+    fn starts_at(&self, choice: &[usize]) -> Vec<usize> {
+        choice.iter().map(|&at| self.points_of(at..at).start).collect()
     }
 
     fn simulator(&self) -> Simulator<'_> {
         Simulator::new(&self.schedule, &[]).expect("no schedule deadlocks")
     }
 
-    /// What one micro-batch costs a chunk of these `points`, with a penalty if it does not fit.
-    fn burden(&self, chunk: usize, points: Range<usize>) -> f64 {
-        let cost = self.cost(chunk, points);
+    /// What one micro-batch costs a chunk of this run of the candidates, with a penalty if it does not fit.
+    fn penalised_seconds(&self, chunk: usize, run: Range<usize>) -> f64 {
+        let cost = self.cost(chunk, self.points_of(run));
         let update_share = cost.update_seconds / self.schedule.micro_batches as f64;
         cost.pass_seconds.iter().sum::<f64>() + update_share + OVERFLOW_PENALTY * cost.overflow
     }
 
     fn rough_starts(&self) -> Vec<usize> {
-        let cuts = &self.planner.cuts;
-        let candidates = cuts.candidates(self.budgets.len());
-        let point = |at: usize| candidates.get(at).copied().unwrap_or(cuts.positions.len());
-        let burden =
-            |chunk, run: Range<usize>| self.burden(chunk, point(run.start)..point(run.end));
-        rough_partition(candidates.len(), self.budgets.len(), burden)
-            .into_iter()
-            .map(point)
-            .collect()
+        let seconds = |chunk, run| self.penalised_seconds(chunk, run);
+        self.starts_at(&rough_partition(self.candidates.len(), self.budgets.len(), seconds))
     }
 
     pub fn best_starts(&self) -> Vec<usize> {
         let simulator = self.simulator();
-        let (candidates, chunks) =
-            (self.planner.cuts.candidates(self.budgets.len()), self.budgets.len());
-        let point = |at: usize| {
-            candidates.get(at).map_or(self.planner.cuts.positions.len(), |&point| point)
-        };
-        let points = |choice: &[usize]| choice.iter().map(|&at| point(at)).collect::<Vec<_>>();
+        let (candidates, chunks) = (&self.candidates, self.budgets.len());
         let micro_batches = self.schedule.micro_batches as f64;
-        let burden =
-            |chunk, run: Range<usize>| self.burden(chunk, point(run.start)..point(run.end));
-        let mut choice = partition(candidates.len(), chunks, burden);
+        let seconds = |chunk, run| self.penalised_seconds(chunk, run);
+        let mut choice = partition(candidates.len(), chunks, seconds);
 
         let score = |choice: &[usize]| {
-            let costs = self.costs(&points(choice));
+            let costs = self.costs(&self.starts_at(choice));
             let seconds: Vec<_> = costs.iter().map(|cost| cost.pass_seconds).collect();
             let update = costs.iter().map(|cost| cost.update_seconds).fold(0.0, f64::max);
             let overflow: f64 = costs.iter().map(|cost| cost.overflow).sum();
@@ -216,7 +232,7 @@ impl<'a> Search<'a> {
                 }
             }
         }
-        points(&choice)
+        self.starts_at(&choice)
     }
 
     fn costs(&self, starts: &[usize]) -> Vec<Cost> {
@@ -242,8 +258,12 @@ impl<'a> Search<'a> {
         };
         let gathers = [0.0, whole.gradients].map(|x| gather_seconds(whole.read_bytes() + x));
         let largest = budget.layer_costs.largest_weight;
-        let window_bytes =
-            (largest.read_bytes() + largest.gradients).min(whole.read_bytes() + whole.gradients);
+        // The layer at work has windows, and so has one whose collectives are under way.
+        let whole_bytes = whole.read_bytes() + whole.gradients;
+        let layer_bytes = whole_bytes / load.blocks.max(2.0);
+        let window_bytes = (layer_bytes
+            + layer_bytes.max(largest.read_bytes() + largest.gradients))
+        .min(whole_bytes);
         load.footprint = whole.shard(shards);
         let (held, borrowed) = (load.footprint, borrowed / shards as f64);
         let replicas = self.device_map.layout.replicas / shards;
@@ -261,7 +281,7 @@ impl<'a> Search<'a> {
                 + 2.0 * (received + sent)
                 + borrowed
                 + if shards > 1 { window_bytes } else { 0.0 }
-                + update::estimated_memory_bytes(owned, replicas),
+                + budget.ring_bytes(owned, replicas),
         };
         let fit = demand.fit(budget.budget_bytes, self.placement.recompute, budget.offload);
         let [_, activations, optimizer, weights, gradients, _] = fit.offloaded_bytes;
@@ -281,13 +301,40 @@ impl<'a> Search<'a> {
         let links = over(budget.links[0], received) + over(budget.links[1], sent);
         let forward = forward + links + delay(forward, weights.max(saved));
         let backward = backward + links + delay(backward + weight, weights + gradients + saved);
-        let forward = forward + gathers[0];
-        let backward = backward + gathers[1];
+        // What shows of collectives that run in so many pieces beside so much work. A tensor group's own
+        // collectives wait behind them, so they have only a part of each layer to themselves.
+        let exposed = |seconds: f64, pieces: f64, work: f64| {
+            let in_layers = match self.device_map.layout.tensor {
+                _ if !budget.has_nccl_collectives => 0.0,
+                1 => 1.0,
+                _ => (pieces / load.blocks.max(1.0)).min(1.0) / COLLECTIVE_GAPS_IN_A_BLOCK,
+            };
+            let hidden = seconds.min(in_layers * work) * (1.0 - 1.0 / pieces);
+            seconds - (1.0 - NCCL_SHARE) * hidden
+        };
+        let layers = load.blocks.max(2.0);
+        let zeroing = if shards > 1 { whole.gradients * budget.byte_seconds } else { 0.0 };
+        let forward = forward + exposed(gathers[0], layers, forward);
+        let backward = backward + exposed(gathers[1], layers, backward + weight) + zeroing;
 
         // The norm, the update and the zeroing each pass over the gradients, and so does the ring.
         let around = update::estimated_bytes(owned, replicas, self.placement.reduction);
+        let (exchange_seconds, copied) = if budget.has_nccl_collectives && replicas > 1 {
+            // Each part of a shard goes round by itself.
+            let parts = replicas + (WEIGHTS_IN_A_BLOCK * load.blocks) as usize;
+            let moving = |dtype: DType| {
+                budget.ring.seconds(parts * (replicas - 1), owned * dtype.bytes() as f64)
+            };
+            let (dtype, pieces) = (self.placement.reduction, update::BUCKETS_IN_A_CHUNK as f64);
+            let last_pass = if kind.splits_backward() { weight } else { backward + weight };
+            let reducing =
+                exposed(moving(dtype), pieces, if dtype.is_narrow() { 0.0 } else { last_pass });
+            (reducing + exposed(moving(DType::F32), pieces, forward), 0.0)
+        } else {
+            (budget.ring.seconds(2 * (replicas - 1), around), 2.0 * around)
+        };
         let updated = 3.0 * held.gradients + held.master + held.compute + 2.0 * held.moments;
-        let traffic = held.gradients + updated / replicas as f64 + 2.0 * around;
+        let traffic = held.gradients + updated / replicas as f64 + copied;
         let trained = fit.offloaded[OffloadKind::Weights as usize] * held.compute;
         Cost {
             pass_seconds: if kind.splits_backward() {
@@ -298,7 +345,7 @@ impl<'a> Search<'a> {
             update_seconds: traffic * budget.byte_seconds
                 + (optimizer + trained + 2.0 * gradients) * budget.bus_seconds
                 + 2.0 * over(budget.links[0], borrowed)
-                + budget.ring.seconds(2 * (replicas - 1), around),
+                + exchange_seconds,
             overflow: if excess > 1.0 { excess / budget.budget_bytes.max(1.0) } else { 0.0 },
         }
     }

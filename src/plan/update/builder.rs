@@ -93,6 +93,11 @@ impl<'g> RoutineBuilder<'g> {
         }
     }
 
+    pub fn renew_compute_copy(&mut self, span: &Range<usize>) {
+        let weights = self.read(Content::Master, span);
+        self.write_compute_copy(span, weights);
+    }
+
     pub fn write_moment(&mut self, index: usize, span: &Range<usize>, mut values: Value<'g>) {
         if let Some(place) = self.store.segment(Content::Moment(index), span).scales(span) {
             let draws = in_blocks(self.draws(span));
@@ -121,7 +126,7 @@ impl<'g> RoutineBuilder<'g> {
         self.input(place, dtype).cast(DType::F32)
     }
 
-    fn input(&mut self, place: Place, dtype: DType) -> Value<'g> {
+    pub fn input(&mut self, place: Place, dtype: DType) -> Value<'g> {
         self.graph.input(self.bind(at(place)), &[place.bytes / dtype.bytes()], dtype)
     }
 

@@ -1,4 +1,5 @@
-//! How the replicas of a stage add up their gradients, and share their new weights.
+//! How the replicas of a stage add up their gradients, and share their new weights, without NCCL's
+//! collectives.
 //!
 //! Each replica updates one *shard* of the stage's weights, and alone keeps its optimizer state.
 //! The replicas form a ring. In a reduce-scatter, a shard's gradients go round it once, each
@@ -14,14 +15,14 @@
 //! So a replica has one link out and one in, sends less than twice its weights whatever the number
 //! of replicas, and every sum has a fixed order.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::Arc;
 
+use super::actions::{Exchange, UpdateAction};
 use super::builder::routine;
-use super::routines::Routine;
-use crate::compile::{Arena, Compiled, Place};
+use super::routines::{Routine, Routines};
+use crate::compile::{Arena, Place};
 use crate::graph::{Port, Value};
+use crate::plan::link::Payload;
 use crate::plan::memory::{Content, GRANULE, Store, added_to};
 use crate::tensor::DType;
 
@@ -36,35 +37,19 @@ pub const CAPACITY: usize = 2;
 /// The port of a piece of gradients, as it travels.
 const PIECE: Port = Port::Numbered(usize::MAX);
 
-/// One message of the ring, as one replica sees it.
-#[derive(Clone, Debug)]
-pub struct Transfer {
-    pub sends: bool,
-    pub places: Vec<Place>,
-    /// A routine that runs before a send, or after a receipt.
-    pub routine: Option<Routine>,
-}
-
 /// The ring of one stage's replicas.
 pub struct Ring<'a> {
     store: &'a Store,
     /// The pieces of each shard. All shards have equally many, of which some may be empty.
     pieces: Vec<Vec<Range<usize>>>,
-    routines: BTreeMap<Routine, Arc<Compiled>>,
-}
-
-/// A replica's part in its ring.
-#[derive(Clone, Debug, Default)]
-pub struct Exchange {
-    /// Before the update: it ends with the whole batch's gradients for the replica's shard.
-    pub reduce_scatter: Vec<Transfer>,
-    /// After the update: it ends with all the new weights.
-    pub all_gather: Vec<Transfer>,
+    routines: Routines,
+    /// Whether a send may wait for its receive, as NCCL's does.
+    sends_block: bool,
 }
 
 impl<'a> Ring<'a> {
     /// The gradients travel as `dtype`, and are added in f32.
-    pub fn new(store: &'a Store, shards: &[Range<usize>], dtype: DType) -> Self {
+    pub fn new(store: &'a Store, shards: &[Range<usize>], dtype: DType, sends_block: bool) -> Self {
         let size = piece_elements(store.owned().len(), shards.len());
         let travelling = shards.iter().filter(|_| shards.len() > 1);
         let count = travelling.map(|shard| shard.len().div_ceil(size)).max().unwrap_or(0);
@@ -72,7 +57,7 @@ impl<'a> Ring<'a> {
             let start = |piece| shard.start + shard.len() / GRANULE * piece / count * GRANULE;
             Vec::from_iter((0..count).map(|piece| start(piece)..start(piece + 1)))
         };
-        let (pieces, mut routines) = (Vec::from_iter(shards.iter().map(pieces)), BTreeMap::new());
+        let (pieces, mut routines) = (Vec::from_iter(shards.iter().map(pieces)), Routines::new());
         for piece in pieces.iter().flatten().filter(|piece| !piece.is_empty()) {
             let parts = || store.segments.within(Content::Gradient, piece);
             let join = routine(store, |r| {
@@ -93,27 +78,33 @@ impl<'a> Ring<'a> {
                 routines.insert(Routine::Narrow(piece.start), narrow);
             }
         }
-        Self { store, pieces, routines }
+        Self { store, pieces, routines, sends_block }
     }
 
-    /// One replica's part in the ring, and the routines that it runs for that.
-    pub fn exchange(&self, replica: usize) -> (Exchange, BTreeMap<Routine, Arc<Compiled>>) {
-        let reduce = |(sends, piece): (bool, &Range<usize>)| {
-            let routine = if sends { Routine::Narrow } else { Routine::Join }(piece.start);
-            match self.routines.get(&routine) {
-                Some(x) => {
-                    Transfer { sends, places: vec![x.places[&PIECE]], routine: Some(routine) }
-                }
-                None => self.plain(Content::Gradient, (sends, piece)),
-            }
+    /// One replica's part in the ring, and the routines that it runs for that. It receives `from` one
+    /// stage, and sends `to` another.
+    pub fn exchange(&self, replica: usize, [from, to]: [usize; 2]) -> (Exchange, Routines) {
+        let transfer = |sends, places| match sends {
+            true => UpdateAction::Send { payload: Payload::Shards, to, places },
+            false => UpdateAction::Receive { payload: Payload::Shards, from, places },
         };
+        let (mut exchange, mut routines) = (Exchange::default(), Routines::new());
         let before = (replica + self.pieces.len() - 1) % self.pieces.len();
-        let exchange = Exchange {
-            reduce_scatter: self.transfers(before).map(reduce).collect(),
-            all_gather: self.transfers(replica).map(|x| self.plain(Content::Master, x)).collect(),
-        };
-        let used = exchange.reduce_scatter.iter().filter_map(|transfer| transfer.routine);
-        let routines = used.map(|routine| (routine, self.routines[&routine].clone())).collect();
+        for (sends, piece) in self.transfers(replica, before) {
+            let routine = if sends { Routine::Narrow } else { Routine::Join }(piece.start);
+            let Some(compiled) = self.routines.get(&routine) else {
+                let places = self.store.places(Content::Gradient, piece);
+                exchange.reduce_scatter.push(transfer(sends, places));
+                continue;
+            };
+            let mut both =
+                [transfer(sends, vec![compiled.places[&PIECE]]), UpdateAction::Run(routine)];
+            both.rotate_left(sends.into());
+            exchange.reduce_scatter.extend(both);
+            routines.insert(routine, compiled.clone());
+        }
+        let gather = |(sends, piece)| transfer(sends, self.store.places(Content::Master, piece));
+        exchange.all_gather.extend(self.transfers(replica, replica).map(gather));
         (exchange, routines)
     }
 
@@ -125,31 +116,27 @@ impl<'a> Ring<'a> {
 
     /// The pieces that a replica sends and receives in turn, if it starts by sending shard `first`.
     /// Each hop passes on the shard that the last one brought.
-    fn transfers(&self, first: usize) -> impl Iterator<Item = (bool, &Range<usize>)> {
+    fn transfers(
+        &self,
+        replica: usize,
+        first: usize,
+    ) -> impl Iterator<Item = (bool, &Range<usize>)> {
         let count = self.pieces.len();
         let pieces = |back: usize| {
             (0..count - 1).flat_map(move |hop| &self.pieces[(first + count - hop - back) % count])
         };
-        // Sending runs a piece ahead, to keep the link busy, if that piece has arrived by then.
-        let lead = usize::from(self.pieces[0].len() > 1);
+        // Sending runs a piece ahead, to keep the link busy, if that piece has arrived by then. If sends
+        // block, every other replica receives first instead.
+        let lead = usize::from(self.pieces[0].len() > 1 && !self.sends_block);
+        let receives_first = self.sends_block && replica % 2 == 1;
         let mut sent = pieces(0).map(|piece| (true, piece));
-        let mut order = Vec::new();
-        order.extend(sent.by_ref().take(lead));
-        pieces(1).for_each(|piece| order.extend(sent.next().into_iter().chain([(false, piece)])));
+        let mut order = Vec::from_iter(sent.by_ref().take(lead));
+        for piece in pieces(1) {
+            let mut both = [sent.next(), Some((false, piece))];
+            both.rotate_left(receives_first.into());
+            order.extend(both.into_iter().flatten());
+        }
         order.into_iter().filter(|(_, piece)| !piece.is_empty())
-    }
-
-    fn plain(&self, content: Content, (sends, piece): (bool, &Range<usize>)) -> Transfer {
-        Transfer { sends, places: self.store.places(content, piece), routine: None }
-    }
-}
-
-impl Exchange {
-    /// What the replica sends in a step.
-    pub fn bytes(&self) -> usize {
-        let sent =
-            self.reduce_scatter.iter().chain(&self.all_gather).filter(|transfer| transfer.sends);
-        sent.flat_map(|transfer| &transfer.places).map(|place| place.bytes).sum()
     }
 }
 

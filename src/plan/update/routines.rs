@@ -23,6 +23,8 @@ const LONGEST_STREAMED_PIECE: usize = 1 << 24;
 /// The most gradients that one all-reduce takes, since its result needs scratch memory.
 const LONGEST_AGREED_PIECE: usize = 1 << 22;
 
+pub type Routines = BTreeMap<Routine, Arc<Compiled>>;
+
 impl Store {
     /// The routines of stage number `stage`, leaving out those that have nothing to do.
     pub(crate) fn routines(
@@ -31,7 +33,7 @@ impl Store {
         stage: usize,
         stores: &[Store],
         schedule: Kind,
-    ) -> BTreeMap<Routine, Arc<Compiled>> {
+    ) -> Routines {
         let Some(optimizer) = workload.optimizer else { return BTreeMap::new() };
         let shard = &self.shard;
         let trained = self.trained();
@@ -82,10 +84,7 @@ impl Store {
         let clear = |r: &mut RoutineBuilder, piece: &Range<usize>| {
             r.write(Content::Gradient, piece, r.graph.full(&[piece.len()], 0.0));
         };
-        let round = |r: &mut RoutineBuilder, piece: &Range<usize>| {
-            let weights = r.read(Content::Master, piece);
-            r.write_compute_copy(piece, weights);
-        };
+        let round = |r: &mut RoutineBuilder, piece: &Range<usize>| r.renew_compute_copy(piece);
         let carry = |r: &mut RoutineBuilder, piece: &Range<usize>| {
             let latest = r.latest(piece);
             r.write(Content::Master, piece, latest);
@@ -251,18 +250,14 @@ impl Store {
 }
 
 /// What is left of `whole` without these `parts` of it, which are in order.
-fn gaps(whole: &Range<usize>, parts: &[Range<usize>]) -> Vec<Range<usize>> {
+pub(super) fn gaps(whole: &Range<usize>, parts: &[Range<usize>]) -> Vec<Range<usize>> {
     let starts = [whole.start].into_iter().chain(parts.iter().map(|part| part.end));
     let ends = parts.iter().map(|part| part.start).chain([whole.end]);
     starts.zip(ends).map(|(start, end)| start..end).collect()
 }
 
 /// For each stage that borrows weights from another: a link for the gradients, and one back.
-pub fn links(
-    stores: &[Store],
-    routines: &[BTreeMap<Routine, Arc<Compiled>>],
-    schedule: Kind,
-) -> Vec<Link> {
+pub fn links(stores: &[Store], routines: &[Routines], schedule: Kind) -> Vec<Link> {
     let mut links = Vec::new();
     for (owner, routines) in routines.iter().enumerate() {
         for (routine, merge) in routines {
@@ -277,6 +272,7 @@ pub fn links(
                 sources: places(&|slot| theirs.place(Content::Gradient, &slot.span)),
                 targets: places(&|slot| merge.places[&Port::from(&slot.name)]),
                 capacity: schedule.versions(),
+                is_by_nccl: false,
             });
             links.push(Link {
                 stages: [owner, borrower],
@@ -284,6 +280,7 @@ pub fn links(
                 sources: places(&|slot| ours.place(Content::Master, &ours.find(&slot.name).span)),
                 targets: places(&|slot| theirs.place(Content::Master, &slot.span)),
                 capacity: schedule.versions(),
+                is_by_nccl: false,
             });
         }
     }
@@ -294,9 +291,9 @@ pub fn links(
 pub enum Routine {
     /// Adds the gradients that this stage sent for the weights that it borrows.
     Merge(usize),
-    /// Rounds the piece of the gradients that starts at this element, for the next replica.
+    /// Rounds the piece of the gradients that starts at this element, for the other replicas.
     Narrow(usize),
-    /// Adds the previous replica's sum for the piece that starts at this element.
+    /// Takes in the other replicas' sum for the piece that starts at this element.
     Join(usize),
     /// Keeps a tensor group's copies of its whole weights from drifting apart.
     Agree,
@@ -316,6 +313,8 @@ pub enum Routine {
     RoundAll,
     /// Renews the compute copy of the weights that other stages or replicas have updated.
     RoundReceived,
+    /// Renews the compute copy of one bucket, which the last leaves out.
+    RoundBucket(usize),
 }
 
 impl Routine {

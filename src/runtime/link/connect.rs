@@ -1,10 +1,8 @@
-//! Sets up the links between processes: a data connection for each pair of stages, with NCCL if both
-//! are on GPUs, and a [`RemoteLink`] at each end.
+//! Sets up the links between processes that NCCL does not carry: a data connection for each pair of
+//! stages, and a [`RemoteLink`] at each end.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::{Read, Write};
 use std::net::TcpStream;
-use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
@@ -15,7 +13,6 @@ use super::local::{LinkEnd, LinkMessage};
 use super::proof::{Pattern, Prover};
 use super::remote::RemoteLink;
 use crate::cluster::{Cluster, ClusterError, DataConnection};
-use crate::device::cuda::{NcclChannel, NcclId};
 use crate::device::{self, DeviceError, DeviceId, Route, TransferBuffer};
 use crate::observe::Metrics;
 use crate::plan::{Link, Plan};
@@ -23,10 +20,7 @@ use crate::runtime::error::TrainError;
 
 /// A process that dies breaks its connections too. Its death is the better error to report, so a broken
 /// connection waits this long for word of it.
-const WAIT_FOR_CAUSE: Duration = Duration::from_millis(500);
-
-/// How often NCCL is asked whether it has met an error.
-const HEALTH_INTERVAL: Duration = Duration::from_millis(250);
+pub const WAIT_FOR_CAUSE: Duration = Duration::from_millis(500);
 
 struct Builder<'a> {
     plan: &'a Plan,
@@ -40,75 +34,49 @@ struct Builder<'a> {
 pub fn connect_remote(
     plan: &Plan,
     cluster: &Cluster,
-    may_use_nccl: bool,
     metrics: &Metrics,
 ) -> Result<Vec<LinkEnd>, TrainError> {
     let mut links = BTreeMap::<_, Vec<_>>::new();
-    for link @ &Link { stages, .. } in &plan.links {
+    for link @ &Link { stages, .. } in plan.links.iter().filter(|link| !link.is_by_nccl) {
         let ranks = stages.map(|stage| plan.stages[stage].rank);
         if ranks[0] != ranks[1] && ranks.contains(&cluster.rank()) {
             links.entry(DataConnection { stages, ranks }).or_default().push(link);
         }
     }
-    // Setting NCCL up blocks both ends, so all take their connections in one order. In this one
-    // neighbours lie far apart, and a long pipeline or ring takes few rounds.
-    let mut connections = Vec::from_iter(links.keys().copied());
-    connections
-        .sort_by_key(|connection| (connection.stages[0].reverse_bits(), connection.stages[1]));
+    let connections = Vec::from_iter(links.keys().copied());
     let streams = cluster.open_data_connections(&connections)?;
 
     let builder = Builder { plan, cluster, watchdog: start_watchdog(cluster)? };
-    let nccl = |(&connection, stream): (&DataConnection, _)| match may_use_nccl {
-        true => builder.on(connection.stages, || builder.join_nccl(connection, stream)),
-        false => Ok(None),
-    };
-    let channels =
-        connections.iter().zip(&streams).map(nccl).collect::<device::Result<Vec<_>>>()?;
     let mut ends = Vec::new();
-    for ((&connection, stream), nccl) in connections.iter().zip(streams).zip(channels) {
-        let open = || builder.open(connection, &links[&connection], stream, nccl, metrics);
+    for (&connection, stream) in connections.iter().zip(streams) {
+        let open = || builder.open(connection, &links[&connection], stream, metrics);
         ends.extend(builder.on(connection.stages, open)?);
     }
     builder.prove(&ends)?;
     Ok(ends)
 }
 
-impl Builder<'_> {
-    /// `None` unless the connection joins two GPUs. The sender chooses the channel's id.
-    fn join_nccl(
-        &self,
-        connection: DataConnection,
-        mut stream: &TcpStream,
-    ) -> device::Result<Option<NcclChannel>> {
-        let sends = connection.ranks[0] == self.cluster.rank();
-        let [Some(from), Some(to)] = connection.stages.map(|stage| self.device(stage).gpu()) else {
-            return Ok(None);
-        };
-        let mut id = if sends { NcclId::fresh()? } else { NcclId::default() };
-        let mut share = || {
-            stream.set_nonblocking(false)?;
-            if sends { stream.write_all(&id.0) } else { stream.read_exact(&mut id.0) }?;
-            stream.set_nonblocking(true)
-        };
-        share().map_err(DeviceError::new)?;
-        NcclChannel::join(if sends { from } else { to }, id, sends).map(Some)
+/// Ends the job for a connection that has broken, unless word comes of a better cause.
+pub fn report_break(cluster: &Cluster, failure: &str) {
+    if cluster.ending_within(WAIT_FOR_CAUSE).is_none() {
+        cluster.fail(failure);
     }
+}
 
+impl Builder<'_> {
     /// Starts a connection's remote link.
     fn open(
         &self,
         connection: DataConnection,
         links: &[&Link],
         stream: TcpStream,
-        nccl: Option<NcclChannel>,
         metrics: &Metrics,
     ) -> device::Result<Vec<LinkEnd>> {
-        let (sends, nccl) = (connection.ranks[0] == self.cluster.rank(), nccl.map(Arc::new));
+        let sends = connection.ranks[0] == self.cluster.rank();
         let own = self.device(connection.stages[usize::from(!sends)]);
-        // The remote link stands in for the far stage: as the same GPU with NCCL, and else as a CPU.
-        let stand_in = if nccl.is_some() { own } else { DeviceId::Cpu };
-        let (from, to) = if sends { (own, stand_in) } else { (stand_in, own) };
-        let (mut remote_link, mut ends) = (RemoteLink::new(sends, nccl.clone()), Vec::new());
+        // The remote link stands in for the far stage, as a CPU.
+        let (from, to) = if sends { (own, DeviceId::Cpu) } else { (DeviceId::Cpu, own) };
+        let (mut remote_link, mut ends) = (RemoteLink::new(sends), Vec::new());
         for &link in links {
             let transfer_buffer =
                 |_| TransferBuffer::new(Route::between(from, to)[0], from, to, link.bytes());
@@ -119,27 +87,14 @@ impl Builder<'_> {
         }
 
         let (cluster, name) = (self.cluster.clone(), self.name(connection.stages));
-        let report = move |error: &dyn std::error::Error| {
-            if cluster.ending_within(WAIT_FOR_CAUSE).is_none() {
-                cluster.fail(&format!("{name} broke: {error}"));
-            }
-        };
-        if let Some(nccl) = nccl {
-            let (cluster, report) = (self.cluster.clone(), report.clone());
-            spawn(move || {
-                while cluster.ending_within(HEALTH_INTERVAL).is_none() {
-                    _ = nccl.check().inspect_err(|error| report(error));
-                }
-                nccl.abort();
-            })?;
-        }
-        spawn(move || report(&remote_link.serve(stream)))?;
+        spawn(move || {
+            report_break(&cluster, &format!("{name} broke: {}", remote_link.serve(stream)))
+        })?;
         Ok(ends)
     }
 
     /// Sends a known pattern down every link, as its stages will send their tensors.
     fn prove(&self, ends: &[LinkEnd]) -> Result<(), TrainError> {
-        // A GPU cannot load or free anything while NCCL waits on it, so these come first and go last.
         let devices = BTreeSet::from_iter(ends.iter().map(|end| self.device(end.stage())));
         let provers = devices.into_iter().map(|device| Ok((device, Prover::on(device)?)));
         let mut provers = provers.collect::<device::Result<BTreeMap<_, _>>>()?;
@@ -190,16 +145,14 @@ impl Builder<'_> {
     }
 }
 
-/// NCCL waits for ever on a network that drops its packets, and the heartbeats go on meanwhile.
+/// A network may drop a data connection's packets while the heartbeats go on.
 fn start_watchdog(cluster: &Cluster) -> device::Result<Sender<Option<String>>> {
     let ((tell, news), cluster) = (unbounded(), cluster.clone());
     let watch = move || {
         while let Ok(Some(name)) = news.recv() {
             if news.recv_timeout(cluster.start_up()).is_err_and(|error| error.is_timeout()) {
                 let waited = humantime::format_duration(cluster.start_up());
-                let help = "if it joins GPUs, NCCL_SOCKET_IFNAME chooses the network, and \
-                            NCCL_DEBUG=INFO says more";
-                cluster.fail(&format!("{name} did not come up within {waited}\n  help: {help}"));
+                cluster.fail(&format!("{name} did not come up within {waited}"));
             }
         }
     };

@@ -4,11 +4,12 @@
 //! nothing is allocated in a step, and a buffer has one owner at a time.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use crossbeam::channel::{Receiver, bounded};
+use crossbeam::channel::{Receiver, Sender, bounded};
 
 use super::proof::proven_route;
-use crate::device::{DeviceError, TransferBuffer};
+use crate::device::{Communicator, DeviceError, TransferBuffer};
 use crate::observe::{LinkMetrics, Metrics};
 use crate::plan::{Crossing, Link, Plan, Settings, StageName};
 use crate::runtime::protocol::PassId;
@@ -23,6 +24,17 @@ pub struct LinkEnd {
     /// It says whether the other end is still there.
     pub give: Box<dyn Fn(LinkMessage) -> bool + Send>,
     pub metrics: LinkMetrics,
+    pub nccl: Option<NcclEnd>,
+}
+
+/// What an end also has if NCCL carries its link. Its transfer buffers then never leave its stage, which
+/// itself issues each send and each receive.
+pub struct NcclEnd {
+    pub communicator: Arc<Communicator>,
+    /// The buffers that the stage has given up.
+    pub empty: Receiver<LinkMessage>,
+    /// Takes a buffer whose receive has been issued, for the stage to take in its turn.
+    pub post: Sender<LinkMessage>,
 }
 
 pub struct LinkMessage {
@@ -43,7 +55,7 @@ impl LinkEnd {
     ) -> Self {
         let far_stage = plan.stages[link.stages[usize::from(sends)]].name;
         let (give, metrics) = (Box::new(give), metrics.link(link.stages));
-        Self { link: link.clone(), sends, far_stage, take, give, metrics }
+        Self { link: link.clone(), sends, far_stage, take, give, metrics, nccl: None }
     }
 
     /// Whether this pass sends or receives its crossing values here.
@@ -51,6 +63,13 @@ impl LinkEnd {
         self.link.crossing().is_some_and(|Crossing { entry, pass, chunks }| {
             let chunk = chunks[usize::from(!self.sends)];
             (entry, pass, chunk) == (id.entry, id.action.pass, id.action.chunk)
+        })
+    }
+
+    /// Whether this pass sends its crossing values on the link, from either end.
+    pub fn carries(&self, id: PassId) -> bool {
+        self.link.crossing().is_some_and(|Crossing { entry, pass, chunks }| {
+            (entry, pass, chunks[0]) == (id.entry, id.action.pass, id.action.chunk)
         })
     }
 

@@ -1,4 +1,4 @@
-//! Links between processes. A stage has the same end of such a link as of any other, but behind it
+//! Links between processes, over TCP. A stage has the same end of such a link as of any other, but behind it
 //! is a thread that serves all the links of one data connection.
 //!
 //! Both sides have a link's full set of transfer buffers. One that the sender has filled is held back
@@ -6,8 +6,8 @@
 //! link holds up another.
 //!
 //! ```text
-//! stage ─► remote link ── label, and bytes by TCP or NCCL ──► remote link ─► stage
-//!       ◄─         ◄────────────── label ──────────────           ◄─
+//! stage ─► remote link ── label and bytes ──► remote link ─► stage
+//!       ◄─         ◄─────── label ───────           ◄─
 //! ```
 
 use std::cell::RefCell;
@@ -15,7 +15,6 @@ use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::future::poll_fn;
 use std::pin::pin;
-use std::sync::Arc;
 use std::task::Poll;
 use std::{io, net};
 
@@ -28,7 +27,6 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use super::local::LinkMessage;
 use crate::cluster::frame;
 use crate::device::TransferBuffer;
-use crate::device::cuda::NcclChannel;
 
 const LABEL_LIMIT_BYTES: usize = 256;
 
@@ -51,8 +49,6 @@ pub struct RemoteLink {
 /// What both directions of a connection's end share.
 struct ConnectionEnd {
     sends: bool,
-    /// Without NCCL, the bytes follow their label.
-    nccl: Option<Arc<NcclChannel>>,
     /// By link.
     pools: Vec<BufferPool>,
 }
@@ -65,9 +61,9 @@ struct BufferPool {
 }
 
 impl RemoteLink {
-    pub fn new(sends: bool, nccl: Option<Arc<NcclChannel>>) -> Self {
+    pub fn new(sends: bool) -> Self {
         let (give, given) = unbounded_channel();
-        Self { end: ConnectionEnd { sends, nccl, pools: Vec::new() }, given, give }
+        Self { end: ConnectionEnd { sends, pools: Vec::new() }, given, give }
     }
 
     /// Adds a link that has these transfer buffers. Its stage takes from the first result, and gives to the second.
@@ -122,11 +118,8 @@ impl ConnectionEnd {
         loop {
             let (link, mut message) = given.recv().await.expect("`serve` keeps it open");
             let LinkMessage { tag, bytes, ref mut transfer_buffer } = message;
-            if let Some(nccl) = self.nccl.as_ref().filter(|_| self.sends) {
-                nccl.start_transfer(transfer_buffer, bytes).map_err(io::Error::other)?;
-            }
             frame::write(&mut to, &Label { link, tag, bytes }).await?;
-            if self.sends && self.nccl.is_none() {
+            if self.sends {
                 to.write_all(&transfer_buffer.host_bytes().map_err(io::Error::other)?[..bytes])
                     .await?;
             }
@@ -142,15 +135,9 @@ impl ConnectionEnd {
             let taken = pool.and_then(|x| Some((x, x.transfer_buffers.borrow_mut().pop_front()?)));
             let (pool, LinkMessage { mut transfer_buffer, .. }) =
                 taken.ok_or_else(frame::malformed)?;
-            match &self.nccl {
-                _ if self.sends => {}
-                Some(nccl) => {
-                    nccl.start_transfer(&mut transfer_buffer, bytes).map_err(io::Error::other)?
-                }
-                None => {
-                    let room = transfer_buffer.host_bytes().map_err(io::Error::other)?;
-                    from.read_exact(&mut room[..bytes]).await?;
-                }
+            if !self.sends {
+                let room = transfer_buffer.host_bytes().map_err(io::Error::other)?;
+                from.read_exact(&mut room[..bytes]).await?;
             }
             _ = pool.to_stage.try_send(LinkMessage { tag, bytes, transfer_buffer });
         }

@@ -8,22 +8,27 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use rustc_hash::FxHashMap;
 
-use super::sections::{CollectiveSection, Section, sections};
+use super::sections::{CollectiveSection, Performer, Section, sections};
 use super::spans::SpanRecorder;
 use super::versions::{WeightVersions, allocate};
 use crate::compile::{Arena, Compiled, Pass, Place, Residence};
-use crate::device::{self, Arenas, Bound, Device, Loaded, Region, TransferBuffer};
+use crate::device::{
+    self, Arenas, Bound, Call, Communicator, Device, Loaded, NcclDevice, Operation, Region, Ticket,
+    TransferBuffer,
+};
 use crate::graph::{Port, ReadingPart, StepInput};
 use crate::objective::Figures;
 use crate::observe::{Span, SpanLabel};
 use crate::optimizer::Coefficients;
 use crate::plan::{
-    Action, EntryId, GRANULE, HeldWeight, Memory, Passes, Routine, StagePlan, overlap,
+    Action, BucketUse, EntryId, GRANULE, HeldWeight, Memory, Passes, Routine, StagePlan,
+    bucket_uses, overlap,
 };
 use crate::problem::MicroBatch;
 use crate::run::Occupation;
 use crate::runtime::deployment::Deployment;
 use crate::runtime::error::TrainError;
+use crate::runtime::link::LinkMessage;
 use crate::runtime::protocol::{PassId, Reading};
 use crate::runtime::state::{HeldPart, Snapshot, SnapshotBuffers, StateKind};
 
@@ -51,13 +56,19 @@ pub type BoundCollective = CollectiveSection<Bound>;
 /// The other ranks of a stage's tensor group, and its replicas. All run the same programs, so all meet
 /// the same collectives in the same order.
 pub trait Group {
-    /// Queues all that fills the collective's result.
-    fn perform(
-        &self,
+    /// Queues all that fills the collectives' results. With a ticket, only the work that comes after
+    /// [`Executor::finish_nccl`] may use those, or change the inputs.
+    fn start(
+        &mut self,
         executor: &mut Executor,
-        collective: &BoundCollective,
+        collectives: &[BoundCollective],
         during: During,
-    ) -> Result<(), TrainError>;
+    ) -> Result<Option<Ticket>, TrainError>;
+
+    /// Only a stage whose collectives NCCL performs has buckets.
+    fn use_bucket(&mut self, _: &mut Executor, _: BucketUse, _: PassId) -> Result<(), TrainError> {
+        Ok(())
+    }
 }
 
 /// The part of a step that a transfer belongs to.
@@ -79,12 +90,17 @@ struct PassKey {
 }
 
 impl Executor {
-    pub fn open(deployment: &Deployment, stage: usize) -> device::Result<Self> {
+    pub fn open(
+        deployment: &Deployment,
+        stage: usize,
+        performer: Performer,
+    ) -> device::Result<Self> {
         let plan = deployment.plan.stages[stage].clone();
         let mut device = (deployment.open_device)(&deployment.plan, stage)?;
         device.expect_inputs(plan.image_bytes())?;
         // The tuner's own buffers are gone before the arenas come.
-        let loaded = load(&mut *device, &plan)?;
+        let last_pass = deployment.plan.schedule.kind.last_pass();
+        let loaded = load(&mut *device, &plan, last_pass, performer)?;
         let versions = WeightVersions::allocate(&mut *device, &plan)?;
         let mut slots = BTreeMap::new();
         for (&index, chunk) in &plan.chunks {
@@ -185,7 +201,7 @@ impl Executor {
         Ok(())
     }
 
-    pub fn run(&mut self, id: PassId, group: &dyn Group) -> Result<(), TrainError> {
+    pub fn run(&mut self, id: PassId, group: &mut dyn Group) -> Result<(), TrainError> {
         let kind = match (self.entries[id.entry.0], id.action.pass) {
             (Passes::Forward, _) => Occupation::Evaluate,
             (Passes::Training, Pass::Forward) => Occupation::Forward,
@@ -197,19 +213,54 @@ impl Executor {
 
     /// In place of `run`, for a replica that has no micro-batch: it lends the others its shard of the
     /// weights, and takes its shard of their gradients.
-    pub fn run_idle(&mut self, id: PassId, group: &dyn Group) -> Result<(), TrainError> {
+    pub fn run_idle(&mut self, id: PassId, group: &mut dyn Group) -> Result<(), TrainError> {
         let program = self.idle_passes[&self.key(id)].clone();
         self.run_sections(&program, Occupation::Transfer, During::Pass(id), group)
     }
 
     /// In place of `run`: computes nothing, but keeps no other rank waiting in a collective.
-    pub fn skip(&mut self, id: PassId, group: &dyn Group) -> Result<(), TrainError> {
-        for section in self.passes[&self.key(id)].clone().iter() {
-            if let Section::Collective(collective) = section {
-                group.perform(self, collective, During::Pass(id))?;
-            }
-        }
+    pub fn skip(&mut self, id: PassId, group: &mut dyn Group) -> Result<(), TrainError> {
+        let sections = self.passes[&self.key(id)].clone();
+        self.go_through(&sections, During::Pass(id), group, |_, _| Ok(()))
+    }
+
+    /// Queues `calls` on NCCL's stream, as one group.
+    pub fn start_nccl(
+        &mut self,
+        communicator: &Communicator,
+        calls: &[Call<Place>],
+        during: During,
+    ) -> device::Result<Ticket> {
+        let calls = Vec::from_iter(calls.iter().map(|x| x.map(|place| self.region(place, during))));
+        let ticket = self.nccl().start(communicator, &calls)?;
+        self.note_nccl(calls[0].operation, during);
+        Ok(ticket)
+    }
+
+    pub fn finish_nccl(&mut self, ticket: Ticket) -> device::Result<()> {
+        self.nccl().finish(ticket)
+    }
+
+    /// Has NCCL send or receive a message.
+    pub fn transfer(
+        &mut self,
+        communicator: &Communicator,
+        operation: Operation,
+        message: &mut LinkMessage,
+        during: During,
+    ) -> device::Result<()> {
+        self.nccl().transfer(
+            communicator,
+            operation,
+            &mut message.transfer_buffer,
+            message.bytes,
+        )?;
+        self.note_nccl(operation, during);
         Ok(())
+    }
+
+    fn nccl(&mut self) -> &mut dyn NcclDevice {
+        self.device.nccl().expect("the plan gives NCCL only GPUs")
     }
 
     /// Brings a collective's input into one block of its result.
@@ -252,14 +303,14 @@ impl Executor {
     }
 
     /// As `run`, but waits, and gives the seconds of each task that is not a collective.
-    pub fn time_pass(&mut self, id: PassId, group: &dyn Group) -> Result<Vec<f64>, TrainError> {
+    pub fn time_pass(&mut self, id: PassId, group: &mut dyn Group) -> Result<Vec<f64>, TrainError> {
         self.time_sections(&self.passes[&self.key(id)].clone(), During::Pass(id), group)
     }
 
     pub fn time_routine(
         &mut self,
         routine: Routine,
-        group: &dyn Group,
+        group: &mut dyn Group,
     ) -> Result<Vec<f64>, TrainError> {
         self.time_sections(&self.routines[&(routine, 0)].clone(), During::StepEnd(0), group)
     }
@@ -268,7 +319,7 @@ impl Executor {
         &mut self,
         routine: Routine,
         step: u64,
-        group: &dyn Group,
+        group: &mut dyn Group,
     ) -> Result<(), TrainError> {
         let program = self.routines[&(routine, self.versions.index_of(step))].clone();
         self.run_sections(&program, Occupation::Update, During::StepEnd(step), group)
@@ -279,34 +330,49 @@ impl Executor {
         sections: &[Section<Bound>],
         kind: Occupation,
         during: During,
-        group: &dyn Group,
+        group: &mut dyn Group,
     ) -> Result<(), TrainError> {
-        for section in sections {
-            match section {
-                &Section::Tasks(program) => {
-                    self.device.run(program)?;
-                    self.note(kind, during);
-                }
-                Section::Collective(collective) => group.perform(self, collective, during)?,
-            }
-        }
-        Ok(())
+        self.go_through(sections, during, group, |executor, program| {
+            executor.device.run(program).map(|()| executor.note(kind, during))
+        })
     }
 
     fn time_sections(
         &mut self,
         sections: &[Section<Bound>],
         during: During,
-        group: &dyn Group,
+        group: &mut dyn Group,
     ) -> Result<Vec<f64>, TrainError> {
         let mut seconds = Vec::new();
-        for section in sections {
-            match section {
-                &Section::Tasks(program) => seconds.extend(self.device.time_tasks(program)?),
-                Section::Collective(collective) => group.perform(self, collective, during)?,
+        self.go_through(sections, during, group, |executor, program| {
+            executor.device.time_tasks(program).map(|own| seconds.extend(own))
+        })?;
+        Ok(seconds)
+    }
+
+    /// Gives each run of tasks to `run`, and all else to the `group`.
+    fn go_through(
+        &mut self,
+        sections: &[Section<Bound>],
+        during: During,
+        group: &mut dyn Group,
+        mut run: impl FnMut(&mut Self, Bound) -> device::Result<()>,
+    ) -> Result<(), TrainError> {
+        let mut tickets = BTreeMap::new();
+        for (index, section) in sections.iter().enumerate() {
+            match (section, during) {
+                (&Section::Tasks(program), _) => run(self, program)?,
+                (Section::Start(collectives), _) => {
+                    tickets.extend(group.start(self, collectives, during)?.map(|x| (index, x)));
+                }
+                (Section::Finish(start), _) => {
+                    tickets.remove(start).map_or(Ok(()), |ticket| self.finish_nccl(ticket))?;
+                }
+                (&Section::Bucket(usage), During::Pass(id)) => group.use_bucket(self, usage, id)?,
+                (Section::Bucket(_), During::StepEnd(_)) => unreachable!("only a pass has buckets"),
             }
         }
-        Ok(seconds)
+        Ok(())
     }
 
     pub fn pack(
@@ -409,13 +475,22 @@ impl Executor {
 
     /// Labels the work that the device has just been given.
     fn note(&mut self, kind: Occupation, during: During) {
-        self.span_recorder.note(match during {
+        self.span_recorder.note(self.label(kind, during));
+    }
+
+    fn note_nccl(&mut self, operation: Operation, during: During) {
+        let label = SpanLabel { nccl: Some(operation), ..self.label(Occupation::Transfer, during) };
+        self.span_recorder.note(label);
+    }
+
+    fn label(&self, kind: Occupation, during: During) -> SpanLabel {
+        match during {
             During::Pass(PassId { entry, step, action }) => {
                 let step = (self.entries[entry.0] == Passes::Training).then_some(step);
-                SpanLabel { kind, step, action: Some(action) }
+                SpanLabel { kind, step, action: Some(action), nccl: None }
             }
-            During::StepEnd(step) => SpanLabel { kind, step: Some(step), action: None },
-        });
+            During::StepEnd(step) => SpanLabel { kind, step: Some(step), action: None, nccl: None },
+        }
     }
 
     fn compiled(&self, id: PassId) -> &Compiled {
@@ -456,9 +531,22 @@ impl Executor {
 }
 
 /// The sections of each of [`StagePlan::programs`], and then of its idle ones.
-fn load(device: &mut dyn Device, plan: &StagePlan) -> device::Result<Vec<Vec<Section<Loaded>>>> {
-    let compiled =
-        Vec::from_iter(plan.programs().into_iter().chain(plan.idle_programs()).map(sections));
+fn load(
+    device: &mut dyn Device,
+    plan: &StagePlan,
+    last_pass: Pass,
+    performer: Performer,
+) -> device::Result<Vec<Vec<Section<Loaded>>>> {
+    let buckets = if performer == Performer::Nccl { &plan.buckets[..] } else { &[] };
+    let entries =
+        plan.chunks.iter().flat_map(|(&chunk, own)| own.entries.iter().map(move |_| chunk));
+    // The routines and the idle programs come after these.
+    let mut passes = entries.flat_map(|chunk| Pass::ALL.map(|pass| (chunk, pass)));
+    let cut = |program| {
+        let uses = |(chunk, pass)| bucket_uses(buckets, chunk, program, pass, last_pass);
+        sections(program, &passes.next().map(uses).unwrap_or_default(), performer)
+    };
+    let compiled = Vec::from_iter(plan.programs().into_iter().chain(plan.idle_programs()).map(cut));
     let programs = compiled.iter().flatten().flat_map(Section::programs);
     let mut loaded = device.load(&Vec::from_iter(programs.map(|x| &**x)))?.into_iter();
     let mut load =

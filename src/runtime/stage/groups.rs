@@ -1,8 +1,9 @@
-//! The ways in which a stage performs the collectives in its programs.
+//! The ways in which a stage performs the collectives in its programs with its own kernels.
 
 use super::executor::{BoundCollective, During, Executor, Group};
 use super::io::{Result, StageIo};
 use crate::compile::Place;
+use crate::device::Ticket;
 use crate::graph::{Collective, CollectiveKind, MeshAxis};
 use crate::plan::{Payload, StageName};
 use crate::runtime::link::LinkEnd;
@@ -18,6 +19,17 @@ pub struct LinkRing<'a> {
 }
 
 impl Group for LinkRing<'_> {
+    fn start(
+        &mut self,
+        executor: &mut Executor,
+        collectives: &[BoundCollective],
+        during: During,
+    ) -> Result<Option<Ticket>> {
+        collectives.iter().try_for_each(|x| self.perform(executor, x, during)).map(|()| None)
+    }
+}
+
+impl LinkRing<'_> {
     fn perform(
         &self,
         executor: &mut Executor,
@@ -26,11 +38,7 @@ impl Group for LinkRing<'_> {
     ) -> Result {
         let &BoundCollective { work, input, result, .. } = collective;
         let Collective { kind, axis, ranks } = work.settings;
-        let rank = match axis {
-            MeshAxis::Tensor => self.name.tensor_rank,
-            MeshAxis::Replicas => self.name.replica,
-        };
-        let before = |steps: usize| (rank.expect("a group has ranks") + ranks - steps) % ranks;
+        let before = |steps: usize| (self.rank(axis) + ranks - steps) % ranks;
         let block = |whole: Place, index| {
             let bytes = work.block_bytes(index);
             whole.part(bytes.start, bytes.len())
@@ -54,11 +62,17 @@ impl Group for LinkRing<'_> {
         }
         Ok(())
     }
-}
 
-impl LinkRing<'_> {
-    /// Sends one place to the next rank, and receives the other from the rank before. Every rank sends
-    /// first, which a link always has room for once the last message has been taken.
+    fn rank(&self, axis: MeshAxis) -> usize {
+        let rank = match axis {
+            MeshAxis::Tensor => self.name.tensor_rank,
+            MeshAxis::Replicas => self.name.replica,
+        };
+        rank.expect("a group has ranks")
+    }
+
+    /// Sends one place to the next rank, and receives the other from the rank before. A link has room for
+    /// a rank to send first, but NCCL's send waits for its receive, so there odd ranks receive first.
     fn shift(
         &self,
         executor: &mut Executor,
@@ -70,11 +84,21 @@ impl LinkRing<'_> {
             let is_it = |x: &&LinkEnd| (x.link.payload, x.sends) == (Payload::Blocks(axis), sends);
             self.ends.iter().find(is_it).expect("a stage with collectives is in a ring")
         };
-        if from.bytes > 0 {
-            self.io.send(executor, end(true), &[from], during)?;
+        let receives_first = end(true).nccl.is_some() && self.rank(axis) % 2 == 1;
+        // A reduce-scatter receives into the place that it sends.
+        let packed = (from.bytes > 0).then(|| self.io.pack(executor, end(true), &[from], during));
+        let receive = |executor: &mut Executor| match to.bytes {
+            0 => Ok(()),
+            _ => self.io.receive(executor, end(false), &[to], during),
+        };
+        if receives_first {
+            receive(executor)?;
         }
-        if to.bytes > 0 {
-            self.io.receive(executor, end(false), &[to], during)?;
+        if let Some(message) = packed {
+            self.io.send_packed(executor, end(true), message?, during)?;
+        }
+        if !receives_first {
+            receive(executor)?;
         }
         Ok(())
     }
@@ -85,14 +109,17 @@ impl LinkRing<'_> {
 pub struct Alone;
 
 impl Group for Alone {
-    fn perform(
-        &self,
+    fn start(
+        &mut self,
         executor: &mut Executor,
-        collective: &BoundCollective,
+        collectives: &[BoundCollective],
         during: During,
-    ) -> Result {
-        executor.zero(collective.result, during)?;
-        let mut blocks = 0..collective.work.settings.ranks;
-        Ok(blocks.try_for_each(|block| executor.contribute(collective, block, during))?)
+    ) -> Result<Option<Ticket>> {
+        for collective in collectives {
+            executor.zero(collective.result, during)?;
+            let mut blocks = 0..collective.work.settings.ranks;
+            blocks.try_for_each(|block| executor.contribute(collective, block, during))?;
+        }
+        Ok(None)
     }
 }

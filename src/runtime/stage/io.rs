@@ -8,6 +8,7 @@ use crossbeam::channel::{Receiver, Sender, TryRecvError, select_biased};
 
 use super::executor::{During, Executor};
 use crate::compile::Place;
+use crate::device::Operation;
 use crate::observe::StageMetrics;
 use crate::runtime::error::TrainError;
 use crate::runtime::link::{LinkEnd, LinkMessage};
@@ -52,12 +53,50 @@ impl StageIo {
         places: &[Place],
         during: During,
     ) -> Result {
+        let message = self.pack(executor, end, places, during)?;
+        self.send_packed(executor, end, message, during)
+    }
+
+    pub fn pack(
+        &self,
+        executor: &mut Executor,
+        end: &LinkEnd,
+        places: &[Place],
+        during: During,
+    ) -> Result<LinkMessage> {
         let LinkMessage { mut transfer_buffer, .. } =
             self.wait(&end.take, Party::Stage(end.far_stage))?;
         executor.pack(places, during, &mut transfer_buffer)?;
-        let bytes = places.iter().map(|place| place.bytes).sum();
-        end.metrics.sending(bytes);
-        self.give(end, LinkMessage { tag: tag(during), bytes, transfer_buffer })
+        Ok(LinkMessage { tag: tag(during), bytes: bytes(places), transfer_buffer })
+    }
+
+    pub fn send_packed(
+        &self,
+        executor: &mut Executor,
+        end: &LinkEnd,
+        mut message: LinkMessage,
+        during: During,
+    ) -> Result {
+        if let Some(nccl) = &end.nccl {
+            executor.transfer(&nccl.communicator, Operation::Send, &mut message, during)?;
+        }
+        end.metrics.sending(message.bytes);
+        self.give(end, message)
+    }
+
+    /// Issues the receive of a link's next message, if NCCL carries it.
+    pub fn expect(
+        &self,
+        executor: &mut Executor,
+        end: &LinkEnd,
+        places: &[Place],
+        during: During,
+    ) -> Result {
+        let Some(nccl) = &end.nccl else { return Ok(()) };
+        let empty = nccl.empty.try_recv().expect("a link has room for all that is unread");
+        let mut message = LinkMessage { tag: tag(during), bytes: bytes(places), ..empty };
+        executor.transfer(&nccl.communicator, Operation::Receive, &mut message, during)?;
+        nccl.post.try_send(message).map_err(|_| TrainError::Cancelled)
     }
 
     pub fn receive(
@@ -67,12 +106,14 @@ impl StageIo {
         places: &[Place],
         during: During,
     ) -> Result {
+        if end.take.is_empty() {
+            self.expect(executor, end, places, during)?;
+        }
         let mut message = self.wait(&end.take, Party::Stage(end.far_stage))?;
         end.metrics.received();
-        let bytes = places.iter().map(|place| place.bytes).sum();
         assert_eq!(
             (message.tag, message.bytes),
-            (tag(during), bytes),
+            (tag(during), bytes(places)),
             "a message from {} is out of order",
             end.far_stage
         );
@@ -139,4 +180,8 @@ fn tag(during: During) -> (u64, usize) {
         During::Pass(id) => (id.step, id.action.micro_batch),
         During::StepEnd(step) => (step, 0),
     }
+}
+
+fn bytes(places: &[Place]) -> usize {
+    places.iter().map(|place| place.bytes).sum()
 }

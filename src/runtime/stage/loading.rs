@@ -41,7 +41,7 @@ impl Executor {
         }
         if plan.routines.contains_key(&Routine::RoundAll) {
             (0..plan.versions as u64)
-                .try_for_each(|step| self.routine(Routine::RoundAll, step, &Alone))?;
+                .try_for_each(|step| self.routine(Routine::RoundAll, step, &mut Alone))?;
         }
         self.synchronize()?;
         // Loading is no part of any step.

@@ -14,11 +14,13 @@ pub struct SpanRecorder {
     /// Of the work that the device has been given and has not yet reported, oldest first.
     labels: VecDeque<SpanLabel>,
     accounted_until: Instant,
+    nccl_busy_until: Instant,
 }
 
 impl SpanRecorder {
     pub fn new() -> Self {
-        Self { labels: VecDeque::new(), accounted_until: Instant::now() }
+        let now = Instant::now();
+        Self { labels: VecDeque::new(), accounted_until: now, nccl_busy_until: now }
     }
 
     /// Must follow each call that gives the device an interval.
@@ -36,6 +38,14 @@ impl SpanRecorder {
         let mut spans = Vec::with_capacity(2 * intervals.len());
         for BusyInterval { start, end } in intervals {
             let label = self.labels.pop_front().expect("it was noted");
+            if label.nccl.is_some() {
+                // Each interval is placed by the one before it on either stream, with some rounding.
+                let start = start.max(self.nccl_busy_until);
+                self.nccl_busy_until = end.max(start);
+                spans.push(Span { label, start, end: self.nccl_busy_until });
+                continue;
+            }
+            let start = start.max(self.accounted_until.min(end));
             let since = std::mem::replace(&mut self.accounted_until, end);
             if since < start {
                 let label = SpanLabel { kind: Occupation::Wait, ..label };

@@ -165,18 +165,42 @@ fn two_ranks_may_both_send_first_only_within_a_group() {
 }
 
 #[test]
-fn a_ring_of_messages_deadlocks_if_each_receive_waits_for_its_gpus_send() {
+fn a_ring_of_messages_deadlocks_if_each_gpu_sends_first_even_on_two_streams() {
     assert_fault_caught(&DEADLOCK, |is_faulty| {
         let channels = [[0, 1], [1, 2], [2, 0]].map(join);
         for gpu in 0..3 {
             let (sender, receiver) = (channels[gpu][0], channels[(gpu + 2) % 3][1]);
-            enter(sender.gpu);
-            sender.send(1, 1);
-            if is_faulty || gpu > 0 {
-                cuStreamWaitEvent(receiver.stream, record(sender.stream));
-            }
-            receiver.receive(1, 0);
+            let mut calls: [&dyn Fn(); 2] = [&|| sender.send(1, 1), &|| receiver.receive(1, 0)];
+            calls.rotate_left(usize::from(!is_faulty && gpu == 1));
+            calls.into_iter().for_each(|call| call());
         }
+    });
+}
+
+#[test]
+fn ranks_must_group_their_collectives_alike() {
+    assert_fault_caught(&[ORDER, "as call 0 of a group of 2"], |is_faulty| {
+        for Rank { gpu, memory, communicator, stream } in join([0, 1]) {
+            let is_grouped = !is_faulty || gpu == 0;
+            is_grouped.then(|| ncclGroupStart());
+            for at in [memory, memory + 4] {
+                ncclAllReduce(at, at, 1, F32, SUM, communicator, stream);
+            }
+            is_grouped.then(|| ncclGroupEnd());
+        }
+    });
+}
+
+#[test]
+fn a_reduce_changes_only_its_root_and_a_broadcast_all_the_others() {
+    assert_allowed(&[], || {
+        let ranks = join([0, 1, 2]);
+        for rank @ Rank { gpu, memory, communicator, stream } in ranks {
+            rank.upload(&[1.0, 10.0].map(|x| x * (gpu + 1) as f32));
+            ncclReduce(memory, memory, 1, F32, SUM, 1, communicator, stream);
+            ncclBroadcast(memory + 4, memory + 4, 1, F32, 2, communicator, stream);
+        }
+        assert_eq!(ranks.map(Rank::download::<[f32; 2]>), [[1.0, 30.0], [6.0, 30.0], [3.0, 30.0]]);
     });
 }
 

@@ -103,6 +103,20 @@ functions! {
         call(Operation::ReduceScatter(Reduction::new(op)), [from, to], count, ty, handle, stream);
     }
 
+    fn ncclReduce(
+        from: Address, to: Address, count: usize, ty: i32, op: i32, root: i32, handle: Handle,
+        stream: Handle
+    ) {
+        let operation = Operation::Reduce { reduction: Reduction::new(op), root: root as usize };
+        call(operation, [from, to], count, ty, handle, stream);
+    }
+
+    fn ncclBroadcast(
+        from: Address, to: Address, count: usize, ty: i32, root: i32, handle: Handle, stream: Handle
+    ) {
+        call(Operation::Broadcast { root: root as usize }, [from, to], count, ty, handle, stream);
+    }
+
     fn ncclAllGather(
         from: Address, to: Address, count: usize, ty: i32, handle: Handle, stream: Handle
     ) {
@@ -170,7 +184,8 @@ fn add_to_group(change: impl FnOnce(&mut Group)) {
     }
     for (stream, calls) in calls {
         let accesses = calls.iter().flat_map(Call::accesses).collect();
-        let name = if calls.len() > 1 { "a group of NCCL's calls" } else { calls[0].function() };
+        let is_uniform = calls.iter().all(|call| call.function() == calls[0].function());
+        let name = if is_uniform { calls[0].function() } else { "a group of NCCL's calls" };
         let work = Work { name: name.into(), accesses, effect: Effect::Nccl(calls) };
         gpus().enqueue_within_reach(stream, work);
     }

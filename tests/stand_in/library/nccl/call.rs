@@ -30,6 +30,13 @@ pub enum Operation {
     AllReduce(Reduction),
     AllGather,
     ReduceScatter(Reduction),
+    Reduce {
+        reduction: Reduction,
+        root: usize,
+    },
+    Broadcast {
+        root: usize,
+    },
 }
 
 #[derive(Clone)]
@@ -61,6 +68,8 @@ impl Call {
             Operation::AllReduce(_) => "ncclAllReduce",
             Operation::AllGather => "ncclAllGather",
             Operation::ReduceScatter(_) => "ncclReduceScatter",
+            Operation::Reduce { .. } => "ncclReduce",
+            Operation::Broadcast { .. } => "ncclBroadcast",
         }
     }
 
@@ -80,7 +89,7 @@ impl Call {
 
     /// What it reads, and what it writes.
     pub fn accesses(&self) -> [Access; 2] {
-        let ranks = self.communicator.ranks;
+        let Communicator { rank, ranks, .. } = *self.communicator;
         let [read, written] = match self.operation {
             Operation::Join => [0, 0],
             Operation::Send { .. } => [1, 0],
@@ -88,6 +97,9 @@ impl Call {
             Operation::AllReduce(_) => [1, 1],
             Operation::AllGather => [1, ranks],
             Operation::ReduceScatter(_) => [ranks, 1],
+            Operation::Reduce { root, .. } => [1, usize::from(rank == root)],
+            Operation::Broadcast { root } if rank == root => [1, usize::from(self.from != self.to)],
+            Operation::Broadcast { .. } => [0, 1],
         }
         .map(|parts| parts * self.part_bytes());
         [Access::read(self.from, read), Access::write(self.to, written)]
@@ -96,7 +108,10 @@ impl Call {
     /// A peer must exist, and buffers may overlap only as NCCL's in-place forms do.
     pub fn check(&self) {
         let Communicator { rank, ranks, .. } = *self.communicator;
-        let highest = self.ends().into_iter().flatten().fold(rank, usize::max);
+        let highest = match self.operation {
+            Operation::Reduce { root, .. } | Operation::Broadcast { root } => rank.max(root),
+            _ => self.ends().into_iter().flatten().fold(rank, usize::max),
+        };
         require!(highest < ranks, Usage, "a communicator of {ranks} has no rank {highest}");
         require!(self.ends() != Some([rank; 2]), Usage, "the stand-in lacks messages to oneself");
         let own_part = rank * self.part_bytes();

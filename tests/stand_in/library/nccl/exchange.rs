@@ -63,9 +63,14 @@ impl Exchange {
                 require!(sharers == 1, Context, "{sharers} ranks are on cuda:{}", communicator.gpu);
                 Vec::new()
             }
+            _ if output.bytes == 0 => Vec::new(),
             Operation::Send { .. } => Vec::new(),
-            Operation::Receive { .. } | Operation::AllGather => inputs.concat(),
-            Operation::AllReduce(reduction) => reduction.apply(call.element, &inputs),
+            Operation::Receive { .. } | Operation::AllGather | Operation::Broadcast { .. } => {
+                inputs.concat()
+            }
+            Operation::AllReduce(reduction) | Operation::Reduce { reduction, .. } => {
+                reduction.apply(call.element, &inputs)
+            }
             Operation::ReduceScatter(reduction) => reduction.apply(call.element, &inputs)
                 [party * output.bytes..][..output.bytes]
                 .into(),

@@ -4,11 +4,10 @@
 //! from one rank to another. On a rank, an operation follows:
 //!
 //! - those that streams, events or the host's waits put before it;
-//! - its communicator's earlier ones;
-//! - if it is a collective, the GPU's earlier collectives on any communicator.
+//! - all that its GPU has issued before, on any communicator or stream.
 //!
-//! A cycle among these is a deadlock. NCCL's guide asks the third of messages too. troupe relies on
-//! messages of different communicators and streams running side by side, so that is not checked.
+//! A cycle among these is a deadlock, since NCCL may run a GPU's operations one at a time. The calls of
+//! one group run together, and all ranks must group their collectives alike.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
@@ -17,7 +16,7 @@ use std::io::{Read, Seek, SeekFrom};
 use super::super::clock::{Clock, Stamp};
 use super::super::report::{Rule, append, fail, require};
 use super::super::settings::shared_file;
-use super::call::Call;
+use super::call::{Call, Operation};
 use super::exchange::Exchange;
 
 /// The shared file with a line for each call: its operation, caller, signature and predecessors.
@@ -29,10 +28,8 @@ pub struct Order {
     counts: BTreeMap<(usize, String), usize>,
     /// Each timeline's operations, with their ticks.
     by_timeline: BTreeMap<usize, Vec<(u64, Vec<String>)>>,
-    /// The latest operations of each communicator, by rank and id.
-    by_communicator: BTreeMap<(usize, String), Vec<String>>,
-    /// Each GPU's latest collective.
-    by_gpu: BTreeMap<usize, String>,
+    /// Each GPU's latest group of operations.
+    by_gpu: BTreeMap<usize, Vec<String>>,
     /// What all processes have logged, up to `read_bytes`.
     logged: BTreeMap<String, Logged>,
     read_bytes: usize,
@@ -42,8 +39,8 @@ pub struct Order {
 struct Logged {
     caller: String,
     signature: String,
-    /// The operations that it follows, each with a caller on which it does.
-    follows: BTreeMap<String, String>,
+    /// The operations that follow it, each with a caller on which it does.
+    followers: BTreeMap<String, String>,
 }
 
 impl Order {
@@ -57,22 +54,23 @@ impl Order {
             }
         }
         let (mut exchanges, mut latest) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
-        for call in calls {
+        for (index, call) in calls.iter().enumerate() {
             let (name, communicator) = (self.name(call), &call.communicator);
-            let key = (communicator.rank, communicator.id.clone());
             let mut follows = on_streams.clone();
-            follows.extend(self.by_communicator.get(&key).into_iter().flatten().cloned());
-            if call.ends().is_none() {
-                let earlier = self.by_gpu.insert(communicator.gpu, name.clone());
-                follows.extend(earlier.filter(|earlier| *earlier != name));
+            follows.extend(self.by_gpu.get(&communicator.gpu).into_iter().flatten().cloned());
+            follows.sort();
+            follows.dedup();
+            let mut signature = call.signature();
+            if call.ends().is_none() && call.operation != Operation::Join && calls.len() > 1 {
+                signature += &format!(", as call {index} of a group of {}", calls.len());
             }
             let caller = format!("cuda:{} of process {}", communicator.gpu, std::process::id());
-            let fields = [vec![name.clone(), caller, call.signature()], follows].concat();
+            let fields = [vec![name.clone(), caller, signature], follows].concat();
             append(LOG, &(fields.join("\t") + "\n"));
-            latest.entry(key).or_default().push(name.clone());
+            latest.entry(communicator.gpu).or_default().push(name.clone());
             exchanges.push(Exchange::new(call.clone(), name));
         }
-        self.by_communicator.extend(latest);
+        self.by_gpu.extend(latest);
         if let Some((Stamp { timeline, tick }, _)) = position {
             let names = exchanges.iter().map(|exchange| exchange.name.clone()).collect();
             self.by_timeline.entry(timeline).or_default().push((tick, names));
@@ -109,7 +107,7 @@ impl Order {
         let logged = self.logged.entry(name.into()).or_insert_with(|| Logged {
             caller: caller.into(),
             signature: signature.into(),
-            follows: BTreeMap::new(),
+            followers: BTreeMap::new(),
         });
         require!(
             logged.signature == signature,
@@ -118,7 +116,10 @@ impl Order {
             logged.signature,
             logged.caller
         );
-        logged.follows.extend(follows.iter().map(|&earlier| (earlier.into(), caller.into())));
+        for &earlier in follows {
+            let earlier = self.logged.get_mut(earlier).expect("its caller has logged it");
+            earlier.followers.insert(name.into(), caller.into());
+        }
         // Nothing follows an operation yet when it is first logged.
         if !is_first && let Some(cycle) = self.chain(name, name, &mut BTreeSet::new()) {
             fail(Rule::Order, format_args!("the ranks can deadlock:{cycle}"));
@@ -132,12 +133,12 @@ impl Order {
         earlier: &str,
         visited: &mut BTreeSet<&'a str>,
     ) -> Option<String> {
-        self.logged[later].follows.iter().find_map(|(next, caller)| {
-            let rest = match next == earlier {
+        self.logged[earlier].followers.iter().find_map(|(next, caller)| {
+            let rest = match next == later {
                 true => String::new(),
-                false => visited.insert(next).then(|| self.chain(next, earlier, visited))??,
+                false => visited.insert(next).then(|| self.chain(later, next, visited))??,
             };
-            Some(format!("\n  on {caller}, {later} follows {next}{rest}"))
+            Some(format!("{rest}\n  on {caller}, {next} follows {earlier}"))
         })
     }
 }
