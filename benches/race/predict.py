@@ -7,10 +7,11 @@ python predict.py TROUPE fits      # on small GPUs, by each method of fine-tunin
 
 import argparse
 import json
+import math
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -34,24 +35,31 @@ SCALES = {
     "llama_405b": [1024],
 }
 HOST = "pipeline.host_memory_limit=2TiB"
-# The bf16 runs in torchtitan's benchmarks of December 2024 and June 2025, compiled and without async
-# tensor parallelism: the model, tensor ranks, sharded replicas, the rows of each, the nearest setting
-# to its activation checkpointing, and the tokens a second for each GPU.
+# Runs in torchtitan's benchmarks of December 2024 and June 2025, compiled and without async tensor
+# parallelism: the model, the card, the precision, tensor ranks, sharded replicas, the rows of each, the
+# activation checkpointing, and the tokens a second for each GPU.
 TORCHTITAN = [
-    ("llama_8b", 1, 8, 2, "auto", 6667),
-    ("llama_8b", 1, 128, 2, "auto", 6514),
-    ("llama_8b", 8, 8, 12, "auto", 4378),
-    ("llama_70b", 8, 32, 16, "always", 597),
+    ("llama_8b", "H100-96GB", "bf16", 1, 8, 2, "selective", 6667),
+    ("llama_8b", "H100-96GB", "bf16", 1, 128, 2, "selective", 6514),
+    ("llama_8b", "H100-96GB", "bf16", 8, 8, 12, "selective", 4378),
+    ("llama_70b", "H100-96GB", "bf16", 8, 32, 16, "full", 597),
+    ("llama_8b", "H200", "fp8", 1, 32, 2, "selective", 10938),
+    ("llama_8b", "H200", "fp8", 1, 64, 2, "selective", 10753),
 ]
 
 
 def plan(
-    troupe: str, model: str, devices: str, batch: tuple[int, int], settings: list[str]
+    troupe: str,
+    model: str,
+    devices: str,
+    batch: tuple[int, int],
+    settings: list[str],
+    **changes: int,
 ) -> dict[str, Any] | None:
     """The plan for a batch of (rows, tokens in each), if the job fits."""
     rows, length = batch
     settings = [f"train.batch_size={rows}", f"data.sequence_length={length}", *settings]
-    sizes = dict(zip(SIZES, ARCHITECTURES[model], strict=True))
+    sizes = dict(zip(SIZES, ARCHITECTURES[model], strict=True)) | changes
     config = {"model_type": "llama", "max_position_embeddings": length, **sizes}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -80,10 +88,11 @@ def scaling(troupe: str) -> Iterator[list[str]]:
                 yield [model, str(gpus), "does not fit"]
                 continue
             stages, seconds = found["stages"], found["step_seconds"]
+            star = "*" if found["shard"] == "weights" else ""
             yield [
                 model,
                 str(gpus),
-                f"{len(stages)} × {found['tensor']} × {found['replicas']}",  # noqa: RUF001
+                f"{len(stages)} × {found['tensor']} × {found['replicas']}{star}",  # noqa: RUF001
                 str(sum(len(stage["recomputed"]) for stage in stages)),
                 f"{seconds:.1f} s",
                 f"{rows * length / seconds / gpus:,.0f}",
@@ -93,27 +102,58 @@ def scaling(troupe: str) -> Iterator[list[str]]:
             ]
 
 
+def selective_share(model: str, length: int) -> float:
+    """What torchtitan's selective checkpointing recomputes, as a share of the FLOPs of troupe's.
+
+    It repeats every second product of a block: the keys', attention's output's and the MLP's second.
+    troupe repeats all but the MLP's last.
+    """
+    _, hidden, inner, _, heads, key_heads, _ = ARCHITECTURES[model]
+    keys = hidden * key_heads / heads
+    causal_attention = length
+    everything = 2 * (hidden + keys + inner) + causal_attention
+    return (keys + hidden + inner) / everything
+
+
+def step_seconds(
+    troupe: str, model: str, devices: str, batch: tuple[int, int], settings: list[str]
+) -> Callable[..., float]:
+    """The step's time by its `recompute` and any changes to the model, or NaN if it does not fit."""
+
+    def seconds(recompute: str, **changes: int) -> float:
+        own = [*settings, f"pipeline.recompute={recompute}"]
+        found = plan(troupe, model, devices, batch, own, **changes)
+        return float(found["step_seconds"]) if found else math.nan
+
+    return seconds
+
+
 def published(troupe: str) -> Iterator[list[str]]:
-    length = 8192
-    for model, tensor, replicas, rows, recompute, measured in TORCHTITAN:
+    length, few = 8192, 4
+    for model, card, precision, tensor, replicas, rows, saving, measured in TORCHTITAN:
         gpus = tensor * replicas
-        layout = {
-            "stages": 1,
-            "tensor": tensor,
-            "replicas": replicas,
-            "shard": "weights",
-        }
+        layout = {"stages": 1, "tensor": tensor, "replicas": replicas}
         settings = [f"pipeline.{key}={value}" for key, value in layout.items()]
-        settings += [f"pipeline.recompute={recompute}", "pipeline.offload=never"]
-        settings += [f"train.micro_batch_size={rows}"]
-        found = plan(
-            troupe, model, f"{gpus}x96GiB", (rows * replicas, length), settings
-        )
-        cells = [f"{measured:,}", "does not fit", ""]
-        if found:
-            rate = rows * length / tensor / found["step_seconds"]
-            cells[1:] = [f"{rate:,.0f}", f"{rate / measured - 1:+.0%}"]
-        yield [model, str(gpus), f"{tensor} × {replicas}", *cells]  # noqa: RUF001
+        settings += ["pipeline.shard=weights", "pipeline.offload=never"]
+        settings += [f"train.micro_batch_size={rows}", f"train.precision={precision}"]
+        batch = (rows * replicas, length)
+        step = step_seconds(troupe, model, f"{gpus}x{card}", batch, settings)
+        seconds = step("always")
+        if saving == "selective":
+            # troupe has no such setting. Only a model of few blocks fits with none recomputed.
+            short = [step(x, num_hidden_layers=few) for x in ("always", "never")]
+            blocks = ARCHITECTURES[model][SIZES.index("num_hidden_layers")]
+            recomputing = (short[0] - short[1]) * blocks / few
+            seconds -= (1 - selective_share(model, length)) * recomputing
+        rate = rows * length / tensor / seconds
+        cells = [f"{rate:,.0f}", f"{rate / measured - 1:+.0%}"]
+        yield [
+            f"{model}, {precision}",
+            f"{gpus} {card}",
+            f"{tensor} × {replicas}",  # noqa: RUF001
+            f"{measured:,}",
+            *(["does not fit", ""] if math.isnan(rate) else cells),
+        ]
 
 
 def fits(troupe: str) -> Iterator[list[str]]:

@@ -28,10 +28,13 @@ impl DeviceId {
         let works = works.filter(|work| !matches!(work, Work::Collective(_)));
         match self {
             Self::Cpu => cpu::workspace_bytes(FxHashSet::from_iter(works), cpu_threads),
-            Self::Cuda(_) => works
-                .map(|work| cuda::workspace_bytes(work, Priority::of(deterministic)))
-                .max()
-                .unwrap_or(0),
+            Self::Cuda(_) => {
+                // Attention's estimate is slow, and most layers have the same.
+                let mut seen = FxHashSet::default();
+                let works = works.filter(|&x| !matches!(x, Work::Attention(_)) || seen.insert(x));
+                let bytes = works.map(|x| cuda::workspace_bytes(x, Priority::of(deterministic)));
+                bytes.max().unwrap_or(0)
+            }
         }
     }
 

@@ -6,8 +6,8 @@ use std::f64::consts::{FRAC_2_SQRT_PI, LN_2};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{
-    Bias, Binary, CollectiveKind, Convolution, Move, Op, Pool, Pooling, Reduction, Side, StepInput,
-    Unary, Value,
+    Bias, Binary, Collective, CollectiveKind, Convolution, MeshAxis, Move, Op, Pool, Pooling,
+    Reduction, Side, StepInput, Unary, Value,
 };
 use crate::tensor::DType;
 use crate::tensor::inverse_permutation;
@@ -143,6 +143,31 @@ fn spread(dy: Value, axis: usize, start: usize, step: isize) -> (usize, Value) {
     (start, spaced.slice(axis, 0..reach + 1))
 }
 
+/// The sum of the ranks' `x`. If each has filled only its own part, that is an all-gather.
+fn summed_over_ranks(x: Value, ranks: usize) -> Value {
+    if x.op() != Op::ScatterAdd(ranks) || x.input(0) != x.graph().step_input(StepInput::TensorRank)
+    {
+        return x.all_reduce(Reduction::Sum, ranks);
+    }
+    let gather = Collective { kind: CollectiveKind::AllGather, axis: MeshAxis::Tensor, ranks };
+    x.input(1).then(Op::Collective(gather))
+}
+
+/// The rank's part of `x`, along its first axis. That of an all-reduce is a reduce-scatter.
+fn own_part(x: Value) -> Value {
+    let as_sum = |x: Value| match x.op() {
+        Op::Collective(all) if all.kind == CollectiveKind::AllReduce(Reduction::Sum) => Some(all),
+        _ => None,
+    };
+    match (as_sum(x), x.as_binary(Binary::Add)) {
+        (Some(all), _) => x
+            .input(0)
+            .then(Op::Collective(Collective { kind: CollectiveKind::ReduceScatter, ..all })),
+        (None, Some((a, b))) if as_sum(a).or(as_sum(b)).is_some() => own_part(a) + own_part(b),
+        _ => x.gather(0, x.graph().step_input(StepInput::TensorRank)),
+    }
+}
+
 /// Each input that `y` depends on smoothly, with its gradient given `dy`.
 /// Rules prefer `y` to its inputs: the next layer usually saves `y` anyway.
 fn rule<'g>(y: Value<'g>, dy: Value<'g>) -> Vec<(Value<'g>, Value<'g>)> {
@@ -184,16 +209,16 @@ fn rule<'g>(y: Value<'g>, dy: Value<'g>) -> Vec<(Value<'g>, Value<'g>)> {
         Op::Convolution(settings) => settings.gradients(y, dy),
         Op::Pool(settings) => vec![(x, settings.gradient(y, dy))],
         Op::Softmax(_) => vec![(x, y * (dy - (dy * y).sum(&[x.rank() - 1])))],
-        Op::Replicated(ranks) => vec![(x, dy.all_reduce(Reduction::Sum, ranks))],
-        // All ranks have the same `y`, and so the same `dy`.
+        Op::Replicated(ranks) => vec![(x, summed_over_ranks(dy, ranks))],
         Op::Collective(collective) => match collective.kind {
+            // All ranks have the same `y`, and so the same `dy`.
             CollectiveKind::AllReduce(Reduction::Sum) => vec![(x, dy)],
-            CollectiveKind::AllReduce(Reduction::Max) | CollectiveKind::ReduceScatter => {
-                unreachable!("no gradient arrives here")
+            CollectiveKind::AllGather => vec![(x, own_part(dy))],
+            CollectiveKind::ReduceScatter => {
+                let gather = Collective { kind: CollectiveKind::AllGather, ..collective };
+                vec![(x, dy.cast(y.dtype()).then(Op::Collective(gather)))]
             }
-            CollectiveKind::AllGather => {
-                vec![(x, dy.gather(0, y.graph().step_input(StepInput::TensorRank)))]
-            }
+            CollectiveKind::AllReduce(Reduction::Max) => unreachable!("no gradient arrives here"),
         },
         Op::Part(_) => attention(x, y, dy),
         Op::Input(_) | Op::Weight(_) | Op::Move(Move::Slice { .. }) => unreachable!("the caller's"),

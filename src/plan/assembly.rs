@@ -15,7 +15,7 @@ use super::replicas::{Pipeline, Replicas};
 use super::result::{ChunkPlan, EntryPlan, Plan, StageName, StagePlan};
 use super::schedule::{Schedule, Simulator, most_unread};
 use super::split::Chunks;
-use super::update::{self, StepEnd};
+use super::update::{self, Detail, StepEnd};
 use super::workload::{Entry, EntryId, Instrument, Passes};
 use crate::compile::{Arena, Compiled, Pass, Place, Streaming, compile_streaming};
 use crate::device::DeviceId;
@@ -131,13 +131,19 @@ impl<'a> Assembly<'a> {
     }
 
     /// With the first `recomputed[chunk]` blocks of each chunk recomputed, and each stage's `savings`.
-    pub(super) fn plan(&mut self, recomputed: &[usize], savings: &[Savings]) -> Plan {
+    pub(super) fn plan(
+        &mut self,
+        recomputed: &[usize],
+        savings: &[Savings],
+        detail: Detail,
+    ) -> Plan {
         let offloaded = Vec::from_iter(savings.iter().map(|savings| savings.offloaded));
-        if offloaded != self.replicas.offloaded {
+        if offloaded != self.replicas.offloaded || detail > self.replicas.detail {
             let pipeline = Pipeline {
                 workload: self.planner.workload,
                 schedule: &self.schedule,
                 stores: &self.whole_stores,
+                detail,
                 chunks: self.entries.iter().map(|entry| &entry.chunks).collect(),
             };
             self.replicas =

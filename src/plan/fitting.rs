@@ -14,6 +14,7 @@ use super::error::Shortfall;
 use super::memory::{OffloadKind, Offloaded, Savings};
 use super::result::Plan;
 use super::settings::{Offload, Recompute};
+use super::update::Detail;
 use crate::graph::SavedResults;
 
 #[derive(Clone, Copy)]
@@ -41,7 +42,7 @@ impl Assembly<'_> {
             let recomputed = recomputed.map(|(&kept, blocks)| kept.min(blocks.len()));
             let stages = 0..self.device_map.layout.stages;
             let savings = stages.map(|x| kept.savings.get(x).copied().unwrap_or_default());
-            return self.plan(&Vec::from_iter(recomputed), &Vec::from_iter(savings));
+            return self.plan(&Vec::from_iter(recomputed), &Vec::from_iter(savings), Detail::Full);
         }
         let mut plan = self.with_fewest_remedies(SavedResults::Nothing);
         for saved in [SavedResults::Attention, SavedResults::Projections] {
@@ -62,6 +63,15 @@ impl Assembly<'_> {
     }
 
     fn with_fewest_remedies(&mut self, saved: SavedResults) -> Plan {
+        match self.bisected(saved, Detail::Draft) {
+            (plan, true) => plan,
+            (_, false) => self.bisected(saved, Detail::Full).0,
+        }
+    }
+
+    /// Tries plans in this `detail`, and returns a full one. Also tells whether that fits wherever the
+    /// last of those did.
+    fn bisected(&mut self, saved: SavedResults, detail: Detail) -> (Plan, bool) {
         let (placement, stages) = (self.placement, self.device_map.layout.stages);
         let recomputes_all = placement.recompute == Recompute::Always;
         let recomputed =
@@ -72,7 +82,7 @@ impl Assembly<'_> {
             saved,
             offloaded: if offloads_all { Offloaded::everything() } else { Offloaded::default() },
         };
-        let mut plan = self.plan(&recomputed, &vec![least; stages]);
+        let mut plan = self.plan(&recomputed, &vec![least; stages], Detail::Full);
 
         // All overfull devices are bisected at once.
         let mut searches =
@@ -91,14 +101,18 @@ impl Assembly<'_> {
                     }
                 }
             }
-            plan = self.plan(&recomputed, &savings);
-            if searches.values().all(|search| search.counts.is_empty()) {
+            let is_last = searches.values().all(|search| search.counts.is_empty());
+            plan = self.plan(&recomputed, &savings, if is_last { Detail::Full } else { detail });
+            if is_last {
                 break;
             }
             let overfull = self.overfull(&plan);
             searches.iter_mut().for_each(|(site, search)| search.narrow(overfull.contains(site)));
         }
-        plan
+        let has_remedies_left =
+            |site: &Site| searches.get(site).is_some_and(|x| x.tried < x.remedies.len());
+        let is_as_expected = !self.overfull(&plan).iter().any(has_remedies_left);
+        (plan, is_as_expected)
     }
 
     /// The worst way in which `plan` needs more than it may use: of a device, or else of a host.

@@ -1,6 +1,6 @@
 //! The estimated time of a plan's passes and of the end of its step, from its compiled programs.
 
-use super::cost::{Beside, CostModel, LinkCost};
+use super::cost::{Beside, CostModel, LinkCost, nccl_rounds};
 use super::devices::DeviceMap;
 use super::link::Link;
 use super::replicas::Replicas;
@@ -98,9 +98,9 @@ impl Pace<'_> {
             + ring.seconds(if on.has_nccl_collectives { 0 } else { hops }, 0.0)
     }
 
-    /// Each part goes round the ring by itself.
+    /// The time of one group that reduces or broadcasts these parts.
     fn moving(&self, parts: &[ShardPart], ring: LinkCost) -> f64 {
         let bytes: usize = parts.iter().map(|part| part.place.bytes).sum();
-        ring.seconds(parts.len() * (self.device_map.layout.replicas - 1), bytes as f64)
+        ring.seconds(nccl_rounds(parts.len()) * (self.device_map.layout.replicas - 1), bytes as f64)
     }
 }

@@ -8,7 +8,7 @@ use super::link::{Link, Payload};
 use super::memory::{Offloaded, Role, Store};
 use super::schedule::Schedule;
 use super::split::Chunks;
-use super::update::{self, Bucket, Buckets, Exchange, Ring, Routines};
+use super::update::{self, Bucket, Buckets, Detail, Exchange, Ring, Routines};
 use super::workload::Workload;
 use crate::graph::{Graph, MeshAxis};
 use crate::tensor::DType;
@@ -17,10 +17,11 @@ use crate::tensor::DType;
 pub struct Replicas {
     /// By stage of one replica: what the rest was made for.
     pub offloaded: Vec<Offloaded>,
+    pub detail: Detail,
     /// By stage of one replica. Empty unless NCCL exchanges its shards.
     pub buckets: Vec<Arc<[Bucket]>>,
     /// This and the next two are by stage, for every replica and tensor rank.
-    pub stores: Vec<Store>,
+    pub stores: Vec<Arc<Store>>,
     pub routines: Vec<Routines>,
     pub exchanges: Vec<Exchange>,
     pub ring_links: Vec<Link>,
@@ -33,6 +34,7 @@ pub struct Pipeline<'a> {
     pub stores: &'a [Store],
     /// By entry.
     pub chunks: Vec<&'a Chunks>,
+    pub detail: Detail,
 }
 
 impl Pipeline<'_> {
@@ -44,7 +46,7 @@ impl Pipeline<'_> {
         offloaded: Vec<Offloaded>,
         dtype: DType,
     ) -> Replicas {
-        let Self { workload, schedule, stores: wholes, .. } = *self;
+        let Self { workload, schedule, stores: wholes, detail, .. } = *self;
         let layout = device_map.layout;
         // Replicas that shard their weights have nothing left to exchange after the passes.
         let count = layout.replicas / layout.weight_shards();
@@ -59,7 +61,7 @@ impl Pipeline<'_> {
                 }
             };
             store.tensor_rank = tensor_rank;
-            store
+            Arc::new(store)
         };
         let stores = Vec::from_iter((0..layout.count()).map(store));
 
@@ -86,7 +88,8 @@ impl Pipeline<'_> {
                     }
                 };
                 let pipeline = &stores[index - stage..][..wholes.len()];
-                let mut routines = stores[index].routines(workload, stage, pipeline, schedule.kind);
+                let mut routines =
+                    stores[index].routines(workload, stage, pipeline, schedule.kind, detail);
                 routines.extend(added);
                 routines.retain(|_, compiled| !compiled.forward.tasks.is_empty());
                 (replicas.routines[index], replicas.exchanges[index]) = (routines, exchange);
@@ -96,7 +99,7 @@ impl Pipeline<'_> {
             }
             replicas.buckets.push(buckets.map(|x| x.buckets).unwrap_or_default());
         }
-        Replicas { offloaded, stores, ..replicas }
+        Replicas { offloaded, detail, stores, ..replicas }
     }
 
     /// For each of a stage's chunks, the graphs of all entries.

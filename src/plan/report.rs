@@ -39,6 +39,8 @@ pub struct Report {
     pub tensor: usize,
     /// Never `Auto`.
     pub shard: Shard,
+    /// Whether NCCL performs all the collectives, in place of a ring of links.
+    pub nccl_collectives: bool,
     /// In each replica.
     pub micro_batches: usize,
     pub step_seconds: f64,
@@ -136,6 +138,7 @@ impl Plan {
         Report {
             repeated: repeated.map(|weight| weight.name.clone()).collect(),
             tensor: self.tensor(),
+            nccl_collectives: self.stages.iter().all(|x| x.processor.has_nccl_collectives),
             shard: if self.choice.layout.shards_weights {
                 Shard::Weights
             } else {
@@ -256,6 +259,13 @@ impl fmt::Display for Report {
         let shown = if blocks.is_empty() { listed(&self.cuts) } else { listed(blocks) };
         writeln!(f, "cuts       {shown} (`--json` lists all {})\n", self.cuts.len())?;
 
+        if self.replicas * self.tensor > 1 && self.stages.iter().any(|x| x.device.gpu().is_some()) {
+            let performer = match self.nccl_collectives {
+                true => "NCCL's",
+                false => "a ring of links, in a fixed order and beside no pass",
+            };
+            writeln!(f, "collectives are {performer}")?;
+        }
         if self.replicas > 1 {
             let (replicas, count) = (self.replicas, self.stages.len());
             let stages = if count == 1 { "stage" } else { "stages" };

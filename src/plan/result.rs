@@ -71,7 +71,7 @@ pub struct StagePlan {
     pub rank: usize,
     pub processor: Processor,
     pub deterministic: bool,
-    pub store: Store,
+    pub store: Arc<Store>,
     /// How many copies it holds of the weights and of their gradients.
     pub versions: usize,
     /// Its chunks, by their numbers in the whole model.

@@ -98,15 +98,15 @@ impl Planning<'_> {
         let plain = Mesh { tensor: placement.tensor, shards_weights: false };
         let allowed = |tensor| if self.may_divide { tensor } else { placement.tensor };
         let kept = placement.kept_tensor().map(|tensor| Mesh { tensor: allowed(tensor), ..plain });
-        let first = kept.unwrap_or_else(|| self.best_mesh(asked, placement, &probe));
+        let best = |others: &Placement| self.best_mesh(asked, [placement, others], &probe);
+        // Estimates are rough for a plan that streams, so they favour no mesh that would.
+        let first = kept.unwrap_or_else(|| best(&placement.without_streaming()));
         let outcome = fitting(first);
         let other = match &outcome {
-            // Estimates are rough for a plan that streams, so whole layers are planned in full too.
             Ok((plan, _)) if plan.offloads() && placement.kept.is_none() => plain,
             // Estimates chose the mesh, perhaps for more memory than there is now.
             Err(SetupError::Plan(PlanError::DoesNotFit { .. })) => {
-                let best = kept.map_or(first, |_| self.best_mesh(asked, placement, &probe));
-                if best == first { plain } else { best }
+                Some(best(placement)).filter(|&best| best != first).unwrap_or(plain)
             }
             _ => first,
         };
@@ -121,10 +121,18 @@ impl Planning<'_> {
         }
     }
 
-    /// The mesh with the shortest estimated step.
-    fn best_mesh(&self, asked: Option<NonZeroUsize>, placement: &Placement, probe: Probe) -> Mesh {
-        let (placement, mut sizes) = (placement.afresh(), placement.tensor_sizes());
-        let mut best = (Mesh { tensor: sizes[0], shards_weights: false }, f64::INFINITY);
+    /// The mesh with the shortest estimated step. The first of the `placements` is for the plainest mesh,
+    /// and the second for all others.
+    fn best_mesh(
+        &self,
+        asked: Option<NonZeroUsize>,
+        placements: [&Placement; 2],
+        probe: Probe,
+    ) -> Mesh {
+        let [placement, for_others] = placements.map(Placement::afresh);
+        let mut sizes = placement.tensor_sizes();
+        let plain = Mesh { tensor: sizes[0], shards_weights: false };
+        let mut best = (plain, f64::INFINITY);
         let Some(Some(probe)) = (sizes.len() > 1).then(probe) else { return best.0 };
         // cuDNN's masks depend on how the heads are divided, and the planner must not change a result.
         let drops = |x: Value| matches!(x.op(), Op::Attention(it) if it.dropout.is_some());
@@ -138,7 +146,8 @@ impl Planning<'_> {
         for tensor in sizes {
             let compare = |planner: &Planner| {
                 for mesh in sharding.clone().map(|shards_weights| Mesh { tensor, shards_weights }) {
-                    if let Ok(Some((_, seconds))) = planner.best_step(&mesh.on(&placement), rows)
+                    let placement = mesh.on(if mesh == plain { &placement } else { &for_others });
+                    if let Ok(Some((_, seconds))) = planner.best_step(&placement, rows)
                         && WORTH_DIVIDING * seconds < best.1
                     {
                         best = (mesh, seconds);

@@ -1,8 +1,11 @@
 //! What the planner chooses, and what it says when nothing fits.
 
 use serde_json::Value;
+use troupe::job::JobSource;
+use troupe::plan::Placement;
 
 use crate::learn::cut_at;
+use crate::memory::llama;
 use crate::net::{Net, floats, integers};
 use crate::project::Project;
 
@@ -227,6 +230,45 @@ fn a_lone_row_is_divided_by_tensor_parallelism_only_over_nvlink_and_if_the_job_a
     let config = project.read("model/config.json").replacen('{', r#"{"attention_dropout":0.1,"#, 1);
     project.write("model/config.json", config);
     assert_eq!(tensor("4xH100", &[]), 1);
+}
+
+#[test]
+fn a_stored_plan_that_no_longer_fits_gives_way_to_a_larger_tensor_group() {
+    // No cut can divide its embedding.
+    let config = serde_json::json!({
+        "vocab_size": 1 << 19, "hidden_size": 2048, "intermediate_size": 64, "num_hidden_layers": 1,
+        "num_attention_heads": 16, "tie_word_embeddings": true,
+    });
+    let project =
+        llama(config, [4, 16]).with(&["pipeline.offload=never", "pipeline.shard=optimizer"]);
+    let plan = |setting: &str, kept| {
+        let source = JobSource::file(project.path("job.toml")).with([setting.parse().unwrap()]);
+        let job = source.load().unwrap();
+        let gpus = "4xH100".parse().unwrap();
+        let mut placement = Placement::hypothetical(&job.pipeline, &[], gpus).unwrap();
+        placement.kept = kept;
+        job.resolve().unwrap().plan(&placement).unwrap().setup.plan
+    };
+    let stored = plan("pipeline.tensor=1", None).choice.clone();
+    assert_eq!(plan("pipeline.memory_limit='70 GiB'", Some(stored.clone())).choice, stored);
+    assert!(plan("pipeline.memory_limit='8 GiB'", Some(stored)).tensor() > 1);
+}
+
+#[test]
+fn weights_are_sharded_where_that_is_faster_and_the_job_leaves_its_layout_open() {
+    let config = serde_json::json!({
+        "vocab_size": 8192, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 4,
+        "num_attention_heads": 16,
+    });
+    // With one row each, replicas that held all the weights would spend long on their update.
+    let project = llama(config, [128, 2048]).with(&["optimizer.kind=adamw"]);
+    let plan = |settings: &[&str]| {
+        project.troupe("plan job.toml --json --devices 128xH100", settings).json()
+    };
+    let [open, unsharded] = [plan(&[]), plan(&["pipeline.shard=optimizer"])];
+    assert_eq!([&open["shard"], &unsharded["shard"]], ["weights", "optimizer"]);
+    assert!(open["step_seconds"].as_f64() < unsharded["step_seconds"].as_f64());
+    assert_eq!(plan(&["pipeline.stages=1"])["shard"], "optimizer");
 }
 
 #[test]

@@ -80,7 +80,7 @@ fn collectives(plan: &Plan) -> [Vec<String>; 2] {
 }
 
 #[test]
-fn a_transformer_is_divided_by_heads_columns_and_vocabulary_with_no_all_gather() {
+fn a_transformer_is_divided_by_heads_columns_and_vocabulary_and_by_tokens_between_layers() {
     for layout in [Layout::BatchFirst, Layout::SequenceFirst] {
         let project = language_model(257, layout);
         let plan = project.plan(&[TWO]);
@@ -88,12 +88,24 @@ fn a_transformer_is_divided_by_heads_columns_and_vocabulary_with_no_all_gather()
         let norms = ["h.0.attn.b", "h.0.attn.gain", "h.1.attn.b", "h.1.attn.gain"];
         assert_eq!(repeated(&plan), [&["embed.places"], &norms[..]].concat());
 
-        // The lookup and each branch, and then the loss's maximum, its sum and its target's score.
-        let [stream, per_token] = ["all-reduce [80]", "all-reduce [10]"];
-        let [forward, backward] = collectives(&project.setup(&[TWO]).unwrap().plan);
+        // Five tokens cannot be divided. So the lookup and each branch end in an all-reduce, as do the
+        // loss's maximum, its sum and its target's score.
+        let [stream, per_token] = ["all-reduce [40]", "all-reduce [5]"];
+        let odd = project.setup(&[TWO, "train.micro_batch_size=1"]).unwrap();
+        let [forward, backward] = collectives(&odd.plan);
         assert_eq!(forward, [&[stream; 5][..], &[per_token; 3]].concat());
         assert_eq!(backward, [stream; 5]);
     }
+
+    let plan = language_model(257, Layout::BatchFirst).setup(&[TWO]).unwrap().plan;
+    let [forward, mut backward] = collectives(&plan);
+    let between_layers = ["reduce-scatter [80]", "all-gather [40]"].repeat(5);
+    assert_eq!(forward, [&between_layers[..], &["all-reduce [10]"; 3]].concat());
+    // Those of the weights that are read between layers: the norms' and the positions.
+    let mut of_weights = Vec::from_iter(backward.extract_if(.., |x| x.starts_with("all-reduce")));
+    of_weights.sort();
+    assert_eq!(backward, between_layers);
+    assert_eq!(of_weights, ["all-reduce [8]"; 4]);
 }
 
 #[test]

@@ -288,11 +288,14 @@ fn all_follow_pytorch(variants: &[&[&str]]) {
 }
 
 fn follow_pytorch(cases: &[&str], variants: &[&[&str]], processes: usize) {
-    for_all(&pairs(cases, variants), |(case, settings)| {
+    let check = |&(case, settings): &(&str, &[&str])| {
         let project = project(case).with(&["metrics.listen=off"]);
         project.troupe_in(processes, "train job.toml --out run", settings);
         assert_follows_pytorch(case, &project, settings.contains(&BF16));
-    });
+    };
+    // A GPU refuses a few dozen processes.
+    let at_once = if processes > 2 { 2 } else { usize::MAX };
+    pairs(cases, variants).chunks(at_once).for_each(|pairs| for_all(pairs, check));
 }
 
 /// Checks the steps and the weights in the folder `run`.

@@ -73,7 +73,7 @@ impl Machine {
         assert!(notes.contains(fact), "`{fact}` is not among {notes:#?}");
     }
 
-    fn troupe(&self, project: &Project, line: &str, settings: &[&str]) -> Command {
+    pub fn troupe(&self, project: &Project, line: &str, settings: &[&str]) -> Command {
         // As links to one file, the libraries are loaded once, and so share their state.
         for link in LIBRARIES.map(|name| self.path(name)).iter().filter(|link| !link.exists()) {
             symlink(&*STAND_IN, link).unwrap();

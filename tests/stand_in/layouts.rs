@@ -2,9 +2,9 @@
 
 use troupe::plan::ScheduleKind;
 
-use crate::harness::{Machine, assert_has, fixture};
+use crate::harness::{Machine, Variables, assert_has, fixture};
 use crate::net::{Net, classified, floats, integers, tangle};
-use crate::project::Project;
+use crate::project::{Finished, Project};
 use crate::tolerance::for_all;
 
 const OFFLOAD: &str = "pipeline.offload=always";
@@ -166,9 +166,11 @@ fn collectives_within_a_pass_keep_the_rules() {
             // A stage may have no weight that trains, and its idle replica then computes nothing.
             assert!(count("ran the kernel `fused`") >= gpus - gpus / 6, "{notes:#?}");
             let has = |setting| mesh.iter().any(|x| x.starts_with(setting));
-            let by_nccl = |axis| if has(axis) && !has("pipeline.peer_copy") { gpus } else { 0 };
-            assert!(count("ran ncclReduceScatter") >= by_nccl(sharded) / 2, "{notes:#?}");
-            assert!(count("ran ncclAllReduce") >= by_nccl("pipeline.tensor"), "{notes:#?}");
+            assert_eq!(
+                count("ran ncclReduceScatter") > 0,
+                !has("pipeline.peer_copy"),
+                "{notes:#?}"
+            );
         });
     }
 }
@@ -206,6 +208,52 @@ fn all_the_communicators_of_a_mesh_keep_one_order_under_every_schedule() {
         let has_collectives = machine.notes().iter().any(|note| note.ends_with("ncclAllReduce"));
         assert_eq!(has_collectives, call != "ncclSend");
     });
+}
+
+/// Values that skip stages, with fewer and with more micro-batches than stages.
+#[test]
+fn a_long_pipeline_of_processes_keeps_one_order_under_every_schedule() {
+    let cases = Vec::from_iter(
+        ScheduleKind::ALL.into_iter().flat_map(|x| [20, 10, 3].map(|rows| (x, rows))),
+    );
+    for_all(&cases, |(schedule, rows)| {
+        let settings =
+            [format!("pipeline.schedule='{schedule}'"), format!("train.micro_batch_size={rows}")];
+        let project = deep_tangle().with(&[
+            &devices(5),
+            "train.steps=5",
+            "train.eval_every=4",
+            "checkpoint.every=4",
+        ]);
+        let machine = Machine::new(&[("GPUS", 5)]);
+        machine.train(&project, &["pipeline.stages=5", &settings[0], &settings[1]], 5);
+        assert_every_step_applied(&project);
+        machine.assert_noted("cuda:4 ran ncclRecv");
+    });
+}
+
+#[test]
+fn a_replica_that_fails_ends_the_job_though_the_others_wait_in_a_collective() {
+    let (project, machine) = (deep_tangle().with(&[&devices(3)]), Machine::new(&[("GPUS", 3)]));
+    let mut command = machine.troupe(&project, "train job.toml", &["pipeline.stages=1"]);
+    let ended = Finished::from(
+        command.env("TROUPE_FAULT", "error:1:the update of step 2").output().unwrap(),
+    );
+    assert_eq!(ended.status, Some(1), "{}", ended.stderr);
+    assert_has(&ended.stderr, &["stage 0 of replica 1 on cuda:1 failed"]);
+    machine.assert_noted("cuda:0 ran ncclBroadcast");
+}
+
+#[test]
+fn the_plan_says_what_performs_its_collectives() {
+    let project = deep_tangle().with(&[&devices(2), "pipeline.stages=1"]);
+    let said = |variables: &Variables, settings| {
+        Machine::new(variables).run(&project, "plan job.toml", settings).stdout
+    };
+    assert_has(&said(&[("GPUS", 2)], &[]), &["collectives are NCCL's"]);
+    assert_has(&said(&[("GPUS", 2)], &["train.deterministic=true"]), &["collectives are a ring"]);
+    // This driver cannot run the stand-in's NCCL.
+    assert_has(&said(&[("GPUS", 2), ("DRIVER", 12040)], &[]), &["collectives are a ring"]);
 }
 
 #[test]

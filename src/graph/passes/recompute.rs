@@ -54,7 +54,7 @@ impl SavedResults {
 fn is_projection(value: Value) -> bool {
     match value.as_binary(Binary::Add) {
         Some((layer, update)) => update.op() == Op::MatMul && is_projection(layer.unmoved()),
-        None if matches!(value.op(), Op::Collective(_)) => is_layer(value.input(0)),
+        None if matches!(value.op(), Op::Collective(_)) => is_layer(value.input(0).unmoved()),
         None => is_layer(value) && value.op() == Op::MatMul && !widens(&value),
     }
 }

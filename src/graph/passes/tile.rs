@@ -117,7 +117,7 @@ enum Form {
 }
 
 /// How many leading axes of `value` count `rows` together.
-fn row_axes(value: Value, rows: usize) -> Option<usize> {
+pub(super) fn row_axes(value: Value, rows: usize) -> Option<usize> {
     let shape = value.shape();
     (1..=shape.len()).find(|&count| shape[..count].iter().product::<usize>() == rows)
 }
@@ -149,6 +149,42 @@ fn form_of(value: Value, rows: usize) -> Option<Form> {
         }
         op => by_row(op.is_elementwise() && leading.is_some()),
     }
+}
+
+/// Whether each of the `rows` of `value` is computed from that row of its inputs, and from weights.
+pub(super) fn is_by_rows(value: Value, rows: usize) -> bool {
+    form_of(value, rows) == Some(Form::Rows)
+}
+
+/// The work of `value` on `inputs` that have only `count` of its `rows`, along one axis.
+pub(super) fn on_rows<'n>(
+    value: Value,
+    inputs: &[Value<'n>],
+    rows: usize,
+    count: usize,
+) -> Value<'n> {
+    let shifted = |axis: usize| {
+        (axis + 1).saturating_sub(row_axes(value.input(0), rows).expect("it has rows"))
+    };
+    let op = match value.op() {
+        Op::Move(Move::Reshape(_)) => Op::Move(Move::Reshape(shape_of(value, rows, count))),
+        Op::Move(Move::Expand(_)) => Op::Move(Move::Expand(shape_of(value, rows, count))),
+        Op::Move(Move::Slice { axis, start, step, size }) => {
+            Op::Move(Move::Slice { axis: shifted(axis), start, step, size })
+        }
+        Op::Concat(axis) => Op::Concat(shifted(axis)),
+        Op::Reduce(reduction, axes) => {
+            return inputs[0].reduce(reduction, &Vec::from_iter(axes.into_iter().map(shifted)));
+        }
+        op => op,
+    };
+    inputs[0].graph().apply(op, inputs)
+}
+
+/// The shape of `count` of the `rows` of `value`.
+fn shape_of(value: Value, rows: usize, count: usize) -> Vec<usize> {
+    let leading = row_axes(value, rows).expect("it has rows");
+    [&[count], &value.shape()[leading..]].concat()
 }
 
 /// The form in which `value` reads each of its inputs. A weight has none, since it is read whole.
@@ -332,23 +368,7 @@ impl<'g, 'n> Tiler<'_, 'g, 'n> {
         let inputs = value.inputs().into_iter().zip(input_forms(value, form));
         let inputs = Vec::from_iter(inputs.map(|(input, form)| self.read(input, form, tile)));
         self.graph.resume_at(value);
-        let rows = tile.region.rows;
-        let shifted = |axis: usize| {
-            (axis + 1).saturating_sub(row_axes(value.input(0), rows).expect("it has rows"))
-        };
-        let op = match value.op() {
-            Op::Move(Move::Reshape(_)) => Op::Move(Move::Reshape(tile.shape_of(value))),
-            Op::Move(Move::Expand(_)) => Op::Move(Move::Expand(tile.shape_of(value))),
-            Op::Move(Move::Slice { axis, start, step, size }) => {
-                Op::Move(Move::Slice { axis: shifted(axis), start, step, size })
-            }
-            Op::Concat(axis) => Op::Concat(shifted(axis)),
-            Op::Reduce(reduction, axes) => {
-                return inputs[0].reduce(reduction, &Vec::from_iter(axes.into_iter().map(shifted)));
-            }
-            op => op,
-        };
-        self.graph.apply(op, &inputs)
+        on_rows(value, &inputs, tile.region.rows, tile.rows.len())
     }
 
     fn read(&self, value: Value<'g>, form: Option<Form>, tile: &mut Tile<'_, 'g, 'n>) -> Value<'n> {
@@ -372,12 +392,12 @@ impl<'g, 'n> Tiler<'_, 'g, 'n> {
             _ if !is_activation
                 && value.elements() > tile.region.rows
                 && !matches!(value.op(), Op::MatMul | Op::Reduce(..))
-                && form_of(value, tile.region.rows) == Some(Form::Rows) =>
+                && is_by_rows(value, tile.region.rows) =>
             {
                 self.compute(value, Form::Rows, tile)
             }
             _ => {
-                let shape = [&[tile.region.rows], &tile.shape_of(value)[1..]].concat();
+                let shape = shape_of(value, tile.region.rows, tile.region.rows);
                 whole.reshape(&shape).slice(0, tile.rows.clone())
             }
         };
@@ -391,11 +411,4 @@ struct Tile<'a, 'g, 'n> {
     rows: Range<usize>,
     /// Its part of each member so far, and of the inputs that it reads by rows.
     values: FxHashMap<Value<'g>, Value<'n>>,
-}
-
-impl Tile<'_, '_, '_> {
-    fn shape_of(&self, value: Value) -> Vec<usize> {
-        let leading = row_axes(value, self.region.rows).expect("it has rows");
-        [&[self.rows.len()], &value.shape()[leading..]].concat()
-    }
 }

@@ -6,6 +6,14 @@ use crate::device::cuda::{Card, Peers};
 /// The share of NVLink's rate, or of a network card's, that a large copy reaches.
 const USUAL_SHARE: f64 = 0.8;
 
+/// The channels over which NCCL spreads the operations of a group.
+const NCCL_CHANNELS: usize = 16;
+
+/// How often a group of so many of NCCL's operations pays a ring's latency, in NCCL's own model.
+pub fn nccl_rounds(operations: usize) -> usize {
+    operations.div_ceil(NCCL_CHANNELS)
+}
+
 /// What two stages have in common.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Reach {

@@ -5,5 +5,5 @@ mod links;
 mod rates;
 
 pub use layers::{LayerCosts, Load, WholeModel};
-pub use links::{LinkCost, Reach};
+pub use links::{LinkCost, Reach, nccl_rounds};
 pub use rates::{Beside, CostModel, NCCL_SHARE, Processor};

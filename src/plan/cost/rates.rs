@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use rustc_hash::FxHashMap;
 
-use super::links::{LinkCost, Reach, bus_bytes_per_second};
+use super::links::{LinkCost, Reach, bus_bytes_per_second, nccl_rounds};
 use crate::compile::{Arena, Effort, Kernel, Phase, Program, Residence, Task, Transfer, Work};
 use crate::device::DeviceId;
 use crate::device::cuda::Card;
@@ -142,7 +142,15 @@ impl CostModel {
                 Work::Collective(work) => {
                     let mut seconds = self.task(on, task).iter().sum();
                     if work.settings.axis == MeshAxis::Replicas {
-                        seconds += ring.seconds(work.hops(), work.sent_bytes() as f64);
+                        // Those that start one after another make a group.
+                        let is_alike = |x: &&Task| matches!(x.work, Work::Collective(x) if (x.settings, x.phase) == (work.settings, Some(Phase::Start)));
+                        let before =
+                            program.tasks[..index].iter().rev().take_while(is_alike).count();
+                        let rounds = match on.has_nccl_collectives {
+                            true => nccl_rounds(before + 1) - nccl_rounds(before),
+                            false => 1,
+                        };
+                        seconds += ring.seconds(rounds * work.hops(), work.sent_bytes() as f64);
                     }
                     if on.has_nccl_collectives && work.phase.is_some() {
                         results.insert(task.arguments[1], clock.start_nccl(seconds));

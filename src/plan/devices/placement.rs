@@ -186,6 +186,12 @@ impl Placement {
         (self.offload != Offload::Auto).then(|| Self { offload: Offload::Auto, ..self.clone() })
     }
 
+    /// This placement with no offloading, unless the job asks for it.
+    pub fn without_streaming(&self) -> Self {
+        let offload = if self.offload == Offload::Auto { Offload::Never } else { self.offload };
+        Self { offload, ..self.clone() }
+    }
+
     /// The sizes of tensor group that the planner chooses among, smallest first. A group keeps to
     /// GPUs that NVLink joins, and only a job that leaves its whole layout open gets one unasked.
     pub fn tensor_sizes(&self) -> Vec<usize> {
@@ -458,4 +464,33 @@ pub struct Choice {
     /// For each stage. One that has none saves nothing.
     #[serde(default)]
     pub(crate) savings: Vec<Savings>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// For processes that each have a host and some of its H100s.
+    fn tensor_sizes(processes: &[(&str, &[usize])]) -> Vec<usize> {
+        let process = |&(host, gpus): &(&str, &[usize])| {
+            let mut process = Resources::of_gpus(8, Card::H100, 0, 0).remove(0);
+            process.host = host.into();
+            process.devices = gpus.iter().copied().map(DeviceId::Cuda).collect();
+            process
+        };
+        let processes = processes.iter().map(process).collect();
+        Placement::among(processes, &Settings::default(), &[]).unwrap().tensor_sizes()
+    }
+
+    #[test]
+    fn a_tensor_group_keeps_to_one_machine_in_whatever_order_the_ranks_are() {
+        assert_eq!(tensor_sizes(&[("a", &[0]), ("a", &[1]), ("b", &[0]), ("b", &[1])]), [1, 2]);
+        assert_eq!(tensor_sizes(&[("a", &[0]), ("b", &[0]), ("a", &[1]), ("b", &[1])]), [1]);
+    }
+
+    #[test]
+    fn processes_that_may_share_a_gpu_get_no_tensor_group_unasked() {
+        assert_eq!(tensor_sizes(&[("a", &[0, 1]), ("a", &[2, 3])]), [1, 2, 4]);
+        assert_eq!(tensor_sizes(&[("a", &[0, 1]), ("a", &[0, 1])]), [1]);
+    }
 }

@@ -10,7 +10,7 @@ use super::memory::ChunkDemand;
 use super::runs::{partition, rough_partition};
 use crate::compile::Pass;
 use crate::plan::communicators::NcclGroup;
-use crate::plan::cost::{LayerCosts, LinkCost, NCCL_SHARE};
+use crate::plan::cost::{LayerCosts, LinkCost, NCCL_SHARE, nccl_rounds};
 use crate::plan::devices::{DeviceMap, Placement};
 use crate::plan::memory::OffloadKind;
 use crate::plan::planner::Planner;
@@ -253,7 +253,8 @@ impl<'a> Search<'a> {
         // With sharded weights, each replica updates a small model of its own, and each pass gathers it.
         let (whole, shards) = (load.footprint, self.device_map.layout.weight_shards());
         let gather_seconds = |bytes: f64| {
-            let hops = (shards - 1) * (WEIGHTS_IN_A_BLOCK * load.blocks.max(1.0)) as usize;
+            let rounds = if budget.has_nccl_collectives { 1.0 } else { WEIGHTS_IN_A_BLOCK };
+            let hops = (shards - 1) * (rounds * load.blocks.max(1.0)) as usize;
             budget.ring.seconds(hops, bytes * (shards - 1) as f64 / shards as f64)
         };
         let gathers = [0.0, whole.gradients].map(|x| gather_seconds(whole.read_bytes() + x));
@@ -320,10 +321,10 @@ impl<'a> Search<'a> {
         // The norm, the update and the zeroing each pass over the gradients, and so does the ring.
         let around = update::estimated_bytes(owned, replicas, self.placement.reduction);
         let (exchange_seconds, copied) = if budget.has_nccl_collectives && replicas > 1 {
-            // Each part of a shard goes round by itself.
             let parts = replicas + (WEIGHTS_IN_A_BLOCK * load.blocks) as usize;
+            let rounds = nccl_rounds(parts).max(update::BUCKETS_IN_A_CHUNK);
             let moving = |dtype: DType| {
-                budget.ring.seconds(parts * (replicas - 1), owned * dtype.bytes() as f64)
+                budget.ring.seconds(rounds * (replicas - 1), owned * dtype.bytes() as f64)
             };
             let (dtype, pieces) = (self.placement.reduction, update::BUCKETS_IN_A_CHUNK as f64);
             let last_pass = if kind.splits_backward() { weight } else { backward + weight };

@@ -23,6 +23,16 @@ const LONGEST_STREAMED_PIECE: usize = 1 << 24;
 /// The most gradients that one all-reduce takes, since its result needs scratch memory.
 const LONGEST_AGREED_PIECE: usize = 1 << 22;
 
+/// How much of a stage's routines is compiled.
+#[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
+pub enum Detail {
+    /// Enough to tell whether a plan cannot fit. It leaves out the optimizer's, which take longest to
+    /// compile when they stream, and seldom need as much scratch memory as the passes.
+    #[default]
+    Draft,
+    Full,
+}
+
 pub type Routines = BTreeMap<Routine, Arc<Compiled>>;
 
 impl Store {
@@ -31,8 +41,9 @@ impl Store {
         &self,
         workload: &Workload,
         stage: usize,
-        stores: &[Store],
+        stores: &[Arc<Store>],
         schedule: Kind,
+        detail: Detail,
     ) -> Routines {
         let Some(optimizer) = workload.optimizer else { return BTreeMap::new() };
         let shard = &self.shard;
@@ -43,7 +54,7 @@ impl Store {
         let mut cleared = Vec::new();
         let updated =
             Vec::from_iter(self.parameters().filter(|x| !overlap(&x.span, shard).is_empty()));
-        for run in updated.chunk_by(|a, b| a.group == b.group) {
+        for run in updated.chunk_by(|a, b| a.group == b.group).filter(|_| detail == Detail::Full) {
             let group = run[0].group;
             let span = overlap(&(run[0].span.start..run[run.len() - 1].span.end), shard);
             let pieces = self.streamed_pieces(&span);
@@ -72,7 +83,7 @@ impl Store {
         if workload.tensor > 1 {
             routines.insert(Routine::Agree, routine(self, |r| self.agree(r, workload.tensor)));
         }
-        let pieces = self.streamed_pieces(shard);
+        let pieces = if detail == Detail::Full { self.streamed_pieces(shard) } else { Vec::new() };
         let measure = |r: &mut RoutineBuilder| pieces.iter().for_each(|x| self.measure(r, x));
         routines.insert(Routine::Measure, streaming_routine(self, pieces.len(), measure));
 
@@ -257,7 +268,7 @@ pub(super) fn gaps(whole: &Range<usize>, parts: &[Range<usize>]) -> Vec<Range<us
 }
 
 /// For each stage that borrows weights from another: a link for the gradients, and one back.
-pub fn links(stores: &[Store], routines: &[Routines], schedule: Kind) -> Vec<Link> {
+pub fn links(stores: &[Arc<Store>], routines: &[Routines], schedule: Kind) -> Vec<Link> {
     let mut links = Vec::new();
     for (owner, routines) in routines.iter().enumerate() {
         for (routine, merge) in routines {

@@ -11,6 +11,7 @@
 //! `regions` follows a layer's columns through those rules, and divides the weights that it meets if
 //! that ends in all-reduces alone. `rewrite` then gives any graph of the model that form, and gathers
 //! whatever it cannot carry on in pieces. So the choice decides speed and memory, and never the result.
+//! Last, `tokens` turns each all-reduce between two layers into a reduce-scatter and an all-gather.
 //!
 //! A whole value is the same on all ranks, and so is its gradient. Whole weights therefore take equal
 //! updates with no exchange.
@@ -18,6 +19,7 @@
 mod regions;
 mod rewrite;
 mod rules;
+mod tokens;
 
 use std::collections::BTreeMap;
 
@@ -49,7 +51,14 @@ impl TensorSplit {
         if self.divisions.is_empty() {
             return graph.clone();
         }
-        rewrite::divided(&graph.rewrite(in_padded_table), &self.divisions, self.ranks, outputs)
+        let divided =
+            rewrite::divided(&graph.rewrite(in_padded_table), &self.divisions, self.ranks, outputs);
+        match outputs {
+            LayerOutputs::Whole => divided,
+            LayerOutputs::MayBeDivided => tokens::with_divided_tokens(&divided, self.ranks, |x| {
+                self.divisions.contains_key(x)
+            }),
+        }
     }
 }
 
