@@ -32,7 +32,8 @@ ALONE = ("wall_time", "out_of_memory")
 # These take longest, so they start first.
 LONGEST = ("operators", "bad_numbers", "memory::", "random_programs")
 TESTS_AT_ONCE = 6
-# Each of the zoo's tests starts up to eight processes, and a GPU refuses a few dozen.
+# Each of these tests starts up to eight processes, and a GPU refuses a few dozen.
+MANY_PROCESSES = ("zoo::", "nccl::")
 ZOO_TESTS_AT_ONCE = 2
 TIMED_STEPS = 8
 
@@ -94,7 +95,7 @@ def check(folder: Path, workloads: list[str]) -> bool:
     began = time.perf_counter()
     tests = gpu_tests(folder)
     alone = [test for test in tests if any(word in test.name for word in ALONE)]
-    zoo = [test for test in tests if test.name.startswith("zoo::")]
+    zoo = [test for test in tests if test.name.startswith(MANY_PROCESSES)]
     together = [test for test in tests if test not in alone + zoo]
     together.sort(key=lambda test: not any(word in test.name for word in LONGEST))
     # Exporting takes one core for each model, and hides behind the tests.
