@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use troupe::compile::{Pass, Work};
 use troupe::tensor::{Stored, Tensor};
 
-use crate::learn::{assert_same_weights, weights};
+use crate::learn::{assert_same_weights, cut_at, weights};
 use crate::net::{Net, classified, floats, integers, tangle};
 use crate::project::Project;
 use crate::tolerance::for_all;
@@ -81,34 +81,37 @@ pub fn train_saving(project: &Project, run: &str, settings: &[&str], savings: &V
 
 #[test]
 fn offloading_everything_changes_no_bit() {
-    offloading_changes_no_bit(CPU);
+    offloading_changes_no_bit("cpu");
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_offloading_changes_no_bit() {
-    offloading_changes_no_bit(GPU);
+    offloading_changes_no_bit("cuda:0");
 }
 
 /// Wholly and in part, for each way in which a step can end.
 fn offloading_changes_no_bit(device: &str) {
+    let devices = format!("pipeline.devices=['{device}']");
+    // Offloading can move the planner's cut, and with it the shards by which replicas round.
+    let [by_hand, cut] = cut_at(device, &["h.2"]);
     let variants: [&[&str]; 8] = [
         &["pipeline.stages=1"],
         &["pipeline.stages=3", "pipeline.schedule=async", "train.precision=bf16"],
         &["pipeline.stages=2", "pipeline.schedule=zbv", "pipeline.recompute=always"],
-        &["pipeline.stages=2", "pipeline.replicas=2", "pipeline.reduce_in=bf16"],
-        &["pipeline.stages=2", "pipeline.replicas=2", COMPACT[0], COMPACT[1]],
+        &[&by_hand, &cut, "pipeline.replicas=2", "pipeline.reduce_in=bf16"],
+        &[&by_hand, &cut, "pipeline.replicas=2", COMPACT[0], COMPACT[1]],
         &["pipeline.stages=2", "optimizer.kind=muon", "train.precision=bf16"],
         &["pipeline.stages=1", "optimizer.kind=lamb", COMPACT[0], COMPACT[1]],
         &["pipeline.stages=1", "train.precision=f16", "metrics.inspect_every=2"],
     ];
     for_all(&variants, |settings| {
-        let project =
-            dense().with(&ADAMW).with(&[device, "train.deterministic=true"]).with(settings);
-        project.troupe("train job.toml --out resident", &[]);
-        project.troupe("train job.toml --out whole", &[ALWAYS, "checkpoint.every=1"]);
+        let project = dense().with(&ADAMW).with(&[&devices, "train.deterministic=true"]);
+        project.troupe("train job.toml --out resident", settings);
+        let whole = [settings, &[ALWAYS, "checkpoint.every=1"][..]].concat();
+        project.troupe("train job.toml --out whole", &whole);
         let some = savings(0, [1, 7, 5, 9, 12, 0]);
-        train_saving(&project, "part", &[], &some);
+        train_saving(&project, "part", settings, &some);
         for run in ["whole", "part"] {
             assert!(project.checkpoint(run) == project.checkpoint("resident"), "{run}");
         }
