@@ -1,13 +1,13 @@
 //! Epilogues: a product and the kernel that first reads its result, as one task.
 //!
-//! That kernel is an activation or its gradient, or a batch norm's sums. A device may run it on each
-//! tile of the product as that is made, so the product need not pass through memory.
+//! That kernel is an activation or its gradient, or the sums of a batch norm's gradient. A device may
+//! run it on each tile of the product as that is made, so the product need not pass through memory.
 
 use rustc_hash::FxHashMap;
 
 use super::buffer::{BufferId, BufferRole, Buffers, UnplacedTask};
 use super::{Access, Epilogue, Extent, Instruction, Kernel, MatMul, Work, Write};
-use crate::tensor::{Axis, View};
+use crate::tensor::{Axis, DType, View};
 
 /// The tasks of each pass, in which each product that can has become part of the kernel that reads it.
 pub(super) fn with_epilogues(
@@ -68,16 +68,15 @@ fn joined(
 
     let mut all = product.buffers.clone();
     let mut dtypes = vec![out.dtype; all.len()];
-    let mut renumber = |argument: &mut usize| {
-        let (id, dtype) = (reader.buffers[*argument], kernel.arguments[*argument]);
-        *argument = if id == result { out.argument } else { all.len() };
-        if id != result {
-            all.push(id);
-            dtypes.push(dtype);
+    let renumbered = |(&id, &dtype): (&BufferId, &DType)| {
+        if id == result {
+            return out.argument;
         }
+        all.push(id);
+        dtypes.push(dtype);
+        all.len() - 1
     };
-    let mut numbers = Vec::from_iter(0..reader.buffers.len());
-    numbers.iter_mut().for_each(&mut renumber);
+    let numbers = Vec::from_iter(reader.buffers.iter().zip(&kernel.arguments).map(renumbered));
     kernel.arguments = dtypes;
     kernel.accesses_mut().for_each(|(argument, _)| *argument = numbers[*argument]);
 

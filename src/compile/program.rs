@@ -141,6 +141,13 @@ impl Work {
         }
     }
 
+    /// The product and the kernel that the work is, if it has an epilogue.
+    pub fn parts(&self) -> Option<[Self; 2]> {
+        let Self::MatMul(work) = self else { return None };
+        let kernel = work.epilogue.as_ref()?.kernel.clone();
+        Some([Self::MatMul(MatMul { epilogue: None, ..work.clone() }), Self::Kernel(kernel)])
+    }
+
     /// How many arguments come before those that only its [`Self::kernel`] uses.
     pub(super) fn product_arguments(&self) -> usize {
         let Self::MatMul(work) = self else { return 0 };

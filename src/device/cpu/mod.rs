@@ -104,13 +104,14 @@ impl Cpu {
 }
 
 fn runnable(work: &Work, threads: usize) -> Box<dyn Runnable> {
+    if let Some(parts) = work.parts() {
+        return Box::new(Vec::from_iter(parts.iter().map(|part| runnable(part, threads))));
+    }
     match work.clone() {
         Work::Kernel(kernel) => Box::new(kernel::CpuKernel::new(kernel)),
         Work::MatMul(work) => {
             let product = |x| Box::new(matmul::CpuMatMul::new(x, threads)) as Box<dyn Runnable>;
-            let steps = work.steps().into_iter().map(product);
-            let epilogue = work.epilogue.map(|x| runnable(&Work::Kernel(x.kernel), threads));
-            Box::new(Vec::from_iter(steps.chain(epilogue)))
+            Box::new(Vec::from_iter(work.steps().into_iter().map(product)))
         }
         Work::Attention(work) => Box::new(attention::CpuAttention::new(*work)),
         Work::Convolution(work) => {

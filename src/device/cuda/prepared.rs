@@ -81,21 +81,19 @@ impl Preparer<'_> {
     /// algorithms.
     pub fn prepare(&self, tasks: &[&Task]) -> Result<Vec<PreparedWork>> {
         let (context, target, priority) = (self.stream.context, self.target, self.priority);
-        let with_parts = |&task: &&Task| {
-            let works = parts(&task.work).into_iter().flatten().chain([task.work.clone()]);
-            Vec::from_iter(works.map(|work| Task { work, ..task.clone() }))
-        };
-        let tasks = Vec::from_iter(tasks.iter().flat_map(with_parts));
+        let tasks = Vec::from_iter(tasks.iter().flat_map(|&task| {
+            parts_and_whole(&task.work).map(move |work| Task { work, ..task.clone() })
+        }));
         let build = |task: &Task| Candidates::of(&task.work, context, target, priority);
         let mut built = Vec::new();
         let products: Vec<_> = rayon::in_place_scope(|scope| {
             scope.spawn(|_| built = tasks.par_iter().with_max_len(1).map(build).collect());
             tasks.iter().map(|task| self.products(task)).collect()
         });
-        let choose = |built: Result<_>, last: Result<Option<_>>, task| match built? {
+        let choose = |built: Result<_>, fallback: Result<Option<_>>, task| match built? {
             Candidates::Kernels(kernels) => {
                 let kernels = kernels.into_iter().map(PreparedWork::Code);
-                self.fastest(kernels.chain(last?).collect(), task)
+                self.fastest(kernels.chain(fallback?).collect(), task)
             }
             Candidates::Attention(attention) => {
                 attention.plan.attach(self.stream).map(|()| PreparedWork::Attention(attention))
@@ -103,13 +101,14 @@ impl Preparer<'_> {
             Candidates::Convolution(engines) => self.convolution(engines, task),
         };
         let mut prepared = Vec::new();
-        for ((built, mut last), task) in built.into_iter().zip(products).zip(&tasks) {
-            if parts(&task.work).is_some() {
+        for ((built, mut fallback), task) in built.into_iter().zip(products).zip(&tasks) {
+            if task.work.parts().is_some() {
                 let [kernel, product] =
                     [(); 2].map(|()| prepared.pop().expect("the parts come first"));
-                last = Ok(Some(PreparedWork::Apart(Box::new([product, kernel]))));
+                fallback = Ok(Some(PreparedWork::Apart(Box::new([product, kernel]))));
             }
-            prepared.push(choose(built, last, task).map_err(|error| in_layer(&task.layer, error))?);
+            prepared
+                .push(choose(built, fallback, task).map_err(|error| in_layer(&task.layer, error))?);
         }
         Ok(prepared)
     }
@@ -224,7 +223,7 @@ pub fn check_kernels(programs: &[&Program], architecture: u32) -> Result<()> {
     let tasks = programs.iter().flat_map(|program| &program.tasks);
     let on_device = |task: &Task| match task.work {
         Work::Collective(work) => Vec::from_iter(work.contributions().map(Work::Kernel)),
-        ref work => parts(work).into_iter().flatten().chain([work.clone()]).collect(),
+        ref work => parts_and_whole(work).collect(),
     };
     let works = tasks.flat_map(on_device);
     let codes = works.flat_map(|work| kernels(&work, target).into_iter().chain(helpers(&work)));
@@ -232,11 +231,9 @@ pub fn check_kernels(programs: &[&Program], architecture: u32) -> Result<()> {
     sources.par_iter().try_for_each(|source| nvrtc::compile(source, target).map(drop))
 }
 
-/// The product and the kernel that `work` is, if it has an epilogue.
-fn parts(work: &Work) -> Option<[Work; 2]> {
-    let Work::MatMul(work) = work else { return None };
-    let kernel = work.epilogue.as_ref()?.kernel.clone();
-    Some([Work::MatMul(MatMul { epilogue: None, ..work.clone() }), Work::Kernel(kernel)])
+/// What must be prepared for `work`: any [`Work::parts`], and then itself.
+fn parts_and_whole(work: &Work) -> impl Iterator<Item = Work> + use<> {
+    work.parts().into_iter().flatten().chain([work.clone()])
 }
 
 /// Our kernels for the work, each of which does all of it. The likeliest to be fastest is first.
